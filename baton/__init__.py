@@ -1,0 +1,1 @@
+"""Conditional prefill/decode serving for language models."""

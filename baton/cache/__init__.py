@@ -1,0 +1,1 @@
+"""Cache declarations, block pools and prefix hashing, all in plain integers."""

@@ -1,0 +1,70 @@
+"""What a model keeps between steps, declared as data.
+
+Allocation, prefix reuse and transfer all derive from `CacheSpec.needed`.
+"""
+
+import math
+from typing import Literal
+
+from msgspec import Struct
+
+ITEM_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
+
+
+class Field(Struct, frozen=True):
+    """One tensor of a group, shaped [blocks, rows per block, *shape]."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    tokens_per_row: int = 1
+
+    def block_bytes(self, block_tokens: int) -> int:
+        return block_tokens // self.tokens_per_row * math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+
+class Group(Struct, frozen=True):
+    """Fields that share one block table, because they are needed for equally long.
+
+    To continue from position n, a history needs every position below n, and a window needs those from
+    `n // stride * stride - lookback`.
+    """
+
+    name: str
+    retention: Literal["history", "window"]
+    fields: tuple[Field, ...]
+    lookback: int = 0
+    stride: int = 1
+    private: bool = False  # depends on where the prompt ended: transferred, but never shared
+
+
+class CacheSpec(Struct, frozen=True):
+    block_tokens: int
+    groups: tuple[Group, ...]
+    replay_tail: int = 0  # private groups are rebuilt from this many tokens before the prompt's end
+
+    def block_bytes(self, group: Group) -> int:
+        return sum(field.block_bytes(self.block_tokens) for field in group.fields)
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_tokens)
+
+    def needed(self, group: Group, position: int) -> range:
+        """The indices of the blocks that a sequence needs to continue from `position`."""
+        first = 0 if group.retention == "history" else max(0, position // group.stride * group.stride - group.lookback)
+        stop = self.blocks_for(position)
+        return range(first // self.block_tokens if first < position else stop, stop)
+
+    def anchor(self, length: int) -> int:
+        """The last position from which `length` tokens may be resumed.
+
+        A follow-up turn diverges near the end of the last prompt or reply, so this is the state worth keeping.
+        """
+        return max(0, length - self.replay_tail - 1) // self.block_tokens * self.block_tokens
+
+    def restart_limit(self, length: int, prompt_length: int) -> int:
+        """Like `anchor`, for a request that has already generated: private groups restart in its prompt."""
+        return self.anchor(prompt_length if self.replay_tail else length)
+
+    def replay_floor(self, prompt_length: int) -> int:
+        return max(0, prompt_length - self.replay_tail) if self.replay_tail else 0

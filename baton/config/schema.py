@@ -1,0 +1,73 @@
+"""Every setting, with its type and default. docs/configuration.md describes each."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+Role = Literal["prefill", "decode"]
+Count = Annotated[int, Meta(ge=0)]
+Positive = Annotated[int, Meta(gt=0)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Fraction = Annotated[float, Meta(gt=0, le=1)]
+Seconds = Annotated[float, Meta(gt=0)]
+
+
+class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class ModelConfig(Section, frozen=True):
+    name: str = "HuggingFaceTB/SmolLM2-135M-Instruct"  # a hub name or a folder
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    kv_cache: Literal["native", "unrounded"] = "native"
+    weights: Literal["checkpoint", "random"] = "checkpoint"
+    decoder_replay: bool = True
+    max_length: Positive | None = None  # prompt plus reply; None takes the model's own limit
+    block_tokens: Literal[8, 16, 32, 64, 128, 256] | None = None  # None lets the model choose
+
+
+class WorkerConfig(Section, frozen=True):
+    workers: Count = 1  # how many `baton serve` starts
+    gpu: Count | None = None  # index among the visible GPUs; None lets the launcher deal them out
+    memory_fraction: Fraction | None = None  # None: 0.9 of a GPU or 0.25 of RAM, split among workers that share it
+    threads: Positive | None = None  # CPU threads for torch; None splits the cores among the workers
+    cache_tokens: Positive | None = None  # a cap on the history pool, below what memory allows
+    max_running: Positive = 64
+    max_waiting: Count = 1024
+    step_tokens: Positive | None = None  # None: 8192 on a GPU, 512 on a CPU
+    overlap: bool = True
+    cuda_graphs: bool = True
+
+
+class RouterConfig(Section, frozen=True):
+    host: str = "127.0.0.1"  # HTTP and gRPC
+    port: Port = 8000
+    grpc_port: Port = 50051
+    worker_host: str = "127.0.0.1"  # where the router listens for workers, and where they look for it
+    worker_port: Port = 7410
+    max_top_logprobs: Count = 20
+
+
+class PolicyConfig(Section, frozen=True):
+    type: Literal["threshold", "always_remote", "always_local"] = "threshold"
+    max_local_prefill_tokens: Count = 512
+
+
+class TransferConfig(Section, frozen=True):
+    interfaces: str = "lo"  # the network devices that UCX may use: names with commas, or "all"
+    parcel_kib: Positive = 32 * 1024
+    staging_parcels: Positive = 8
+    timeout_s: Seconds = 10.0  # for one read, and for a silent peer
+
+
+class Config(Section, frozen=True):
+    model: ModelConfig = field(default_factory=ModelConfig)
+    router: RouterConfig = field(default_factory=RouterConfig)
+    policy: PolicyConfig = field(default_factory=PolicyConfig)
+    prefill: WorkerConfig = field(default_factory=WorkerConfig)
+    decode: WorkerConfig = field(default_factory=WorkerConfig)
+    transfer: TransferConfig = field(default_factory=TransferConfig)
+
+    def worker(self, role: Role) -> WorkerConfig:
+        return self.prefill if role == "prefill" else self.decode

@@ -1,0 +1,1 @@
+"""The generation role: match, admit, fetch, generate."""

@@ -1,0 +1,1 @@
+"""One scheduler and one runner, shared by both roles."""

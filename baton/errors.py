@@ -1,0 +1,29 @@
+"""Errors whose message is written for the user."""
+
+
+class BatonError(Exception):
+    """Base class. The command line prints these without a traceback."""
+
+
+class ConfigError(BatonError):
+    """A setting is unknown, malformed or contradicts another."""
+
+
+class CheckpointError(BatonError):
+    """A model's files are missing, malformed or of an unsupported kind."""
+
+
+class RequestError(BatonError):
+    """The request is at fault: HTTP 400, INVALID_ARGUMENT."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+
+
+class UnavailableError(BatonError):
+    """The cluster cannot serve the request now: HTTP 503, UNAVAILABLE."""
+
+
+class OverloadedError(BatonError):
+    """Every queue is full: HTTP 429, RESOURCE_EXHAUSTED."""

@@ -1,0 +1,36 @@
+"""Finds a model's files, in a folder or on the Hugging Face hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from baton.errors import CheckpointError
+
+_SMALL_FILES = ["config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja"]
+_WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
+
+
+def model_folder(name: str, *, with_weights: bool) -> Path:
+    """The folder `name` if there is one, or else a download of the hub repository of that name."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    if name.startswith((".", "/", "~")):
+        raise CheckpointError(f"model.name: {name} is not a folder")
+    from huggingface_hub import snapshot_download  # slow to import, and folders do without it
+
+    try:
+        return Path(snapshot_download(name, allow_patterns=_SMALL_FILES + (_WEIGHT_FILES if with_weights else [])))
+    except Exception as error:  # the hub client raises its own errors and those of its HTTP library
+        reason = str(error).strip().partition("\n")[0]
+        raise CheckpointError(f"model.name: {name} is not a folder, and the hub did not supply it: {reason}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    return content

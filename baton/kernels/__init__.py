@@ -1,0 +1,1 @@
+"""One module per operation: a Triton kernel and its plain torch twin."""

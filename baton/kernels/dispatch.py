@@ -1,0 +1,8 @@
+"""Chooses between a Triton kernel and its torch twin."""
+
+from torch import Tensor
+
+
+def runs_triton(tensor: Tensor) -> bool:
+    """Call it as `dispatch.runs_triton`, so that tests can send a whole model through Triton's interpreter."""
+    return tensor.is_cuda

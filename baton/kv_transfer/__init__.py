@@ -1,0 +1,1 @@
+"""Parcels, staging buffers and NIXL."""

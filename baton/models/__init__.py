@@ -1,0 +1,1 @@
+"""Model families, their common layers and checkpoint loading."""

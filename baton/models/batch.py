@@ -1,0 +1,33 @@
+"""One step's tokens, as a model sees them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """T tokens of S sequences, laid end to end. Tensors are int32 and on the model's device.
+
+    Position p of a token's sequence lives in block `block_tables[group][row, p // block_tokens]`. Entries for
+    positions that the group no longer needs are stale. Block 0 is scratch: padding tokens (row 0, position 0) use it,
+    and so do writes to history that is already held.
+
+    A step with `max_query == 1` may be captured in a CUDA graph, with `max_context` set to the longest supported
+    length. Kernels must therefore take their real work from `positions`.
+    """
+
+    tokens: Tensor  # [T]
+    positions: Tensor  # [T], consecutive within a sequence
+    rows: Tensor  # [T], each token's row in the block tables
+    query_starts: Tensor  # [S + 1]
+    max_query: int  # no sequence has more tokens in this step
+    max_context: int  # every position is below this
+    block_tables: dict[str, Tensor]  # by group: [rows, blocks]
+    slots: dict[str, Tensor]  # by group: [T], where a token writes, as block * block_tokens + offset
+    replay_floors: Tensor  # [T]; private windows hold nothing below this position
+    outputs: Tensor  # [O], the tokens whose hidden states are wanted; they index the tail, if there is one
+    tail: Batch | None = None  # the tokens at or past their replay floor, possibly none; None when that is all
+    tail_tokens: Tensor | None = None  # the tail's indices in this batch

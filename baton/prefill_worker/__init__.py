@@ -1,0 +1,1 @@
+"""The context role: compute, pack, offer."""

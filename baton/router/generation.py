@@ -1,0 +1,72 @@
+"""What the front doors ask of the router: token ids in, token ids out."""
+
+from collections.abc import AsyncGenerator
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from baton.config.schema import Role
+from baton.sampling import FinishReason, Logprobs, Sampling
+
+
+class Generation(Struct, frozen=True):
+    """One sequence to generate. Several choices are several generations."""
+
+    prompt: list[int]
+    sampling: Sampling
+    cache_salt: str = ""
+
+
+class Served(Struct, kw_only=True):
+    """How a request was served: the `baton` object of a response."""
+
+    route: Literal["local", "remote"] = "local"
+    reason: str = ""
+    uncached_tokens: int = 0
+    transferred_bytes: int = 0
+    prefill_worker: str | None = None
+    decode_worker: str = ""
+    migrations: int = 0
+    acceptance_length: float | None = None
+
+
+class Update(Struct):
+    """The tokens that arrived since the last update. A stop token is included."""
+
+    tokens: list[int]
+    logprobs: list[Logprobs]  # one for each token if they were asked for, otherwise empty
+    finish_reason: FinishReason | None
+    served: Served
+    cached_tokens: int  # prompt tokens that the decode worker had cached; transferred ones do not count
+
+
+class Limits(Struct, frozen=True):
+    vocab_size: int
+    max_length: int  # prompt plus reply
+
+
+class WorkerStatus(Struct, kw_only=True):
+    """One entry of /v1/cluster."""
+
+    id: str
+    role: Role
+    state: Literal["loading", "ready"]
+    host: str
+    pid: int
+    requests: int
+    blocks_pinned: int
+    transport: str
+    loading: str | None = None  # what a loading worker is doing, such as "reading weights 40%"
+
+
+class Backend(Protocol):
+    def generate(self, generation: Generation) -> AsyncGenerator[Update]:
+        """Yield updates until one has a finish reason. Closing the generator cancels the request.
+
+        Raises RequestError, OverloadedError or UnavailableError, the first two only before the first update.
+        """
+
+    def limits(self) -> Limits:
+        """Raises UnavailableError until a decode worker is ready."""
+
+    def workers(self) -> list[WorkerStatus]: ...

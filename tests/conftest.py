@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
+    torch.set_num_threads(1)  # tests run side by side, with workers of their own
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def device():
+    """The GPU if there is one. Otherwise the CPU, where Triton kernels run in the interpreter."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    """Checkpoints and vectors that are too large for the repository, or belong to others."""
+    if "BATON_TEST_DATA" not in os.environ:
+        pytest.skip("BATON_TEST_DATA is not set")
+    return Path(os.environ["BATON_TEST_DATA"]).resolve()
+
+
+@pytest.fixture
+def triton_path(monkeypatch):
+    """Send every operation to its Triton kernel, also on a CPU."""
+    monkeypatch.setattr("baton.kernels.dispatch.runs_triton", lambda tensor: True)

@@ -1,0 +1,81 @@
+"""RMS normalisation of rows, alone or after a residual sum. Statistics and the gain are applied in float32."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels import dispatch
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Normalise x [T, width], whose rows may be strided. The result is contiguous."""
+    return (rms_norm_triton if dispatch.runs_triton(x) else rms_norm_torch)(x, weight, eps)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Return the norm of x + residual, and that sum. The inputs are left as they are."""
+    return (add_rms_norm_triton if dispatch.runs_triton(x) else add_rms_norm_torch)(x, residual, weight, eps)
+
+
+def rms_norm_torch(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    values = x.float()
+    return (values * torch.rsqrt(values.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+
+
+def add_rms_norm_torch(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return rms_norm_torch(total, weight, eps), total
+
+
+def rms_norm_triton(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    normed = x.new_empty(x.shape)
+    _launch(x, None, weight, normed, None, eps)
+    return normed
+
+
+def add_rms_norm_triton(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    normed, total = x.new_empty(x.shape), x.new_empty(x.shape)
+    _launch(x, residual, weight, normed, total, eps)
+    return normed, total
+
+
+def _launch(
+    x: Tensor, residual: Tensor | None, weight: Tensor, normed: Tensor, total: Tensor | None, eps: float
+) -> None:
+    tokens, width = x.shape
+    if tokens == 0:
+        return
+    block = triton.next_power_of_2(width)
+    residual_stride = 0 if residual is None else residual.stride(0)
+    warps = min(8, max(1, block // 256))
+    _rms_norm_kernel[(tokens,)](
+        x, x.stride(0), residual, residual_stride, weight, normed, total, eps, width, block, num_warps=warps
+    )
+
+
+@triton.jit
+def _rms_norm_kernel(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    residual: tl.tensor,
+    residual_stride: tl.tensor,
+    weight: tl.tensor,
+    normed: tl.tensor,
+    total: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gain = tl.load(weight + columns, inside).to(tl.float32)
+    values = tl.load(x + token * x_stride + columns, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        values += tl.load(residual + token * residual_stride + columns, inside, 0.0).to(tl.float32)
+        rounded = values.to(total.dtype.element_ty)
+        tl.store(total + token * WIDTH + columns, rounded, inside)
+        values = rounded.to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+    tl.store(normed + token * WIDTH + columns, values * inverse_rms * gain, inside)

@@ -1,0 +1,120 @@
+"""Tile sizes, split counts and launches for the paged attention kernels."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from baton.kernels.paged_attention.kernels import decode_kernel, merge_kernel, prefill_kernel
+from baton.kernels.paged_attention.sequences import PagedSequences
+
+MAX_SPLITS = 64
+_MIN_SPLITS = 4  # so that one long sequence in a large batch does not finish alone
+_DECODE_PROGRAMS = 1024  # enough to fill the largest GPUs about twice
+_MIN_SPLIT_KEYS = 128
+
+
+class Tiling(NamedTuple):
+    rows: int  # (token, head) pairs; decode raises it to hold a whole group
+    keys: int
+    warps: int
+    stages: int
+
+
+def decode_tiling(head_dim: int, dtype: torch.dtype) -> Tiling:
+    if dtype == torch.float32:
+        return Tiling(16, 32 if head_dim <= 128 else 16, 8, 2)
+    return Tiling(16, 64 if head_dim <= 128 else 32, 4, 3)
+
+
+def prefill_tiling(head_dim: int, dtype: torch.dtype) -> Tiling:
+    if dtype == torch.float32:
+        return Tiling(32 if head_dim <= 128 else 16, 16, 8, 2)
+    return Tiling(128, 128 if 64 < head_dim <= 128 else 64, 8, 3)
+
+
+def paged_attention_triton(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    sequences: PagedSequences,
+    *,
+    splits: int | None = None,
+    decode: Tiling | None = None,
+    prefill: Tiling | None = None,
+) -> Tensor:
+    """A decode's keys are cut into at most `splits` parts. With that fixed, no result depends on the batch."""
+    tokens, heads, head_dim = queries.shape
+    block_tokens, kv_heads = keys.shape[1:3]
+    group = heads // kv_heads
+    count = len(sequences.query_starts) - 1
+    queries = queries.contiguous()
+    out = torch.empty_like(queries)
+    if count == 0:
+        return out
+    if splits is None:
+        splits = min(MAX_SPLITS, max(_MIN_SPLITS, _DECODE_PROGRAMS // (count * kv_heads)))
+    if not 1 <= splits <= MAX_SPLITS:
+        raise ValueError(f"splits must be from 1 to {MAX_SPLITS}, not {splits}")
+    table = sequences.block_table
+    inputs = (
+        queries,
+        keys,
+        values,
+        table,
+        table.stride(0),
+        sequences.rows,
+        sequences.positions,
+        sequences.query_starts,
+    )
+    lanes = max(16, triton.next_power_of_2(head_dim))
+    shape = {
+        "SCALE": head_dim**-0.5 * math.log2(math.e),
+        "KV_HEADS": kv_heads,
+        "GROUP": group,
+        "HEAD_DIM": head_dim,
+        "LANES": lanes,
+        "BLOCK_TOKENS": block_tokens,
+    }
+
+    tiling = decode or decode_tiling(head_dim, queries.dtype)
+    parts = queries.new_empty(count, heads, splits, head_dim, dtype=torch.float32)
+    log_weights = queries.new_empty(count, heads, splits, dtype=torch.float32)
+    decode_kernel[(count * kv_heads, splits)](
+        *inputs,
+        parts,
+        log_weights,
+        **shape,
+        MIN_SPLIT_KEYS=_MIN_SPLIT_KEYS,
+        ROWS=max(tiling.rows, triton.next_power_of_2(group)),
+        KEYS=tiling.keys,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+    )
+    merge_kernel[(count, heads)](
+        parts,
+        log_weights,
+        sequences.positions,
+        sequences.query_starts,
+        out,
+        splits,
+        HEAD_DIM=head_dim,
+        LANES=lanes,
+        MIN_SPLIT_KEYS=_MIN_SPLIT_KEYS,
+        MAX_SPLITS=MAX_SPLITS,
+    )
+    if sequences.max_query > 1:
+        tiling = prefill or prefill_tiling(head_dim, queries.dtype)
+        prefill_kernel[((tokens * group // tiling.rows + count) * kv_heads,)](
+            *inputs,
+            out,
+            count,
+            **shape,
+            ROWS=tiling.rows,
+            KEYS=tiling.keys,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+    return out

@@ -1,0 +1,26 @@
+"""Where a step's sequences lie, among its tokens and in the cache."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Gather(NamedTuple):
+    """B sequences with Q queries each, which the torch twin serves in one call."""
+
+    tokens: Tensor  # [B * Q]
+    slots: Tensor  # [B, K]
+    bias: Tensor | None  # [B, 1, Q, K], -inf where a key is hidden; None for a whole sequence, which is plainly causal
+
+
+@dataclass
+class PagedSequences:
+    """T tokens of S sequences, laid end to end, in int32 tensors. Make one for each step; its layers share it."""
+
+    block_table: Tensor  # [rows, blocks]
+    rows: Tensor  # [T]
+    positions: Tensor  # [T], consecutive within a sequence
+    query_starts: Tensor  # [S + 1]
+    max_query: int
+    gathers: list[Gather] | None = field(default=None, init=False)  # planned by the twin, at the first layer

@@ -1,0 +1,110 @@
+"""The dense decoder: pre-norm layers of grouped-query attention and a gated SiLU feed-forward."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.cache.spec import CacheSpec, Field, Group
+from baton.kernels.gated_silu import gated_silu
+from baton.kernels.paged_attention import PagedSequences, paged_attention
+from baton.kernels.rms_norm import add_rms_norm, rms_norm
+from baton.kernels.rotate_and_store import HeadNorms, rotate_and_store
+from baton.models.base import Model, ModelSource
+from baton.models.batch import Batch
+from baton.models.cache_tensors import CacheTensors
+from baton.models.dense.config import DenseConfig, read_config
+from baton.models.dense.rotary import Rotary
+from baton.models.layers.head import project_logits
+
+_GROUP = "history"
+_DEFAULT_BLOCK_TOKENS = 16
+
+
+def build(source: ModelSource) -> Model:
+    return DenseModel(source, read_config(source.config))
+
+
+class FusedLinear:
+    """Projections of one input, stacked so that a single product serves them all."""
+
+    def __init__(self, source: ModelSource, prefix: str, inputs: int, outputs: dict[str, int], *, bias: bool) -> None:
+        def stack(kind: str, shape: tuple[int, ...], std: float) -> Tensor:
+            read = source.weights.read
+            return torch.cat(
+                [
+                    read(f"{prefix}.{name}.{kind}", (size, *shape), source.dtype, std=std)
+                    for name, size in outputs.items()
+                ]
+            )
+
+        self._weight = stack("weight", (inputs,), inputs**-0.5)
+        self._bias = stack("bias", (), 0.1) if bias else None
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden, self._weight, self._bias)
+
+
+def _read_norm(source: ModelSource, name: str, size: int) -> Tensor:
+    return source.weights.read(f"{name}.weight", (size,), source.dtype, mean=1, std=0.1)
+
+
+class Layer:
+    def __init__(self, source: ModelSource, config: DenseConfig, index: int) -> None:
+        prefix = f"model.layers.{index}"
+        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
+        hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
+        query_width, kv_width = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
+        qkv_widths = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
+        self.attention_norm = _read_norm(source, f"{prefix}.input_layernorm", hidden)
+        self.mlp_norm = _read_norm(source, f"{prefix}.post_attention_layernorm", hidden)
+        self._qkv = FusedLinear(source, attention, hidden, qkv_widths, bias=config.has_qkv_bias)
+        self._output = FusedLinear(source, attention, query_width, {"o_proj": hidden}, bias=config.has_output_bias)
+        self._gate_up = FusedLinear(source, mlp, hidden, {"gate_proj": inner, "up_proj": inner}, bias=config.mlp_bias)
+        self._down = FusedLinear(source, mlp, inner, {"down_proj": hidden}, bias=config.mlp_bias)
+        self._head_norms = None
+        if config.has_head_norms:
+            query, key = (_read_norm(source, f"{attention}.{name}", head_dim) for name in ("q_norm", "k_norm"))
+            self._head_norms = HeadNorms(query, key, config.rms_norm_eps)
+        row, dtype = (config.num_key_value_heads, head_dim), str(source.dtype).removeprefix("torch.")
+        self.fields = (Field(f"keys.{index}", row, dtype), Field(f"values.{index}", row, dtype))
+
+    def attend(
+        self, hidden: Tensor, turns: Tensor, slots: Tensor, sequences: PagedSequences, cache: CacheTensors
+    ) -> Tensor:
+        keys, values = (cache[field.name] for field in self.fields)
+        queries = rotate_and_store(self._qkv(hidden), turns, self._head_norms, keys, values, slots)
+        return self._output(paged_attention(queries, keys, values, sequences).flatten(1))
+
+    def feed_forward(self, hidden: Tensor) -> Tensor:
+        return self._down(gated_silu(self._gate_up(hidden)))
+
+
+class DenseModel:
+    def __init__(self, source: ModelSource, config: DenseConfig) -> None:
+        self._eps = config.rms_norm_eps
+        self._rotary = Rotary(source.config, config, source.device)
+        weights, tied = source.weights, config.tie_word_embeddings
+        shape, std = (config.vocab_size, config.hidden_size), config.hidden_size**-0.5
+        self._embedding = weights.read("model.embed_tokens.weight", shape, source.dtype, std=std)
+        self._layers = [Layer(source, config, index) for index in range(config.num_hidden_layers)]
+        self._final_norm = _read_norm(source, "model.norm", config.hidden_size)
+        self._head = self._embedding if tied else weights.read("lm_head.weight", shape, source.dtype, std=std)
+        # Some exporters store the tied head again, and old ones stored the rotary frequencies.
+        weights.finish(lambda name: name == "lm_head.weight" or name.endswith(".rotary_emb.inv_freq"))
+        history = Group(_GROUP, "history", tuple(field for layer in self._layers for field in layer.fields))
+        self.cache_spec = CacheSpec(source.settings.block_tokens or _DEFAULT_BLOCK_TOKENS, (history,))
+        self.vocab_size = config.vocab_size
+        self.max_length = self._rotary.max_length
+
+    def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
+        table, slots = batch.block_tables[_GROUP], batch.slots[_GROUP]
+        sequences = PagedSequences(table, batch.rows, batch.positions, batch.query_starts, batch.max_query)
+        turns = self._rotary.turns(batch.positions)
+        residual = F.embedding(batch.tokens, self._embedding)
+        hidden = rms_norm(residual, self._layers[0].attention_norm, self._eps)
+        next_norms = [layer.attention_norm for layer in self._layers[1:]] + [self._final_norm]
+        for layer, next_norm in zip(self._layers, next_norms, strict=True):
+            attended = layer.attend(hidden, turns, slots, sequences, cache)
+            hidden, residual = add_rms_norm(attended, residual, layer.mlp_norm, self._eps)
+            hidden, residual = add_rms_norm(layer.feed_forward(hidden), residual, next_norm, self._eps)
+        return project_logits(hidden.index_select(0, batch.outputs), self._head)

@@ -1,0 +1,57 @@
+"""Engram: a memory of n-grams, looked up by hash and added to the residual streams."""
+
+import torch
+from torch import Tensor
+
+from baton.kernels.engram import SCALE_BLOCK, add_gated_value, gather_rows, hash_ngrams
+from baton.kernels.mhc import STREAMS, Streams, mix_streams
+from baton.models.base import ModelSource
+from baton.models.batch import Batch
+from baton.models.cache_tensors import CacheTensors
+from baton.models.deepseek_v41.config import V41Config
+from baton.models.deepseek_v41.engram_hash import hash_constants, made_up_token_map, read_token_map
+from baton.models.layers.linear import Fp8Linear
+
+_GROUP, _FIELD = "encoder_window", "engram.tokens"
+
+
+class EngramAddresses:
+    """Finds every Engram layer's table rows.
+
+    Compressed ids live in the cache like any window row, so chunks, prefix hits, transfers and rollback all carry them.
+    """
+
+    def __init__(self, config: V41Config, source: ModelSource) -> None:
+        random = source.settings.weights == "random"
+        token_map = made_up_token_map(config) if random else read_token_map(config, source.folder)
+        self.token_map = torch.tensor(token_map, dtype=torch.int32, device=source.device)
+        self.constants = hash_constants(config, token_map[config.engram_pad_token_id], source.device)
+        self._layers = config.engram_layer_ids
+
+    def __call__(self, batch: Batch, cache: CacheTensors) -> dict[int, Tensor]:
+        """Record the batch's tokens, and return their addresses [T, columns] by layer."""
+        ids = cache[_FIELD]
+        ids.view(-1)[batch.slots[_GROUP]] = self.token_map.index_select(0, batch.tokens)
+        addresses = hash_ngrams(ids, batch.block_tables[_GROUP], batch.rows, batch.positions, self.constants)
+        return dict(zip(self._layers, addresses, strict=True))
+
+
+class Engram:
+    def __init__(self, config: V41Config, source: ModelSource, layer: int) -> None:
+        read, prefix, hidden = source.weights.read, f"layers.{layer}.engram", config.hidden_size
+        rows, width = config.engram_num_embeddings[config.engram_layer_ids.index(layer)], config.engram_head_dim
+        columns = (config.engram_max_ngram_size - 1) * config.engram_n_heads
+        self._table = read(f"{prefix}.embed.weight", (rows, width), torch.float8_e4m3fn, std=64)
+        scales = read(f"{prefix}.embed.scale", (rows, width // SCALE_BLOCK), torch.float8_e8m0fnu, mean=1 / 64)
+        self._scales = scales.view(torch.uint8)
+        self._keys_value = Fp8Linear.load(source, {f"{prefix}.wkv": (STREAMS + 1) * hidden}, columns * width)
+        query_gain, key_gain = (
+            read(f"{prefix}.{side}_weight", (STREAMS, hidden), torch.float32, mean=1) for side in "qk"
+        )
+        self._gain = query_gain * key_gain
+        self._eps = config.rms_norm_eps
+
+    def __call__(self, streams: Streams, addresses: Tensor) -> Streams:
+        values, _ = mix_streams(streams)
+        keys_value = self._keys_value(gather_rows(self._table, self._scales, addresses, values.dtype))
+        return Streams(add_gated_value(values, keys_value, self._gain, self._eps), streams.gates)

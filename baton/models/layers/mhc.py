@@ -1,0 +1,43 @@
+"""Starts, narrows and ends mHC's residual streams, and loads a sublayer's mHC weights."""
+
+import torch
+from torch import Tensor
+
+from baton.kernels.mhc import GATES, STREAMS, MhcWeights, Streams, mix_streams, split_projection
+from baton.models.base import ModelSource
+
+
+def load_mhc(
+    source: ModelSource, prefix: str, sublayer: str, *, width: int, norm_eps: float, gate_eps: float, rounds: int
+) -> MhcWeights:
+    """The weights around `sublayer` ("attn" or "ffn") of the layer named `prefix`, its input norm included."""
+    read, name = source.weights.read, f"{prefix}.hc_{sublayer}"
+    projection = read(f"{name}_fn", (GATES, STREAMS * width), torch.float32, std=(STREAMS * width) ** -0.5)
+    return MhcWeights(
+        projection=split_projection(projection, source.dtype),
+        # Weak stand-in writes keep a deep random model's streams near unit size, and its tokens distinct.
+        bias=read(f"{name}_base", (GATES,), torch.float32, mean=-2),
+        scales=read(f"{name}_scale", (3,), torch.float32, mean=0.25),
+        norm_gain=read(f"{prefix}.{sublayer}_norm.weight", (width,), source.dtype, mean=1),
+        norm_eps=norm_eps,
+        gate_eps=gate_eps,
+        sinkhorn_rounds=rounds,
+    )
+
+
+def start_streams(embeddings: Tensor) -> Streams:
+    """Every stream is a copy of the embedding, and the first sublayer reads stream 0."""
+    gates = embeddings.new_zeros(len(embeddings), GATES, dtype=torch.float32)
+    gates[:, 0].fill_(1)
+    return Streams(embeddings[:, None].repeat(1, STREAMS, 1), gates)
+
+
+def select_tokens(streams: Streams, tokens: Tensor) -> Streams:
+    values, gates, pending = streams
+    pending = None if pending is None else pending.index_select(0, tokens)
+    return Streams(values.index_select(0, tokens), gates.index_select(0, tokens), pending)
+
+
+def collapse_streams(streams: Streams) -> Tensor:
+    """The hidden states [T, width] after the last sublayer."""
+    return mix_streams(streams)[1]

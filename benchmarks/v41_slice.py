@@ -1,0 +1,94 @@
+"""The V4.1 slice: DeepSeek-V4.1-Flash at released widths and depth, with few enough experts to fit one GPU.
+
+`python -m benchmarks.v41_slice FOLDER` writes its config.json. Serve the folder with `--set model.weights=random`.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from baton.models.deepseek_v41.engram_hash import deal_primes
+
+
+def slice_config(experts: int = 24, draft_experts: int = 8, engram_vocab_size: int = 100_000) -> dict[str, Any]:
+    """With 384, 128 and 16,000,000 this is the released text model."""
+    text_config = {
+        "vocab_size": 129280,
+        "hidden_size": 5120,
+        "num_hidden_layers": 40,
+        "max_position_embeddings": 1048576,
+        "rms_norm_eps": 1e-20,
+        "num_attention_heads": 64,
+        "head_dim": 512,
+        "qk_rope_head_dim": 64,
+        "q_lora_rank": 1280,
+        "o_lora_rank": 1024,
+        "o_groups": 8,
+        "sliding_window": 128,
+        "rope_theta": 10000,
+        "compress_rope_theta": 160000,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 16,
+            "beta_fast": 32,
+            "beta_slow": 1,
+            "original_max_position_embeddings": 65536,
+        },
+        "compress_ratios": [0] * 2 + [2] * 18 + [1] * 20 + [0] * 3,
+        "kv_source_layer_ids": [2, 8, 14, 20],
+        "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
+        "index_n_heads": 32,
+        "index_head_dim": 128,
+        "index_topk": 512,
+        "candidate_source_layer_id": 20,
+        "candidate_topk_blocks": 2048,
+        "candidate_block_size": 8,
+        "moe_intermediate_size": 2304,
+        "n_routed_experts": experts,
+        "num_experts_per_tok": 6,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 1.5,
+        "swiglu_limit": 10.0,
+        "hc_mult": 4,
+        "hc_sinkhorn_iters": 20,
+        "hc_eps": 1e-6,
+        "engram_layer_ids": [1, 14],
+        "engram_num_embeddings": [sum(primes) for primes in deal_primes(engram_vocab_size, layers=2, columns=24)],
+        "engram_max_ngram_size": 4,
+        "engram_vocab_size": engram_vocab_size,
+        "engram_n_heads": 8,
+        "engram_head_dim": 256,
+        "engram_pad_token_id": 2,
+        "engram_compressed_vocab_size": 99092,
+        "num_nextn_predict_layers": 3,
+        "dspark_block_size": 5,
+        "dspark_noise_token_id": 128799,
+        "dspark_target_layer_ids": [37, 38, 39],
+        "dspark_markov_rank": 256,
+        "dspark_n_routed_experts": draft_experts,
+        "dspark_num_experts_per_tok": 3,
+    }
+    return {
+        "model_type": "deepseek_v41",
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "quantization_config": {
+            "quant_method": "fp8",
+            "weight_block_size": [32, 32],
+            "scale_fmt": "ue8m0",
+            "expert_dtype": "fp4",
+        },
+        "text_config": text_config,
+    }
+
+
+def write_slice(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(slice_config(), indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    write_slice(parser.parse_args().folder)

@@ -1,0 +1,217 @@
+"""The indexer's scores: for each token and visible key, a weighted sum over heads of rectified products.
+
+`queries` is [T, heads, width] and `weights` [T, heads], both contiguous. A token at position p sees the first
+(p + 1) // ratio keys of its sequence. Work follows the positions; `longest` only sizes the result.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels import dispatch
+from baton.kernels.row_codecs import load_rows
+from baton.kernels.row_formats import Rows
+from baton.kernels.slot_lists import Pages, look_up_slots
+from baton.kernels.top_k import Scores
+
+_PROGRAMS = 2048  # enough to fill a GPU several times over, and few enough that idle ones cost little
+_TOKEN_TILE = {"KEYS": 128, "num_warps": 4, "num_stages": 1}
+_RUN_TILE = {"KEYS": 256, "STEP": 2, "num_warps": 8, "num_stages": 3}
+_RUN_TILE_FLOAT32 = {"KEYS": 64, "STEP": 1, "num_warps": 4, "num_stages": 1}
+_RUN_TOKENS = 64
+_TWIN_PRODUCTS = 1 << 20
+
+
+def index_logits(
+    queries: Tensor, weights: Tensor, keys: Rows, pages: Pages, ratio: int, longest: int, one_each: bool
+) -> Scores:
+    """Score every visible key. `one_each` says that no two tokens share a sequence, which only affects speed."""
+    if dispatch.runs_triton(queries):
+        return index_logits_triton(queries, weights, keys, pages, ratio, longest, one_each)
+    return index_logits_torch(queries, weights, keys, pages, ratio, longest)
+
+
+def pool_logits(
+    queries: Tensor, weights: Tensor, keys: Rows, pages: Pages, ratio: int, pool: Tensor, pool_block: int
+) -> Scores:
+    """Score the visible keys in each token's blocks `pool` [T, blocks], which ascend and include the newest."""
+    score = pool_logits_triton if dispatch.runs_triton(queries) else pool_logits_torch
+    return score(queries, weights, keys, pages, ratio, pool, pool_block)
+
+
+def index_logits_torch(queries: Tensor, weights: Tensor, keys: Rows, pages: Pages, ratio: int, longest: int) -> Scores:
+    values = Scores.empty(len(queries), longest, queries.device).values
+    lengths = (pages.positions + 1) // ratio
+    stop = 0
+    for run in pages.sequences.unique_consecutive(return_counts=True)[1].tolist():
+        start, stop = stop, stop + run
+        length = int(lengths[stop - 1])
+        indices = torch.arange(length, device=queries.device)[None]
+        rows = keys.read(pages.of_tokens(slice(start, start + 1)).slots(indices)[0])
+        step = max(1, _TWIN_PRODUCTS // max(1, length * queries.shape[1]))
+        for first in range(start, stop, step):
+            tokens = slice(first, min(first + step, stop))
+            products = (queries[tokens].float() @ rows.T).relu_()
+            values[tokens, :length] = (weights[tokens, None].float() @ products)[:, 0]
+    return Scores(values, lengths)
+
+
+def pool_logits_torch(
+    queries: Tensor, weights: Tensor, keys: Rows, pages: Pages, ratio: int, pool: Tensor, pool_block: int
+) -> Scores:
+    # One product for a whole sequence is quicker in torch than gathering each token's keys.
+    every = index_logits_torch(queries, weights, keys, pages, ratio, (int(pages.positions.max()) + 1) // ratio)
+    indices = (pool[:, :, None] * pool_block + torch.arange(pool_block, device=pool.device)).flatten(1)
+    visible = (indices >= 0) & (indices < every.lengths[:, None])
+    values = Scores.empty(len(queries), indices.shape[1], queries.device).values
+    values[:, : indices.shape[1]] = every.values.gather(1, indices * visible)
+    return Scores(values, visible.sum(1, dtype=torch.int32))
+
+
+def index_logits_triton(
+    queries: Tensor, weights: Tensor, keys: Rows, pages: Pages, ratio: int, longest: int, one_each: bool
+) -> Scores:
+    if one_each:
+        return _score_each_token(queries, weights, keys, pages, ratio, longest, None, 1)
+    tokens, heads, width = queries.shape
+    scores = Scores.empty(tokens, longest, queries.device)
+    tile = _RUN_TILE_FLOAT32 if queries.dtype == torch.float32 else _RUN_TILE
+    token_groups = triton.cdiv(tokens, _RUN_TOKENS)
+    _run_logits_kernel[(token_groups, _key_programs(scores, tile["KEYS"], token_groups))](
+        *(queries, weights, keys.values, keys.scales, pages.table, pages.table.stride(0), pages.sequences),
+        *(pages.positions, scores.values, scores.values.shape[1], scores.lengths, tokens),
+        *(heads, width, keys.codec, pages.block_rows, ratio, _RUN_TOKENS),
+        **tile,
+    )
+    return scores
+
+
+def pool_logits_triton(
+    queries: Tensor, weights: Tensor, keys: Rows, pages: Pages, ratio: int, pool: Tensor, pool_block: int
+) -> Scores:
+    return _score_each_token(queries, weights, keys, pages, ratio, pool.shape[1] * pool_block, pool, pool_block)
+
+
+def _score_each_token(
+    queries: Tensor,
+    weights: Tensor,
+    keys: Rows,
+    pages: Pages,
+    ratio: int,
+    longest: int,
+    pool: Tensor | None,
+    pool_block: int,
+) -> Scores:
+    tokens, heads, width = queries.shape
+    scores = Scores.empty(tokens, longest, queries.device)
+    _token_logits_kernel[(tokens, _key_programs(scores, _TOKEN_TILE["KEYS"], tokens))](
+        *(queries, weights, keys.values, keys.scales, pages.table, pages.table.stride(0), pages.sequences),
+        *(pages.positions, scores.values, scores.values.shape[1], scores.lengths, pool),
+        *(heads, width, keys.codec, pages.block_rows, ratio, 0 if pool is None else pool.shape[1], pool_block),
+        **_TOKEN_TILE,
+    )
+    return scores
+
+
+def _key_programs(scores: Scores, tile_keys: int, token_programs: int) -> int:
+    return min(triton.cdiv(scores.values.shape[1], tile_keys), triton.cdiv(_PROGRAMS, token_programs))
+
+
+@triton.jit(do_not_specialize=["weights", "table", "table_stride", "sequences", "positions", "pool"])
+def _token_logits_kernel(
+    queries: tl.tensor,
+    weights: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    sequences: tl.tensor,
+    positions: tl.tensor,
+    scores: tl.tensor,
+    scores_stride: tl.tensor,
+    lengths: tl.tensor,
+    pool: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CODEC: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    RATIO: tl.constexpr,
+    POOL_BLOCKS: tl.constexpr,
+    POOL_BLOCK: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Holds one token's query and streams keys past it."""
+    token = tl.program_id(0).to(tl.int64)
+    length = (tl.load(positions + token) + 1) // RATIO
+    blocks = table + tl.load(sequences + token).to(tl.int64) * table_stride
+    if pool is not None:
+        length -= tl.maximum(tl.cdiv(length, POOL_BLOCK) - POOL_BLOCKS, 0) * POOL_BLOCK
+    tl.store(lengths + token, length, tl.program_id(1) == 0)
+    if tl.program_id(1) * KEYS < length:
+        heads = token * HEADS + tl.arange(0, HEADS)
+        query = tl.load(queries + heads[:, None] * WIDTH + tl.arange(0, WIDTH))
+        weight = tl.load(weights + heads).to(tl.float32)
+        for first in range(tl.program_id(1) * KEYS, length, tl.num_programs(1) * KEYS):
+            columns = first + tl.arange(0, KEYS)
+            visible = columns < length
+            indices = columns
+            if pool is not None:
+                chosen = tl.load(pool + token * POOL_BLOCKS + columns // POOL_BLOCK, visible, 0)
+                indices = chosen * POOL_BLOCK + columns % POOL_BLOCK
+            slots = look_up_slots(blocks, indices, visible, BLOCK_ROWS)
+            rows = load_rows(values, scales, slots, WIDTH, CODEC, query.dtype)
+            products = tl.dot(rows, tl.trans(query), input_precision="ieee")
+            tl.store(scores + token * scores_stride + columns, tl.sum(tl.maximum(products, 0) * weight, 1), visible)
+
+
+@triton.jit(do_not_specialize=["table", "table_stride", "sequences", "positions", "tokens"])
+def _run_logits_kernel(
+    queries: tl.tensor,
+    weights: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    sequences: tl.tensor,
+    positions: tl.tensor,
+    scores: tl.tensor,
+    scores_stride: tl.tensor,
+    lengths: tl.tensor,
+    tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CODEC: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    RATIO: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEYS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """For each run of one sequence's tokens in a group, unpacks a tile of keys once and streams queries past it."""
+    start = tl.program_id(0) * GROUP
+    group_stop = tl.minimum(start + GROUP, tokens)
+    members = start + tl.arange(0, GROUP)
+    owners = tl.load(sequences + members, members < tokens, -1)
+    member_lengths = (tl.load(positions + members, members < tokens, 0) + 1) // RATIO
+    tl.store(lengths + members, member_lengths, (members < tokens) & (tl.program_id(1) == 0))
+    while start < group_stop:
+        sequence = tl.load(sequences + start)
+        stop = tl.min(tl.where((members > start) & (owners != sequence), members, group_stop))
+        length = (tl.load(positions + stop - 1) + 1) // RATIO
+        blocks = table + sequence.to(tl.int64) * table_stride
+        for first_key in range(tl.program_id(1) * KEYS, length, tl.num_programs(1) * KEYS):
+            columns = first_key + tl.arange(0, KEYS)
+            slots = look_up_slots(blocks, columns, columns < length, BLOCK_ROWS)
+            rows = load_rows(values, scales, slots, WIDTH, CODEC, queries.dtype.element_ty)
+            for first in range(start, stop, STEP):
+                heads = first * HEADS + tl.arange(0, STEP * HEADS)
+                inside = heads < stop * HEADS
+                query = tl.load(queries + heads[:, None] * WIDTH + tl.arange(0, WIDTH), inside[:, None], 0.0)
+                weight = tl.load(weights + heads, inside, 0.0).to(tl.float32)
+                products = tl.dot(rows, tl.trans(query), input_precision="ieee")
+                sums = tl.sum(tl.reshape(tl.maximum(products, 0) * weight, (KEYS, STEP, HEADS)), 2)
+                step_tokens = first + tl.arange(0, STEP)
+                offsets = step_tokens.to(tl.int64) * scores_stride + columns[:, None]
+                tl.store(scores + offsets, sums, (columns < length)[:, None] & (step_tokens < stop))
+        start = stop

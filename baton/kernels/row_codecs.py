@@ -1,0 +1,95 @@
+"""Triton functions that round, pack and load cached rows. CODEC is `Rows.codec`: (bits, block, E8M0 scales).
+
+Rounding is spelt out in bit arithmetic, which gives the same bytes on every GPU and in the interpreter.
+"""
+
+import triton
+import triton.language as tl
+
+from baton.kernels import row_formats
+
+_E4M3_MAX = tl.constexpr(row_formats.E4M3_MAX)
+_E2M1_MAX = tl.constexpr(row_formats.E2M1_MAX)
+_E8M0_FLOOR_FP8 = tl.constexpr(row_formats.E8M0_FLOOR_FP8)
+_E8M0_FLOOR_FP4 = tl.constexpr(row_formats.E8M0_FLOOR_FP4)
+_E4M3_FLOOR_FP4 = tl.constexpr(row_formats.E4M3_FLOOR_FP4)
+
+
+@triton.jit
+def encode_rows(rows: tl.tensor, CODEC: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Float32 rows [N, width] as int32 codes [N, blocks, block] and scale bytes [N, blocks]."""
+    BITS: tl.constexpr = CODEC[0]
+    BLOCK: tl.constexpr = CODEC[1]
+    LIMIT: tl.constexpr = _E4M3_MAX if BITS == 8 else _E2M1_MAX
+    blocks = tl.reshape(rows, (rows.shape[0], rows.shape[1] // BLOCK, BLOCK))
+    sizes = tl.abs(blocks)
+    peaks = tl.max(sizes, 2)
+    if CODEC[2]:
+        FLOOR: tl.constexpr = _E8M0_FLOOR_FP8 if BITS == 8 else _E8M0_FLOOR_FP4
+        scales = ((tl.maximum(peaks, FLOOR) * (1 / LIMIT)).to(tl.int32, bitcast=True) + 0x7FFFFF) >> 23
+        sizes *= ((254 - scales) << 23).to(tl.float32, bitcast=True)[:, :, None]
+    else:
+        ratios = tl.div_rn(tl.maximum(peaks, _E4M3_FLOOR_FP4), tl.full(peaks.shape, LIMIT, tl.float32))
+        scales = _round_to_code(tl.minimum(ratios, _E4M3_MAX), 8)
+        sizes = tl.div_rn(sizes, tl.broadcast_to(_code_values(scales, 8)[:, :, None], sizes.shape))
+    signs = (blocks.to(tl.int32, bitcast=True) >> (32 - BITS)) & (1 << (BITS - 1))
+    return _round_to_code(tl.minimum(sizes, LIMIT), BITS) | signs, scales
+
+
+@triton.jit
+def decode_rows(codes: tl.tensor, scales: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    """The float32 rows [N, width] that `encode_rows` described."""
+    blocks = _code_values(codes, CODEC[0]) * scale_values(scales, CODEC)[:, :, None]
+    return tl.reshape(blocks, (codes.shape[0], codes.shape[1] * codes.shape[2]))
+
+
+@triton.jit
+def scale_values(scales: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+    return (scales << 23).to(tl.float32, bitcast=True) if CODEC[2] else _code_values(scales, 8)
+
+
+@triton.jit
+def load_rows(
+    values: tl.tensor,
+    scales: tl.tensor,
+    slots: tl.tensor,
+    WIDTH: tl.constexpr,
+    CODEC: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """Rows [N, WIDTH] in DTYPE; zeros where a slot is negative."""
+    BITS: tl.constexpr = CODEC[0]
+    starts = slots.to(tl.int64)[:, None]
+    held = (slots >= 0)[:, None]
+    if BITS == 0:
+        rows = tl.load(values + starts * WIDTH + tl.arange(0, WIDTH), held, 0.0)
+    else:
+        BLOCKS: tl.constexpr = WIDTH // CODEC[1]
+        BYTES: tl.constexpr = WIDTH * BITS // 8
+        codes = tl.load(values + starts * BYTES + tl.arange(0, BYTES), held, 0).to(tl.int32)
+        scale_bytes = tl.load(scales + starts * BLOCKS + tl.arange(0, BLOCKS), held, 0).to(tl.int32)
+        if BITS == 4:
+            codes = tl.join(codes & 15, codes >> 4)
+        rows = decode_rows(tl.reshape(codes, (slots.shape[0], BLOCKS, CODEC[1])), scale_bytes, CODEC)
+    return rows.to(DTYPE)
+
+
+@triton.jit
+def _round_to_code(sizes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    MANTISSA: tl.constexpr = 3 if BITS == 8 else 1
+    LEAST_NORMAL: tl.constexpr = 121 if BITS == 8 else 127
+    exponents = tl.maximum(sizes.to(tl.int32, bitcast=True) >> 23, LEAST_NORMAL)
+    # Adding a number whose last place is one step of the format rounds to nearest even, and leaves the step count.
+    anchors = (exponents + (23 - MANTISSA)) << 23
+    steps = (sizes + anchors.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - anchors
+    return ((exponents - LEAST_NORMAL) << MANTISSA) + steps
+
+
+@triton.jit
+def _code_values(codes: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    # Moved into a float16's fields, a code is off by a constant factor, subnormals included.
+    if BITS == 8:
+        halves, factor = (codes & 0x80) << 8 | (codes & 0x7F) << 7, 256.0
+    else:
+        halves, factor = (codes & 8) << 12 | (codes & 7) << 9, 16384.0
+    return halves.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * factor

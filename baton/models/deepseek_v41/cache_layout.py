@@ -1,0 +1,99 @@
+"""What DeepSeek-V4.1 caches, and how its layers find it."""
+
+from dataclasses import dataclass
+
+from baton.cache.spec import CacheSpec, Field, Group
+from baton.kernels.row_formats import FP4_E4M3, FP4_E8M0, FP8_E8M0, RowFormat, Rows
+from baton.kernels.slot_lists import Pages
+from baton.models.base import ModelSource
+from baton.models.batch import Batch
+from baton.models.cache_tensors import CacheTensors
+from baton.models.deepseek_v41.config import V41Config
+
+HISTORY = "history"
+ENCODER_WINDOW = "encoder_window"
+DECODER_WINDOW = "decoder_window"
+COMPRESSOR = "compressor"
+ENGRAM_TOKENS = "engram.tokens"
+
+
+@dataclass(frozen=True)
+class CachedRows:
+    """One layer's rows of one kind: a field of values and, if they are packed, a field of scales."""
+
+    name: str
+    width: int
+    format: RowFormat | None
+    tokens_per_row: int = 1
+
+    def fields(self, float_dtype: str) -> list[Field]:
+        if self.format is None:
+            return [Field(self.name, (self.width,), float_dtype, self.tokens_per_row)]
+        return [
+            Field(self.name, (self.width * self.format.bits // 8,), "uint8", self.tokens_per_row),
+            Field(f"{self.name}.scales", (self.width // self.format.block,), "uint8", self.tokens_per_row),
+        ]
+
+    def rows(self, cache: CacheTensors) -> Rows:
+        scales = cache[f"{self.name}.scales"].flatten(0, 1) if self.format else None
+        return Rows(cache[self.name].flatten(0, 1), scales, self.format)
+
+
+def window_rows(config: V41Config, source: ModelSource, owner: str) -> CachedRows:
+    """The sliding window of `owner`, such as "layers.3"."""
+    return CachedRows(f"{owner}.window_rows", config.head_dim, _if_native(source, FP8_E8M0))
+
+
+def compressed_rows(config: V41Config, source: ModelSource, layer: int) -> CachedRows:
+    """The long-range rows that `layer` reads, which are those of the latest full layer."""
+    owner = _history_owner(config, layer)
+    row_format = _if_native(source, FP4_E4M3)
+    return CachedRows(f"layers.{owner}.compressed_rows", config.head_dim, row_format, config.compress_ratios[owner])
+
+
+def index_keys(config: V41Config, source: ModelSource, layer: int) -> CachedRows:
+    owner = _history_owner(config, layer)
+    row_format = _if_native(source, FP4_E8M0)
+    return CachedRows(f"layers.{owner}.index_keys", config.index_head_dim, row_format, config.compress_ratios[owner])
+
+
+def pair_openers(config: V41Config, layer: int) -> Field:
+    """The compressor's value and gate at every even position, side by side."""
+    return Field(f"layers.{layer}.pair_openers", (2 * config.head_dim,), "float32", tokens_per_row=2)
+
+
+def window_group(config: V41Config, layer: int) -> str:
+    return ENCODER_WINDOW if layer < config.decoder_start else DECODER_WINDOW
+
+
+def pages(batch: Batch, cache: CacheTensors, group: str, tokens_per_row: int = 1) -> Pages:
+    return Pages(batch.block_tables[group], batch.rows, batch.positions, cache.spec.block_tokens // tokens_per_row)
+
+
+def cache_spec(config: V41Config, source: ModelSource) -> CacheSpec:
+    window, replay = config.sliding_window, source.settings.decoder_replay
+
+    def fields(kinds: list[CachedRows]) -> tuple[Field, ...]:
+        return tuple(field for kind in kinds for field in kind.fields(str(source.dtype).removeprefix("torch.")))
+
+    full_layers = config.kv_source_layer_ids
+    history = [kind(config, source, layer) for layer in full_layers for kind in (compressed_rows, index_keys)]
+    windows = [window_rows(config, source, f"layers.{layer}") for layer in range(config.num_hidden_layers)]
+    encoder = (*fields(windows[: config.decoder_start]), Field(ENGRAM_TOKENS, (), "int32"))
+    openers = tuple(pair_openers(config, layer) for layer in full_layers if config.compress_ratios[layer] == 2)
+    groups = (
+        Group(HISTORY, "history", fields(history)),
+        Group(ENCODER_WINDOW, "window", encoder, lookback=max(window, config.engram_max_ngram_size) - 1),
+        Group(DECODER_WINDOW, "window", fields(windows[config.decoder_start :]), lookback=window - 1, private=replay),
+        Group(COMPRESSOR, "window", openers, stride=2),
+    )
+    block_tokens = source.settings.block_tokens or min(256, max(8, 1 << (window - 1).bit_length()))
+    return CacheSpec(block_tokens, tuple(group for group in groups if group.fields), window if replay else 0)
+
+
+def _history_owner(config: V41Config, layer: int) -> int:
+    return max(owner for owner in config.kv_source_layer_ids if owner <= layer)
+
+
+def _if_native(source: ModelSource, row_format: RowFormat) -> RowFormat | None:
+    return row_format if source.settings.kv_cache == "native" else None

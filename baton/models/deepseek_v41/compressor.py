@@ -1,0 +1,51 @@
+"""A full layer's history: compressed rows, and the index keys by which they are found."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from baton.kernels.compress_pairs import compress_pairs
+from baton.kernels.rms_norm import rms_norm
+from baton.kernels.store_rows import store_rows
+from baton.models.base import ModelSource
+from baton.models.batch import Batch
+from baton.models.cache_tensors import CacheTensors
+from baton.models.deepseek_v41 import cache_layout
+from baton.models.deepseek_v41.config import V41Config
+
+
+class Compressor:
+    def __init__(self, config: V41Config, source: ModelSource, layer: int, rotary: Tensor) -> None:
+        self._ratio, self._eps, self._rotary = config.compress_ratios[layer], config.rms_norm_eps, rotary
+        self._rows = cache_layout.compressed_rows(config, source, layer)
+        self._keys = cache_layout.index_keys(config, source, layer)
+        self._openers = cache_layout.pair_openers(config, layer).name
+
+        def matrix(name: str, rows: int, columns: int) -> Tensor:
+            name = f"layers.{layer}.attn.{name}.weight"
+            return source.weights.read(name, (rows, columns), source.dtype, std=columns**-0.5)
+
+        def gain(name: str, width: int) -> Tensor:
+            return source.weights.read(f"layers.{layer}.attn.{name}.weight", (width,), source.dtype, mean=1)
+
+        names = ("compressor.wkv", "compressor.wgate")[: self._ratio]
+        self._projection = torch.cat([matrix(name, config.head_dim, config.hidden_size) for name in names])
+        self._gain = gain("compressor.norm", config.head_dim)
+        self._key_projection = matrix("indexer.wk", config.index_head_dim, config.head_dim)
+        self._key_gain = gain("indexer.k_norm", config.index_head_dim)
+
+    def __call__(self, x: Tensor, batch: Batch, cache: CacheTensors) -> None:
+        latents = self._latents(x, batch, cache)
+        place = self._rotary, batch.positions, batch.slots[cache_layout.HISTORY], self._ratio
+        store_rows(latents, None, self._eps, *place, self._rows.rows(cache))
+        store_rows(linear(latents, self._key_projection), self._key_gain, self._eps, *place, self._keys.rows(cache))
+
+    def _latents(self, x: Tensor, batch: Batch, cache: CacheTensors) -> Tensor:
+        if self._ratio == 1:
+            return rms_norm(linear(x, self._projection), self._gain, self._eps)
+        if x.is_cuda and x.dtype != torch.float32:
+            inputs = torch.mm(x, self._projection.T, out_dtype=torch.float32)
+        else:
+            inputs = linear(x.float(), self._projection.float())
+        slots, openers = batch.slots[cache_layout.COMPRESSOR], cache[self._openers].flatten(0, 1)
+        return compress_pairs(inputs, self._gain, self._eps, batch.positions, batch.rows, slots, openers)

@@ -1,0 +1,110 @@
+"""Chat by the Jinja template that a checkpoint ships."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import msgspec
+from jinja2 import meta, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from baton.chat.conversation import Conversation, Message
+from baton.chat.prompt_encoder import PromptEncoder
+from baton.chat.tokenizer import Tokenizer
+from baton.errors import CheckpointError, RequestError
+
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes nothing in a prompt."""
+
+    tags = {"generation"}  # noqa: RUF012 - the base class declares it so
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: int | None = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _sandbox() -> jinja2.Environment:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals["raise_exception"] = _raise_exception
+    sandbox.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
+    return sandbox
+
+
+class TemplateFormat:
+    part_separator = "\n"
+
+    def __init__(self, source: str, origin: Path, tokenizer: Tokenizer, named_tokens: dict[str, str]) -> None:
+        """`named_tokens` holds `bos_token` and its like."""
+        sandbox = _sandbox()
+        try:
+            self._template = sandbox.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise CheckpointError(f"{origin}: line {error.lineno} of the chat template: {error.message}") from error
+        self._fixed = {**named_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
+        self._options = meta.find_undeclared_variables(sandbox.parse(source)) - {"messages", *self._fixed}
+        special = {added.content for added in tokenizer.added.values() if added.special}
+        self.encoder = PromptEncoder(tokenizer, special)
+
+    def render(self, conversation: Conversation) -> str:
+        if conversation.tools:
+            raise RequestError("tools", "this model's tool calls cannot be parsed")
+        messages = [_as_template_data(message, index) for index, message in enumerate(conversation.messages)]
+        variables = self.encoder.shield({"messages": messages, **self._chosen_options(conversation)})
+        try:
+            return self._template.render(variables | self._fixed)
+        except Exception as error:  # a template is a program, and may fail in any way on input it did not expect
+            reason = self.encoder.unshield(str(error))
+            raise RequestError("messages", f"the model's chat template refused them: {reason}") from error
+
+    def reply_parser(self, conversation: Conversation) -> None:
+        return None
+
+    def _chosen_options(self, conversation: Conversation) -> dict[str, Any]:
+        options = dict(conversation.options)
+        if (effort := conversation.reasoning_effort) is not None:
+            if "reasoning_effort" in self._options:
+                options["reasoning_effort"] = effort
+            elif effort == "none":
+                options["enable_thinking"] = False
+            else:
+                raise RequestError("reasoning_effort", "this model has no such setting")
+        for name, value in options.items():
+            # A model that cannot think honours a request not to.
+            cannot_think = self._options.isdisjoint(_THINKING_SWITCHES)
+            if name not in self._options and not (name in _THINKING_SWITCHES and value is False and cannot_think):
+                raise RequestError(f"chat_template_kwargs.{name}", "this model's chat template has no such option")
+        return options
+
+
+def _as_template_data(message: Message, index: int) -> dict[str, Any]:
+    for field, used in ("role", message.role == "latest_reminder"), ("tools", message.tools), ("task", message.task):
+        if used:
+            raise RequestError(f"messages[{index}].{field}", "this model's chat format does not support it")
+    data = msgspec.to_builtins(message)
+    if message.tool_calls:
+        data["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.tool_calls
+        ]
+    return data

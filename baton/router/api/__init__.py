@@ -1,0 +1,1 @@
+"""The HTTP and gRPC front doors, and the text layer that they share."""

@@ -1,0 +1,86 @@
+"""One sequence of a reply: the backend's tokens, turned into text."""
+
+import secrets
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Literal
+
+from msgspec import Struct
+
+from baton.chat.conversation import ReplyParser, ToolCall
+from baton.chat.detokenizer import Detokenizer
+from baton.errors import UnavailableError
+from baton.router.generation import Backend, Generation, Served, Update
+from baton.sampling import Logprobs
+
+
+class Delta(Struct):
+    """What one choice has gained."""
+
+    index: int
+    tokens: list[int] = []
+    logprobs: list[Logprobs] = []
+    text: str = ""
+    text_offsets: list[int] = []  # where each token starts in the choice's text
+    reasoning: str = ""
+    tool_calls: list[tuple[int, ToolCall]] = []  # each with its rank among the choice's calls
+    finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+
+
+class Choice:
+    def __init__(
+        self, index: int, generation: Generation, detokenizer: Detokenizer | None, parser: ReplyParser | None
+    ) -> None:
+        self.index = index
+        self.generation = generation
+        self.served = Served()
+        self.cached_tokens = 0
+        self.completion_tokens = 0
+        self._detokenizer = detokenizer
+        self._parser = parser
+        self._calls = 0
+
+    async def deltas(self, backend: Backend) -> AsyncGenerator[Delta]:
+        async with aclosing(backend.generate(self.generation)) as updates:
+            async for update in updates:
+                delta = self._digest(update)
+                if delta.finish_reason:
+                    break  # so that after a stop string, generation ends before the client is written to
+                yield delta
+            else:
+                raise UnavailableError("generation ended before the reply was complete")
+        yield delta
+
+    def _digest(self, update: Update) -> Delta:
+        self.served, self.cached_tokens = update.served, update.cached_tokens
+        delta = Delta(self.index, update.tokens, update.logprobs, finish_reason=update.finish_reason)
+        if self._detokenizer:
+            self._detokenize(self._detokenizer, delta)
+        if self._parser:
+            self._parse(self._parser, delta)
+        self.completion_tokens += len(delta.tokens)
+        return delta
+
+    def _detokenize(self, detokenizer: Detokenizer, delta: Delta) -> None:
+        stop_token_at = len(delta.tokens) if delta.finish_reason == "stop" else 0
+        for count, token in enumerate(delta.tokens, 1):
+            delta.text_offsets.append(detokenizer.characters)
+            if count == stop_token_at and token in self.generation.sampling.stop_token_ids:
+                break
+            delta.text += detokenizer.push(token)
+            if detokenizer.stopped:
+                delta.tokens, delta.logprobs = delta.tokens[:count], delta.logprobs[:count]
+                delta.finish_reason = "stop"
+                break
+        if delta.finish_reason:
+            delta.text += detokenizer.flush()
+
+    def _parse(self, parser: ReplyParser, delta: Delta) -> None:
+        parsed = parser.feed(delta.text, last=delta.finish_reason is not None)
+        delta.text, delta.reasoning = parsed.content, parsed.reasoning
+        for call in parsed.tool_calls:
+            call.id = f"call_{secrets.token_hex(12)}"
+            delta.tool_calls.append((self._calls, call))
+            self._calls += 1
+        if delta.finish_reason == "stop" and self._calls:
+            delta.finish_reason = "tool_calls"

@@ -1,0 +1,51 @@
+"""What each door tells a client about an error."""
+
+import logging
+from typing import NamedTuple
+
+from grpc import StatusCode
+
+from baton.errors import OverloadedError, RequestError, UnavailableError
+
+logger = logging.getLogger(__name__)
+
+RETRY_AFTER_SECONDS = "1"
+
+
+class UnknownModelError(RequestError):
+    """The request names a model that is not served here."""
+
+
+class TooLargeError(RequestError):
+    """The request's body is over the limit."""
+
+
+class Failure(NamedTuple):
+    http_status: int
+    grpc_status: StatusCode
+    type: str
+    code: str | None = None
+    message: str = ""
+    field: str | None = None
+
+    @property
+    def is_temporary(self) -> bool:
+        return self.http_status in (429, 503)
+
+
+_FAILURES = {
+    UnknownModelError: Failure(404, StatusCode.NOT_FOUND, "invalid_request_error", "model_not_found"),
+    TooLargeError: Failure(413, StatusCode.RESOURCE_EXHAUSTED, "invalid_request_error", "request_too_large"),
+    RequestError: Failure(400, StatusCode.INVALID_ARGUMENT, "invalid_request_error"),
+    OverloadedError: Failure(429, StatusCode.RESOURCE_EXHAUSTED, "rate_limit_error", "overloaded"),
+    UnavailableError: Failure(503, StatusCode.UNAVAILABLE, "server_error", "unavailable"),
+}
+
+
+def explain(error: Exception, request_id: str) -> Failure:
+    """An error that is not meant for users is logged instead of shown."""
+    for kind, failure in _FAILURES.items():
+        if isinstance(error, kind):
+            return failure._replace(message=str(error), field=error.field if isinstance(error, RequestError) else None)
+    logger.error("request %s failed", request_id, exc_info=error)
+    return Failure(500, StatusCode.INTERNAL, "server_error", message=f"internal error; see {request_id} in the log")

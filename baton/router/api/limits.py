@@ -1,0 +1,11 @@
+"""Limits on one request. docs/api.md states them."""
+
+MAX_BODY_BYTES = 32 * 2**20  # a million tokens take about 8 MiB as ids, and less as text
+MAX_JSON_DEPTH = 64
+MAX_MESSAGES = 16_384
+MAX_TOOLS = 1024
+MAX_CHOICES = 1024  # n times the number of prompts
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKEN_IDS = 1024
+MAX_SALT_LENGTH = 1024

@@ -1,0 +1,158 @@
+"""Lays replies out as OpenAI's completions and chat completions."""
+
+import json
+import secrets
+import time
+from abc import ABC, abstractmethod
+from typing import Any
+
+from baton.router.api.choice import Delta
+from baton.router.api.failures import Failure
+from baton.router.api.fields import Fields
+from baton.router.api.reply import Reply
+from baton.router.api.service import TextService
+from baton.router.api.token_names import TokenNames
+
+Json = dict[str, Any]
+
+_IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+def error_body(failure: Failure) -> Json:
+    return {"error": {"message": failure.message, "type": failure.type, "param": failure.field, "code": failure.code}}
+
+
+class Shape(ABC):
+    """Reads the options that concern only the layout, and leaves the rest to the text layer."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, request: Fields, service: TextService) -> None:
+        self.stream: bool = request.take("stream", bool, False)
+        stream_options = request.section("stream_options")
+        self._usage_chunk = stream_options.take("include_usage", bool, False)
+        self._usage_in_every_chunk = stream_options.take("continuous_usage_stats", bool, False)
+        stream_options.finish({"include_obfuscation": False})
+        self._token_ids = request.take("return_token_ids", bool, False)
+        self._names = TokenNames(service.tokenizer, as_ids=request.take("return_tokens_as_token_ids", bool, False))
+        self.reply = self._read_reply(request, service)
+        self._logprobs_wanted = self.reply.choices[0].generation.sampling.top_logprobs is not None
+        self._unfinished = len(self.reply.choices)
+        self._begun: set[int] = set()
+        self._head = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "object": self.chunk_object if self.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": service.model_name,
+        }
+
+    def whole(self, totals: list[Delta]) -> Json:
+        choices = [self._choice(total) for total in totals]
+        return {**self._head, "choices": choices, "usage": self._usage(), "baton": self.reply.served}
+
+    def chunks(self, delta: Delta) -> list[Json]:
+        chunks: list[Json] = [{**self._head, "choices": [self._choice(delta)]}]
+        if self._usage_in_every_chunk:
+            chunks[0]["usage"] = self._usage()
+        self._unfinished -= delta.finish_reason is not None
+        if not self._unfinished:
+            if self._usage_chunk:
+                chunks.append({**self._head, "choices": [], "usage": self._usage()})
+            chunks[-1]["baton"] = self.reply.served
+        return chunks
+
+    def _choice(self, delta: Delta) -> Json:
+        choice = {
+            "index": delta.index,
+            **self._content(delta),
+            "logprobs": self._logprobs(delta) if self._logprobs_wanted else None,
+            "finish_reason": delta.finish_reason,
+        }
+        if self._token_ids:
+            choice["token_ids"] = delta.tokens
+        return choice
+
+    def _usage(self) -> Json:
+        usage = self.reply.usage()
+        return {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
+
+    @abstractmethod
+    def _read_reply(self, request: Fields, service: TextService) -> Reply: ...
+
+    @abstractmethod
+    def _content(self, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, delta: Delta) -> Json: ...
+
+
+class CompletionShape(Shape):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def _read_reply(self, request: Fields, service: TextService) -> Reply:
+        return service.completion(request)
+
+    def _content(self, delta: Delta) -> Json:
+        return {"text": delta.text}
+
+    def _logprobs(self, delta: Delta) -> Json:
+        name = self._names.name
+        candidates = (
+            zip([*entry.top_ids, token], [*entry.top_values, entry.chosen], strict=True)
+            for token, entry in zip(delta.tokens, delta.logprobs, strict=True)
+        )
+        return {
+            "tokens": [name(token) for token in delta.tokens],
+            "token_logprobs": [max(entry.chosen, _IMPOSSIBLE) for entry in delta.logprobs],
+            "top_logprobs": [{name(token): max(value, _IMPOSSIBLE) for token, value in pairs} for pairs in candidates],
+            "text_offset": delta.text_offsets or [0] * len(delta.tokens),
+        }
+
+
+class ChatShape(Shape):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def _read_reply(self, request: Fields, service: TextService) -> Reply:
+        return service.chat(request)
+
+    def _content(self, delta: Delta) -> Json:
+        message: Json = {"content": delta.text}
+        if delta.index not in self._begun:
+            self._begun.add(delta.index)
+            message["role"] = "assistant"
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if delta.tool_calls:
+            message["content"] = delta.text or None
+            message["tool_calls"] = [
+                {
+                    **({"index": rank} if self.stream else {}),
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)},
+                }
+                for rank, call in delta.tool_calls
+            ]
+        return {"delta" if self.stream else "message": message}
+
+    def _logprobs(self, delta: Delta) -> Json:
+        content = [
+            self._candidate(token, entry.chosen)
+            | {"top_logprobs": list(map(self._candidate, entry.top_ids, entry.top_values))}
+            for token, entry in zip(delta.tokens, delta.logprobs, strict=True)
+        ]
+        return {"content": content}
+
+    def _candidate(self, token: int, logprob: float) -> Json:
+        names = self._names
+        return {"token": names.name(token), "logprob": max(logprob, _IMPOSSIBLE), "bytes": list(names.bytes_of(token))}

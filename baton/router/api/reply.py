@@ -1,0 +1,89 @@
+"""All the choices of one request, generated side by side."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from msgspec import Struct
+
+from baton.router.api.choice import Choice, Delta
+from baton.router.generation import Backend, Served
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+class Reply:
+    def __init__(self, backend: Backend, choices: list[Choice], n: int) -> None:
+        """`choices` holds `n` for each prompt in turn."""
+        self._backend = backend
+        self.choices = choices
+        self._first_choices = choices[::n]
+
+    @property
+    def served(self) -> Served:
+        return self.choices[0].served
+
+    def usage(self) -> Usage:
+        """A prompt counts once, however many choices it has."""
+        return Usage(
+            prompt_tokens=sum(len(choice.generation.prompt) for choice in self._first_choices),
+            completion_tokens=sum(choice.completion_tokens for choice in self.choices),
+            cached_tokens=sum(choice.cached_tokens for choice in self._first_choices),
+        )
+
+    def deltas(self) -> AsyncGenerator[Delta]:
+        """Nothing comes until every choice has begun, so a refusal comes first. Closing this cancels them all."""
+        return self.choices[0].deltas(self._backend) if len(self.choices) == 1 else self._interleaved()
+
+    async def whole(self) -> list[Delta]:
+        """One delta for each choice, holding all of it."""
+        totals = [Delta(choice.index) for choice in self.choices]
+        texts: list[list[str]] = [[] for _ in totals]
+        reasonings: list[list[str]] = [[] for _ in totals]
+        async with aclosing(self.deltas()) as deltas:
+            async for delta in deltas:
+                total = totals[delta.index]
+                total.tokens += delta.tokens
+                total.logprobs += delta.logprobs
+                total.text_offsets += delta.text_offsets
+                total.tool_calls += delta.tool_calls
+                total.finish_reason = delta.finish_reason
+                texts[delta.index].append(delta.text)
+                reasonings[delta.index].append(delta.reasoning)
+        for total, text, reasoning in zip(totals, texts, reasonings, strict=True):
+            total.text, total.reasoning = "".join(text), "".join(reasoning)
+        return totals
+
+    async def _interleaved(self) -> AsyncGenerator[Delta]:
+        queue: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(self.choices))
+        pumps = [asyncio.create_task(self._pump(choice, queue)) for choice in self.choices]
+        silent, unfinished = set(range(len(pumps))), len(pumps)
+        withheld: list[Delta] = []
+        try:
+            while unfinished:
+                item = await queue.get()
+                if isinstance(item, Exception):
+                    raise item
+                silent.discard(item.index)
+                unfinished -= item.finish_reason is not None
+                withheld.append(item)
+                if not silent:
+                    for delta in withheld:
+                        yield delta
+                    withheld.clear()
+        finally:
+            for pump in pumps:
+                pump.cancel()
+            await asyncio.wait(pumps)
+
+    async def _pump(self, choice: Choice, queue: asyncio.Queue[Delta | Exception]) -> None:
+        try:
+            async with aclosing(choice.deltas(self._backend)) as deltas:
+                async for delta in deltas:
+                    await queue.put(delta)
+        except Exception as error:
+            await queue.put(error)

@@ -8,11 +8,10 @@ from baton.kernels.mhc import STREAMS, Streams, mix_streams
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
+from baton.models.deepseek_v41.cache_layout import ENCODER_WINDOW, ENGRAM_TOKENS
 from baton.models.deepseek_v41.config import V41Config
 from baton.models.deepseek_v41.engram_hash import hash_constants, made_up_token_map, read_token_map
 from baton.models.layers.linear import Fp8Linear
-
-_GROUP, _FIELD = "encoder_window", "engram.tokens"
 
 
 class EngramAddresses:
@@ -30,9 +29,9 @@ class EngramAddresses:
 
     def __call__(self, batch: Batch, cache: CacheTensors) -> dict[int, Tensor]:
         """Record the batch's tokens, and return their addresses [T, columns] by layer."""
-        ids = cache[_FIELD]
-        ids.view(-1)[batch.slots[_GROUP]] = self.token_map.index_select(0, batch.tokens)
-        addresses = hash_ngrams(ids, batch.block_tables[_GROUP], batch.rows, batch.positions, self.constants)
+        ids = cache[ENGRAM_TOKENS]
+        ids.view(-1)[batch.slots[ENCODER_WINDOW]] = self.token_map.index_select(0, batch.tokens)
+        addresses = hash_ngrams(ids, batch.block_tables[ENCODER_WINDOW], batch.rows, batch.positions, self.constants)
         return dict(zip(self._layers, addresses, strict=True))
 
 

@@ -1,0 +1,38 @@
+"""The tiny V4.1 checkpoint and its goldens."""
+
+import functools
+import itertools
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from baton.config.schema import ModelConfig
+from baton.models.registry import load_model
+
+TINY = Path(__file__).parents[1] / "data" / "deepseek-v4.1-tiny"
+GOLDEN = load_file(TINY / "expected.safetensors")
+TEXT_CASES = {
+    case["name"]: case for case in json.loads((TINY / "cases.json").read_text())["cases"] if "images" not in case
+}
+EXACT_TOLERANCE = {"atol": 1e-4, "rtol": 0}
+
+
+def load_exact(folder, device, **settings):
+    """The model in `folder`, set up as the goldens' `exact` variant unless `settings` say otherwise."""
+    exact = {"dtype": "float32", "kv_cache": "unrounded", "decoder_replay": False}
+    return load_model(ModelConfig(name=str(folder), device=device.type, **exact | settings))
+
+
+@functools.cache
+def tiny_model(device, **settings):
+    return load_exact(TINY, device, **settings).model
+
+
+def feed(runner, tokens, chunk_sizes):
+    """Append tokens to sequence 0 in chunks whose sizes cycle. Returns all their logits, on the CPU."""
+    remaining, sizes, logits = iter(tokens), itertools.cycle(chunk_sizes), []
+    while chunk := list(itertools.islice(remaining, next(sizes))):
+        logits.append(runner.step({0: chunk}))
+    return torch.cat(logits).cpu()

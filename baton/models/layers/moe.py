@@ -2,36 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from baton.kernels.activations import Rows, quantise, swiglu
+from baton.kernels.fp4_moe import Fp4Experts, fp4_moe, pair_rows
+from baton.kernels.fp4_weights import Fp4Stack
+from baton.kernels.fp8_linear import Fp8Matrix, fp8_linear
+from baton.kernels.moe_routing import Gate, combine, route
 from baton.models.base import ModelSource
-from baton.models.layers.linear import Fp8Linear
+from baton.models.layers.linear import Fp8Linear, scale_blocks, warn_unfolded
 
-
-def _read_fp4(source: ModelSource, name: str, rows: int, columns: int) -> Tensor:
-    packed = source.weights.read(f"{name}.weight", (rows, columns // 2), torch.int8).view(torch.uint8)
-    scales = source.weights.read(f"{name}.scale", (rows, columns // 32), torch.float8_e8m0fnu, mean=columns**-0.5 / 3)
-    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=packed.device)
-    codes = torch.stack([packed & 15, packed >> 4], -1).flatten(1).long()
-    return torch.cat([magnitudes, -magnitudes])[codes] * scales.float().repeat_interleave(32, 1)
+_RANDOM_FP4_RMS = 2.9  # of uniformly drawn codes
 
 
 @dataclass(frozen=True)
 class MoE:
-    gate: Tensor
-    bias: Tensor
-    up: Tensor
-    down: Tensor
-    shared_up: Fp8Linear
-    shared_down: Fp8Linear
-    top_k: int
-    scaling: float
-    normalise: bool
-    limit: float
+    gate: Gate
+    experts: Fp4Experts
+    shared_up: Fp8Matrix
+    shared_down: Fp8Matrix
 
     @classmethod
     def load(
@@ -47,40 +41,65 @@ class MoE:
         normalise: bool,
         swiglu_limit: float,
     ) -> MoE:
-        names = [f"{prefix}.experts.{expert}" for expert in range(experts)]
+        weight = source.weights.read(f"{prefix}.gate.weight", (experts, hidden), source.dtype, std=hidden**-0.5)
+        bias = source.weights.read(f"{prefix}.gate.bias", (experts,), torch.float32)
         shared = f"{prefix}.shared_experts"
-        up = [torch.cat([_read_fp4(source, f"{n}.{w}", intermediate, hidden) for w in ("w1", "w3")]) for n in names]
         return cls(
-            source.weights.read(f"{prefix}.gate.weight", (experts, hidden), torch.float32, std=hidden**-0.5),
-            source.weights.read(f"{prefix}.gate.bias", (experts,), torch.float32),
-            torch.stack(up),
-            torch.stack([_read_fp4(source, f"{name}.w2", hidden, intermediate) for name in names]),
-            Fp8Linear.load(source, {f"{shared}.w1": intermediate, f"{shared}.w3": intermediate}, hidden),
-            Fp8Linear.load(source, {f"{shared}.w2": hidden}, intermediate),
-            top_k,
-            scaling,
-            normalise,
-            swiglu_limit,
+            Gate(weight, bias, top_k, scaling, normalise),
+            load_experts(source, f"{prefix}.experts", experts, hidden, intermediate, swiglu_limit),
+            Fp8Linear.load(source, {f"{shared}.w1": intermediate, f"{shared}.w3": intermediate}, hidden).matrix,
+            Fp8Linear.load(source, {f"{shared}.w2": hidden}, intermediate).matrix,
         )
 
     def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's experts (int32 [T, top_k], best first) and their float32 weights."""
-        scores = functional.softplus(x.float() @ self.gate.T).sqrt()
-        chosen = (scores + self.bias).topk(self.top_k).indices
-        weights = scores.gather(1, chosen)
-        if self.normalise and self.top_k > 1:
-            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-        return chosen.int(), weights * self.scaling
+        return route(x, self.gate)
 
     def __call__(self, x: Tensor) -> Tensor:
-        chosen, weights = self.route(x)
-        out = self.shared_down(self._swiglu(self.shared_up(x))).float()
-        for expert in chosen.unique().tolist():
-            tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
-            middle = self._swiglu(x[tokens].float() @ self.up[expert].T) * weights[tokens, ranks, None]
-            out[tokens] += middle @ self.down[expert].T
-        return out.to(x.dtype)
+        """[T, D] -> [T, D]."""
+        exact = Rows.unrounded(x)
+        rounded = quantise(x) if self.experts.up.folded or self.shared_up.folded else exact
+        # Routing is a chain of small kernels. On a stream of its own, the shared expert keeps memory busy meanwhile.
+        side = _side_stream(x.device) if x.is_cuda else None
+        if side is not None:
+            side.wait_stream(torch.cuda.current_stream())
+        with contextlib.nullcontext() if side is None else torch.cuda.stream(side):
+            both = fp8_linear(rounded if self.shared_up.folded else exact, self.shared_up)
+            middle = swiglu(both, self.experts.swiglu_limit, rounded=self.shared_down.folded)
+            shared = fp8_linear(middle, self.shared_down)
+        routed = fp4_moe(rounded if self.experts.up.folded else exact, *self.route(x), self.experts)
+        if side is not None:
+            torch.cuda.current_stream().wait_stream(side)
+        return combine(routed, shared)
 
-    def _swiglu(self, both: Tensor) -> Tensor:
-        gate, up = both.chunk(2, 1)
-        return functional.silu(gate.clamp(max=self.limit)) * up.clamp(-self.limit, self.limit)
+
+def load_experts(
+    source: ModelSource, prefix: str, count: int, hidden: int, intermediate: int, swiglu_limit: float
+) -> Fp4Experts:
+    """Reads `{prefix}.{expert}.w1`, `w2` and `w3`."""
+
+    def read_up(expert: int) -> tuple[Tensor, Tensor]:
+        gate, up = (_read_fp4(source, f"{prefix}.{expert}.{name}", intermediate, hidden) for name in ("w1", "w3"))
+        return pair_rows(gate[0], up[0]), pair_rows(gate[1], up[1])
+
+    def read_down(expert: int) -> tuple[Tensor, Tensor]:
+        return _read_fp4(source, f"{prefix}.{expert}.w2", hidden, intermediate)
+
+    scale_blocks(f"{prefix}.0.w2", intermediate)
+    fold = source.dtype != torch.float32
+    up, down = Fp4Stack.pack(count, read_up, fold=fold), Fp4Stack.pack(count, read_down, fold=fold)
+    if fold and not (up.folded and down.folded):
+        warn_unfolded(prefix)
+    return Fp4Experts(up, down, swiglu_limit)
+
+
+def _read_fp4(source: ModelSource, name: str, rows: int, columns: int) -> tuple[Tensor, Tensor]:
+    blocks, scale = scale_blocks(name, columns), columns**-0.5 / _RANDOM_FP4_RMS
+    pairs = source.weights.read(f"{name}.weight", (rows, columns // 2), torch.int8)
+    exponents = source.weights.read(f"{name}.scale", (rows, blocks), torch.float8_e8m0fnu, mean=scale)
+    return pairs.view(torch.uint8), exponents.view(torch.uint8)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

@@ -1,0 +1,241 @@
+"""Routed SwiGLU experts with FP4 weights.
+
+A *pair* is one token's visit to one expert, numbered token * top_k + rank. Pairs are sorted by expert and cut into
+tiles. Weights are the left operand of each product, because only that one may come from registers, and because a
+tile can then be as few as 16 tokens.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels import dispatch, overlap
+from baton.kernels.activations import Rows, clamped_swiglu, quantise_torch, quantise_triton, swiglu_torch
+from baton.kernels.fp4_weights import STEP, Fp4Stack, load_e4m3, load_float32
+from baton.kernels.overlap import await_inputs
+
+_RUN = tl.constexpr(8)  # a thread holds rows r and r + 8 of a product
+
+
+@dataclass(frozen=True)
+class Fp4Experts:
+    up: Fp4Stack  # rows in the order of `pair_rows`
+    down: Fp4Stack
+    swiglu_limit: float
+
+
+def pair_rows(gate: Tensor, up: Tensor) -> Tensor:
+    """Alternate runs of gate rows and up rows, so that one thread computes both halves of a SwiGLU."""
+    return torch.stack([half.unflatten(0, (-1, _RUN.value)) for half in (gate, up)], 1).flatten(0, 2)
+
+
+def fp4_moe(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts) -> Tensor:
+    """Every pair's weighted output, [T, top_k, D], given int32 experts and float32 weights of shape [T, top_k]."""
+    return (fp4_moe_triton if dispatch.runs_triton(chosen) else fp4_moe_torch)(x, chosen, weights, experts)
+
+
+def fp4_moe_torch(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts) -> Tensor:
+    inputs = x.dequantised()
+    out = inputs.new_empty(*chosen.shape, experts.down.rows)
+    for expert in chosen.unique().tolist():
+        tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
+        paired = inputs[tokens] @ experts.up.dequantised(expert).T
+        both = paired.unflatten(1, (-1, 2, _RUN.value)).transpose(1, 2).flatten(1)
+        middle = swiglu_torch(both, experts.swiglu_limit, rounded=False).values
+        middle = (middle * weights[tokens, ranks, None]).to(x.dtype)
+        middle = quantise_torch(middle).dequantised() if experts.down.folded else middle.float()
+        out[tokens, ranks] = middle @ experts.down.dequantised(expert).T
+    return out.to(x.dtype)
+
+
+class _Tiling(NamedTuple):
+    pairs: int
+    channels: int
+    warps: int
+    stages: int
+    sizes: int = 1
+    unroll: int = 1
+
+
+def _tiling(tokens: int, top_k: int, experts: Fp4Experts) -> _Tiling:
+    """Depends on the token count only through the next power of two, so warming those up compiles every variant."""
+    if not (experts.up.folded and experts.down.folded):
+        return _Tiling(16, 32, 4, 1)
+    load = triton.next_power_of_2(tokens) * top_k / len(experts.up.codes)
+    if load <= 8:
+        return _Tiling(16, 64, 4, 5)
+    if load <= 32:
+        return _Tiling(32, 64, 4, 4)
+    return _Tiling(128, 128, 4, 4)
+
+
+def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts) -> Tensor:
+    if experts.up.folded != (x.scales is not None):
+        raise ValueError("rows must be quantised if the experts are folded, and only then")
+    (tokens, top_k), pairs, count = chosen.shape, chosen.numel(), len(experts.up.codes)
+    out = x.values.new_empty(tokens, top_k, experts.down.rows, dtype=x.dtype)
+    if not tokens:
+        return out
+    tile, early = _tiling(tokens, top_k, experts), overlap.supported(out.device)
+    order, tiles = chosen.new_empty(pairs), chosen.new_empty(pairs // tile.pairs + min(count, pairs), 4)
+    scan, warps = (512, 4) if tokens <= 64 else (4096, 16)
+    _sort_kernel[(count,)](
+        chosen.contiguous(), order, tiles, pairs, tile.pairs, scan, early, num_warps=warps, launch_pdl=early
+    )
+
+    def multiply(rows: Rows, stack: Fp4Stack, result: Tensor, pair_weights: Tensor | None) -> None:
+        _product_kernel[(len(tiles) * triton.cdiv(stack.rows, tile.channels),)](
+            rows.values, rows.scales, stack.codes, stack.exponents.view(torch.int32), stack.row_scales, result,
+            order, tiles, pair_weights, rows.values.stride(0), float(experts.swiglu_limit),
+            stack.rows, stack.depth, top_k, tile.pairs, tile.channels, tile.sizes, tile.unroll, early,
+            num_warps=tile.warps, num_stages=tile.stages, launch_pdl=early,
+        )  # fmt: skip
+
+    middle = out.new_empty(pairs, experts.down.depth)
+    multiply(x, experts.up, middle, weights.contiguous())
+    multiply(quantise_triton(middle) if experts.down.folded else Rows.unrounded(middle), experts.down, out, None)
+    return out
+
+
+@triton.jit(do_not_specialize=["pair_count"])
+def _sort_kernel(
+    chosen: tl.tensor,
+    order: tl.tensor,
+    tiles: tl.tensor,
+    pair_count: tl.tensor,
+    TILE: tl.constexpr,
+    SCAN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """Each program lists one expert's pairs in `order`, and its tiles as (expert, first, end) of that list."""
+    expert, lanes = tl.program_id(0), tl.arange(0, SCAN)
+    await_inputs(OVERLAP)
+    # The loops are `while` because Triton 3.6's interpreter takes no run-time `range` under NumPy 2.4.
+    earlier, start = tl.zeros((SCAN,), tl.int32), 0
+    while start < pair_count:
+        earlier += (tl.load(chosen + start + lanes, start + lanes < pair_count, expert) < expert).to(tl.int32)
+        start += SCAN
+    first = tl.sum(earlier)
+    end, start = first, 0
+    while start < pair_count:
+        mine = (tl.load(chosen + start + lanes, start + lanes < pair_count, -1) == expert).to(tl.int32)
+        tl.store(order + end + tl.cumsum(mine) - 1, start + lanes, mine != 0)
+        end += tl.sum(mine)
+        start += SCAN
+
+    # Earlier experts have at most one partial tile each. Leaving room for that needs no word from their programs;
+    # the spare tiles come out empty.
+    first_tile = first // TILE + tl.minimum(expert, first)
+    end_tile = end // TILE + tl.minimum(expert + 1, end)
+    start = first_tile
+    while start < end_tile:
+        tile = start + lanes
+        tl.store(tiles + 4 * tile, expert, tile < end_tile)
+        tl.store(tiles + 4 * tile + 1, first + (tile - first_tile) * TILE, tile < end_tile)
+        tl.store(tiles + 4 * tile + 2, end, tile < end_tile)
+        start += SCAN
+
+
+@triton.jit
+def _product_kernel(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    codes: tl.tensor,
+    exponents: tl.tensor,
+    row_scales: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
+    tiles: tl.tensor,
+    pair_weights: tl.tensor,
+    x_stride: tl.tensor,
+    swiglu_limit: tl.tensor,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    SIZES: tl.constexpr,
+    UNROLL: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """With `pair_weights`, from tokens to sorted SwiGLU outputs. Without, from those to outputs by pair."""
+    row_tiles: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
+    steps: tl.constexpr = (DEPTH + STEP.value - 1) // STEP.value
+    tiles += 4 * (tl.program_id(0) // row_tiles)
+    first_row = tl.program_id(0) % row_tiles * BLOCK_N
+    await_inputs(OVERLAP)
+    expert, first, end = tl.load(tiles).to(tl.int64), tl.load(tiles + 1), tl.load(tiles + 2)
+    codes += expert * (steps * ROWS * 64)
+    exponents += expert * (steps * ROWS)
+    if row_scales is not None:
+        row_scales += expert * ROWS
+    # An expert's last tile takes the smallest of SIZES halvings that holds it.
+    for halvings in tl.static_range(SIZES):
+        fits = (end - first <= (BLOCK_P >> halvings)) | (halvings == 0)
+        if fits & (end - first > (0 if halvings == SIZES - 1 else BLOCK_P >> (halvings + 1))):
+            _multiply_tile(
+                x, x_scales, codes, exponents, row_scales, out, order, pair_weights, x_stride, swiglu_limit,
+                first, end, first_row, ROWS, DEPTH, TOP_K, BLOCK_P >> halvings, BLOCK_N, UNROLL,
+            )  # fmt: skip
+
+
+@triton.jit
+def _multiply_tile(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    codes: tl.tensor,
+    exponents: tl.tensor,
+    row_scales: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
+    pair_weights: tl.tensor,
+    x_stride: tl.tensor,
+    swiglu_limit: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    first_row: tl.tensor,
+    ROWS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    BLOCK_P: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    UNROLL: tl.constexpr,
+) -> None:
+    places = first + tl.arange(0, BLOCK_P)
+    present = places < end
+    pairs = tl.load(order + places, present, 0)
+    sources = (places if pair_weights is None else pairs // TOP_K).to(tl.int64)
+    rows = first_row + tl.arange(0, BLOCK_N)
+    if ROWS % BLOCK_N != 0:
+        rows %= ROWS
+    columns = tl.arange(0, STEP)[None, :]
+    x += sources[:, None] * x_stride + columns
+
+    total = tl.zeros((BLOCK_N, BLOCK_P), tl.float32)
+    for step in tl.range((DEPTH + STEP.value - 1) // STEP.value, loop_unroll_factor=UNROLL):
+        inside = present[:, None] if DEPTH % STEP.value == 0 else present[:, None] & (columns < DEPTH - step * STEP)
+        right = tl.load(x + step * STEP, inside, 0.0).T
+        if row_scales is None:
+            # TF32 holds 16-bit activations and FP4 weights exactly.
+            precision: tl.constexpr = "ieee" if right.dtype == tl.float32 else "tf32"
+            left = load_float32(codes + step * (ROWS * 64), exponents + step * ROWS, rows)
+            total = tl.dot(left, right.to(tl.float32), total, precision)
+        else:
+            total = tl.dot(load_e4m3(codes + step * (ROWS * 64), exponents + step * ROWS, rows), right, total)
+    if row_scales is not None:
+        total = total * tl.load(row_scales + rows)[:, None] * tl.load(x_scales + sources, present, 0)[None, :]
+
+    if pair_weights is None:
+        channels = first_row + tl.arange(0, BLOCK_N)[:, None]
+        tl.store(out + pairs[None, :].to(tl.int64) * ROWS + channels, total, present[None, :] & (channels < ROWS))
+    else:
+        gate, up = total.reshape(BLOCK_N // 16, 2, _RUN, BLOCK_P).permute(0, 2, 3, 1).split()
+        middle = clamped_swiglu(gate, up, swiglu_limit).reshape(BLOCK_N // 2, BLOCK_P)
+        middle *= tl.load(pair_weights + pairs)[None, :]
+        channels = tl.multiple_of(first_row // 2, BLOCK_N // 2) + tl.arange(0, BLOCK_N // 2)[:, None]
+        out += places[None, :].to(tl.int64) * (ROWS // 2) + channels
+        tl.store(out, middle, present[None, :] & (channels < ROWS // 2))

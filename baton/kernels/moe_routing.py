@@ -1,0 +1,179 @@
+"""Choosing each token's experts, and adding up what they return."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from baton.kernels import dispatch, overlap
+from baton.kernels.overlap import COMPILED, await_inputs
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Scores are sqrt(softplus(weight @ x)). The bias steers the choice, and stays out of the weights."""
+
+    weight: Tensor  # [E, D], in the model's dtype
+    bias: Tensor  # float32 [E]
+    top_k: int
+    scaling: float
+    normalise: bool  # has no effect on a single expert
+
+
+def route(x: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
+    """Each token's experts (int32 [T, top_k], best first, the lower id on a tie) and their float32 weights."""
+    return route_triton(x, gate) if dispatch.runs_triton(x) else route_torch(x, gate)
+
+
+def route_torch(x: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
+    scores = functional.softplus(x.float() @ gate.weight.float().T).sqrt()
+    chosen = (scores + gate.bias).argsort(dim=1, descending=True, stable=True)[:, : gate.top_k]
+    weights = scores.gather(1, chosen)
+    if gate.normalise and gate.top_k > 1:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return chosen.int(), weights * gate.scaling
+
+
+def route_triton(x: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
+    tokens, (experts, depth), early = len(x), gate.weight.shape, overlap.supported(x.device)
+    chosen = x.new_empty(tokens, gate.top_k, dtype=torch.int32)
+    weights = x.new_empty(tokens, gate.top_k, dtype=torch.float32)
+    if not tokens:
+        return chosen, weights
+    x = x if x.stride(1) == 1 else x.contiguous()
+    # Few tokens fill the GPU only if the sum is split too.
+    few = tokens <= 512
+    block_t, block_e, span = (16, 32, 512) if few else (64, min(128, max(32, triton.next_power_of_2(experts))), depth)
+    block_k = 32 if x.dtype == torch.float32 else 128
+    splits = triton.cdiv(depth, span)
+    logits = x.new_empty(tokens, splits, experts, dtype=torch.float32)
+    _logits_kernel[triton.cdiv(tokens, block_t) * triton.cdiv(experts, block_e), splits](
+        x, gate.weight, logits, tokens, x.stride(0), experts, depth, span, block_t, block_e, block_k, early,
+        num_stages=4, launch_pdl=early,
+    )  # fmt: skip
+    _choose_kernel[(tokens,)](
+        logits, gate.bias, chosen, weights, float(gate.scaling), experts, splits, gate.top_k,
+        gate.normalise and gate.top_k > 1, triton.next_power_of_2(experts), triton.next_power_of_2(gate.top_k), early,
+        num_warps=1, launch_pdl=early,
+    )  # fmt: skip
+    return chosen, weights
+
+
+def combine(routed: Tensor, shared: Tensor) -> Tensor:
+    """shared [T, D] plus the sum of routed [T, top_k, D] over experts, in float32 and in a fixed order."""
+    return combine_triton(routed, shared) if dispatch.runs_triton(routed) else combine_torch(routed, shared)
+
+
+def combine_torch(routed: Tensor, shared: Tensor) -> Tensor:
+    return (shared.float() + routed.float().sum(1)).to(shared.dtype)
+
+
+def combine_triton(routed: Tensor, shared: Tensor) -> Tensor:
+    tokens, top_k, width = routed.shape
+    out, early = shared.new_empty(tokens, width), overlap.supported(shared.device)
+    if tokens:
+        _combine_kernel[tokens, triton.cdiv(width, 1024)](
+            routed.contiguous(), shared.contiguous(), out, top_k, width, 1024, early, launch_pdl=early
+        )
+    return out
+
+
+@triton.jit(do_not_specialize=["token_count"])
+def _logits_kernel(
+    x: tl.tensor,
+    weight: tl.tensor,
+    logits: tl.tensor,
+    token_count: tl.tensor,
+    x_stride: tl.tensor,
+    EXPERTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SPAN: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    expert_tiles: tl.constexpr = (EXPERTS + BLOCK_E - 1) // BLOCK_E
+    tokens = (tl.program_id(0) // expert_tiles).to(tl.int64) * BLOCK_T + tl.arange(0, BLOCK_T)[:, None]
+    experts = tl.program_id(0) % expert_tiles * BLOCK_E + tl.arange(0, BLOCK_E)[None, :]
+    split = tl.program_id(1)
+    await_inputs(OVERLAP)
+    total = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
+    for start in range(0, SPAN, BLOCK_K):
+        columns = split * SPAN + start + tl.arange(0, BLOCK_K)
+        left = tl.load(x + tokens * x_stride + columns[None, :], (tokens < token_count) & (columns < DEPTH)[None, :], 0)
+        right = tl.load(
+            weight + experts * DEPTH + columns[:, None], (experts < EXPERTS) & (columns < DEPTH)[:, None], 0
+        )
+        if not COMPILED:  # the interpreter multiplies bfloat16 wrongly
+            left, right = left.to(tl.float32), right.to(tl.float32)
+        total = tl.dot(left, right, total, "ieee")
+    logits += (tokens * tl.num_programs(1) + split) * EXPERTS + experts
+    tl.store(logits, total, (tokens < token_count) & (experts < EXPERTS))
+
+
+@triton.jit
+def _softplus(z: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(z))
+    # log(1 + small) loses its digits as small vanishes, where the series needs few terms.
+    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small * (1 / 4 - small * (1 / 5 - small / 6)))))
+    return tl.maximum(z, 0) + tl.where(small < 0.0625, series, tl.log(1 + small))
+
+
+@triton.jit
+def _choose_kernel(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    chosen: tl.tensor,
+    weights: tl.tensor,
+    scaling: tl.tensor,
+    EXPERTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    BLOCK_E: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token, experts, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_R)
+    real = experts < EXPERTS
+    biases = tl.load(bias + experts, real, 0)
+    await_inputs(OVERLAP)
+    total = tl.zeros((BLOCK_E,), tl.float32)
+    for split in tl.static_range(SPLITS):
+        total += tl.load(logits + (token * SPLITS + split) * EXPERTS + experts, real, 0)
+    scores = tl.sqrt_rn(_softplus(total))
+    # Padding tokens may hold NaN, and must still name real, distinct experts.
+    keys = tl.where(real, tl.where(scores == scores, tl.maximum(scores + biases, -3e38), 0), -float("inf"))
+    picks, picked = tl.zeros((BLOCK_R,), tl.int32), tl.zeros((BLOCK_R,), tl.float32)
+    for rank in tl.static_range(TOP_K):
+        best = tl.min(tl.where(keys == tl.max(keys), experts, BLOCK_E))
+        picks = tl.where(ranks == rank, best, picks)
+        picked = tl.where(ranks == rank, tl.sum(tl.where(experts == best, scores, 0)), picked)
+        keys = tl.where(experts == best, -float("inf"), keys)
+    if NORMALISE:
+        picked /= tl.sum(picked) + 1e-20
+    tl.store(chosen + token * TOP_K + ranks, picks, ranks < TOP_K)
+    tl.store(weights + token * TOP_K + ranks, picked * scaling, ranks < TOP_K)
+
+
+@triton.jit
+def _combine_kernel(
+    routed: tl.tensor,
+    shared: tl.tensor,
+    out: tl.tensor,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    await_inputs(OVERLAP)
+    total = tl.load(shared + token * WIDTH + columns, inside).to(tl.float32)
+    for rank in tl.static_range(TOP_K):
+        total += tl.load(routed + (token * TOP_K + rank) * WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, total, inside)

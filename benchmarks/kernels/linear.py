@@ -1,0 +1,56 @@
+"""Times V4.1's FP8 products at released widths: python -m benchmarks.kernels.linear"""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from baton.config.schema import ModelConfig
+from baton.kernels.activations import quantise
+from baton.kernels.fp8_linear import fp8_linear, fp8_linear_torch
+from baton.models.base import ModelSource
+from baton.models.layers.linear import Fp8Linear
+from baton.models.weights import RandomWeights
+from benchmarks.kernels.timing import time_us
+
+SHAPES = {  # outputs, inputs, groups
+    "wq_a + wkv": (1792, 5120, 1),
+    "wq_b": (32768, 1280, 1),
+    "wo_a": (8192, 4096, 8),
+    "wo_b": (5120, 8192, 1),
+    "shared w1 + w3": (4608, 5120, 1),
+    "shared w2": (5120, 2304, 1),
+}
+TOKENS = (1, 16, 64, 384, 4096, 8192)
+
+
+def random_source() -> ModelSource:
+    device = torch.device("cuda")
+    return ModelSource(Path(), {}, RandomWeights(device), ModelConfig(), device, torch.bfloat16)
+
+
+def checked_error(actual: torch.Tensor, twin: torch.Tensor, tolerance: float) -> float:
+    error = ((actual.float() - twin.float()).norm() / twin.float().norm()).item()
+    if not error < tolerance:
+        raise SystemExit(f"the kernel differs from its twin by {error:.2g}")
+    return error
+
+
+def main() -> None:
+    print(f"{torch.cuda.get_device_name()}, random weights")
+    print(f"{'matrix':16}{'tokens':>7}{'product µs':>12}{'TB/s':>7}{'TFLOP/s':>9}{'with quantising':>17}{'error':>9}")
+    for name, (outputs, depth, groups) in SHAPES.items():
+        copies = [Fp8Linear.load(random_source(), {f"copy{copy}": outputs}, depth, groups) for copy in range(8)]
+        for tokens in TOKENS:
+            x = torch.randn(tokens, groups * depth, device="cuda", dtype=torch.bfloat16)
+            rows, layers = quantise(x, groups), copies if tokens < 1024 else copies[:2]
+            error = checked_error(layers[0](x), fp8_linear_torch(rows, layers[0].matrix), 6e-3)
+            product = time_us(*(partial(fp8_linear, rows, layer.matrix) for layer in layers))
+            whole = time_us(*(partial(layer, x) for layer in layers))
+            moved, operations = outputs * depth + x.numel() + 2 * tokens * outputs, 2 * tokens * outputs * depth
+            rates = f"{moved / product / 1e6:7.2f}{operations / product / 1e6:9.0f}"
+            print(f"{name:16}{tokens:7}{product:12.1f}{rates}{whole:17.1f}{error:9.1e}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""Times V4.1's MoE at released widths: python -m benchmarks.kernels.moe
+
+"Experts" covers sorting, both routed products, and the SwiGLU and quantising between them. "Layer" adds quantising the
+input, routing, the shared expert and the sum.
+"""
+
+from functools import partial
+
+import torch
+
+from baton.kernels.activations import quantise
+from baton.kernels.fp4_moe import fp4_moe, fp4_moe_torch
+from baton.models.layers.moe import MoE
+from benchmarks.kernels.linear import checked_error, random_source
+from benchmarks.kernels.timing import time_us
+
+HIDDEN, INTERMEDIATE, TOP_K = 5120, 2304, 6
+EXPERT_WEIGHTS = 3 * HIDDEN * INTERMEDIATE
+TOKENS = (1, 16, 64, 256, 384, 4096, 8192)
+
+
+def random_moe(experts: int) -> MoE:
+    sizes = {"hidden": HIDDEN, "intermediate": INTERMEDIATE, "experts": experts, "top_k": TOP_K}
+    return MoE.load(random_source(), "ffn", scaling=1.5, normalise=True, swiglu_limit=10, **sizes)
+
+
+def report(moe: MoE, tokens: int) -> None:
+    inputs = torch.randn(8 if tokens <= 64 else 1, tokens, HIDDEN, device="cuda", dtype=torch.bfloat16)
+    routed = [(quantise(x), *moe.route(x), moe.experts) for x in inputs]
+    error = checked_error(fp4_moe(*routed[0]), fp4_moe_torch(*routed[0]), 0.03)
+    experts = time_us(*(partial(fp4_moe, *arguments) for arguments in routed))
+    layer = time_us(*(partial(moe, x) for x in inputs))
+    visited = sum(len(chosen.unique()) for _, chosen, _, _ in routed) / len(routed)
+    moved, operations = visited * EXPERT_WEIGHTS * 17 / 32, 2 * tokens * TOP_K * EXPERT_WEIGHTS
+    rates = f"{moved / experts / 1e6:14.2f}{operations / experts / 1e6:9.0f}"
+    print(f"{len(moe.gate.bias):7}{tokens:8}{experts:12.1f}{rates}{layer:10.1f}{error:9.1e}")
+
+
+def main() -> None:
+    print(f"{torch.cuda.get_device_name()}, random weights")
+    print(f"{'experts':7}{'tokens':>8}{'experts µs':>12}{'weights TB/s':>14}{'TFLOP/s':>9}{'layer µs':>10}{'error':>9}")
+    for experts in (24, 384):
+        moe = random_moe(experts)
+        for tokens in TOKENS:
+            report(moe, tokens)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+import pytest
+import torch
+
+from baton.kernels.activations import quantise_torch
+from baton.kernels.fp4_moe import fp4_moe_torch, fp4_moe_triton
+from baton.kernels.fp4_weights import MAX_FOLDED_SPAN
+from baton.models.layers.moe import MoE, load_experts
+from tests.support.matrices import StoredMatrices, worst_row_error
+
+LIMIT, SCALING = 1.0, 1.5
+# Rounding the middle to E4M3 turns a last-bit difference into a few flips of 6-12% each.
+TWIN_TOLERANCE = 0.03
+
+
+def load(stored, dtype, hidden=160, intermediate=96, experts=5, top_k=2):
+    sizes = {"hidden": hidden, "intermediate": intermediate, "experts": experts, "top_k": top_k}
+    return MoE.load(stored.source(dtype), "ffn", scaling=SCALING, normalise=True, swiglu_limit=LIMIT, **sizes)
+
+
+def definition(stored, x, top_k=2):
+    def expert(name, token):
+        gate, up = stored.matrix(f"{name}.w1") @ token, stored.matrix(f"{name}.w3") @ token
+        return stored.matrix(f"{name}.w2") @ (torch.nn.functional.silu(gate.clamp(max=LIMIT)) * up.clamp(-LIMIT, LIMIT))
+
+    rows = []
+    for token in x.double():
+        scores = (stored.tensors["ffn.gate.weight"].double() @ token).exp().log1p().sqrt()
+        best = (scores + stored.tensors["ffn.gate.bias"]).topk(top_k).indices.tolist()
+        routed = sum(scores[index] * expert(f"ffn.experts.{index}", token) for index in best)
+        rows.append(SCALING * routed / scores[best].sum() + expert("ffn.shared_experts", token))
+    return torch.stack(rows)
+
+
+@pytest.mark.parametrize("path", ["dispatched", "triton"])
+@pytest.mark.parametrize(
+    ("dtype", "span", "tolerance"), [(torch.float32, 3, 2e-6), (torch.bfloat16, 3, 0.09), (torch.bfloat16, 20, 0.015)]
+)
+def test_layer_follows_the_definition(device, request, caplog, path, dtype, span, tolerance):
+    if path == "triton":
+        request.getfixturevalue("triton_path")
+    stored = StoredMatrices(device, span)
+    moe = load(stored, dtype)
+    x = stored.normal(7, 160).to(dtype)
+    out = moe(x)
+    assert out.dtype == dtype
+    assert worst_row_error(out, definition(stored, x)) < tolerance
+    assert ("ffn.experts: scales span too wide a range" in caplog.text) == (span > MAX_FOLDED_SPAN)
+    assert moe(x[:0]).shape == (0, 160)
+
+
+@pytest.mark.parametrize("span", [MAX_FOLDED_SPAN, MAX_FOLDED_SPAN + 1])
+def test_packing_is_exact_and_folds_up_to_the_widest_span(device, span):
+    stored = StoredMatrices(device, span)
+    down = load_experts(stored.source(torch.bfloat16), "e", 2, 64, 160, LIMIT).down
+    assert down.folded == (span == MAX_FOLDED_SPAN)
+    assert torch.equal(down.dequantised(1).double(), stored.matrix("e.1.w2"))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "intermediate", "count", "top_k", "token_counts"),
+    [
+        (160, 128, 4, 2, [1, 40, 300]),
+        pytest.param(5120, 2304, 24, 6, [1, 20, 64, 100, 250, 500, 3000], marks=pytest.mark.gpu),
+        pytest.param(5120, 2304, 200, 6, [2, 64], marks=pytest.mark.gpu, id="past-2-GiB"),
+    ],
+)
+def test_kernels_match_their_twin_under_uneven_load(device, hidden, intermediate, count, top_k, token_counts):
+    stored = StoredMatrices(device, MAX_FOLDED_SPAN)
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float16  # the interpreter truncates to bfloat16
+    experts = load_experts(stored.source(dtype), "e", count, hidden, intermediate, LIMIT)
+    popularity = stored.normal(count)
+    popularity[1], popularity[-1] = -100, 100
+    for tokens in token_counts:
+        x = quantise_torch((stored.normal(tokens, hidden) * (1 + stored.normal(tokens, 1).abs())).to(dtype))
+        chosen = (stored.normal(tokens, count) + popularity).topk(top_k).indices.int()
+        weights = stored.normal(tokens, top_k).exp()
+        out = fp4_moe_triton(x, chosen, weights, experts)
+        assert worst_row_error(out, fp4_moe_torch(x, chosen, weights, experts)) < TWIN_TOLERANCE
+        assert torch.equal(out, fp4_moe_triton(x, chosen, weights, experts))
+
+
+@pytest.mark.gpu
+def test_a_captured_layer_follows_new_inputs(device):
+    stored = StoredMatrices(device)
+    moe = load(stored, torch.bfloat16, hidden=5120, intermediate=2304, experts=24, top_k=6)
+    x = stored.normal(8, 5120).bfloat16()
+    moe(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = moe(moe(x))
+    for _ in range(20):
+        x.copy_(stored.normal(8, 5120))
+        graph.replay()
+        assert torch.equal(out, moe(moe(x)))

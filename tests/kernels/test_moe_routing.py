@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+from baton.kernels.moe_routing import Gate, combine_torch, combine_triton, route_torch, route_triton
+
+either_route = pytest.mark.parametrize("route", [route_torch, route_triton])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "depth", "top_k", "normalise"),
+    [
+        (17, 24, 608, 6, True),
+        (3, 384, 64, 6, False),
+        (3, 8, 64, 1, True),
+        pytest.param(1000, 384, 5120, 6, True, marks=pytest.mark.gpu),
+    ],
+)
+def test_routing_matches_its_twin(device, dtype, tokens, experts, depth, top_k, normalise):
+    torch.manual_seed(0)
+    # Sums of small integers are exact in any order, so that the choices must be the same.
+    x = torch.randint(-2, 3, (tokens, depth)).to(device, dtype)
+    weight = (torch.randint(-2, 3, (experts, depth)) / 32).to(device, dtype)
+    gate = Gate(weight, torch.randn(experts).to(device), top_k, 1.5, normalise)
+    (chosen, weights), (expected, expected_weights) = route_triton(x, gate), route_torch(x, gate)
+    assert torch.equal(chosen, expected)
+    torch.testing.assert_close(weights, expected_weights, rtol=1e-5, atol=0)
+
+
+@either_route
+def test_scores_keep_their_digits_far_below_zero(device, route):
+    logits = torch.tensor([30, 0, -2.7, -2.8, -9, -20, -40], dtype=torch.float64)
+    gate = Gate(torch.eye(7, 32, device=device), torch.zeros(7, device=device), 7, 1, normalise=False)
+    _, weights = route(torch.nn.functional.pad(logits, (0, 25))[None].to(device, torch.float32), gate)
+    torch.testing.assert_close(weights[0].cpu().double(), logits.exp().log1p().sqrt(), rtol=1e-5, atol=0)
+
+
+@either_route
+def test_tied_and_undefined_scores_name_the_first_experts(device, route):
+    gate = Gate(torch.ones(24, 32, device=device), torch.zeros(24, device=device), 3, 1, normalise=True)
+    chosen, _ = route(torch.tensor([[0.0], [torch.nan]], device=device).repeat(1, 32), gate)
+    assert chosen.tolist() == [[0, 1, 2], [0, 1, 2]]
+
+
+def test_combine_matches_its_twin(device):
+    routed, shared = torch.randn(3, 6, 1100, device=device), torch.randn(3, 1100, device=device)
+    torch.testing.assert_close(combine_triton(routed, shared), combine_torch(routed, shared))

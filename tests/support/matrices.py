@@ -1,0 +1,55 @@
+"""Random FP8 and FP4 tensors in the checkpoint's format, and their values worked out from the format's definition."""
+
+from pathlib import Path
+
+import torch
+
+from baton.config.schema import ModelConfig
+from baton.models.base import ModelSource
+
+E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
+
+
+class StoredMatrices:
+    """A source of weights. Each row's scales cover `span` + 1 powers of two."""
+
+    def __init__(self, device, span=3):
+        self.device, self.span, self.tensors = device, span, {}
+        self.generator = torch.Generator(device).manual_seed(0)
+
+    def source(self, dtype):
+        return ModelSource(Path(), {}, self, ModelConfig(), self.device, dtype)
+
+    def normal(self, *shape):
+        return torch.randn(shape, device=self.device, generator=self.generator)
+
+    def read(self, name, shape, dtype, *, mean=0, std=0):
+        if name not in self.tensors:
+            self.tensors[name] = self._draw(shape, dtype, mean, std)
+        return self.tensors[name].to(dtype)
+
+    def _draw(self, shape, dtype, mean, std):
+        if dtype == torch.int8:
+            return self._integers(256, shape).view(dtype)
+        if dtype == torch.float8_e8m0fnu:
+            below = self._integers(self.span + 1, shape)
+            below[:, 0], below[:, -1] = self.span, 0
+            largest = 127 + int(torch.tensor(mean).log2().round()) + self._integers(2, (shape[0], 1))
+            return (largest - below).view(dtype)
+        return (self.normal(*shape) * (std or 0.3)).to(dtype)
+
+    def _integers(self, end, shape):
+        return torch.randint(end, shape, dtype=torch.uint8, device=self.device, generator=self.generator)
+
+    def matrix(self, name):
+        weight = self.tensors[f"{name}.weight"]
+        scales = torch.exp2(self.tensors[f"{name}.scale"].view(torch.uint8).double() - 127).repeat_interleave(32, 1)
+        if weight.dtype != torch.int8:
+            return weight.double() * scales.repeat_interleave(32, 0)[: len(weight)]
+        pairs = weight.view(torch.uint8).long()
+        return torch.tensor(E2M1, device=self.device)[torch.stack([pairs % 16, pairs // 16], 2).flatten(1)] * scales
+
+
+def worst_row_error(actual, expected):
+    assert actual.shape == expected.shape
+    return ((actual.double() - expected.double()).norm(dim=-1) / expected.double().norm(dim=-1)).max().item()

@@ -10,6 +10,7 @@ from baton.models.deepseek_v41.engram import Engram, EngramAddresses
 from baton.models.deepseek_v41.layer import Layer
 from baton.models.layers.moe import MoE
 from tests.support.direct import DirectRunner
+from tests.support.recording import record_calls
 from tests.support.v41_tiny import EXACT_TOLERANCE, GOLDEN, TEXT_CASES, feed, tiny_model
 
 WHOLE, UNEVEN = [512], [3, 1, 17, 2, 8, 33]
@@ -28,18 +29,6 @@ def assert_logits(name, variant, prompt, steps, tolerance):
     torch.testing.assert_close(steps, GOLDEN[f"{name}/{variant}/step_logits"][: len(steps)], **tolerance)
 
 
-def record_calls(monkeypatch, owner, method):
-    """A list that gains (arguments, result) at each call of the method."""
-    calls, original = [], getattr(owner, method)
-
-    def recording(*arguments):
-        calls.append((arguments, original(*arguments)))
-        return calls[-1][1]
-
-    monkeypatch.setattr(owner, method, recording)
-    return calls
-
-
 @pytest.mark.parametrize("chunk_sizes", [WHOLE, UNEVEN], ids=["whole", "uneven"])
 @pytest.mark.parametrize("name", TEXT_CASES)
 def test_exact_logits(name, chunk_sizes, device):
@@ -47,8 +36,7 @@ def test_exact_logits(name, chunk_sizes, device):
 
 
 def test_exact_logits_through_triton(triton_path, device):
-    model = tiny_model.__wrapped__(device)  # weights may be laid out for the path that will read them
-    assert_logits("len2", "exact", *run_case(model, device, "len2", "exact", WHOLE, steps=2), EXACT_TOLERANCE)
+    assert_logits("len2", "exact", *run_case(tiny_model(device), device, "len2", "exact", WHOLE, 2), EXACT_TOLERANCE)
 
 
 def test_exact_logits_of_sequences_that_share_steps(device):
@@ -101,3 +89,31 @@ def test_only_the_wanted_logits_are_returned(wanted, device):
     logits = runner.model.forward(replace(batch, outputs=batch.outputs[wanted]), runner.cache)
     expected = GOLDEN["len30/exact/prompt_logits"][[case["prompt_logit_positions"].index(at) for at in wanted]]
     torch.testing.assert_close(logits.cpu(), expected, **EXACT_TOLERANCE)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", TEXT_CASES)
+def test_bfloat16_has_no_gross_error(name, device):
+    """The reference's own bfloat16 run is off by up to 0.44 rms, on logits whose standard deviation is 2.5."""
+    model = tiny_model(device, dtype="bfloat16", kv_cache="native")
+    _, steps = run_case(model, device, name, "cache_rounded", UNEVEN)
+    assert (steps - GOLDEN[f"{name}/cache_rounded/step_logits"]).square().mean().sqrt() < 0.66
+
+
+@pytest.mark.gpu
+@torch.inference_mode()
+def test_a_captured_step_replays_at_a_later_position(device):
+    runner = DirectRunner(tiny_model(device, dtype="bfloat16", kv_cache="native"), device)
+    tokens = TEXT_CASES["len49"]["prompt_ids"]
+    runner.step({0: tokens[:40]})
+    captured, later = (replace(runner.batch({0: (at, [tokens[at]])}), max_context=512) for at in (40, 41))
+    runner.model.forward(captured, runner.cache)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        logits = runner.model.forward(captured, runner.cache)
+    captured.tokens.copy_(later.tokens)
+    captured.positions.copy_(later.positions)
+    for group, slots in captured.slots.items():
+        slots.copy_(later.slots[group])
+    graph.replay()
+    assert torch.equal(logits, runner.model.forward(later, runner.cache))

@@ -40,7 +40,7 @@ def test_loss_with_rounded_caches(mini, device):
 
 @pytest.mark.gpu
 def test_bfloat16_loss(mini, device):
-    """The reference's bfloat16 and float32 losses differ by up to 0.02 on a prompt, and by 0.005 on average."""
+    """Going to bfloat16 moves the reference's loss by up to 0.03 on a prompt, and by 0.005 on average."""
     losses, expected = (
         prompt_losses(mini, device, 32, dtype="bfloat16", kv_cache="native"),
         expected_losses(mini, "bf16", 32),

@@ -12,7 +12,7 @@ _PER_STEP = ["block_table", "table_stride", "table_rows", "positions", "query_st
 @triton.jit
 def _attend(
     q: tl.tensor,
-    state: tuple[tl.tensor, tl.tensor, tl.tensor],
+    state: tl.tuple,
     keys: tl.tensor,
     values: tl.tensor,
     blocks: tl.tensor,
@@ -24,7 +24,7 @@ def _attend(
     HEAD_DIM: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     KEYS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> tl.tuple:
     """Fold positions [start, stop) into the running softmax, whose state is (weighted values, peak, total weight).
 
     `last_visible` is each row's last position, or None if the range is whole tiles that every row sees.
@@ -34,7 +34,7 @@ def _attend(
     for first in range(start, stop, KEYS):
         places = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
         # Places past the end repeat the last one, so unwritten memory is never read.
-        read = places if last_visible is None else tl.minimum(places, stop - 1)
+        read = (places if last_visible is None else tl.minimum(places, stop - 1)).to(tl.uint32)
         slots = tl.load(blocks + read // BLOCK_TOKENS) * BLOCK_TOKENS + read % BLOCK_TOKENS
         offsets = slots.to(tl.int64)[:, None] * SLOT_STRIDE + lanes
         k = tl.load(keys + offsets, lanes < HEAD_DIM, 0)
@@ -52,7 +52,7 @@ def _attend(
 
 
 @triton.jit
-def _empty_state(ROWS: tl.constexpr, LANES: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _empty_state(ROWS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
     return tl.zeros([ROWS, LANES], tl.float32), tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
 
 
@@ -132,14 +132,18 @@ def merge_kernel(
     if tl.load(query_starts + sequence + 1) - token != 1:
         return
     length = tl.load(positions + token) + 1
-    indices = tl.arange(0, MAX_SPLITS)
-    used = indices * _split_keys(length, splits, MIN_SPLIT_KEYS) < length
-    places = (sequence * heads + head) * splits + indices
+    used = tl.cdiv(length, _split_keys(length, splits, MIN_SPLIT_KEYS))
+    log_weights += (sequence * heads + head) * splits
+    parts += (sequence * heads + head) * splits * HEAD_DIM
+    logs = tl.load(log_weights + tl.arange(0, MAX_SPLITS), tl.arange(0, MAX_SPLITS) < used, float("-inf"))
+    peak = tl.max(logs, 0)
     lanes = tl.arange(0, LANES)
-    logs = tl.load(log_weights + places, used, float("-inf"))
-    means = tl.load(parts + places[:, None] * HEAD_DIM + lanes[None, :], used[:, None] & (lanes < HEAD_DIM)[None, :], 0)
-    weights = tl.exp2(logs - tl.max(logs, 0))
-    mean = tl.sum(means * weights[:, None], 0) / tl.sum(weights, 0)
+    sums = tl.zeros([16, LANES], tl.float32)
+    for first in range(0, used, 16):
+        indices = first + tl.arange(0, 16)[:, None]
+        weights = tl.exp2(tl.load(log_weights + indices, indices < used, float("-inf")) - peak)
+        sums += weights * tl.load(parts + indices * HEAD_DIM + lanes, (indices < used) & (lanes < HEAD_DIM), 0)
+    mean = tl.sum(sums, 0) / tl.sum(tl.exp2(logs - peak), 0)
     tl.store(out + (token.to(tl.int64) * heads + head) * HEAD_DIM + lanes, mean, lanes < HEAD_DIM)
 
 
@@ -199,6 +203,7 @@ def prefill_kernel(
     own = first_position + pairs // GROUP
     state = _empty_state(ROWS, LANES)
     state = _attend(q, state, keys, values, blocks, 0, edge, None, SCALE, stride, HEAD_DIM, BLOCK_TOKENS, KEYS)
-    state = _attend(q, state, keys, values, blocks, edge, stop, own, SCALE, stride, HEAD_DIM, BLOCK_TOKENS, KEYS)
+    narrow: tl.constexpr = min(KEYS, 64)  # less is wasted past the diagonal, and the mask needs fewer registers
+    state = _attend(q, state, keys, values, blocks, edge, stop, own, SCALE, stride, HEAD_DIM, BLOCK_TOKENS, narrow)
     mixed, _, total = state
     tl.store(out + heads * HEAD_DIM + lanes, mixed / total[:, None], mask)

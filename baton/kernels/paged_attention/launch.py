@@ -1,7 +1,8 @@
 """Tile sizes, split counts and launches for the paged attention kernels."""
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -14,25 +15,36 @@ MAX_SPLITS = 64
 _MIN_SPLITS = 4  # so that one long sequence in a large batch does not finish alone
 _DECODE_PROGRAMS = 1024  # enough to fill the largest GPUs about twice
 _MIN_SPLIT_KEYS = 128
+_HOPPER_SHARED_BYTES = 227 * 1024
 
 
 class Tiling(NamedTuple):
     rows: int  # (token, head) pairs; decode raises it to hold a whole group
     keys: int
     warps: int
-    stages: int
+    stages: int  # the block lookup takes half of them, so loads overlap arithmetic only from 5 up
 
 
-def decode_tiling(head_dim: int, dtype: torch.dtype) -> Tiling:
+def decode_tiling(lanes: int, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
-        return Tiling(16, 32 if head_dim <= 128 else 16, 8, 2)
-    return Tiling(16, 64 if head_dim <= 128 else 32, 4, 3)
+        return Tiling(16, 32 if lanes <= 128 else 16, 8, 2)
+    return Tiling(16, 64 if lanes <= 128 else 32, 4, 5)
 
 
-def prefill_tiling(head_dim: int, dtype: torch.dtype) -> Tiling:
+def prefill_tiling(lanes: int, dtype: torch.dtype, device: torch.device) -> Tiling:
     if dtype == torch.float32:
-        return Tiling(32 if head_dim <= 128 else 16, 16, 8, 2)
-    return Tiling(128, 128 if 64 < head_dim <= 128 else 64, 8, 3)
+        return Tiling(32 if lanes <= 128 else 16, 16, 8, 2)
+    if _has_small_shared_memory(device):
+        return Tiling(64, 32, 4, 5 if lanes <= 128 else 3)
+    return Tiling(128, {128: 128, 256: 32}.get(lanes, 64), 8, 5)
+
+
+@functools.cache
+def _has_small_shared_memory(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack this field
+    return properties.shared_memory_per_block_optin < _HOPPER_SHARED_BYTES
 
 
 def paged_attention_triton(
@@ -59,6 +71,7 @@ def paged_attention_triton(
     if not 1 <= splits <= MAX_SPLITS:
         raise ValueError(f"splits must be from 1 to {MAX_SPLITS}, not {splits}")
     table = sequences.block_table
+    splits = min(splits, triton.cdiv(table.shape[1] * block_tokens, _MIN_SPLIT_KEYS))  # more would all be idle
     inputs = (
         queries,
         keys,
@@ -79,7 +92,7 @@ def paged_attention_triton(
         "BLOCK_TOKENS": block_tokens,
     }
 
-    tiling = decode or decode_tiling(head_dim, queries.dtype)
+    tiling = decode or decode_tiling(lanes, queries.dtype)
     parts = queries.new_empty(count, heads, splits, head_dim, dtype=torch.float32)
     log_weights = queries.new_empty(count, heads, splits, dtype=torch.float32)
     decode_kernel[(count * kv_heads, splits)](
@@ -106,7 +119,7 @@ def paged_attention_triton(
         MAX_SPLITS=MAX_SPLITS,
     )
     if sequences.max_query > 1:
-        tiling = prefill or prefill_tiling(head_dim, queries.dtype)
+        tiling = prefill or prefill_tiling(lanes, queries.dtype, queries.device)
         prefill_kernel[((tokens * group // tiling.rows + count) * kv_heads,)](
             *inputs,
             out,

@@ -10,7 +10,7 @@ from torch import Tensor
 from baton.kernels.paged_attention.sequences import Gather, PagedSequences
 
 # Decodes share a call until their padded keys reach this count, so that the gathered copy stays in the CPU's cache.
-_GATHER_KEYS = 1024
+_GATHER_KEYS = 2048
 
 
 def paged_attention_torch(queries: Tensor, keys: Tensor, values: Tensor, sequences: PagedSequences) -> Tensor:

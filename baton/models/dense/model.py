@@ -1,6 +1,5 @@
 """The dense decoder: pre-norm layers of grouped-query attention and a gated SiLU feed-forward."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -13,6 +12,7 @@ from baton.models.base import Model, ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.dense.config import DenseConfig, read_config
+from baton.models.dense.linear import FusedLinear
 from baton.models.dense.rotary import Rotary
 from baton.models.layers.head import project_logits
 
@@ -22,26 +22,6 @@ _DEFAULT_BLOCK_TOKENS = 16
 
 def build(source: ModelSource) -> Model:
     return DenseModel(source, read_config(source.config))
-
-
-class FusedLinear:
-    """Projections of one input, stacked so that a single product serves them all."""
-
-    def __init__(self, source: ModelSource, prefix: str, inputs: int, outputs: dict[str, int], *, bias: bool) -> None:
-        def stack(kind: str, shape: tuple[int, ...], std: float) -> Tensor:
-            read = source.weights.read
-            return torch.cat(
-                [
-                    read(f"{prefix}.{name}.{kind}", (size, *shape), source.dtype, std=std)
-                    for name, size in outputs.items()
-                ]
-            )
-
-        self._weight = stack("weight", (inputs,), inputs**-0.5)
-        self._bias = stack("bias", (), 0.1) if bias else None
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return F.linear(hidden, self._weight, self._bias)
 
 
 def _read_norm(source: ModelSource, name: str, size: int) -> Tensor:

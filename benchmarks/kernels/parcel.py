@@ -1,0 +1,33 @@
+"""Times packing and unpacking a parcel beside a plain copy of as many bytes.
+
+python -m benchmarks.kernels.parcel
+"""
+
+import torch
+
+from baton.kernels.parcel import BlockLayout, pack_torch, pack_triton, unpack_triton
+from benchmarks.kernels.timing import time_us
+
+PARCEL_BYTES = 64 << 20
+LAYOUTS = {"64 fields of 32 KiB": [32768] * 64, "small fields": [8192, 1024, 256] * 6, "unaligned": [8192, 1028, 8] * 6}
+
+
+def measure(name: str, sizes: list[int]) -> None:
+    count = PARCEL_BYTES // sum(sizes)
+    pool = 16 * count
+    arena = torch.randint(256, (pool * sum(sizes),), dtype=torch.uint8, device="cuda")
+    layout = BlockLayout(arena, [(pool * sum(sizes[:index]), size) for index, size in enumerate(sizes)])
+    blocks = torch.randperm(pool, dtype=torch.int32, device="cuda")[:count]
+    parcel, expected = torch.empty(2, count * sum(sizes), dtype=torch.uint8, device="cuda")
+    if pack_triton(layout, blocks, parcel) != pack_torch(layout, blocks, expected) or not parcel.equal(expected):
+        raise SystemExit(f"{name}: the kernel and its twin disagree")
+    pack = time_us(lambda: pack_triton(layout, blocks, parcel))
+    unpack = time_us(lambda: unpack_triton(layout, blocks, parcel))
+    copy = time_us(lambda: parcel.copy_(arena[: len(parcel)]))
+    print(f"{name:<20} {len(parcel) / 1e6:.0f} MB: pack {pack:.1f} us, unpack {unpack:.1f} us, copy {copy:.1f} us")
+
+
+if __name__ == "__main__":
+    print(torch.cuda.get_device_name())
+    for name, sizes in LAYOUTS.items():
+        measure(name, sizes)

@@ -55,6 +55,17 @@ class CacheSpec(Struct, frozen=True):
         stop = self.blocks_for(position)
         return range(first // self.block_tokens if first < position else stop, stop)
 
+    def is_shared(self, group: Group) -> bool:
+        """Whether prefix hits, which end on block boundaries, use the group's blocks."""
+        if group.retention == "history":
+            return True
+        return not group.private and (group.lookback > 0 or self.block_tokens % group.stride > 0)
+
+    def retained(self, group: Group, position: int, length: int) -> range:
+        """What a sequence of `length` tokens holds at `position`: what it needs, and what a follow-up turn would."""
+        first = min(position, self.anchor(length)) if self.is_shared(group) else position
+        return range(self.needed(group, first).start, self.blocks_for(position))
+
     def anchor(self, length: int) -> int:
         """The last position from which `length` tokens may be resumed.
 

@@ -11,6 +11,10 @@ Port = Annotated[int, Meta(ge=0, le=65535)]
 Fraction = Annotated[float, Meta(gt=0, le=1)]
 Seconds = Annotated[float, Meta(gt=0)]
 
+# What the workers on one device take between them, unless memory_fraction says otherwise.
+GPU_SHARE = 0.9
+RAM_SHARE = 0.25
+
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     pass
@@ -30,7 +34,7 @@ class ModelConfig(Section, frozen=True):
 class WorkerConfig(Section, frozen=True):
     workers: Count = 1  # how many `baton serve` starts
     gpu: Count | None = None  # index among the visible GPUs; None lets the launcher deal them out
-    memory_fraction: Fraction | None = None  # None: 0.9 of a GPU or 0.25 of RAM, split among workers that share it
+    memory_fraction: Fraction | None = None
     threads: Positive | None = None  # CPU threads for torch; None splits the cores among the workers
     cache_tokens: Positive | None = None  # a cap on the history pool, below what memory allows
     max_running: Positive = 64
@@ -58,7 +62,7 @@ class TransferConfig(Section, frozen=True):
     interfaces: str = "lo"  # the network devices that UCX may use: names with commas, or "all"
     parcel_kib: Positive = 32 * 1024
     staging_parcels: Positive = 8
-    timeout_s: Seconds = 10.0  # for one read, and for a silent peer
+    timeout_s: Seconds = 8.0  # for one read, and for a silent peer
 
 
 class Config(Section, frozen=True):

@@ -1,0 +1,138 @@
+"""Gives sequences their blocks in every group, as the cache declaration requires."""
+
+from baton.cache.hashing import BlockHashes
+from baton.cache.matching import Match, match_prefix
+from baton.cache.pool import BlockPool
+from baton.cache.spec import CacheSpec, Group
+
+BlockIndices = dict[str, list[int]]  # by group: places in a sequence's block table
+
+
+class Holding:
+    """The blocks that one sequence has pinned."""
+
+    def __init__(self, spec: CacheSpec, tokens: list[int], prompt_length: int, salt: str) -> None:
+        self.tokens = tokens
+        self.prompt_length = prompt_length
+        self.hashes = BlockHashes(tokens, spec.block_tokens, salt)
+        self.blocks: dict[str, dict[int, int]] = {group.name: {} for group in spec.groups}  # index -> block
+        self.unsent: list[tuple[int, int, int]] = []  # (group number, index, block) that the device has yet to learn
+        self.match = Match(0, 0, 0)
+        self.complete = 0  # the blocks below this index are full and published
+        self.capacity = 0  # every group has room for the positions below this
+
+
+class CacheManager:
+    def __init__(self, spec: CacheSpec, block_counts: dict[str, int]) -> None:
+        self.spec = spec
+        self.pools = {group.name: BlockPool(block_counts[group.name]) for group in spec.groups}
+        self._shared = {group.name for group in spec.groups if spec.is_shared(group)}
+        self._histories = [group for group in spec.groups if group.retention == "history"]
+
+    @property
+    def pinned(self) -> int:
+        return sum(pool.pinned for pool in self.pools.values())
+
+    @property
+    def history_tokens(self) -> int:
+        """The longest sequence that fits."""
+        return min(self.pools[group.name].capacity for group in self._histories) * self.spec.block_tokens
+
+    def match(self, holding: Holding) -> Match:
+        def holders(group: str, block_hash: bytes) -> int:
+            return self.pools[group].lookup(block_hash) is not None
+
+        return next(match_prefix(self.spec, holding.hashes, len(holding.tokens), holding.prompt_length, holders))[1]
+
+    def resume(self, holding: Holding, match: Match, spare: int) -> bool:
+        """Pin a match, and history for all known tokens, if that leaves `spare` blocks in every pool."""
+        spec = self.spec
+        ranges = {
+            group: spec.needed(group, len(holding.tokens) if group.retention == "history" else match.resumable)
+            for group in spec.groups
+        }
+        if self._claim(holding, ranges, reuse_below=match.held, spare=spare) is None:
+            return False
+        holding.match, holding.capacity = match, match.resumable
+        holding.complete = match.resumable // spec.block_tokens
+        return True
+
+    def reserve(self, holding: Holding, match: Match, spare: int) -> BlockIndices | None:
+        """Like `resume`, for the state after all known tokens. Returns the blocks that a peer must fill."""
+        spec, length = self.spec, len(holding.tokens)
+        ranges = {group: spec.retained(group, length, length) for group in spec.groups}
+        wanted = self._claim(holding, ranges, reuse_below=match.held, spare=spare)
+        if wanted is not None:
+            holding.match, holding.capacity = match, spec.blocks_for(length) * spec.block_tokens
+        return wanted
+
+    def extend(self, holding: Holding, stop: int) -> bool:
+        """Make room for the positions below `stop`, in every group or in none."""
+        if stop <= holding.capacity:
+            return True
+        spec = self.spec
+        indices = range(holding.capacity // spec.block_tokens, spec.blocks_for(stop))
+        if self._claim(holding, dict.fromkeys(spec.groups, indices), reuse_below=0, spare=0) is None:
+            return False
+        holding.capacity = indices.stop * spec.block_tokens
+        return True
+
+    def commit(self, holding: Holding, position: int) -> None:
+        """The positions below `position` are final: publish full blocks, and let windows expire."""
+        complete = position // self.spec.block_tokens
+        if complete == holding.complete:
+            return
+        previous, holding.complete = holding.complete, complete
+        for group in self.spec.groups:
+            blocks = holding.blocks[group.name]
+            if group.name in self._shared:
+                for index in range(previous, complete):
+                    if index in blocks:
+                        self.pools[group.name].publish(blocks[index], holding.hashes[index])
+            if group.retention == "window":
+                first = self.spec.retained(group, position, len(holding.tokens)).start
+                self._let_go(holding, group, [index for index in blocks if index < first])
+
+    def release(self, holding: Holding) -> None:
+        for group in self.spec.groups:
+            # Last block first, because a history block is useless once an earlier one has been evicted.
+            self._let_go(holding, group, sorted(holding.blocks[group.name], reverse=True))
+        holding.unsent.clear()
+        holding.complete = holding.capacity = 0
+
+    def _claim(self, holding: Holding, ranges: dict[Group, range], reuse_below: int, spare: int) -> BlockIndices | None:
+        """Fill the empty places in `ranges`, all or none. Returns those that got a new block and not a cached one."""
+        reusable = reuse_below // self.spec.block_tokens
+        found: dict[str, dict[int, int | None]] = {}
+        for group, indices in ranges.items():
+            pool, blocks = self.pools[group.name], holding.blocks[group.name]
+            found[group.name] = {
+                index: pool.lookup(holding.hashes[index]) if index < reusable else None
+                for index in indices
+                if index not in blocks
+            }
+            demand = sum(block is None or not pool.is_pinned(block) for block in found[group.name].values())
+            if demand + spare > pool.available:
+                return None
+        for number, (name, places) in enumerate(found.items()):
+            pool = self.pools[name]
+            for block in places.values():  # before any allocation, which might evict them
+                if block is not None:
+                    pool.pin(block)
+            for index, cached in places.items():
+                block = holding.blocks[name][index] = pool.allocate() if cached is None else cached
+                holding.unsent.append((number, index, block))
+        return {name: [index for index, block in places.items() if block is None] for name, places in found.items()}
+
+    def _let_go(self, holding: Holding, group: Group, indices: list[int]) -> None:
+        spec, pool = self.spec, self.pools[group.name]
+        # Windows worth keeping: where follow-up turns diverge, and where this prompt left an earlier one.
+        anchors = [spec.anchor(holding.prompt_length), holding.match.held, holding.match.resumable]
+        anchors.append(spec.anchor(len(holding.tokens)))
+        favoured = [spec.needed(group, anchor) for anchor in anchors] if group.retention == "window" else []
+        for index in indices:
+            block = holding.blocks[group.name].pop(index)
+            if index < holding.complete and group.name in self._shared:
+                # Again, since a twin that was published first may have been evicted by now.
+                pool.publish(block, holding.hashes[index], evict_last=any(index in span for span in favoured))
+            pool.unpin(block)

@@ -1,0 +1,86 @@
+"""The blocks of one cache group."""
+
+from collections import OrderedDict
+
+SCRATCH_BLOCK = 0
+
+
+class BlockPool:
+    """Each block is pinned, evictable (published and unpinned) or free."""
+
+    def __init__(self, blocks: int) -> None:
+        self.capacity = blocks - 1  # less the scratch block
+        self._free = list(range(blocks - 1, SCRATCH_BLOCK, -1))
+        self._pins: dict[int, int] = {}
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+        self._favoured: set[int] = set()
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._evictable_last: OrderedDict[int, None] = OrderedDict()
+        self._changes: dict[bytes, bool] = {}
+
+    @property
+    def pinned(self) -> int:
+        return len(self._pins)
+
+    @property
+    def available(self) -> int:
+        return self.capacity - len(self._pins)
+
+    def lookup(self, block_hash: bytes) -> int | None:
+        return self._block_of.get(block_hash)
+
+    def is_pinned(self, block: int) -> bool:
+        return block in self._pins
+
+    def is_free(self, block: int) -> bool:
+        return block != SCRATCH_BLOCK and block not in self._pins and block not in self._hash_of
+
+    def allocate(self) -> int:
+        """A pinned block with undefined content. The caller has checked `available`."""
+        if self._free:
+            block = self._free.pop()
+        else:
+            block, _ = (self._evictable or self._evictable_last).popitem(last=False)
+            block_hash = self._hash_of.pop(block)
+            del self._block_of[block_hash]
+            self._favoured.discard(block)
+            self._changes[block_hash] = False
+        self._pins[block] = 1
+        return block
+
+    def pin(self, block: int) -> None:
+        if block not in self._pins:
+            del self._queue_of(block)[block]
+        self._pins[block] = self._pins.get(block, 0) + 1
+
+    def unpin(self, block: int) -> None:
+        self._pins[block] -= 1
+        if not self._pins[block]:
+            del self._pins[block]
+            if block in self._hash_of:
+                self._queue_of(block)[block] = None
+            else:
+                self._free.append(block)
+
+    def publish(self, block: int, block_hash: bytes, *, evict_last: bool = False) -> None:
+        """Make a pinned, complete block findable. If another has this content, that one counts as just used."""
+        published = self._block_of.setdefault(block_hash, block)
+        if published not in self._hash_of:
+            self._hash_of[block] = block_hash
+            self._changes[block_hash] = True
+        self.pin(published)
+        if evict_last:
+            self._favoured.add(published)
+        self.unpin(published)
+
+    def published(self) -> list[bytes]:
+        return list(self._block_of)
+
+    def take_changes(self) -> dict[bytes, bool]:
+        """Whether each hash that changed since the last call is now present."""
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def _queue_of(self, block: int) -> OrderedDict[int, None]:
+        return self._evictable_last if block in self._favoured else self._evictable

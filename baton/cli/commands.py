@@ -1,0 +1,119 @@
+"""Arguments and dispatch. Each command imports what it needs, since torch alone takes seconds."""
+
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from baton.config.load import load_config, override
+from baton.config.schema import Config
+from baton.errors import BatonError
+
+app = typer.Typer(
+    help="Conditional prefill/decode serving for language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+Url = Annotated[str, typer.Option(help="The router's HTTP address.")]
+_DEFAULT_URL = "http://127.0.0.1:8000"
+
+
+def configured(run: Callable[[Config], None]) -> None:
+    """Make `run` a command with the options that every component shares."""
+
+    @app.command(run.__name__, help=run.__doc__)
+    def command(
+        model: Annotated[str | None, typer.Argument(help="A hub name or a folder.", show_default=False)] = None,
+        config: Annotated[Path | None, typer.Option(help="A YAML file of settings.")] = None,
+        prefill: Annotated[int | None, typer.Option(help="Prefill workers; 0 serves without any.")] = None,
+        decode: Annotated[int | None, typer.Option(help="Decode workers.")] = None,
+        port: Annotated[int | None, typer.Option(help="HTTP port.")] = None,
+        grpc_port: Annotated[int | None, typer.Option(help="gRPC port.")] = None,
+        settings: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
+        parent: Annotated[int | None, typer.Option(hidden=True)] = None,
+    ) -> None:
+        if parent:
+            from baton.cluster.local import die_with_parent
+
+            die_with_parent(parent)
+        flags = {
+            "model.name": model,
+            "prefill.workers": prefill,
+            "decode.workers": decode,
+            "router.port": port,
+            "router.grpc_port": grpc_port,
+        }
+        overrides = [override(key, value) for key, value in flags.items() if value is not None]
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter(f"%(asctime)s {run.__name__:7} %(message)s", "%H:%M:%S"))
+        logging.getLogger("baton").addHandler(handler)
+        logging.getLogger("baton").setLevel(logging.INFO)
+        run(load_config(config, [*(settings or []), *overrides]))
+
+
+@configured
+def serve(config: Config) -> None:
+    """Run a router and its workers on this machine."""
+    from baton.cli.serve import serve
+
+    serve(config)
+
+
+@configured
+def router(config: Config) -> None:
+    """Run one router."""
+    from baton.router.program import run_router
+
+    run_router(config)
+
+
+@configured
+def prefill(config: Config) -> None:
+    """Run one prefill worker."""
+    from baton.prefill_worker.worker import PrefillWorker
+    from baton.worker.program import run_worker
+
+    run_worker(PrefillWorker, "prefill", config)
+
+
+@configured
+def decode(config: Config) -> None:
+    """Run one decode worker."""
+    from baton.decode_worker.worker import DecodeWorker
+    from baton.worker.program import run_worker
+
+    run_worker(DecodeWorker, "decode", config)
+
+
+@app.command()
+def status(url: Url = _DEFAULT_URL) -> None:
+    """Show a running cluster's workers."""
+    from baton.cli.status import show_status
+
+    show_status(url)
+
+
+@app.command()
+def chat(
+    url: Url = _DEFAULT_URL,
+    system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
+    temperature: float = 0.7,
+    max_tokens: Annotated[int, typer.Option(help="The longest reply.")] = 512,
+) -> None:
+    """Talk to a running cluster, and see how each turn was routed."""
+    from baton.cli.chat import converse
+
+    converse(url, system, {"temperature": temperature, "max_tokens": max_tokens})
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # unwinds, so that clean-up runs
+    try:
+        app(prog_name="baton")
+    except BatonError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,34 @@
+"""Calls a router's HTTP API."""
+
+import json
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http.client import HTTPException, HTTPResponse
+from typing import Any
+
+from baton.errors import BatonError
+
+
+class RefusedError(BatonError):
+    """The router answered with an error."""
+
+
+@contextmanager
+def call(url: str, path: str, body: dict[str, Any] | None = None) -> Iterator[HTTPResponse]:
+    base = url.rstrip("/").removesuffix("/v1") if "://" in url else f"http://{url}"
+    data = None if body is None else json.dumps(body).encode()
+    try:
+        request = urllib.request.Request(base + path, data, {"Content-Type": "application/json"})
+        with urllib.request.urlopen(request) as response:
+            yield response
+    except urllib.error.HTTPError as error:
+        try:
+            message = json.load(error)["error"]["message"]
+        except (ValueError, LookupError, TypeError):
+            message = str(error)
+        raise RefusedError(message) from error
+    except (OSError, HTTPException, ValueError) as error:
+        reason = getattr(error, "reason", error)
+        raise BatonError(f"no answer from {url} ({reason}); is `baton serve` running?") from error

@@ -1,0 +1,120 @@
+"""Runs a router and its workers as child processes of this one."""
+
+import ctypes
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+from baton.cluster.plan import count_gpus, with_ports, worker_configs
+from baton.config.load import as_overrides
+from baton.config.schema import Config
+from baton.errors import BatonError
+
+logger = logging.getLogger(__name__)
+_PR_SET_PDEATHSIG = 1
+_STOP_GRACE_S = 5
+_MAX_RESTART_DELAY_S = 30
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def die_with_parent(parent: int) -> None:
+    """Have the kernel kill this process when its launcher ends, even by SIGKILL."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        sys.exit(1)
+
+
+class _Child:
+    def __init__(self, component: str, config: Config) -> None:
+        self.component = component
+        self._command = [sys.executable, "-m", "baton", component, f"--parent={os.getpid()}"]
+        self._command += [f"--set={override}" for override in as_overrides(config)]
+        self._delay = 0.0
+        self._restart_at: float | None = None
+        self._start()
+
+    def keep_alive(self) -> None:
+        """Restart it if it has ended, waiting longer each time that it ends soon after starting."""
+        now = time.monotonic()
+        if self._restart_at is None and self.process.poll() is not None:
+            short_lived = now - self._started < 2 * _MAX_RESTART_DELAY_S
+            self._delay = min(2 * self._delay + 0.5, _MAX_RESTART_DELAY_S) if short_lived else 0
+            self._restart_at = now + self._delay
+            logger.warning("%s; restarting it", self.obituary())
+        if self._restart_at is not None and now >= self._restart_at:
+            self._restart_at = None
+            self._start()
+
+    def obituary(self) -> str:
+        code = self.process.returncode
+        cause = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+        return f"the {self.component} process {self.process.pid} {cause}"
+
+    def _start(self) -> None:
+        # In a session of its own, so that Ctrl-C reaches the launcher alone, which then stops everything.
+        quiet_hub = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+        self.process = subprocess.Popen(self._command, stdin=subprocess.DEVNULL, env=quiet_hub, start_new_session=True)
+        self._started = time.monotonic()
+
+
+class LocalCluster:
+    """A context manager: no process outlives it."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = with_ports(config)
+        self._planned = worker_configs(self.config, count_gpus(config))
+        self._children: list[_Child] = []
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.config.router.host, self.config.router.host)
+        self.host = f"[{host}]" if ":" in host else host
+        self.url = f"http://{self.host}:{self.config.router.port}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        processes = [child.process for child in self._children]
+        for process in processes:
+            process.terminate()
+        deadline = time.monotonic() + _STOP_GRACE_S
+        for process in processes:
+            try:
+                process.wait(max(0, deadline - time.monotonic()))
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+    def start(self, on_progress: Callable[[list[dict[str, Any]]], None] = lambda workers: None) -> None:
+        """Returns once every worker is ready. `on_progress` is given the entries of /v1/cluster meanwhile."""
+        for component, config in [("router", self.config), *self._planned]:
+            self._children.append(_Child(component, config))
+        while True:
+            for child in self._children:
+                if child.process.poll() is not None:
+                    raise BatonError(f"{child.obituary()} while starting")
+            workers = self._workers()
+            on_progress(workers)
+            if sum(worker["state"] == "ready" for worker in workers) >= len(self._planned):
+                return
+            time.sleep(0.1)
+
+    def supervise(self) -> NoReturn:
+        router, *workers = self._children
+        while router.process.poll() is None:
+            for worker in workers:
+                worker.keep_alive()
+            time.sleep(0.2)
+        raise BatonError(router.obituary())
+
+    def _workers(self) -> list[dict[str, Any]]:
+        try:
+            with _DIRECT.open(f"{self.url}/v1/cluster", timeout=5) as response:
+                return list(json.load(response)["workers"])
+        except OSError:
+            return []  # the router is not listening yet

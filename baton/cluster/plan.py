@@ -1,0 +1,71 @@
+"""Shares one machine among a router and its workers."""
+
+import ctypes
+import os
+import socket
+import subprocess
+import sys
+from collections import Counter
+from contextlib import ExitStack
+from typing import get_args
+
+from msgspec.structs import replace
+
+from baton.config.schema import GPU_SHARE, RAM_SHARE, Config, Role, RouterConfig
+from baton.errors import ConfigError
+
+
+def with_ports(config: Config) -> Config:
+    """Checks that the router's ports are free, and chooses those given as 0."""
+    router = config.router
+    with ExitStack() as held:  # until all are chosen, so that they differ
+
+        def claim(key: str, host: str, port: int) -> int:
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            try:
+                return int(held.enter_context(socket.create_server((host, port), family=family)).getsockname()[1])
+            except OSError as error:
+                raise ConfigError(f"router.{key}: cannot listen on {host}:{port}: {error.strerror}") from error
+
+        port, grpc_port = claim("port", router.host, router.port), claim("grpc_port", router.host, router.grpc_port)
+        try:
+            worker_port = claim("worker_port", router.worker_host, router.worker_port)
+        except ConfigError:
+            if router.worker_port != RouterConfig().worker_port:
+                raise
+            worker_port = claim("worker_port", router.worker_host, 0)  # a second cluster on this machine
+    return replace(config, router=replace(router, port=port, grpc_port=grpc_port, worker_port=worker_port))
+
+
+def worker_configs(config: Config, gpus: int) -> list[tuple[Role, Config]]:
+    """Deals the GPUs out in turn. Workers on one device split its memory, and all split the cores."""
+    if not config.decode.workers:
+        raise ConfigError("decode.workers: at least one decode worker is needed")
+    if config.policy.type == "always_remote" and not config.prefill.workers:
+        raise ConfigError("policy.type is always_remote, but prefill.workers is 0")
+    roles: list[Role] = [role for role in get_args(Role) for _ in range(config.worker(role).workers)]
+    devices = [
+        None if not gpus else turn % gpus if (chosen := config.worker(role).gpu) is None else chosen
+        for turn, role in enumerate(roles)
+    ]
+    sharers = Counter(devices)
+    threads = max(1, len(os.sched_getaffinity(0)) // len(roles))
+    planned = []
+    for role, gpu in zip(roles, devices, strict=True):
+        settings = config.worker(role)
+        share = settings.memory_fraction or (GPU_SHARE if gpus else RAM_SHARE) / sharers[gpu]
+        settings = replace(settings, gpu=gpu, memory_fraction=share, threads=settings.threads or threads)
+        planned.append((role, replace(config, **{role: settings})))
+    return planned
+
+
+def count_gpus(config: Config) -> int:
+    """As the workers' torch will see them. It is asked in another process, which takes its memory with it."""
+    if config.model.device == "cpu":
+        return 0
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return 0
+    script = "import torch; print(torch.cuda.device_count())"
+    return int(subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, check=True).stdout)

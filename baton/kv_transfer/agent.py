@@ -1,0 +1,101 @@
+"""The few NIXL calls that Baton makes."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from baton.errors import ConfigError
+from baton.messages import Endpoint
+
+# The progress thread sleeps on UCX's event descriptor for at most this long. NIXL's high-level Python agent
+# fixes it at 0, which keeps a core busy for ever, so the bindings are used directly.
+_PROGRESS_WAIT_US = 100_000
+
+
+class LinkError(Exception):
+    """NIXL could not reach a peer, or lost it."""
+
+
+class Agent:
+    """Owns one registered buffer. After construction, one thread at a time may use it."""
+
+    def __init__(self, name: str, buffer: Tensor, interfaces: str) -> None:
+        # UCX takes its settings from the environment when it is loaded.
+        os.environ["UCX_NET_DEVICES"] = interfaces
+        if buffer.is_cuda:
+            os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")  # or reads crawl through the host
+        from nixl import _bindings as nixl
+
+        self._nixl = nixl
+        self._errors = tuple(getattr(nixl, name) for name in dir(nixl) if name.endswith("Error"))
+        self._buffer = buffer
+        self._gpu = buffer.device.index if buffer.is_cuda else None
+        self._peers: dict[str, tuple[str, Endpoint]] = {}
+        config = nixl.nixlAgentConfig()
+        config.useProgThread, config.useListenThread, config.pthrDelay = True, False, _PROGRESS_WAIT_US
+        self._agent = nixl.nixlAgent(name, config)
+        try:
+            backend = self._agent.createBackend("UCX", {})
+            region = (buffer.data_ptr(), buffer.numel(), self._gpu or 0, "")
+            self._agent.registerMem(nixl.nixlRegDList(self._memory(self._gpu), [region]), [backend])
+        except self._errors as error:
+            raise ConfigError(f"transfer.interfaces: UCX did not start on {interfaces!r}: {error}") from error
+
+    def endpoint(self, parcel_bytes: int) -> Endpoint:
+        return Endpoint(self._agent.getLocalMD(), self._buffer.data_ptr(), parcel_bytes, self._gpu)
+
+    def connect(self, peer: str, endpoint: Endpoint) -> None:
+        self.disconnect(peer)
+        self._peers[peer] = self._call(self._agent.loadRemoteMD, endpoint.metadata).decode(), endpoint
+
+    def is_connected(self, peer: str) -> bool:
+        return peer in self._peers
+
+    def disconnect(self, peer: str) -> None:
+        if peer in self._peers:
+            name, _ = self._peers.pop(peer)
+            with suppress(LinkError):  # NIXL forgets a peer by itself when it sees it disconnect
+                self._call(self._agent.invalidateRemoteMD, name)
+
+    def start_read(self, peer: str, remote_offset: int, local_offset: int, size: int) -> int:
+        """Returns a handle. Over shared memory, this call does the whole copy."""
+        nixl, (name, endpoint) = self._nixl, self._peers[peer]
+        local = nixl.nixlXferDList(
+            self._memory(self._gpu), [(self._buffer.data_ptr() + local_offset, size, self._gpu or 0)]
+        )
+        remote = nixl.nixlXferDList(
+            self._memory(endpoint.gpu), [(endpoint.address + remote_offset, size, endpoint.gpu or 0)]
+        )
+        handle: int = self._call(self._agent.createXferReq, nixl.NIXL_READ, local, remote, name, "", [])
+        try:
+            self._call(self._agent.postXferReq, handle, "")
+        except LinkError:
+            self._release(handle)
+            raise
+        return handle
+
+    def has_finished(self, handle: int) -> bool:
+        """Once it returns True or raises, the handle is gone."""
+        try:
+            if self._call(self._agent.getXferStatus, handle) == self._nixl.NIXL_IN_PROG:
+                return False
+        except LinkError:
+            self._release(handle)
+            raise
+        self._release(handle)
+        return True
+
+    def _release(self, handle: int) -> None:
+        with suppress(LinkError):
+            self._call(self._agent.releaseXferReq, handle)
+
+    def _memory(self, gpu: int | None) -> Any:
+        return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG
+
+    def _call(self, function: Any, *arguments: object) -> Any:
+        try:
+            return function(*arguments)
+        except (RuntimeError, *self._errors) as error:
+            raise LinkError(str(error)) from error

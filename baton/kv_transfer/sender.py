@@ -1,0 +1,123 @@
+"""Packs blocks into parcels and offers them. The receiver pulls."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from baton.cache.manager import BlockIndices, CacheManager, Holding
+from baton.engine.device import Download
+from baton.kv_transfer.staging import Blocks, Staging
+from baton.messages import FirstToken, Offer
+
+
+@dataclass
+class _Shipment:
+    peer: str
+    parcel_bytes: int
+    uncollected: dict[str, deque[int]]
+    collected: dict[str, deque[tuple[int, int]]]  # (index, block), pinned until packed
+    first_token: FirstToken | None = None
+    parts: int = 0
+    acknowledged: int = 0
+    closed: bool = False  # the last parcel has been packed
+    slots: dict[int, int] = field(default_factory=dict)  # by part, for those offered and not yet acknowledged
+
+
+class _Packing(NamedTuple):
+    offer: Offer
+    blocks: Blocks
+    checksums: Download
+
+
+class Sender:
+    """A slot's lease ends with its acknowledgement or its transfer's cancellation, never with time."""
+
+    def __init__(self, cache: CacheManager, staging: Staging) -> None:
+        self._cache = cache
+        self._staging = staging
+        self._shipments: dict[int, _Shipment] = {}
+        self._packing: deque[_Packing] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._packing)
+
+    def open(self, transfer: int, peer: str, wanted: BlockIndices, parcel_bytes: int) -> None:
+        self._shipments[transfer] = _Shipment(
+            peer,
+            min(parcel_bytes, self._staging.slot_bytes),
+            uncollected={name: deque(indices) for name, indices in wanted.items()},
+            collected={name: deque() for name in wanted},
+        )
+
+    def collect(self, transfer: int, holding: Holding, computed: int) -> None:
+        """Take hold of the wanted blocks that are final: full ones of history, and at the end all the rest."""
+        shipment, spec = self._shipments[transfer], self._cache.spec
+        at_end = computed == len(holding.tokens)
+        full = max(computed, holding.match.held) // spec.block_tokens
+        for group in spec.groups:
+            indices = shipment.uncollected[group.name]
+            while indices and (at_end or (group.retention == "history" and indices[0] < full)):
+                index = indices.popleft()
+                block = holding.blocks[group.name][index]
+                self._cache.pools[group.name].pin(block)
+                shipment.collected[group.name].append((index, block))
+
+    def finish(self, transfer: int, first_token: FirstToken) -> None:
+        """Call it between the last `collect` and the next `advance`, so that the last parcel carries the token."""
+        self._shipments[transfer].first_token = first_token
+
+    def acknowledge(self, transfer: int, part: int) -> None:
+        shipment = self._shipments.get(transfer)
+        if shipment and part in shipment.slots:
+            self._staging.give_back(shipment.slots.pop(part))
+            shipment.acknowledged += 1
+            if shipment.closed and shipment.acknowledged == shipment.parts:
+                del self._shipments[transfer]
+
+    def cancel(self, transfer: int) -> None:
+        if shipment := self._shipments.pop(transfer, None):
+            for slot in shipment.slots.values():
+                self._staging.give_back(slot)
+            self._unpin({name: [block for _, block in pairs] for name, pairs in shipment.collected.items()})
+
+    def cancel_all(self) -> None:
+        for transfer in list(self._shipments):
+            self.cancel(transfer)
+
+    def advance(self) -> list[Offer]:
+        """Start what packing there is room for, and return the offers of the parcels that are ready."""
+        for transfer, shipment in self._shipments.items():
+            while any(shipment.collected.values()) and (slot := self._staging.lease(shipment.peer)) is not None:
+                self._pack(transfer, shipment, slot)
+        offers = []
+        while self._packing and self._packing[0].checksums.ready():
+            offer, blocks, checksums = self._packing.popleft()
+            self._unpin(blocks)
+            if offer.transfer in self._shipments:
+                offer.checksums = checksums.result()
+                self._shipments[offer.transfer].slots[offer.part] = offer.offset
+                offers.append(offer)
+            else:
+                self._staging.give_back(offer.offset)
+        return offers
+
+    def _pack(self, transfer: int, shipment: _Shipment, slot: int) -> None:
+        indices: BlockIndices = {}
+        blocks: Blocks = {}
+        room = shipment.parcel_bytes
+        for name, pairs in shipment.collected.items():
+            if taken := [pairs.popleft() for _ in range(min(len(pairs), self._staging.blocks_within(name, room)))]:
+                indices[name] = [index for index, _ in taken]
+                blocks[name] = [block for _, block in taken]
+                room -= self._staging.segment_bytes(name, len(taken))
+        first_token = None if any(shipment.collected.values()) else shipment.first_token
+        offer = Offer(transfer, shipment.parts, indices, [], slot, first_token)
+        shipment.parts += 1
+        shipment.closed = first_token is not None
+        self._packing.append(_Packing(offer, blocks, self._staging.pack(slot, blocks)))
+
+    def _unpin(self, blocks: Blocks) -> None:
+        for name, ids in blocks.items():
+            for block in reversed(ids):
+                self._cache.pools[name].unpin(block)

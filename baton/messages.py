@@ -1,0 +1,203 @@
+"""What routers and workers say to each other. A frame is a MessagePack list of these, in order.
+
+A request id names one placement on a decode worker. A transfer id names one attempt at a hand-off. Neither is reused,
+so a message that names an unknown one is late, and is ignored.
+"""
+
+from msgspec import Struct, msgpack
+
+from baton.cache.manager import BlockIndices
+from baton.cache.spec import CacheSpec
+from baton.config.schema import Role
+from baton.sampling import FinishReason, Logprobs, Sampling
+
+
+class Message(Struct, tag=True, array_like=True):
+    pass
+
+
+class Identity(Struct, frozen=True):
+    id: str
+    role: Role
+    host: str
+    pid: int
+
+
+class Endpoint(Struct, frozen=True):
+    """What NIXL needs to read a worker's staging buffer."""
+
+    metadata: bytes
+    address: int
+    parcel_bytes: int
+    gpu: int | None
+
+
+class Job(Struct):
+    tokens: list[int]  # the prompt, and whatever an earlier worker generated
+    prompt_length: int
+    sampling: Sampling
+    cache_salt: str
+
+
+# Between the two workers of a hand-off, by way of the router.
+
+
+class FirstToken(Struct):
+    token: int
+    logprobs: Logprobs | None
+
+
+class Offer(Message):
+    """A packed parcel: one segment of whole blocks for each group in `blocks`, in that order."""
+
+    transfer: int
+    part: int
+    blocks: BlockIndices
+    checksums: list[int]
+    offset: int  # in the sender's staging buffer
+    first_token: FirstToken | None  # set on the last parcel
+
+
+class Acknowledge(Message):
+    transfer: int
+    part: int
+
+
+# From a worker to the router.
+
+
+class Loading(Message):
+    identity: Identity
+    activity: str
+
+
+class Register(Message):
+    identity: Identity
+    fingerprint: dict[str, str]
+    cache_spec: CacheSpec
+    vocab_size: int
+    max_length: int
+    max_running: int
+    max_waiting: int
+    endpoint: Endpoint
+
+
+class CacheEvents(Message):
+    """Numbered from 1 within one registration. A snapshot replaces all that came before."""
+
+    number: int
+    snapshot: bool
+    stored: dict[str, list[bytes]]
+    evicted: dict[str, list[bytes]]
+
+
+class Status(Message):
+    blocks_pinned: int
+    transport: str
+
+
+class Admitted(Message):
+    request: int
+    cached_tokens: int
+    wanted: BlockIndices | None  # set if the suffix is over the limit: the worker now waits for these blocks
+
+
+class Token(Message):
+    request: int
+    token: int
+    logprobs: Logprobs | None
+    finish_reason: FinishReason | None
+
+
+class HandoffDone(Message):
+    request: int
+    transferred_bytes: int
+
+
+class HandoffFailed(Message):
+    """The decode worker has given the hand-off up, and computes the prompt itself."""
+
+    request: int
+    reason: str
+
+
+# From the router to a worker.
+
+
+class Ping(Message):
+    pass
+
+
+class Refuse(Message):
+    reason: str
+
+
+class SendSnapshot(Message):
+    pass
+
+
+class PeerJoined(Message):
+    peer: str
+    endpoint: Endpoint
+
+
+class PeerLeft(Message):
+    peer: str
+
+
+class Generate(Message):
+    request: int
+    job: Job
+    local_limit: int | None
+
+
+class Expect(Message):
+    """Parcels for this request will come under this transfer id, in place of any earlier one."""
+
+    request: int
+    transfer: int
+    peer: str
+
+
+class RunLocally(Message):
+    request: int
+
+
+class Cancel(Message):
+    request: int
+
+
+class Prefill(Message):
+    transfer: int
+    job: Job
+    wanted: BlockIndices
+    peer: str
+    parcel_bytes: int  # the most that the receiver can take at once
+
+
+class CancelPrefill(Message):
+    transfer: int
+
+
+ToRouter = (
+    Loading | Register | CacheEvents | Status | Admitted | Token | HandoffDone | HandoffFailed | Offer | Acknowledge
+)
+ToWorker = (
+    Ping
+    | Refuse
+    | SendSnapshot
+    | PeerJoined
+    | PeerLeft
+    | Generate
+    | Expect
+    | RunLocally
+    | Cancel
+    | Prefill
+    | CancelPrefill
+    | Offer
+    | Acknowledge
+)
+
+encode = msgpack.Encoder().encode
+decode_to_router = msgpack.Decoder(list[ToRouter]).decode
+decode_to_worker = msgpack.Decoder(list[ToWorker]).decode

@@ -1,0 +1,57 @@
+"""Computes prompts, and ships the state that a decode worker lacks while it does."""
+
+from collections.abc import Callable
+
+from baton import messages as m
+from baton.config.schema import Config
+from baton.engine.plan import Event, Sampled
+from baton.engine.sequence import Sequence
+from baton.kv_transfer.sender import Sender
+from baton.models.registry import LoadedModel
+from baton.worker.base import Worker
+
+
+class PrefillWorker(Worker):
+    """Its sequences are keyed by transfer id."""
+
+    def __init__(
+        self, identity: m.Identity, loaded: LoadedModel, config: Config, report: Callable[[str], None]
+    ) -> None:
+        super().__init__(identity, loaded, config, report)
+        self._sender = Sender(self.cache, self.staging)
+
+    @property
+    def busy(self) -> bool:
+        return super().busy or self._sender.busy
+
+    def _handle(self, message: m.ToWorker) -> None:
+        match message:
+            case m.Prefill(transfer, job, wanted, peer, parcel_bytes):
+                self._sender.open(transfer, peer, wanted, parcel_bytes)
+                sequence = self._submit(transfer, job)
+                sequence.end = len(job.tokens) + 1
+                sequence.on_computed = self._collect
+            case m.Acknowledge(transfer, part):
+                self._sender.acknowledge(transfer, part)
+            case m.CancelPrefill(transfer):
+                self._end(transfer)
+                self._sender.cancel(transfer)
+
+    def _collect(self, sequence: Sequence) -> None:
+        self._sender.collect(sequence.request, sequence.holding, sequence.computed)
+
+    def _on_event(self, event: Event) -> None:
+        if isinstance(event, Sampled):
+            transfer = event.sequence.request
+            self._sender.finish(transfer, m.FirstToken(*event.sample))
+            self._end(transfer)
+
+    def _advance_transfers(self) -> bool:
+        offers = self._sender.advance()
+        self._outbox += offers
+        return bool(offers)
+
+    def _forget_requests(self) -> None:
+        for transfer in list(self._sequences):
+            self._end(transfer)
+        self._sender.cancel_all()

@@ -1,0 +1,85 @@
+"""The router's end of its connections to workers."""
+
+import asyncio
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NoReturn
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from baton import messages, wire
+from baton.config.schema import Config
+from baton.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+_PING_INTERVAL_S = 0.2
+
+
+class WorkerLinks:
+    """A link is one connection. A worker that reconnects has a new one, and registers again."""
+
+    def __init__(self, config: Config) -> None:
+        host, port = config.router.worker_host, config.router.worker_port
+        self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
+        wire.configure(self._socket, host, config.transfer.timeout_s)
+        self._socket.router_mandatory = True
+        try:
+            self._socket.bind(wire.address(host, port))
+        except zmq.ZMQError as error:
+            self._socket.close()
+            raise ConfigError(f"router.worker_port: cannot listen on {host}:{port}: {error.strerror}") from error
+        self._live: set[bytes] = set()
+        self._outgoing: defaultdict[bytes, list[messages.ToWorker]] = defaultdict(list)
+        self._has_outgoing = asyncio.Event()
+
+    def send(self, link: bytes, message: messages.ToWorker) -> None:
+        self._outgoing[link].append(message)
+        self._has_outgoing.set()
+
+    async def run(
+        self, on_message: Callable[[bytes, messages.ToRouter], None], on_lost: Callable[[bytes], None]
+    ) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._receive(on_message))
+                tasks.create_task(self._transmit(on_lost))
+                tasks.create_task(self._ping())
+        finally:
+            self._socket.close()
+
+    async def _receive(self, on_message: Callable[[bytes, messages.ToRouter], None]) -> NoReturn:
+        while True:
+            link, *frames = await self._socket.recv_multipart()
+            try:
+                batch = messages.decode_to_router(frames[0])
+            except msgspec.DecodeError as error:
+                logger.warning("ignored a frame that is not from a worker of this version: %s", error)
+                continue
+            self._live.add(link)
+            for message in batch:
+                on_message(link, message)
+            await asyncio.sleep(0)  # a receive that finds a frame waiting does not yield
+
+    async def _transmit(self, on_lost: Callable[[bytes], None]) -> NoReturn:
+        while True:
+            await self._has_outgoing.wait()
+            self._has_outgoing.clear()
+            outgoing, self._outgoing = self._outgoing, defaultdict(list)
+            for link, batch in outgoing.items():
+                try:
+                    await self._socket.send_multipart([link, messages.encode(batch)])
+                except zmq.ZMQError as error:
+                    if error.errno != zmq.EHOSTUNREACH:
+                        raise
+                    self._live.discard(link)
+                    on_lost(link)
+
+    async def _ping(self) -> NoReturn:
+        """ZMQ reveals a closed connection only to a send."""
+        while True:
+            await asyncio.sleep(_PING_INTERVAL_S)
+            for link in self._live:
+                self.send(link, messages.Ping())

@@ -1,0 +1,131 @@
+"""The part of a worker that does not depend on its role. Messages go in, messages come out, and nothing waits."""
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from baton import messages as m
+from baton.config.schema import Config
+from baton.engine.plan import Event
+from baton.engine.sequence import Sequence
+from baton.engine.startup import build_engine
+from baton.errors import ConfigError
+from baton.kv_transfer.agent import Agent
+from baton.kv_transfer.staging import Staging, staging_bytes
+from baton.models.registry import LoadedModel
+
+
+class Worker(ABC):
+    def __init__(
+        self, identity: m.Identity, loaded: LoadedModel, config: Config, report: Callable[[str], None]
+    ) -> None:
+        self.identity = identity
+        self._loaded = loaded
+        self._settings = config.worker(identity.role)
+        reserved = staging_bytes(loaded.model.cache_spec, config.transfer)
+        self.engine = build_engine(loaded, self._settings, staging_bytes=reserved, report=report)
+        self.scheduler = self.engine.scheduler
+        self.cache = self.scheduler.cache
+        self.staging = Staging(self.engine.runner.cache, config.transfer, loaded.device)
+        self._agent = Agent(f"{identity.id}-{uuid.uuid4().hex}", self.staging.buffer, config.transfer.interfaces)
+        self._endpoint = self._agent.endpoint(self.staging.slot_bytes)
+        self._sequences: dict[int, Sequence] = {}
+        self._outbox: list[m.ToRouter] = []
+        self._event_number = 0
+        self._status: m.Status | None = None
+
+    @property
+    def busy(self) -> bool:
+        """Whether the device or a transfer is at work, so that `advance` will soon have something to do."""
+        return self.engine.busy
+
+    def register(self) -> None:
+        """Start afresh with a router: forget every request, and announce this worker and its cache."""
+        self._forget_requests()
+        registration = m.Register(
+            identity=self.identity,
+            fingerprint=self._loaded.fingerprint,
+            cache_spec=self.cache.spec,
+            vocab_size=self._loaded.model.vocab_size,
+            max_length=min(self._loaded.max_length, self.cache.history_tokens),
+            max_running=self._settings.max_running,
+            max_waiting=self._settings.max_waiting,
+            endpoint=self._endpoint,
+        )
+        self._outbox, self._event_number, self._status = [registration], 0, None
+        self._report_cache(snapshot=True)
+
+    def handle(self, message: m.ToWorker) -> None:
+        match message:
+            case m.Refuse(reason):
+                raise ConfigError(f"the router refused this worker: {reason}")
+            case m.SendSnapshot():
+                self._report_cache(snapshot=True)
+            case _:
+                self._handle(message)
+
+    def advance(self) -> bool:
+        """Do what can be done now. Returns whether there may be more."""
+        progressed = self.engine.advance()
+        progressed |= self._digest_events()
+        progressed |= self._advance_transfers()
+        return self._digest_events() or progressed
+
+    def take_messages(self) -> list[m.ToRouter]:
+        """Everything since the last call. It travels as one frame, so a request's end arrives with its cache events."""
+        self._report_cache(snapshot=False)
+        status = m.Status(self.cache.pinned, self._transport())
+        if status != self._status:
+            self._status = status
+            self._outbox.append(status)
+        outbox, self._outbox = self._outbox, []
+        return outbox
+
+    def close(self) -> None:  # noqa: B027
+        """Stop any thread that the role started."""
+
+    def _submit(self, key: int, job: m.Job, local_limit: int | None = None) -> Sequence:
+        sequence = Sequence(
+            self.cache.spec, key, job.tokens, job.prompt_length, job.sampling, job.cache_salt, local_limit
+        )
+        self._sequences[key] = sequence
+        self.scheduler.add(sequence)
+        return sequence
+
+    def _end(self, key: int) -> None:
+        if sequence := self._sequences.pop(key, None):
+            self.scheduler.end(sequence)
+
+    def _digest_events(self) -> bool:
+        events = self.scheduler.take_events()
+        for event in events:
+            self._on_event(event)
+        return bool(events)
+
+    def _report_cache(self, *, snapshot: bool) -> None:
+        stored, evicted = {}, {}
+        for name, pool in self.cache.pools.items():
+            changes = pool.take_changes()
+            if snapshot:
+                stored[name] = pool.published()
+            elif changes:
+                stored[name] = [block_hash for block_hash, present in changes.items() if present]
+                evicted[name] = [block_hash for block_hash, present in changes.items() if not present]
+        if stored:
+            self._event_number += 1
+            self._outbox.append(m.CacheEvents(self._event_number, snapshot, stored, evicted))
+
+    def _transport(self) -> str:
+        return "nixl/ucx"
+
+    @abstractmethod
+    def _handle(self, message: m.ToWorker) -> None: ...
+
+    @abstractmethod
+    def _on_event(self, event: Event) -> None: ...
+
+    @abstractmethod
+    def _advance_transfers(self) -> bool: ...
+
+    @abstractmethod
+    def _forget_requests(self) -> None: ...

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels import dispatch
+from baton.kernels import dispatch, overlap
+from baton.kernels.overlap import await_inputs
 from baton.kernels.rms_norm import rms_norm_torch
 
 STREAMS = 4
@@ -115,6 +116,8 @@ def enter_sublayer_triton(streams: Streams, weights: MhcWeights, splits: int | N
             BLOCK_WIDTH=triton.next_power_of_2(width),
             SPLITS=sums.shape[1],
             BLOCK_SPLITS=triton.next_power_of_2(sums.shape[1]),
+            OVERLAP=overlap.supported(read.device),
+            launch_pdl=overlap.supported(read.device),
             num_warps=4,
         )
     return read, Streams(values, gates)
@@ -146,6 +149,8 @@ def _launch_mix(streams: Streams, projection: Tensor | None, splits: int | None)
             STEPS=steps,
             BLOCK_TOKENS=block_tokens,
             BLOCK_COLUMNS=_BLOCK_COLUMNS,
+            OVERLAP=overlap.supported(read.device),
+            launch_pdl=overlap.supported(read.device),
             num_warps=4,
             num_stages=1,
         )
@@ -167,7 +172,9 @@ def _mix_kernel(
     STEPS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
     split = tl.program_id(0)
     token = (tl.program_id(1).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
     live = token < tokens
@@ -255,8 +262,10 @@ def _finish_kernel(
     BLOCK_WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Two programs a token, so that the norm does not wait for Sinkhorn's chain of divisions."""
+    await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     split = tl.arange(0, BLOCK_SPLITS)
     row = sums + (token * SPLITS + split) * _SUMS

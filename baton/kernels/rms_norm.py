@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels import dispatch
+from baton.kernels import dispatch, overlap
+from baton.kernels.overlap import await_inputs
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -48,9 +49,10 @@ def _launch(
         return
     block = triton.next_power_of_2(width)
     residual_stride = 0 if residual is None else residual.stride(0)
-    warps = min(8, max(1, block // 256))
+    early = overlap.supported(x.device)
+    options = {"num_warps": min(8, max(1, block // 256)), "launch_pdl": early}
     _rms_norm_kernel[(tokens,)](
-        x, x.stride(0), residual, residual_stride, weight, normed, total, eps, width, block, num_warps=warps
+        x, x.stride(0), residual, residual_stride, weight, normed, total, eps, width, block, early, **options
     )
 
 
@@ -66,11 +68,13 @@ def _rms_norm_kernel(
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gain = tl.load(weight + columns, inside).to(tl.float32)
+    await_inputs(OVERLAP)
     values = tl.load(x + token * x_stride + columns, inside, 0.0).to(tl.float32)
     if residual is not None:
         values += tl.load(residual + token * residual_stride + columns, inside, 0.0).to(tl.float32)

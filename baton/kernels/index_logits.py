@@ -9,14 +9,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels import dispatch
+from baton.kernels import dispatch, hopper
+from baton.kernels import index_logits_hopper as gluon_kernel
 from baton.kernels.row_codecs import load_rows
-from baton.kernels.row_formats import Rows
+from baton.kernels.row_formats import FP4_E8M0, Rows
 from baton.kernels.slot_lists import Pages, look_up_slots
 from baton.kernels.top_k import Scores
 
 _PROGRAMS = 2048  # enough to fill a GPU several times over, and few enough that idle ones cost little
-_TOKEN_TILE = {"KEYS": 128, "num_warps": 4, "num_stages": 1}
 _RUN_TILE = {"KEYS": 256, "STEP": 2, "num_warps": 8, "num_stages": 3}
 _RUN_TILE_FLOAT32 = {"KEYS": 64, "STEP": 1, "num_warps": 4, "num_stages": 1}
 _RUN_TOKENS = 64
@@ -105,12 +105,17 @@ def _score_each_token(
 ) -> Scores:
     tokens, heads, width = queries.shape
     scores = Scores.empty(tokens, longest, queries.device)
-    _token_logits_kernel[(tokens, _key_programs(scores, _TOKEN_TILE["KEYS"], tokens))](
+    operands = (
         *(queries, weights, keys.values, keys.scales, pages.table, pages.table.stride(0), pages.sequences),
         *(pages.positions, scores.values, scores.values.shape[1], scores.lengths, pool),
-        *(heads, width, keys.codec, pages.block_rows, ratio, 0 if pool is None else pool.shape[1], pool_block),
-        **_TOKEN_TILE,
+        *(pages.block_rows, ratio, 0 if pool is None else pool.shape[1], pool_block),
     )
+    grid = tokens, _key_programs(scores, gluon_kernel.KEYS.value, tokens)
+    released_shape = (heads, width, keys.format) == (gluon_kernel.HEADS.value, gluon_kernel.WIDTH.value, FP4_E8M0)
+    if released_shape and hopper.takes(queries):
+        gluon_kernel.token_logits_kernel[grid](*operands, num_warps=gluon_kernel.WARPS)
+    else:
+        _token_logits_kernel[grid](*operands, heads, width, keys.codec, gluon_kernel.KEYS.value, num_stages=1)
     return scores
 
 
@@ -118,7 +123,7 @@ def _key_programs(scores: Scores, tile_keys: int, token_programs: int) -> int:
     return min(triton.cdiv(scores.values.shape[1], tile_keys), triton.cdiv(_PROGRAMS, token_programs))
 
 
-@triton.jit(do_not_specialize=["weights", "table", "table_stride", "sequences", "positions", "pool"])
+@triton.jit(do_not_specialize=["table", "table_stride", "sequences", "positions", "pool"])
 def _token_logits_kernel(
     queries: tl.tensor,
     weights: tl.tensor,
@@ -132,13 +137,13 @@ def _token_logits_kernel(
     scores_stride: tl.tensor,
     lengths: tl.tensor,
     pool: tl.tensor,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    CODEC: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     RATIO: tl.constexpr,
     POOL_BLOCKS: tl.constexpr,
     POOL_BLOCK: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CODEC: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
     """Holds one token's query and streams keys past it."""

@@ -39,12 +39,12 @@ def encode_rows(rows: tl.tensor, CODEC: tl.constexpr) -> tuple[tl.tensor, tl.ten
 @triton.jit
 def decode_rows(codes: tl.tensor, scales: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     """The float32 rows [N, width] that `encode_rows` described."""
-    blocks = _code_values(codes, CODEC[0]) * scale_values(scales, CODEC)[:, :, None]
+    blocks = _code_values(codes, CODEC[0]) * _scale_values(scales, CODEC)[:, :, None]
     return tl.reshape(blocks, (codes.shape[0], codes.shape[1] * codes.shape[2]))
 
 
 @triton.jit
-def scale_values(scales: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
+def _scale_values(scales: tl.tensor, CODEC: tl.constexpr) -> tl.tensor:
     return (scales << 23).to(tl.float32, bitcast=True) if CODEC[2] else _code_values(scales, 8)
 
 

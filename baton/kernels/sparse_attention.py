@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels import dispatch
+from baton.kernels import dispatch, hopper
+from baton.kernels import sparse_attention_hopper as gluon_kernel
 from baton.kernels.row_codecs import load_rows
-from baton.kernels.row_formats import Rows
+from baton.kernels.row_formats import FP4_E4M3, FP8_E8M0, Rows
 from baton.kernels.tail_rotation import rotate_tail, rotate_tail_torch
 
 _LOG2_E = tl.constexpr(math.log2(math.e))
@@ -81,20 +82,36 @@ def sparse_attention_triton(
     outputs = torch.empty_like(queries)
     parts = queries.new_empty(tokens, splits, heads, width) if splits > 1 else outputs
     log_sums = sinks.new_empty(tokens, splits, heads) if splits > 1 else None
-    _attend_kernel[(tokens, splits, head_tiles)](
+    grid = tokens, splits, head_tiles
+    operands = (
         *(queries, sinks, rotary, positions, parts, log_sums, split_tiles),
         *(window.rows.values, window.rows.scales, window.slots),
         *((history.rows.values, history.rows.scales, history.slots) if history else (None, None, None)),
-        *(heads, width, rotary.shape[1], window_count, history_count),
-        *(window.rows.codec, (history or window).rows.codec, tile_heads, tile_rows),
-        num_warps=8 if tile_heads * width >= 16384 else 4,
-        num_stages=1,
+        *(heads, window_count, history_count),
     )
+    if _suits_hopper_kernel(queries, rotary, window, history):
+        gluon_kernel.attend_kernel[grid](*operands, triton.next_power_of_2(tiles), num_warps=gluon_kernel.WARPS)
+    else:
+        codecs = window.rows.codec, (history or window).rows.codec
+        warps = 8 if tile_heads * width >= 16384 else 4
+        _attend_kernel[grid](
+            *operands, width, rotary.shape[1], *codecs, tile_heads, tile_rows, num_warps=warps, num_stages=1
+        )
     if splits > 1:
         _merge_kernel[(tokens, heads)](
             parts, log_sums, rotary, positions, outputs, splits, heads, width, rotary.shape[1], _MAX_SPLITS, num_warps=2
         )
     return outputs
+
+
+def _suits_hopper_kernel(queries: Tensor, rotary: Tensor, window: Listed, history: Listed | None) -> bool:
+    return (
+        hopper.takes(queries)
+        and (queries.shape[1] % gluon_kernel.TILE.value, queries.shape[2]) == (0, gluon_kernel.WIDTH.value)
+        and rotary.shape[1] == gluon_kernel.ROTATED.value
+        and window.rows.format == FP8_E8M0
+        and (history is None or history.rows.format == FP4_E4M3)
+    )
 
 
 @triton.jit(do_not_specialize=["positions", "split_tiles"])
@@ -113,10 +130,10 @@ def _attend_kernel(
     history_scales: tl.tensor,
     history_slots: tl.tensor,
     HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROTATED: tl.constexpr,
     WINDOW_COUNT: tl.constexpr,
     HISTORY_COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROTATED: tl.constexpr,
     WINDOW_CODEC: tl.constexpr,
     HISTORY_CODEC: tl.constexpr,
     TILE_HEADS: tl.constexpr,
@@ -158,7 +175,7 @@ def _attend_kernel(
 
 @triton.jit
 def _absorb(
-    state: tuple, query: tl.tensor, values: tl.tensor, scales: tl.tensor, slots: tl.tensor, CODEC: tl.constexpr
+    state: tl.tuple, query: tl.tensor, values: tl.tensor, scales: tl.tensor, slots: tl.tensor, CODEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """One step of the running softmax, in base 2."""
     peak, total, output = state

@@ -14,6 +14,7 @@ from torch import Tensor
 from baton.kernels import dispatch
 
 _ROW_ALIGNMENT = 16
+_GROUPS_PER_WARP = 64
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def top_k_triton(scores: Scores, k: int) -> Tensor:
     tree = Scores.empty(tokens, width // 7 + 16 * _ROW_ALIGNMENT, scores.values.device).values  # levels are padded
     best = scores.lengths.new_empty(tokens, k)
     groups = triton.next_power_of_2(k)
-    warps = min(16, max(1, groups // 64))
+    warps = min(16, max(1, groups // _GROUPS_PER_WARP))
     _top_k_kernel[(tokens,)](
         scores.values, width, scores.lengths, tree, tree.shape[1], best, k, groups, 256 * warps, num_warps=warps
     )

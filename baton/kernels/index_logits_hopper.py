@@ -1,0 +1,112 @@
+"""One token's index scores in Gluon, for Hopper GPUs, bfloat16 and packed 128-wide keys.
+
+Each thread unpacks one block of a key straight into the registers that the tensor cores read. That shuffles the
+channels, so the query is shuffled to match. Unpacked keys are 2^-16 of their value: that lets one product apply both
+a block's scale and the change of exponent bias.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+
+from baton.kernels.hopper import unpack_fp4
+
+HEADS = gl.constexpr(32)
+WIDTH = gl.constexpr(128)
+KEYS = gl.constexpr(128)
+WARPS = 4
+
+_KEY_FACTOR = gl.constexpr(2.0**16)
+_PRODUCTS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 32, 16]))
+_QUERY = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
+_SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
+_WORDS = gl.constexpr(  # [key, block, word]
+    gl.DistributedLinearLayout(
+        reg_bases=[[0, 0, 1], [0, 0, 2], [8, 0, 0], [64, 0, 0]],
+        lane_bases=[[0, 1, 0], [0, 2, 0], [1, 0, 0], [2, 0, 0], [4, 0, 0]],
+        warp_bases=[[16, 0, 0], [32, 0, 0]],
+        block_bases=[],
+        shape=[128, 4, 4],
+    )
+)
+
+
+@gluon.jit(do_not_specialize=["table", "table_stride", "sequences", "positions", "pool"])
+def token_logits_kernel(
+    queries: gl.tensor,
+    weights: gl.tensor,
+    values: gl.tensor,
+    scales: gl.tensor,
+    table: gl.tensor,
+    table_stride: gl.tensor,
+    sequences: gl.tensor,
+    positions: gl.tensor,
+    scores: gl.tensor,
+    scores_stride: gl.tensor,
+    lengths: gl.tensor,
+    pool: gl.tensor,
+    BLOCK_ROWS: gl.constexpr,
+    RATIO: gl.constexpr,
+    POOL_BLOCKS: gl.constexpr,
+    POOL_BLOCK: gl.constexpr,
+) -> None:
+    token = gl.program_id(0).to(gl.int64)
+    start, step = gl.program_id(1) * KEYS, gl.num_programs(1) * KEYS
+    length = (gl.load(positions + token) + 1) // RATIO
+    blocks = table + gl.load(sequences + token).to(gl.int64) * table_stride
+    if pool is not None:
+        length -= gl.maximum((length + POOL_BLOCK - 1) // POOL_BLOCK - POOL_BLOCKS, 0) * POOL_BLOCK
+        pool += token * POOL_BLOCKS
+    gl.store(lengths + token, length, start == 0)
+    if start < length:
+        heads = token * HEADS + gl.arange(0, HEADS, gl.SliceLayout(1, _QUERY))[:, None]
+        query = gl.load(queries + heads * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, _QUERY))[None, :])
+        weight = gl.load(weights + token * HEADS + gl.arange(0, HEADS, gl.SliceLayout(0, _PRODUCTS))).to(gl.float32)
+        slots = _slots(blocks, pool, start, length, BLOCK_ROWS, POOL_BLOCK)
+        next_slots = _slots(blocks, pool, start + step, length, BLOCK_ROWS, POOL_BLOCK)
+        words, scale_bytes = _fetch(values, scales, slots)
+        shared_query = gl.allocate_shared_memory(gl.bfloat16, [HEADS, WIDTH], _SHARED, _shuffle_channels(query))
+        fence_async_shared()
+        gl.thread_barrier()
+        for first in range(start, length, step):
+            keys = unpack_fp4(words, gl.minimum(scale_bytes.to(gl.int32) + 110, 254) << 7)
+            keys = gl.convert_layout(_shuffle_channels(keys), gl.DotOperandLayout(0, _PRODUCTS, 2), assert_trivial=True)
+            words, scale_bytes = _fetch(values, scales, next_slots)
+            next_slots = _slots(blocks, pool, first + 2 * step, length, BLOCK_ROWS, POOL_BLOCK)
+            products = gl.zeros([KEYS, HEADS], gl.float32, _PRODUCTS)
+            products = warpgroup_mma(keys, shared_query.permute((1, 0)), products, use_acc=False)
+            sums = gl.sum(gl.maximum(products, 0.0) * weight[None, :], 1) * _KEY_FACTOR
+            columns = first + gl.arange(0, KEYS, gl.SliceLayout(1, _PRODUCTS))
+            gl.store(scores + token * scores_stride + columns, sums, columns < length)
+
+
+@gluon.jit
+def _slots(
+    blocks: gl.tensor,
+    pool: gl.tensor,
+    first: gl.tensor,
+    length: gl.tensor,
+    BLOCK_ROWS: gl.constexpr,
+    POOL_BLOCK: gl.constexpr,
+) -> gl.tensor:
+    """Past the end, the last key stands in, so that no load needs a mask."""
+    indices = gl.minimum(first + gl.arange(0, KEYS, gl.SliceLayout(1, gl.SliceLayout(2, _WORDS))), length - 1)
+    indices = indices.to(gl.uint32)
+    if pool is not None:
+        indices = gl.load(pool + indices // POOL_BLOCK).to(gl.uint32) * POOL_BLOCK + indices % POOL_BLOCK
+    return gl.load(blocks + indices // BLOCK_ROWS).to(gl.uint32) * BLOCK_ROWS + indices % BLOCK_ROWS
+
+
+@gluon.jit
+def _fetch(values: gl.tensor, scales: gl.tensor, slots: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    blocks = slots.to(gl.int64)[:, None] * 4 + gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(2, _WORDS)))[None, :]
+    words = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, _WORDS)))[None, :][:, None, :]
+    blocks = blocks[:, :, None]
+    return gl.load(values.to(gl.pointer_type(gl.int32)) + blocks * 4 + words), gl.load(scales + blocks)
+
+
+@gluon.jit
+def _shuffle_channels(rows: gl.tensor) -> gl.tensor:
+    """Deal out the four blocks a pair of channels at a time."""
+    COUNT: gl.constexpr = rows.shape[0]
+    return gl.reshape(gl.permute(gl.reshape(rows, [COUNT, 4, 16, 2]), (0, 2, 1, 3)), [COUNT, WIDTH])

@@ -1,0 +1,83 @@
+"""Times index logits and top-512 at DeepSeek-V4.1's sizes: 32 heads over 128-wide FP4 keys.
+
+    python -m benchmarks.kernels.indexer
+
+Decode cases size their buffers for a million keys, as a CUDA graph must. Data is random, and each case is checked
+against the torch twins first.
+"""
+
+from functools import partial
+
+import torch
+
+from baton.kernels.block_scores import block_scores
+from baton.kernels.index_logits import index_logits, index_logits_torch, pool_logits
+from baton.kernels.row_formats import FP4_E8M0, Rows, quantise
+from baton.kernels.slot_lists import Pages
+from baton.kernels.top_k import Scores, top_k, top_k_torch
+from benchmarks.kernels.timing import time_us
+
+HEADS, WIDTH, SELECTED, BLOCK_ROWS, POOL_BLOCKS, POOL_BLOCK = 32, 128, 512, 64, 2048, 8
+CACHED_KEYS = 1 << 23
+LONGEST = 1 << 20
+
+
+def check(name: str, operands: tuple, scores: Scores) -> None:
+    queries, weights, keys, pages, ratio = operands
+    last = slice(-4, None)
+    scores = Scores(scores.values[last], scores.lengths[last])
+    expected = index_logits_torch(
+        queries[last], weights[last], keys, pages.of_tokens(last), ratio, scores.values.shape[1]
+    )
+    close = torch.allclose(scores.masked(), expected.masked(), atol=1e-3, rtol=0)
+    if not close or not torch.equal(top_k(scores, SELECTED), top_k_torch(scores, SELECTED)):
+        raise SystemExit(f"{name}: the kernels differ from their twins")
+
+
+def measure(keys: Rows, sequences: int, run: int, length: int) -> None:
+    """The last `run` tokens of each of several sequences of `length`."""
+    name = f"{'decode' if run == 1 else 'prefill'}, {sequences} x {run} tokens, {length} keys"
+    tokens, blocks = sequences * run, length // BLOCK_ROWS
+    copies = min(8, CACHED_KEYS // (sequences * length)) if run == 1 else 1
+    tables = torch.randperm(CACHED_KEYS // BLOCK_ROWS, dtype=torch.int32)[: copies * sequences * blocks]
+    owners = torch.arange(sequences, dtype=torch.int32).repeat_interleave(run)
+    positions = torch.arange(length - run, length, dtype=torch.int32).repeat(sequences)
+    queries, weights = torch.randn(tokens, HEADS, WIDTH).bfloat16(), torch.randn(tokens, HEADS).bfloat16()
+    inputs = [
+        (queries, weights, keys, Pages(table, owners, positions, BLOCK_ROWS), 1)
+        for table in tables.view(copies, sequences, blocks)
+    ]
+
+    def score(operands: tuple) -> Scores:
+        return index_logits(*operands, LONGEST if run == 1 else length, run == 1)
+
+    def make_pool() -> torch.Tensor:
+        return top_k(block_scores(scores, POOL_BLOCK), POOL_BLOCKS)
+
+    scores = score(inputs[0])
+    check(name, inputs[0], scores)
+    pool = make_pool()
+    steps = (
+        score,
+        lambda operands: top_k(score(operands), SELECTED),
+        lambda operands: make_pool(),
+        lambda operands: top_k(pool_logits(*operands, pool, POOL_BLOCK), SELECTED),
+    )
+    times = (time_us(*(partial(step, operands) for operands in inputs)) for step in steps)
+    print(f"{name:<42}" + "".join(f"{micros:12.1f}" for micros in times))
+
+
+def main() -> None:
+    torch.set_default_device("cuda")
+    columns = "logits", "with top-k", "make pool", "reindex"
+    print(f"{torch.cuda.get_device_name() + ', us':<42}" + "".join(f"{column:>12}" for column in columns))
+    values, scales = quantise(torch.randn(CACHED_KEYS // 16, WIDTH), FP4_E8M0)
+    keys = Rows(values.repeat(16, 1), scales.repeat(16, 1), FP4_E8M0)
+    for batch, length in ((1, 8192), (64, 8192), (1, 32768), (64, 32768), (1, LONGEST)):
+        measure(keys, batch, 1, length)
+    for run, length in ((8192, 8192), (4096, 32768)):
+        measure(keys, 1, run, length)
+
+
+if __name__ == "__main__":
+    main()

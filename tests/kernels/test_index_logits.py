@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+from baton.kernels.block_scores import block_scores_torch
+from baton.kernels.index_logits import index_logits_torch, index_logits_triton, pool_logits_torch, pool_logits_triton
+from baton.kernels.row_formats import FP4_E8M0
+from baton.kernels.top_k import top_k_torch
+from tests.support.interpreter import run_time_ranges  # noqa: F401
+from tests.support.packed_rows import random_rows, scattered_pages
+
+CASES = pytest.mark.parametrize(
+    ("dtype", "row_format", "width", "ratio"),
+    [
+        (torch.float32, None, 64, 2),
+        (torch.float32, FP4_E8M0, 64, 1),
+        (torch.float16, FP4_E8M0, 128, 2),
+        pytest.param(torch.bfloat16, FP4_E8M0, 64, 1, marks=pytest.mark.gpu),
+        pytest.param(torch.bfloat16, FP4_E8M0, 128, 2, marks=pytest.mark.gpu),
+    ],
+)
+
+
+def operands_for(spans, dtype, row_format, width, ratio, device):
+    torch.manual_seed(0)
+    if device.type == "cuda":
+        spans = [*spans, range(300_000, 300_001)]
+    pages, used, count = scattered_pages(spans, 16 // ratio, ratio, device)
+    queries = torch.randn(len(pages.positions), 32, width, device=device).to(dtype)
+    weights = torch.randn(len(queries), 32, device=device).to(dtype)
+    return queries, weights, random_rows(count, used, width, row_format, dtype, device), pages, ratio
+
+
+def assert_same_scores(scores, expected):
+    assert torch.equal(scores.lengths, expected.lengths)
+    torch.testing.assert_close(scores.masked(), expected.masked(), atol=5e-4, rtol=0)  # scores are about 50
+
+
+@CASES
+def test_ragged_runs_equal_the_twin(device, dtype, row_format, width, ratio):
+    spans = [range(5), range(601, 602), range(3, 66), range(254, 260)]
+    operands = *operands_for(spans, dtype, row_format, width, ratio, device), 1 << 19 if device.type == "cuda" else 700
+    assert_same_scores(index_logits_triton(*operands, one_each=False), index_logits_torch(*operands))
+
+
+@CASES
+def test_single_tokens_equal_the_twin(device, dtype, row_format, width, ratio):
+    spans = [range(position, position + 1) for position in (0, 1, 127, 256, 601)]
+    operands = *operands_for(spans, dtype, row_format, width, ratio, device), 1 << 19 if device.type == "cuda" else 700
+    assert_same_scores(index_logits_triton(*operands, one_each=True), index_logits_torch(*operands))
+
+
+@CASES
+def test_pooled_scores_equal_the_twin(device, dtype, row_format, width, ratio):
+    operands = operands_for([range(2), range(319, 322), range(701, 704)], dtype, row_format, width, ratio, device)
+    every = index_logits_torch(*operands, int(operands[3].positions.max()) + 1)
+    pool = top_k_torch(block_scores_torch(every, 8), 20)
+    assert_same_scores(pool_logits_triton(*operands, pool, 8), pool_logits_torch(*operands, pool, 8))

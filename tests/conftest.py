@@ -30,6 +30,20 @@ def reference_data():
     return Path(os.environ["BATON_TEST_DATA"]).resolve()
 
 
+@pytest.fixture(autouse=True)
+def run_time_ranges(monkeypatch):
+    """Triton 3.6's interpreter turns a loop bound into an int in a way that NumPy 2.4 refuses."""
+    from triton.runtime import interpreter  # only after TRITON_INTERPRET is set
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
+
+
 @pytest.fixture
 def triton_path(monkeypatch):
     """Send every operation to its Triton kernel, also on a CPU."""

@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels import dispatch, overlap
+from baton.kernels import dispatch, hardware, overlap
 from baton.kernels.activations import Rows, clamped_swiglu, quantise_torch, quantise_triton, swiglu_torch
+from baton.kernels.fp4_moe_hopper import pipelined_product_kernel
 from baton.kernels.fp4_weights import STEP, Fp4Stack, load_e4m3, load_float32
 from baton.kernels.overlap import await_inputs
 
@@ -52,25 +53,18 @@ def fp4_moe_torch(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts)
     return out.to(x.dtype)
 
 
-class _Tiling(NamedTuple):
-    pairs: int
-    channels: int
-    warps: int
-    stages: int
-    sizes: int = 1
-    unroll: int = 1
+# Rows of a matrix for each program, and steps in flight.
+_PIPELINED_CHANNELS, _PIPELINED_STAGES = 256, 5
+_FOLDED_CHANNELS, _FOLDED_STAGES = 128, 4
+_WIDEST_TILE = 128
 
 
-def _tiling(tokens: int, top_k: int, experts: Fp4Experts) -> _Tiling:
+def _tile_pairs(tokens: int, top_k: int, experts: Fp4Experts) -> int:
     """Depends on the token count only through the next power of two, so warming those up compiles every variant."""
-    if not (experts.up.folded and experts.down.folded):
-        return _Tiling(16, 32, 4, 1)
+    if not (experts.up.folded or experts.down.folded):
+        return 16
     load = triton.next_power_of_2(tokens) * top_k / len(experts.up.codes)
-    if load <= 8:
-        return _Tiling(16, 64, 4, 5)
-    if load <= 32:
-        return _Tiling(32, 64, 4, 4)
-    return _Tiling(128, 128, 4, 4)
+    return next((pairs for pairs in (16, 32, 64) if 2 * load <= pairs), _WIDEST_TILE)
 
 
 def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts) -> Tensor:
@@ -80,20 +74,29 @@ def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts
     out = x.values.new_empty(tokens, top_k, experts.down.rows, dtype=x.dtype)
     if not tokens:
         return out
-    tile, early = _tiling(tokens, top_k, experts), overlap.supported(out.device)
-    order, tiles = chosen.new_empty(pairs), chosen.new_empty(pairs // tile.pairs + min(count, pairs), 4)
+    tile, early = _tile_pairs(tokens, top_k, experts), overlap.supported(out.device)
+    order, tiles = chosen.new_empty(pairs), chosen.new_empty(pairs // tile + min(count, pairs), 4)
     scan, warps = (512, 4) if tokens <= 64 else (4096, 16)
     _sort_kernel[(count,)](
-        chosen.contiguous(), order, tiles, pairs, tile.pairs, scan, early, num_warps=warps, launch_pdl=early
+        chosen.contiguous(), order, tiles, pairs, tile, scan, early, num_warps=warps, launch_pdl=early
     )
 
     def multiply(rows: Rows, stack: Fp4Stack, result: Tensor, pair_weights: Tensor | None) -> None:
-        _product_kernel[(len(tiles) * triton.cdiv(stack.rows, tile.channels),)](
+        arguments = (
             rows.values, rows.scales, stack.codes, stack.exponents.view(torch.int32), stack.row_scales, result,
-            order, tiles, pair_weights, rows.values.stride(0), float(experts.swiglu_limit),
-            stack.rows, stack.depth, top_k, tile.pairs, tile.channels, tile.sizes, tile.unroll, early,
-            num_warps=tile.warps, num_stages=tile.stages, launch_pdl=early,
+            order, tiles, pair_weights, float(experts.swiglu_limit),
         )  # fmt: skip
+        shape, hopper = (stack.rows, stack.depth, top_k, tile), hardware.is_hopper(out.device)
+        whole = stack.rows % _PIPELINED_CHANNELS == 0 and stack.depth % STEP.value == 0
+        if tile == _WIDEST_TILE and stack.folded and whole and hopper:
+            pipelined_product_kernel[(hardware.multiprocessors(out.device),)](
+                *arguments, len(tiles), *shape, _PIPELINED_CHANNELS, _PIPELINED_STAGES, launch_pdl=True
+            )
+        else:
+            channels, stages = (_FOLDED_CHANNELS, _FOLDED_STAGES) if stack.folded else (32, 1)
+            _product_kernel[(len(tiles) * triton.cdiv(stack.rows, channels),)](
+                *arguments, rows.values.stride(0), *shape, channels, hopper, early, num_stages=stages, launch_pdl=early
+            )
 
     middle = out.new_empty(pairs, experts.down.depth)
     multiply(x, experts.up, middle, weights.contiguous())
@@ -151,15 +154,14 @@ def _product_kernel(
     order: tl.tensor,
     tiles: tl.tensor,
     pair_weights: tl.tensor,
-    x_stride: tl.tensor,
     swiglu_limit: tl.tensor,
+    x_stride: tl.tensor,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
     TOP_K: tl.constexpr,
     BLOCK_P: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    SIZES: tl.constexpr,
-    UNROLL: tl.constexpr,
+    HOPPER: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """With `pair_weights`, from tokens to sorted SwiGLU outputs. Without, from those to outputs by pair."""
@@ -173,38 +175,8 @@ def _product_kernel(
     exponents += expert * (steps * ROWS)
     if row_scales is not None:
         row_scales += expert * ROWS
-    # An expert's last tile takes the smallest of SIZES halvings that holds it.
-    for halvings in tl.static_range(SIZES):
-        fits = (end - first <= (BLOCK_P >> halvings)) | (halvings == 0)
-        if fits & (end - first > (0 if halvings == SIZES - 1 else BLOCK_P >> (halvings + 1))):
-            _multiply_tile(
-                x, x_scales, codes, exponents, row_scales, out, order, pair_weights, x_stride, swiglu_limit,
-                first, end, first_row, ROWS, DEPTH, TOP_K, BLOCK_P >> halvings, BLOCK_N, UNROLL,
-            )  # fmt: skip
-
-
-@triton.jit
-def _multiply_tile(
-    x: tl.tensor,
-    x_scales: tl.tensor,
-    codes: tl.tensor,
-    exponents: tl.tensor,
-    row_scales: tl.tensor,
-    out: tl.tensor,
-    order: tl.tensor,
-    pair_weights: tl.tensor,
-    x_stride: tl.tensor,
-    swiglu_limit: tl.tensor,
-    first: tl.tensor,
-    end: tl.tensor,
-    first_row: tl.tensor,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    TOP_K: tl.constexpr,
-    BLOCK_P: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    UNROLL: tl.constexpr,
-) -> None:
+    if first >= end:
+        return
     places = first + tl.arange(0, BLOCK_P)
     present = places < end
     pairs = tl.load(order + places, present, 0)
@@ -216,7 +188,7 @@ def _multiply_tile(
     x += sources[:, None] * x_stride + columns
 
     total = tl.zeros((BLOCK_N, BLOCK_P), tl.float32)
-    for step in tl.range((DEPTH + STEP.value - 1) // STEP.value, loop_unroll_factor=UNROLL):
+    for step in range(steps):
         inside = present[:, None] if DEPTH % STEP.value == 0 else present[:, None] & (columns < DEPTH - step * STEP)
         right = tl.load(x + step * STEP, inside, 0.0).T
         if row_scales is None:
@@ -225,7 +197,7 @@ def _multiply_tile(
             left = load_float32(codes + step * (ROWS * 64), exponents + step * ROWS, rows)
             total = tl.dot(left, right.to(tl.float32), total, precision)
         else:
-            total = tl.dot(load_e4m3(codes + step * (ROWS * 64), exponents + step * ROWS, rows), right, total)
+            total = tl.dot(load_e4m3(codes + step * (ROWS * 64), exponents + step * ROWS, rows, HOPPER), right, total)
     if row_scales is not None:
         total = total * tl.load(row_scales + rows)[:, None] * tl.load(x_scales + sources, present, 0)[None, :]
 

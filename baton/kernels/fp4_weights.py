@@ -19,7 +19,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.block_scales import SCALE_BLOCK, power_of_two, powers_of_two, without_empty_blocks
-from baton.kernels.overlap import COMPILED
 
 STEP = tl.constexpr(128)
 # E2M1 times 2^-5 to 2^6 is normal in E4M3, so folding is exact up to this span.
@@ -139,16 +138,21 @@ mov.b32 $0, first;
 
 
 @triton.jit
-def load_e4m3(codes: tl.tensor, exponents: tl.tensor, rows: tl.tensor) -> tl.tensor:
+def widen(packed: tl.tensor, shifts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The E4M3 bytes of each block's first and second halves. A thread must hold whole words of `packed`."""
+    return tl.inline_asm_elementwise(_WIDEN, "=r,=r,r,r,r,r,r", [packed, shifts], (tl.int8, tl.int8), True, pack=4)
+
+
+@triton.jit
+def load_e4m3(codes: tl.tensor, exponents: tl.tensor, rows: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
     """The same of a folded stack, short of its row scales."""
     count: tl.constexpr = rows.shape[0]
     shifts = _block_bytes(tl.load(exponents + rows))[:, :, None]
-    if COMPILED:
+    if HOPPER:
         packed = tl.load(codes + rows[:, None] * 64 + tl.arange(0, 64)[None, :])
-        shifts = shifts.broadcast_to(count, 4, 16).reshape(count, 64)
-        first, second = tl.inline_asm_elementwise(
-            _WIDEN, "=r,=r,r,r,r,r,r", [packed, shifts], dtype=(tl.int8, tl.int8), is_pure=True, pack=4
-        )
+        # Triton 3.6 leaves the last step's products in flight here, and then overwrites the registers they read.
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+        first, second = widen(packed, shifts.broadcast_to(count, 4, 16).reshape(count, 64))
         values = tl.join(first, second).reshape(count, 4, 16, 2).permute(0, 1, 3, 2).reshape(count, STEP)
         values = values.to(tl.float8e4nv, bitcast=True)
     else:

@@ -12,10 +12,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from baton.kernels import dispatch, overlap
+from baton.kernels import dispatch, hardware, overlap
 from baton.kernels.activations import Rows
 from baton.kernels.block_scales import SCALE_BLOCK, power_of_two, powers_of_two, without_empty_blocks
-from baton.kernels.overlap import await_inputs, prefetch
+from baton.kernels.overlap import await_inputs
 
 # Folding rounds only what falls below E4M3's normal range. At this span that is off by at most 2^-10 of its block's
 # peak, which is 1/32 of the rounding that the peak itself carries.
@@ -70,7 +70,16 @@ class _Tiling(NamedTuple):
     stages: int
     persistent: bool = False
     swap: bool = False
-    prefetch: bool = False
+
+
+_ONE_WAVE = (
+    _Tiling(16, 64, 256, 4, 6, swap=True),
+    _Tiling(32, 64, 256, 4, 6, swap=True),
+    _Tiling(64, 64, 256, 4, 6, swap=True),
+    _Tiling(64, 128, 128, 8, 8, swap=True),
+)
+_SQUARE = _Tiling(128, 128, 128, 4, 5, persistent=True)
+_WIDE = _Tiling(128, 256, 128, 8, 4, persistent=True)
 
 
 def _tiling(tokens: int, matrix: Fp8Matrix) -> _Tiling:
@@ -78,9 +87,18 @@ def _tiling(tokens: int, matrix: Fp8Matrix) -> _Tiling:
     tokens = triton.next_power_of_2(tokens)
     if not matrix.folded:
         return _Tiling(32, 64, 32, 4, 2)
-    if tokens <= 256:
-        return _Tiling(64, 32, 256, 4, 4)
-    return _Tiling(128, 256, 128, 8, 3, persistent=True)
+    outputs, room = len(matrix.values), hardware.multiprocessors(matrix.values.device)
+
+    def programs(tile: _Tiling) -> int:
+        return triton.cdiv(tokens, tile.tokens) * triton.cdiv(outputs, tile.channels)
+
+    # The smallest tiles that all run at once keep the most multiprocessors reading.
+    for tile in _ONE_WAVE:
+        if programs(tile) <= room:
+            return tile
+    if tokens <= 64 or outputs // matrix.groups % _WIDE.channels or matrix.values.shape[1] % _WIDE.depth:
+        return _Tiling(min(max(16, tokens), 64), 128, 128, 4, 4, swap=True)
+    return _WIDE if programs(_WIDE) > 0.6 * room else _SQUARE
 
 
 def fp8_linear_triton(x: Rows, matrix: Fp8Matrix) -> Tensor:
@@ -93,8 +111,8 @@ def fp8_linear_triton(x: Rows, matrix: Fp8Matrix) -> Tensor:
     tile, width, early = _tiling(tokens, matrix), outputs // groups, overlap.supported(out.device)
     token_tiles, channel_tiles = triton.cdiv(tokens, tile.tokens), triton.cdiv(width, tile.channels)
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "launch_pdl": early}
-    if tile.persistent and width % tile.channels == 0 and depth % tile.depth == 0:
-        programs = min(_multiprocessors(out.device), token_tiles * channel_tiles * groups)
+    if tile.persistent:
+        programs = min(hardware.multiprocessors(out.device), token_tiles * channel_tiles * groups)
         _persistent_kernel[(programs,)](
             TensorDescriptor.from_tensor(x.values, [tile.tokens, tile.depth]), x.scales,
             TensorDescriptor.from_tensor(matrix.values, [tile.channels, tile.depth]), matrix.scales,
@@ -104,14 +122,9 @@ def fp8_linear_triton(x: Rows, matrix: Fp8Matrix) -> Tensor:
     else:
         _tile_kernel[token_tiles, channel_tiles, groups](
             x.values, x.scales, matrix.values, matrix.scales, out, tokens, x.values.stride(0),
-            width, depth, groups, tile.tokens, tile.channels, tile.depth, tile.swap, tile.prefetch, early, **options,
+            width, depth, groups, tile.tokens, tile.channels, tile.depth, tile.swap, early, **options,
         )  # fmt: skip
     return out
-
-
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
 
 
 @triton.jit(do_not_specialize=["token_count"])
@@ -130,7 +143,6 @@ def _tile_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SWAP: tl.constexpr,
-    PREFETCH: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """One tile of the output for each program. Takes any shape, folded or not."""
@@ -140,9 +152,6 @@ def _tile_kernel(
     rows = group * WIDTH + (channels if WIDTH % BLOCK_N == 0 else channels % WIDTH)
     columns = tl.arange(0, BLOCK_K)
     present = tokens < token_count
-    if PREFETCH:
-        first = weights + (group * WIDTH + tl.program_id(1) * BLOCK_N).to(tl.int64) * DEPTH
-        prefetch(first + tl.arange(0, 128) * (BLOCK_N * DEPTH // 128), BLOCK_N * DEPTH // 128)
     x += tokens[:, None] * x_stride + group * DEPTH + columns[None, :]
     weights += rows[:, None].to(tl.int64) * DEPTH + columns[None, :]
     if x_scales is not None:

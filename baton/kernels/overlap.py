@@ -22,16 +22,3 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()
-
-
-@triton.jit
-def prefetch(starts: tl.tensor, size: tl.constexpr) -> None:
-    """Ask for `size` bytes in L2 at each address. Both are multiples of 16. Threads that share an address repeat it."""
-    tl.inline_asm_elementwise(
-        "cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0;",
-        "=r,l,r",
-        [starts, tl.full(starts.shape, size, tl.int32)],
-        dtype=tl.int32,
-        is_pure=False,
-        pack=1,
-    )

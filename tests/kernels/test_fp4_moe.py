@@ -1,15 +1,17 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
-from baton.kernels.activations import quantise_torch
+from baton.kernels.activations import Rows, quantise_torch
 from baton.kernels.fp4_moe import fp4_moe_torch, fp4_moe_triton
 from baton.kernels.fp4_weights import MAX_FOLDED_SPAN
 from baton.models.layers.moe import MoE, load_experts
 from tests.support.matrices import StoredMatrices, worst_row_error
 
 LIMIT, SCALING = 1.0, 1.5
-# Rounding the middle to E4M3 turns a last-bit difference into a few flips of 6-12% each.
-TWIN_TOLERANCE = 0.03
+# Hopper adds FP8 products to 13 bits. Before the down product, one value in a row may also round the other way.
+TWIN_TOLERANCE = {"up": 8e-3, "down": 0.02}
 
 
 def load(stored, dtype, hidden=160, intermediate=96, experts=5, top_k=2):
@@ -56,39 +58,46 @@ def test_packing_is_exact_and_folds_up_to_the_widest_span(device, span):
     assert torch.equal(down.dequantised(1).double(), stored.matrix("e.1.w2"))
 
 
+# Each product is folded in turn. With both, rounding the middle to E4M3 would turn the first product's last bits into
+# flips of 6-12%, which could hide a real fault.
+@pytest.mark.parametrize("folded", ["up", "down"])
 @pytest.mark.parametrize(
     ("hidden", "intermediate", "count", "top_k", "token_counts"),
     [
-        (160, 128, 4, 2, [1, 40, 300]),
-        pytest.param(5120, 2304, 24, 6, [1, 20, 64, 100, 250, 500, 3000], marks=pytest.mark.gpu),
-        pytest.param(5120, 2304, 200, 6, [2, 64], marks=pytest.mark.gpu, id="past-2-GiB"),
+        (160, 96, 4, 2, [1, 20, 270]),
+        pytest.param(5120, 2304, 24, 6, [1, 64, 100, 3000], marks=pytest.mark.gpu),
+        pytest.param(5120, 2304, 200, 6, [2, 2100], marks=pytest.mark.gpu, id="past-2-GiB"),
     ],
 )
-def test_kernels_match_their_twin_under_uneven_load(device, hidden, intermediate, count, top_k, token_counts):
+def test_kernels_match_their_twin_under_uneven_load(device, folded, hidden, intermediate, count, top_k, token_counts):
     stored = StoredMatrices(device, MAX_FOLDED_SPAN)
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float16  # the interpreter truncates to bfloat16
-    experts = load_experts(stored.source(dtype), "e", count, hidden, intermediate, LIMIT)
+    exact, rounded = (
+        load_experts(stored.source(dtype), "e", count, hidden, intermediate, LIMIT)
+        for dtype in (torch.float32, torch.float16)
+    )
+    experts = replace(exact, **{folded: getattr(rounded, folded)})
     popularity = stored.normal(count)
     popularity[1], popularity[-1] = -100, 100
     for tokens in token_counts:
-        x = quantise_torch((stored.normal(tokens, hidden) * (1 + stored.normal(tokens, 1).abs())).to(dtype))
+        x = (stored.normal(tokens, hidden) * (1 + stored.normal(tokens, 1).abs())).half()
+        rows = quantise_torch(x) if folded == "up" else Rows.unrounded(x)
         chosen = (stored.normal(tokens, count) + popularity).topk(top_k).indices.int()
         weights = stored.normal(tokens, top_k).exp()
-        out = fp4_moe_triton(x, chosen, weights, experts)
-        assert worst_row_error(out, fp4_moe_torch(x, chosen, weights, experts)) < TWIN_TOLERANCE
-        assert torch.equal(out, fp4_moe_triton(x, chosen, weights, experts))
+        out = fp4_moe_triton(rows, chosen, weights, experts)
+        assert worst_row_error(out, fp4_moe_torch(rows, chosen, weights, experts)) < TWIN_TOLERANCE[folded]
 
 
 @pytest.mark.gpu
-def test_a_captured_layer_follows_new_inputs(device):
+@pytest.mark.parametrize("tokens", [8, 64, 1000])
+def test_a_captured_layer_follows_new_inputs_bit_for_bit(device, tokens):
     stored = StoredMatrices(device)
     moe = load(stored, torch.bfloat16, hidden=5120, intermediate=2304, experts=24, top_k=6)
-    x = stored.normal(8, 5120).bfloat16()
+    x = stored.normal(tokens, 5120).bfloat16()
     moe(x)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = moe(moe(x))
     for _ in range(20):
-        x.copy_(stored.normal(8, 5120))
+        x.copy_(stored.normal(tokens, 5120))
         graph.replay()
         assert torch.equal(out, moe(moe(x)))

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from triton.runtime import interpreter
 
 from baton.errors import CheckpointError
 from baton.kernels.activations import quantise_torch
@@ -37,22 +36,9 @@ def test_layer_follows_the_format_on_a_column_slice(device, dtype, tolerance, pa
     assert linear(x[:0]).shape == (0, sum(parts.values()))
 
 
-@pytest.fixture
-def run_time_ranges(monkeypatch):
-    """Triton 3.6's interpreter calls int() on a one-element array for a loop bound, which NumPy 2.4 refuses."""
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch_index_too(tensor, scope):
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
-
-
 RELEASED = [(1792, 5120, 1), (32768, 1280, 1), (8192, 4096, 8), (5120, 8192, 1)]
 
 
-@pytest.mark.usefixtures("run_time_ranges")
 @pytest.mark.parametrize(
     ("outputs", "depth", "groups", "counts"),
     [

@@ -5,7 +5,6 @@ from baton.kernels.block_scores import block_scores_torch
 from baton.kernels.index_logits import index_logits_torch, index_logits_triton, pool_logits_torch, pool_logits_triton
 from baton.kernels.row_formats import FP4_E8M0
 from baton.kernels.top_k import top_k_torch
-from tests.support.interpreter import run_time_ranges  # noqa: F401
 from tests.support.packed_rows import random_rows, scattered_pages
 
 CASES = pytest.mark.parametrize(

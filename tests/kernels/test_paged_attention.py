@@ -6,7 +6,6 @@ import torch
 
 from baton.kernels.paged_attention import PagedSequences, paged_attention_torch, paged_attention_triton
 from baton.kernels.rotate_and_store import rotate_and_store_triton
-from tests.support.interpreter import run_time_ranges  # noqa: F401
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}
 both_forms = pytest.mark.parametrize("attend", [paged_attention_torch, paged_attention_triton], ids=["torch", "triton"])

@@ -3,7 +3,6 @@ import torch
 
 from baton.kernels.row_formats import FP4_E4M3, FP8_E8M0, Rows
 from baton.kernels.sparse_attention import Listed, sparse_attention_torch, sparse_attention_triton
-from tests.support.interpreter import run_time_ranges  # noqa: F401
 from tests.support.packed_rows import random_rows, rotary
 
 # Relative error of a token's output. Kernel and twin round at different points.

@@ -3,7 +3,6 @@ import torch
 
 from baton.kernels.block_scores import block_scores_torch, block_scores_triton
 from baton.kernels.top_k import Scores, top_k_torch, top_k_triton
-from tests.support.interpreter import run_time_ranges  # noqa: F401
 
 DRAWS = {
     "distinct": torch.randn,

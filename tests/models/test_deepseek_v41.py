@@ -10,7 +10,6 @@ from baton.models.deepseek_v41.engram import Engram, EngramAddresses
 from baton.models.deepseek_v41.layer import Layer
 from baton.models.layers.moe import MoE
 from tests.support.direct import DirectRunner
-from tests.support.interpreter import run_time_ranges  # noqa: F401
 from tests.support.recording import record_calls
 from tests.support.v41_tiny import EXACT_TOLERANCE, GOLDEN, TEXT_CASES, feed, tiny_model
 

@@ -18,7 +18,6 @@ from baton.models.deepseek_v41.config import parse_config
 from baton.models.deepseek_v41.rotary import rotary_tables
 from baton.models.weights import Checkpoint
 from tests.support.direct import DirectRunner
-from tests.support.interpreter import run_time_ranges  # noqa: F401
 
 TINY = Path(__file__).parents[1] / "data" / "deepseek-v4.1-tiny"
 CONFIG = parse_config(json.loads((TINY / "config.json").read_text()))

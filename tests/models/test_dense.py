@@ -15,7 +15,6 @@ from baton.hub import model_folder
 from baton.models.registry import load_model
 from tests.support.dense_checkpoints import write_dense
 from tests.support.direct import DirectRunner
-from tests.support.interpreter import run_time_ranges  # noqa: F401
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TYPES = ["llama", "qwen2", "qwen3"]

@@ -50,10 +50,9 @@ class CacheSpec(Struct, frozen=True):
         return -(-tokens // self.block_tokens)
 
     def needed(self, group: Group, position: int) -> range:
-        """The indices of the blocks that a sequence needs to continue from `position`."""
+        """The indices of the blocks that a sequence needs to continue from `position`, a half-full one included."""
         first = 0 if group.retention == "history" else max(0, position // group.stride * group.stride - group.lookback)
-        stop = self.blocks_for(position)
-        return range(first // self.block_tokens if first < position else stop, stop)
+        return range(first // self.block_tokens, self.blocks_for(position))
 
     def is_shared(self, group: Group) -> bool:
         """Whether prefix hits, which end on block boundaries, use the group's blocks."""

@@ -4,8 +4,6 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 
-import torch
-
 from baton import messages as m
 from baton.config.schema import Config
 from baton.engine.plan import Event, Revoked, Sample, Sampled, Started
@@ -23,12 +21,7 @@ class DecodeWorker(Worker):
         self, identity: m.Identity, loaded: LoadedModel, config: Config, report: Callable[[str], None]
     ) -> None:
         super().__init__(identity, loaded, config, report)
-
-        def use_device() -> None:
-            if loaded.device.type == "cuda":
-                torch.cuda.set_device(loaded.device)
-
-        self._reader = Reader(self._agent, use_device)
+        self._reader = Reader(self._agent, loaded.device)
         self._receiver = Receiver(self.cache, self.staging, self._reader, config.transfer.timeout_s)
         self._probes: dict[str, tuple[int, Future[float]]] = {}  # by peer: bytes read, and the seconds it took
 

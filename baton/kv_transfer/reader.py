@@ -8,6 +8,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
+import torch
+
 from baton.kv_transfer.agent import Agent, LinkError
 from baton.messages import Endpoint
 
@@ -16,12 +18,12 @@ _POLL_S = 50e-6
 
 
 class Reader:
-    def __init__(self, agent: Agent, on_thread_start: Callable[[], None]) -> None:
+    def __init__(self, agent: Agent, device: torch.device) -> None:
         self._agent = agent
         self._endpoints: dict[str, Endpoint] = {}
         self._commands: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._reads: dict[int, tuple[str, float, Future[float]]] = {}
-        self._thread = threading.Thread(target=self._run, args=(on_thread_start,), name="nixl-reader", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(device,), name="nixl-reader", daemon=True)
         self._thread.start()
 
     def add_peer(self, peer: str, endpoint: Endpoint) -> None:
@@ -68,8 +70,9 @@ class Reader:
         self._commands.put(start)
         return future
 
-    def _run(self, on_start: Callable[[], None]) -> None:
-        on_start()
+    def _run(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)  # UCX uses the calling thread's context
         while True:
             with suppress(Empty):
                 if (command := self._commands.get(timeout=_POLL_S if self._reads else None)) is None:

@@ -1,0 +1,146 @@
+"""What every family in `FAMILIES` must do: give the result of an uninterrupted run, however it is served."""
+
+import itertools
+import random
+
+import pytest
+import torch
+
+from baton.config.load import load_config
+from baton.models.registry import load_model
+from baton.sampling import Sampling
+from tests.support.direct import DirectRunner
+from tests.support.families import EXACT, FAMILIES
+from tests.support.in_process import SMALL, InProcessCluster, reply
+
+CHUNK = 23
+REPLY = 18  # crosses a block, so every prompt length puts some boundary inside the reply
+GREEDY = Sampling(max_tokens=REPLY, top_logprobs=4)
+FEATURES = ("chunked", "hit", "preempted", "transferred")
+
+
+class Family:
+    def __init__(self, folder, settings):
+        self.settings = [f"model.name={folder}", *EXACT, *SMALL, *settings]
+        self.loaded = load_model(load_config(overrides=self.settings).model)
+        self.spec = spec = self.loaded.model.cache_spec
+        block = spec.block_tokens
+        edges = {2, CHUNK, 2 * CHUNK, block, 2 * block, 4 * block, spec.replay_tail + 2 * block}
+        edges |= {group.lookback + 1 for group in spec.groups} | {group.stride for group in spec.groups}
+        edges |= {field.tokens_per_row for group in spec.groups for field in group.fields}
+        lengths = sorted({edge + step for edge in edges for step in (-1, 0, 1)} - {0})
+        self.prompts = [self.tokens(length, seed=length) for length in lengths]
+        self.expected = self.uninterrupted(self.prompts)
+
+    def tokens(self, count, seed):
+        return random.Random(seed).choices(range(3, 500), k=count)
+
+    def cluster(self, *settings):
+        return InProcessCluster(self.loaded, load_config(overrides=[*self.settings, *settings]))
+
+    def uninterrupted(self, prompts, steps=REPLY):
+        """Log-probabilities [prompts, steps, vocabulary] of greedy decoding, without the engine."""
+        direct = DirectRunner(self.loaded.model, self.loaded.device, sequences=len(prompts))
+        direct.floors = [self.spec.replay_floor(len(prompt)) for prompt in prompts]
+        logits = [torch.stack([direct.step({row: prompt})[-1] for row, prompt in enumerate(prompts)])]
+        while len(logits) < steps:
+            logits.append(direct.step({row: [token] for row, token in enumerate(logits[-1].argmax(-1).tolist())}))
+        return torch.stack(logits, 1).log_softmax(-1).cpu()
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def family(request, tmp_path_factory):
+    checkpoint, settings = FAMILIES[request.param]
+    return Family(checkpoint(tmp_path_factory.mktemp("checkpoint")), settings)
+
+
+def assert_equal(requests, expected):
+    for request, logprobs in zip(requests, expected, strict=True):
+        where = f"prompt of {request.job.prompt_length} tokens"
+        assert reply(request) == logprobs.argmax(-1).tolist(), where
+        served = torch.tensor([each.top_values for each in request._logprobs])
+        assert (served - logprobs.topk(4).values).abs().max() <= 1e-4, where
+
+
+@pytest.mark.parametrize(
+    "features",
+    [each for size in range(len(FEATURES) + 1) for each in itertools.combinations(FEATURES, size)],
+    ids=lambda features: "+".join(features) or "plain",
+)
+def test_equals_an_uninterrupted_run(family, features):
+    remote = "transferred" in features
+    settings = [f"policy.type=always_{'remote' if remote else 'local'}", f"prefill.workers={int(remote)}"]
+    if "chunked" in features:
+        settings += [f"prefill.step_tokens={CHUNK}", f"decode.step_tokens={CHUNK}"]
+    preempted = set()
+
+    def preempt_each_once():
+        for name, worker in cluster.workers.items():
+
+            def is_due(sequence, name=name):
+                prompt_length = sequence.holding.prompt_length
+                turn = prompt_length // 2 if name == "prefill-0" else prompt_length + prompt_length % (REPLY - 4) - 1
+                return (name, sequence.request) not in preempted and sequence.computed >= max(turn, 1)
+
+            preempted.update((name, sequence.request) for sequence in cluster.preempt(worker, is_due))
+
+    with family.cluster(*settings) as cluster:
+        if "hit" in features:  # some whole, and some that diverge shortly before the end
+            earlier = [prompt if len(prompt) % 2 else prompt[:-5] + [2] * 9 for prompt in family.prompts]
+            cluster.generate(earlier, Sampling(max_tokens=1))
+        requests = cluster.generate(
+            family.prompts, GREEDY, preempt_each_once if "preempted" in features else lambda: None
+        )
+        assert_equal(requests, family.expected)
+        cluster.assert_nothing_held()
+
+    assert {request.served.route for request in requests} == {"remote" if remote else "local"}
+    assert all(bool(request.served.transferred_bytes) == remote for request in requests)
+    assert any(request.cached_tokens for request in requests) == ("hit" in features)
+    assert sum(name == "decode-0" for name, _ in preempted) == (len(requests) if "preempted" in features else 0)
+
+
+@pytest.mark.parametrize("policy", ["always_local", "always_remote"])
+def test_a_pool_too_small_for_everyone_preempts_and_evicts(family, policy):
+    settings = [f"{role}.{key}" for role in ("prefill", "decode") for key in ("cache_tokens=224", "step_tokens=40")]
+    with family.cluster(f"policy.type={policy}", *settings) as cluster:
+        longer = Sampling(max_tokens=3 * family.spec.block_tokens + REPLY, top_logprobs=4)
+        prompts = family.prompts[::3]
+        assert_equal(cluster.generate(prompts, longer), family.uninterrupted(prompts, longer.max_tokens))
+        assert cluster.workers["decode-0"].scheduler.preemptions
+        cluster.assert_nothing_held()
+
+
+@pytest.mark.parametrize(("reply_length", "reply_kept"), [(3, True), (40, True), (40, False)])
+def test_a_short_follow_up_stays_on_its_decode_worker(family, reply_length, reply_kept):
+    block = family.spec.block_tokens
+    firsts = [family.tokens(8 * block + extra, seed=1000 + extra) for extra in (-1, 0, 1, 2, block // 2)]
+    with family.cluster("decode.workers=2", f"policy.max_local_prefill_tokens={2 * block + 8}") as cluster:
+        before = cluster.generate(firsts, Sampling(max_tokens=reply_length))
+        # A dropped reply also takes the prompt's last token with it, as `<think>` becomes `</think>`.
+        histories = [each.job.tokens if reply_kept else first[:-1] for first, each in zip(firsts, before, strict=True)]
+        follow_ups = [history + family.tokens(7, seed=5) for history in histories]
+        after = cluster.generate(follow_ups, Sampling(max_tokens=4, top_logprobs=4))
+        cluster.assert_nothing_held()
+    assert_equal(after, family.uninterrupted(follow_ups, 4))
+    assert len({request.served.decode_worker for request in before}) == 2
+    for first, second in zip(before, after, strict=True):
+        assert (first.served.route, second.served.route) == ("remote", "local")
+        assert second.served.decode_worker == first.served.decode_worker
+        assert second.served.transferred_bytes == 0
+
+
+def test_seeded_sampling_is_the_same_by_every_route(family):
+    sampling = Sampling(max_tokens=12, temperature=1.5, top_k=50, top_p=0.95, seed=7)
+    prompts = family.prompts[-3:]
+    with family.cluster("prefill.workers=0") as cluster:
+        alone = [reply(cluster.generate([prompt], sampling)[0]) for prompt in prompts]
+        reseeded = cluster.generate(prompts, Sampling(max_tokens=12, temperature=1.5, seed=8))
+    with family.cluster("policy.type=always_remote", "decode.workers=2") as cluster:
+        requests = [cluster.submit(prompt, sampling) for prompt in prompts]
+        cluster.run_until(lambda: len(reply(requests[0])) >= 4)
+        cluster.lose(requests[0].served.decode_worker)
+        cluster.run_until(lambda: all(request.finish_reason for request in requests))
+        cluster.assert_nothing_held()
+    assert [reply(request) for request in requests] == alone != [reply(request) for request in reseeded]
+    assert requests[0].served.migrations == 1

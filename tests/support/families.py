@@ -1,0 +1,26 @@
+"""Every model family, as the contract test runs it. A new family is one more entry."""
+
+from pathlib import Path
+
+from tests.support.dense_checkpoints import write_dense
+
+V41_TINY = Path(__file__).parents[1] / "data" / "deepseek-v4.1-tiny"
+EXACT = ["model.dtype=float32", "model.kv_cache=unrounded"]
+
+
+def _dense(model_type):
+    def write(folder):
+        write_dense(folder, model_type)
+        return folder
+
+    return write
+
+
+# name -> (a function from a scratch folder to the checkpoint's folder, settings)
+FAMILIES = {
+    "llama": (_dense("llama"), []),
+    "qwen2": (_dense("qwen2"), ["model.block_tokens=8"]),
+    "qwen3": (_dense("qwen3"), []),
+    "deepseek-v4.1": (lambda _: V41_TINY, ["model.decoder_replay=false", "model.block_tokens=8"]),
+    "deepseek-v4.1-replay": (lambda _: V41_TINY, []),
+}

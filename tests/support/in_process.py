@@ -1,0 +1,140 @@
+"""A router and real workers in one thread, so that a test decides what happens between any two steps.
+
+KV still moves through NIXL, and every message is still encoded. Blocks are poisoned when allocated and when freed.
+"""
+
+import time
+from collections import defaultdict
+
+import torch
+
+from baton import messages
+from baton.decode_worker.worker import DecodeWorker
+from baton.prefill_worker.worker import PrefillWorker
+from baton.router.core import Router
+from baton.router.generation import Generation
+from tests.support.direct import POISON
+
+SMALL = [
+    f"{role}.{setting}"
+    for role in ("prefill", "decode")
+    for setting in ("cache_tokens=8192", "max_running=24", "step_tokens=1024")
+] + ["model.max_length=512", "transfer.parcel_kib=256", "transfer.staging_parcels=4"]
+
+
+class InProcessCluster:
+    def __init__(self, loaded, config):
+        self.router = Router(config.policy, lambda link, message: self._inboxes[link].append(message))
+        self.workers = {}
+        self.tamper = lambda message: message  # sees each message on its way to a worker; None drops it
+        self._inboxes = defaultdict(list)
+        for role, kind in (("prefill", PrefillWorker), ("decode", DecodeWorker)):
+            for number in range(config.worker(role).workers):
+                name = f"{role}-{number}"
+                worker = self.workers[name] = kind(
+                    messages.Identity(name, role, "here", 0), loaded, config, lambda _: None
+                )
+                _poison_unused_blocks(worker)
+                _finish_steps_late(worker)
+                worker.register()
+        self.tick()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for worker in self.workers.values():
+            worker.close()
+
+    def submit(self, prompt, sampling, salt=""):
+        return self.router.submit(Generation(list(prompt), sampling, salt))
+
+    def generate(self, prompts, sampling, each_tick=lambda: None):
+        requests = [self.submit(prompt, sampling) for prompt in prompts]
+        self.run_until(lambda: all(request.decode is None for request in requests), each_tick)
+        return requests
+
+    def run_until(self, condition, each_tick=lambda: None):
+        deadline = time.monotonic() + 240
+        while not condition():
+            assert time.monotonic() < deadline, "the cluster has hung"
+            each_tick()
+            if not self.tick():
+                time.sleep(1e-4)
+
+    def tick(self):
+        progressed = False
+        for name, worker in self.workers.items():
+            for message in messages.decode_to_worker(messages.encode(self._inboxes.pop(name.encode(), []))):
+                if (message := self.tamper(message)) is not None:
+                    worker.handle(message)
+            progressed |= worker.advance()
+            for message in messages.decode_to_router(messages.encode(worker.take_messages())):
+                self.router.on_message(name.encode(), message)
+        return progressed
+
+    def lose(self, name):
+        self.workers.pop(name).close()
+        self.router.on_link_lost(name.encode())
+
+    def preempt(self, worker, chosen):
+        """Preempt the running sequences that `chosen` accepts, as a full pool would."""
+        if any(map(chosen, worker.scheduler.running)):
+            overlap, worker.engine._overlap = worker.engine._overlap, False
+            while worker.engine.busy:
+                worker.engine.advance()
+            worker.engine._overlap = overlap
+        victims = list(filter(chosen, worker.scheduler.running))
+        for sequence in victims:
+            worker.scheduler.recompute(sequence)
+        return victims
+
+    def assert_nothing_held(self):
+        self.tick()
+        self.run_until(lambda: not any(w.busy or self._inboxes[n.encode()] for n, w in self.workers.items()))
+        self.tick()
+        for name, worker in self.workers.items():
+            scheduler = worker.scheduler
+            assert not (scheduler.waiting or scheduler.running or scheduler.receiving), name
+            assert (worker.cache.pinned, worker.staging.leased) == (0, 0), name
+        assert all(status.requests == status.blocks_pinned == 0 for status in self.router.workers())
+        assert not any(member.queued_tokens for member in self.router.members.by_link.values())
+
+
+def reply(request):
+    return request.job.tokens[request.job.prompt_length :]
+
+
+def _poison_unused_blocks(worker):
+    tensors = worker.engine.runner.cache
+    for group in tensors.spec.groups:
+        arena, pool = tensors.arenas[group.name], worker.cache.pools[group.name]
+        fields = [tensors[field.name].flatten(1).view(torch.uint8) for field in group.fields]
+
+        def poison(block, fields=fields, arena=arena):
+            for field in fields:
+                field[block] = POISON
+            if arena.is_cuda:
+                torch.cuda.synchronize()  # or it could land after an unpack, which has a stream of its own
+            return block
+
+        def unpin(block, unpin=pool.unpin, pool=pool, poison=poison):
+            unpin(block)
+            if pool.is_free(block):
+                poison(block)
+
+        pool.allocate = lambda allocate=pool.allocate, poison=poison: poison(allocate())
+        pool.unpin = unpin
+
+
+def _finish_steps_late(worker):
+    """A CPU step is done as soon as it is launched. Pretend otherwise, so that the next is planned on top of it."""
+    launch = worker.engine.runner.launch
+
+    def launch_late(plan):
+        pending = launch(plan)
+        ready, answers = pending.ready, iter([False])
+        pending.ready = lambda: next(answers, True) and ready()
+        return pending
+
+    worker.engine.runner.launch = launch_late

@@ -1,0 +1,82 @@
+"""A cluster of real processes, and an HTTP client for it."""
+
+import json
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+from baton.cluster.local import LocalCluster
+from baton.config.load import load_config
+
+FREE_PORTS = ["router.port=0", "router.grpc_port=0", "router.worker_port=0"]
+MODEST = [f"{role}.{key}" for role in ("prefill", "decode") for key in ("cache_tokens=32768", "max_running=16")]
+
+
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Served:
+    def __init__(self, cluster):
+        self.cluster = cluster
+        self.config = cluster.config
+        self.url = cluster.url
+
+    def open(self, path, body=None):
+        """The response, whatever its status."""
+        data = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        try:
+            return DIRECT.open(request, timeout=300)
+        except urllib.error.HTTPError as response:
+            return response
+
+    def call(self, path, body=None, status=200):
+        with self.open(path, body) as response:
+            answer = json.load(response)
+        assert response.status == status, answer
+        return answer
+
+    def complete(self, prompt, **options):
+        return self.call("/v1/completions", _greedy(prompt, options))
+
+    def complete_all(self, prompts, **options):
+        with ThreadPoolExecutor(16) as pool:
+            return list(pool.map(lambda prompt: self.complete(prompt, **options), prompts))
+
+    def stream(self, prompt, **options):
+        with self.open("/v1/completions", _greedy(prompt, options | {"stream": True})) as response:
+            assert response.status == 200
+            for line in response:
+                if line.startswith(b"data: {"):
+                    yield json.loads(line.removeprefix(b"data: "))
+
+    def workers(self, role=None):
+        return [each for each in self.call("/v1/cluster")["workers"] if role in (None, each["role"])]
+
+    def wait_until_idle(self):
+        wait_until(lambda: all(each["requests"] == each["blocks_pinned"] == 0 for each in self.workers()))
+
+
+def _greedy(prompt, options):
+    return {"prompt": prompt, "temperature": 0, "ignore_eos": True, "return_token_ids": True} | options
+
+
+def token_ids(completion):
+    return completion["choices"][0]["token_ids"]
+
+
+def wait_until(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+
+
+@contextmanager
+def serve(model, *settings):
+    config = load_config(overrides=[f"model.name={model}", *FREE_PORTS, *MODEST, *settings])
+    with LocalCluster(config) as cluster:
+        cluster.start()
+        yield Served(cluster)

@@ -8,7 +8,18 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from baton.cache.spec import CacheSpec
+from baton.config.schema import ModelConfig
+from baton.models.base import ModelSource
+from baton.models.deepseek_v41.cache_layout import cache_spec
+from baton.models.deepseek_v41.config import parse_config
 from baton.models.deepseek_v41.engram_hash import deal_primes
+from baton.models.weights import RandomWeights
+
+# What a decode step at 8k context must read, by batch size. docs/performance.md adds it up.
+DECODE_STEP_BYTES = {1: 12.9e9, 64: 27.2e9}
 
 
 def slice_config(experts: int = 24, draft_experts: int = 8, engram_vocab_size: int = 100_000) -> dict[str, Any]:
@@ -81,6 +92,12 @@ def slice_config(experts: int = 24, draft_experts: int = 8, engram_vocab_size: i
         },
         "text_config": text_config,
     }
+
+
+def slice_cache_spec() -> CacheSpec:
+    config, cpu = slice_config(), torch.device("cpu")
+    source = ModelSource(Path(), config, RandomWeights(cpu), ModelConfig(), cpu, torch.bfloat16)
+    return cache_spec(parse_config(config), source)
 
 
 def write_slice(folder: Path) -> None:

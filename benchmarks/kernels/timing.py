@@ -33,3 +33,9 @@ def time_us(*calls: Callable[[], object], replays: int = 15) -> float:
         end.synchronize()
         milliseconds.append(start.elapsed_time(end))
     return statistics.median(milliseconds[1:]) * 1e3 / len(calls)
+
+
+def read_bandwidth() -> float:
+    """Bytes a second, summing 1 GiB."""
+    values = torch.zeros(1 << 28, device="cuda")
+    return values.nbytes / time_us(values.sum) * 1e6

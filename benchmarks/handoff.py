@@ -1,0 +1,107 @@
+"""Times a hand-off of the V4.1 slice's state between two processes: python -m benchmarks.handoff
+
+The clock runs from before the first block is packed until the last is verified. A served hand-off hides most of this
+behind prefill. A pipe carries the offers and acknowledgements that a router would relay.
+"""
+
+import argparse
+import multiprocessing
+import random
+import statistics
+import sys
+import time
+from multiprocessing.connection import Connection
+
+import torch
+
+from baton import messages as m
+from baton.cache.manager import CacheManager, Holding
+from baton.config.schema import TransferConfig
+from baton.kv_transfer.agent import Agent
+from baton.kv_transfer.reader import Reader
+from baton.kv_transfer.receiver import Delivered, Failed, Receiver
+from baton.kv_transfer.sender import Sender
+from baton.kv_transfer.staging import Staging
+from baton.models.cache_tensors import CacheTensors
+from benchmarks.v41_slice import slice_cache_spec
+
+ROUNDS = 12
+
+
+class Side:
+    """A worker without a model, holding scattered blocks for one prompt."""
+
+    def __init__(self, name: str, tokens: int) -> None:
+        self.device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+        spec, settings = slice_cache_spec(), TransferConfig()
+        counts = {group.name: 2 + 2 * len(spec.retained(group, tokens, tokens)) for group in spec.groups}
+        self.cache, tensors = CacheManager(spec, counts), CacheTensors(spec, counts, self.device)
+        for arena in tensors.arenas.values():
+            arena.random_()
+        for pool in self.cache.pools.values():
+            blocks = [pool.allocate() for _ in range(pool.capacity)]
+            for block in random.sample(blocks, len(blocks)):
+                pool.unpin(block)
+        self.staging = Staging(tensors, settings, self.device)
+        self.agent = Agent(name, self.staging.buffer, settings.interfaces)
+        self.holding = Holding(spec, [0] * tokens, tokens, "")
+        self.wanted = self.cache.reserve(self.holding, self.cache.match(self.holding), 0)
+
+
+def send(pipe: Connection, tokens: int) -> None:
+    side = Side("sender", tokens)
+    sender = Sender(side.cache, side.staging)
+    pipe.send(side.agent.endpoint(side.staging.slot_bytes))
+    while True:
+        for offer in sender.advance():
+            pipe.send(offer)
+        match pipe.recv() if pipe.poll() else None:
+            case int(transfer):
+                sender.open(transfer, "receiver", side.wanted, side.staging.slot_bytes)
+                sender.collect(transfer, side.holding, tokens)
+                sender.finish(transfer, m.FirstToken(0, None))
+            case m.Acknowledge(transfer, part):
+                sender.acknowledge(transfer, part)
+
+
+def receive(pipe: Connection, receiver: Receiver) -> int:
+    while True:
+        if pipe.poll():
+            receiver.offer(pipe.recv())
+        for outcome in receiver.advance():
+            if isinstance(outcome, Failed):
+                raise RuntimeError(outcome.reason)
+            if isinstance(outcome, Delivered):
+                return outcome.size
+            pipe.send(outcome)
+        time.sleep(50e-6)  # as a worker's loop does
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=65536)
+    tokens = parser.parse_args().tokens
+    sys.setswitchinterval(2e-4)
+    pipe, other_end = multiprocessing.Pipe()
+    sending = multiprocessing.get_context("spawn").Process(target=send, args=(other_end, tokens), daemon=True)
+    sending.start()
+    side = Side("receiver", tokens)
+    reader = Reader(side.agent, side.device)
+    reader.add_peer("sender", pipe.recv())
+    receiver = Receiver(side.cache, side.staging, reader, timeout_s=30)
+    milliseconds = []
+    for transfer in range(ROUNDS):
+        receiver.expect(transfer, transfer, "sender", side.holding, side.wanted)
+        started = time.perf_counter()
+        pipe.send(transfer)
+        size = receive(pipe, receiver)
+        milliseconds.append((time.perf_counter() - started) * 1e3)
+    reader.close()
+    sending.kill()
+    where = torch.cuda.get_device_name() if side.device.type == "cuda" else "CPU"
+    typical, worst = statistics.median(milliseconds[2:]), max(milliseconds[2:])
+    print(f"{where}: {tokens:,} tokens, {size / 1e6:.1f} MB, median {typical:.2f} ms, worst {worst:.2f} ms")
+
+
+if __name__ == "__main__":
+    main()

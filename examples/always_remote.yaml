@@ -1,0 +1,3 @@
+# Classic disaggregation: every prompt goes through a prefill worker, unless none is available.
+policy:
+  type: always_remote

@@ -1,0 +1,5 @@
+# The default policy. A prompt runs on the decode worker when at most this many of its tokens are uncached there,
+# and otherwise goes through a prefill worker.
+policy:
+  type: threshold
+  max_local_prefill_tokens: 512

@@ -12,13 +12,21 @@ class Sampling(Struct, frozen=True, kw_only=True):
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 keeps every token
     top_p: float = 1.0
+    min_p: float = 0.0  # after temperature, top-k and top-p, drop tokens below this share of the likeliest
     seed: int = 0  # below 2**63; the router folds the choice's index in
     stop_token_ids: tuple[int, ...] = ()
     top_logprobs: int | None = None  # None reports nothing; 0, only the chosen token
+    prompt_logprobs: int | None = None  # the same, for every prompt token but the first
+    min_tokens: int = 0  # stop tokens are barred until the reply is this long
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    presence_penalty: float = 0.0  # these two count the reply's tokens
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # this one, the prompt's too
+    grammar: str = ""  # in a form that llguidance takes; the reply follows it from its first token
 
 
 class Logprobs(Struct, array_like=True):
-    """Log-probabilities at one position, before temperature and truncation."""
+    """Log-probabilities at one position, before penalties, grammar, temperature and truncation."""
 
     chosen: float
     top_ids: list[int]

@@ -27,7 +27,8 @@ class Group(Struct, frozen=True):
     """Fields that share one block table, because they are needed for equally long.
 
     To continue from position n, a history needs every position below n, and a window needs those from
-    `n // stride * stride - lookback`.
+    `n // stride * stride - lookback`. Recurrent state is a window of lookback 1 with one row per block: a snapshot of
+    the latest position that a step reached in that block.
     """
 
     name: str
@@ -42,6 +43,8 @@ class CacheSpec(Struct, frozen=True):
     block_tokens: int
     groups: tuple[Group, ...]
     replay_tail: int = 0  # private groups are rebuilt from this many tokens before the prompt's end
+    rebuild_tokens: int = 0  # if set, history alone is a hit: windows are rebuilt from this many tokens before its end
+    rebuild_lead: int = 0  # tokens run before those, for what the first ones read of their predecessors' ids
 
     def block_bytes(self, group: Group) -> int:
         return sum(field.block_bytes(self.block_tokens) for field in group.fields)

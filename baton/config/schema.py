@@ -26,9 +26,29 @@ class ModelConfig(Section, frozen=True):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     kv_cache: Literal["native", "unrounded"] = "native"
     weights: Literal["checkpoint", "random"] = "checkpoint"
+    attention_rows: Literal["auto", "bf16", "fp8", "fp4"] = "auto"  # of a native cache, where the family has a choice
+    index_rows: Literal["auto", "fp8", "fp4"] = "auto"
+    state_dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # of recurrent state
+    lookup_tables: Literal["auto", "device", "pinned", "mapped"] = "auto"
     decoder_replay: bool = True
+    encoder_replay: bool = False
+    replay_on_generation: bool = False
     max_length: Positive | None = None  # prompt plus reply; None takes the model's own limit
     block_tokens: Literal[8, 16, 32, 64, 128, 256] | None = None  # None lets the model choose
+
+
+class SpeculationConfig(Section, frozen=True):
+    method: Literal["auto", "none", "ngram"] = "auto"  # auto: the checkpoint's draft model, if it has one
+    draft_tokens: Annotated[int, Meta(ge=1, le=7)] | None = None  # with its anchor, a round fits the smallest block
+    shorten: bool = True
+
+    def drafts(self, checkpoint_default: int = 0) -> int:
+        """The most that a step verifies, given what the checkpoint's draft model proposes (0 if it has none)."""
+        default = {"auto": checkpoint_default, "none": 0, "ngram": 4}[self.method]
+        return default and (self.draft_tokens or default)
+
+
+NO_SPECULATION = SpeculationConfig(method="none")
 
 
 class WorkerConfig(Section, frozen=True):
@@ -51,6 +71,16 @@ class RouterConfig(Section, frozen=True):
     worker_host: str = "127.0.0.1"  # where the router listens for workers, and where they look for it
     worker_port: Port = 7410
     max_top_logprobs: Count = 20
+    model_name: str = ""  # what clients call the model, if not model.name
+    request_timeout_s: Seconds | None = None
+    drain_s: Seconds = 30.0  # after SIGTERM, how long a router or worker goes on with what it has
+
+
+class SecurityConfig(Section, frozen=True):
+    tls_cert: str = ""  # PEM files, for HTTP and gRPC alike
+    tls_key: str = ""
+    image_hosts: str = ""  # where image URLs may point: host or host:port, with commas
+    allow_insecure: bool = False  # listen beyond loopback without keys, TLS or the cluster secret
 
 
 class PolicyConfig(Section, frozen=True):
@@ -67,6 +97,8 @@ class TransferConfig(Section, frozen=True):
 
 class Config(Section, frozen=True):
     model: ModelConfig = field(default_factory=ModelConfig)
+    speculation: SpeculationConfig = field(default_factory=SpeculationConfig)
+    security: SecurityConfig = field(default_factory=SecurityConfig)
     router: RouterConfig = field(default_factory=RouterConfig)
     policy: PolicyConfig = field(default_factory=PolicyConfig)
     prefill: WorkerConfig = field(default_factory=WorkerConfig)

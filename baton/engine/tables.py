@@ -99,6 +99,7 @@ class Tables:
             block_tables=dict(zip(names, self._blocks, strict=True)),
             slots=dict(zip(names, slots.contiguous()[:, :count], strict=True)),
             replay_floors=replay_floors[:count],
+            window_floors=torch.zeros_like(positions[:count]),
             outputs=outputs,
         )
 

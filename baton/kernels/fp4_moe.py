@@ -6,7 +6,6 @@ tile can then be as few as 16 tokens.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 import triton

@@ -1,5 +1,7 @@
 """What the engine asks of a model family."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,10 +10,13 @@ import torch
 from torch import Tensor
 
 from baton.cache.spec import CacheSpec
-from baton.config.schema import ModelConfig
+from baton.config.schema import NO_SPECULATION, ModelConfig, SpeculationConfig
+from baton.images import Image
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.weights import Weights
+
+Choose = Callable[[Tensor, int], Tensor]  # (float32 logits [S, V], depth) -> int32 tokens [S]
 
 
 @dataclass(frozen=True)
@@ -24,12 +29,40 @@ class ModelSource:
     settings: ModelConfig
     device: torch.device
     dtype: torch.dtype  # float32 also turns activation rounding off
+    speculation: SpeculationConfig = NO_SPECULATION
+    encoder_only: bool = False  # every token will lie below its replay floor: load and declare only what those need
 
 
-class Model(Protocol):
+class Drafter(Protocol):
+    """A checkpoint's own draft model. What it knows of the context, `Model.forward` has put in the cache."""
+
+    tokens: int  # drafts a round
+    reach: int  # it may write cache rows for this many positions, from the anchor's on
+
+    def draft(self, anchors: Batch, cache: CacheTensors, choose: Choose) -> tuple[Tensor, Tensor | None]:
+        """Guess what follows each sequence's newest token, which the model has not run yet.
+
+        `choose(logits, depth)` picks the token for `depth + 1` positions after the anchor. Returns the drafts
+        [S, tokens] and, if the model can tell, the chance that each is accepted given that those before it are.
+        It runs inside a CUDA graph.
+        """
+
+
+class Model(ABC):
     cache_spec: CacheSpec
     vocab_size: int
     max_length: int
+    drafter: Drafter | None = None
+    waits_for_device: bool = False  # `forward` reads device values on the host, which rules out graphs and overlap
 
+    @abstractmethod
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
-        """Run the batch, write its state to the cache, and return float32 logits [O, vocab_size] for its outputs."""
+        """Run the batch, write its state to the cache, and return float32 logits [O, vocab_size] for its outputs.
+
+        State is addressed by position, and a step may start at any position that the previous one reached. That is all
+        there is to rolling back rejected drafts.
+        """
+
+    def encode_image(self, image: Image) -> Tensor:
+        """[image.length, hidden]: what stands in for the embeddings of its positions."""
+        raise NotImplementedError("this model takes no images")

@@ -3,8 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
+
+
+class ImageRun(NamedTuple):
+    """As much of one image as lies in a batch."""
+
+    first: int  # index in the batch
+    position: int  # of that token
+    vectors: Tensor  # its rows of `Model.encode_image`
 
 
 @dataclass(frozen=True)
@@ -12,11 +21,11 @@ class Batch:
     """T tokens of S sequences, laid end to end. Tensors are int32 and on the model's device.
 
     Position p of a token's sequence lives in block `block_tables[group][row, p // block_tokens]`. Entries for
-    positions that the group no longer needs are stale. Block 0 is scratch: padding tokens (row 0, position 0) use it,
-    and so do writes to history that is already held.
+    positions that the group no longer needs are stale. Block 0 is scratch: padding sequences (row 0, from position 0)
+    use it, and so do writes to history that is already held.
 
-    A step with `max_query == 1` may be captured in a CUDA graph, with `max_context` set to the longest supported
-    length. Kernels must therefore take their real work from `positions`.
+    A step that is `speculative` or has `max_query == 1` may be captured in a CUDA graph, with `max_context` set to the
+    longest supported length. Kernels must therefore take their real work from `positions` and `query_starts`.
     """
 
     tokens: Tensor  # [T]
@@ -28,6 +37,9 @@ class Batch:
     block_tables: dict[str, Tensor]  # by group: [rows, blocks]
     slots: dict[str, Tensor]  # by group: [T], where a token writes, as block * block_tokens + offset
     replay_floors: Tensor  # [T]; private windows hold nothing below this position
+    window_floors: Tensor  # [T]; the same for every window, while `CacheSpec.rebuild_tokens` are being run
     outputs: Tensor  # [O], the tokens whose hidden states are wanted; they index the tail, if there is one
+    speculative: bool = False  # each sequence has one certain token, then drafts, any number of which may be rejected
+    images: tuple[ImageRun, ...] = ()
     tail: Batch | None = None  # the tokens at or past their replay floor, possibly none; None when that is all
     tail_tokens: Tensor | None = None  # the tail's indices in this batch

@@ -7,7 +7,7 @@ import torch
 import xxhash
 from msgspec import json
 
-from baton.config.schema import ModelConfig
+from baton.config.schema import NO_SPECULATION, ModelConfig, SpeculationConfig
 from baton.errors import CheckpointError, ConfigError
 from baton.hub import model_folder, read_json
 from baton.models.base import Model, ModelSource
@@ -31,7 +31,14 @@ class LoadedModel:
     fingerprint: dict[str, str]  # workers may exchange KV only if these are equal
 
 
-def load_model(settings: ModelConfig, gpu: int = 0, progress: Progress = lambda fraction: None) -> LoadedModel:
+def load_model(
+    settings: ModelConfig,
+    speculation: SpeculationConfig = NO_SPECULATION,
+    *,
+    encoder_only: bool = False,
+    gpu: int = 0,
+    progress: Progress = lambda fraction: None,
+) -> LoadedModel:
     device = _choose_device(settings, gpu)
     dtype = _choose_dtype(settings, device)
     from_checkpoint = settings.weights == "checkpoint"
@@ -43,7 +50,7 @@ def load_model(settings: ModelConfig, gpu: int = 0, progress: Progress = lambda 
             f"config.json: model_type {config.get('model_type')!r} is not one of {', '.join(sorted(FAMILIES))}"
         )
     weights: Weights = Checkpoint(folder, device, progress) if from_checkpoint else RandomWeights(device)
-    source = ModelSource(folder, config, weights, settings, device, dtype)
+    source = ModelSource(folder, config, weights, settings, device, dtype, speculation, encoder_only)
     model: Model = importlib.import_module(f"baton.models.{family}.model").build(source)
     if settings.max_length and settings.max_length > model.max_length:
         raise ConfigError(f"model.max_length: {settings.max_length} is past the model's limit of {model.max_length}")

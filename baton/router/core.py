@@ -3,6 +3,7 @@
 import logging
 import random
 import time
+from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from itertools import count
 
@@ -10,7 +11,7 @@ from baton import messages as m
 from baton.config.schema import PolicyConfig
 from baton.errors import OverloadedError, RequestError, UnavailableError
 from baton.router import metrics
-from baton.router.generation import Generation, Limits, Update, WorkerStatus
+from baton.router.generation import Generation, Limits, Served, Update, WorkerStatus
 from baton.router.members import Member, Members
 from baton.router.policy import Rule, rule_for
 from baton.router.request import Handoff, Request
@@ -31,6 +32,7 @@ class Router:
         self._ids = count(random.getrandbits(62))
         self._requests: dict[int, Request] = {}
         self._transfers: dict[int, Request] = {}
+        self._decisions: deque[Served] = deque(maxlen=16)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Update]:
         request = self.submit(generation)
@@ -56,6 +58,12 @@ class Router:
     def limits(self) -> Limits:
         decoders = self._decoders()
         return Limits(decoders[0].info.vocab_size, max(member.info.max_length for member in decoders))
+
+    def trouble(self) -> str | None:
+        return None if self.members.of_role("decode") else "no decode worker is ready"
+
+    def decisions(self) -> list[Served]:
+        return list(self._decisions)
 
     def workers(self) -> list[WorkerStatus]:
         return self.members.statuses()
@@ -228,6 +236,7 @@ class Router:
         if request.has_output:
             metrics.INTER_TOKEN.observe(now - request.last_event)
         else:
+            self._decisions.appendleft(request.served)
             metrics.FIRST_TOKEN.observe(now - request.last_event)
             metrics.UNCACHED_TOKENS.observe(request.served.uncached_tokens)
             metrics.REQUESTS.labels(request.served.route, request.served.reason).inc()

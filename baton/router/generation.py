@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 from msgspec import Struct
 
 from baton.config.schema import Role
+from baton.images import Image
 from baton.sampling import FinishReason, Logprobs, Sampling
 
 
@@ -15,6 +16,9 @@ class Generation(Struct, frozen=True):
     prompt: list[int]
     sampling: Sampling
     cache_salt: str = ""
+    images: tuple[Image, ...] = ()
+    request_id: str = ""  # as the client knows it
+    traceparent: str = ""  # W3C trace context, unchecked
 
 
 class Served(Struct, kw_only=True):
@@ -38,6 +42,7 @@ class Update(Struct):
     finish_reason: FinishReason | None
     served: Served
     cached_tokens: int  # prompt tokens that the decode worker had cached; transferred ones do not count
+    prompt_logprobs: list[Logprobs] = []  # in the first update, if they were asked for
 
 
 class Limits(Struct, frozen=True):
@@ -50,12 +55,13 @@ class WorkerStatus(Struct, kw_only=True):
 
     id: str
     role: Role
-    state: Literal["loading", "ready"]
+    state: Literal["loading", "ready", "draining"]
     host: str
     pid: int
     requests: int
     blocks_pinned: int
     transport: str
+    cache_usage: float = 0.0  # the share of its history pool that is pinned
     loading: str | None = None  # what a loading worker is doing, such as "reading weights 40%"
 
 
@@ -69,4 +75,10 @@ class Backend(Protocol):
     def limits(self) -> Limits:
         """Raises UnavailableError until a decode worker is ready."""
 
+    def trouble(self) -> str | None:
+        """Why new requests should go to another cluster, if they should. It is what /ready says."""
+
     def workers(self) -> list[WorkerStatus]: ...
+
+    def decisions(self) -> list[Served]:
+        """How the latest requests were routed, newest first."""

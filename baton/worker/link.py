@@ -45,7 +45,8 @@ class RouterLink:
         router = self._config.router
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         wire.configure(self._socket, router.worker_host, self._config.transfer.timeout_s)
-        self._disconnections = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, f"inproc://{uuid.uuid4()}")
+        monitor = f"inproc://{uuid.uuid4()}"
+        self._disconnections: zmq.Socket[bytes] = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, monitor)
         self._socket.connect(wire.address(router.worker_host, router.worker_port))
         self._poller = zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)

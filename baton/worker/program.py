@@ -30,7 +30,9 @@ def run_worker(kind: type[Worker], role: Role, config: Config) -> None:
     link = RouterLink(config)
     report = _Reporter(identity, link)
     report("fetching the model")
-    loaded = load_model(config.model, settings.gpu or 0, lambda done: report(f"reading weights {done:.0%}"))
+    loaded = load_model(
+        config.model, gpu=settings.gpu or 0, progress=lambda done: report(f"reading weights {done:.0%}")
+    )
     worker = kind(identity, loaded, config, report)
     logger.info("%s is ready on %s, with room for %d tokens", identity.id, loaded.device, worker.cache.history_tokens)
     gc.freeze()  # or a full collection would walk the whole model between two steps

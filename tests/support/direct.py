@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from baton.models.batch import Batch
+from baton.models.batch import Batch, ImageRun
 from baton.models.cache_tensors import CacheTensors
 
 POISON = 0xFF  # NaN in every float format that the cache uses
@@ -25,11 +25,17 @@ class DirectRunner:
             self.tables[group.name] = self._ints([0] * width + scattered).view(-1, width)
         self.lengths = [0] * sequences
         self.floors = [0] * sequences
+        self.window_floors = [0] * sequences
+        self.held = [0] * sequences  # history below this is read, but not written
+        self.images = [[] for _ in range(sequences)]
 
-    def step(self, chunks):
-        """Append {sequence: tokens}. Returns the logits of every token at or past its floor, in order."""
+    def step(self, chunks, speculative=False):
+        """Append {sequence: tokens}. Returns the logits of every token at or past its floor, in order.
+
+        To reject drafts, lower `lengths` afterwards.
+        """
         spans = {seq: (self.lengths[seq], list(tokens)) for seq, tokens in chunks.items()}
-        batch = self.batch(spans)
+        batch = replace(self.batch(spans), speculative=speculative)
         kept = (batch.positions >= batch.replay_floors).nonzero().flatten().int()
         if len(kept) < len(batch.tokens):
             tails = {}
@@ -44,26 +50,56 @@ class DirectRunner:
         with torch.inference_mode():
             return self.model.forward(batch, self.cache)
 
+    def draft(self, anchors):
+        """Greedy drafts after {sequence: its newest token}: tokens [S, k], logits [S, k, V] and confidence."""
+        seen = []
+
+        def choose(logits, depth):
+            assert depth == len(seen)
+            seen.append(logits.clone())
+            return logits.argmax(-1).int()
+
+        batch = self.batch({seq: (self.lengths[seq], [token]) for seq, token in anchors.items()})
+        with torch.inference_mode():
+            tokens, confidence = self.model.drafter.draft(batch, self.cache, choose)
+        return tokens, torch.stack(seen, 1), confidence
+
     def batch(self, spans):
         """The batch for {sequence: (first position, tokens)}."""
+
+        def each_token(values):
+            return self._ints([values[seq] for seq, (_, tokens) in spans.items() for _ in tokens])
+
         sizes = [len(tokens) for _, tokens in spans.values()]
+        starts = [0, *itertools.accumulate(sizes)]
         positions = self._ints([start + i for start, tokens in spans.values() for i in range(len(tokens))])
-        rows = self._ints([seq + 1 for seq, (_, tokens) in spans.items() for _ in tokens])
-        size = self.spec.block_tokens
+        rows, size = each_token(range(1, len(self.lengths) + 1)), self.spec.block_tokens
+        slots = {}
+        for group in self.spec.groups:
+            writes = positions >= (each_token(self.held) if group.retention == "history" else 0)
+            slots[group.name] = self.tables[group.name][rows, positions // size] * writes * size + positions % size
         return Batch(
             tokens=self._ints([token for _, tokens in spans.values() for token in tokens]),
             positions=positions,
             rows=rows,
-            query_starts=self._ints([0, *itertools.accumulate(sizes)]),
+            query_starts=self._ints(starts),
             max_query=max(sizes, default=0),
             max_context=max((start + len(tokens) for start, tokens in spans.values()), default=0),
             block_tables=self.tables,
-            slots={
-                name: table[rows, positions // size] * size + positions % size for name, table in self.tables.items()
-            },
-            replay_floors=self._ints([self.floors[seq] for seq, (_, tokens) in spans.items() for _ in tokens]),
+            slots=slots,
+            replay_floors=each_token(self.floors),
+            window_floors=each_token(self.window_floors),
             outputs=self._ints(range(sum(sizes))),
+            images=tuple(self._image_runs(spans, starts)),
         )
+
+    def _image_runs(self, spans, offsets):
+        for (seq, (start, tokens)), offset in zip(spans.items(), offsets, strict=False):
+            for image in self.images[seq]:
+                first, stop = max(start, image.start), min(start + len(tokens), image.stop)
+                if first < stop:
+                    vectors = self.model.encode_image(image)[first - image.start : stop - image.start]
+                    yield ImageRun(offset + first - start, first, vectors)
 
     def _ints(self, values):
         return torch.tensor(list(values), dtype=torch.int32, device=self.device)

@@ -29,7 +29,7 @@ def build(source: ModelSource) -> Model:
     return model
 
 
-class V41Model:
+class V41Model(Model):
     def __init__(self, config: V41Config, source: ModelSource) -> None:
         self.cache_spec = cache_spec(config, source)
         self.vocab_size = config.vocab_size

@@ -59,7 +59,7 @@ class Layer:
         return self._down(gated_silu(self._gate_up(hidden)))
 
 
-class DenseModel:
+class DenseModel(Model):
     def __init__(self, source: ModelSource, config: DenseConfig) -> None:
         self._eps = config.rms_norm_eps
         self._rotary = Rotary(source.config, config, source.device)

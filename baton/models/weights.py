@@ -1,5 +1,6 @@
 """Sources of weights: safetensors shards, or random numbers for benchmarks."""
 
+import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,7 @@ from baton.hub import read_json
 
 Progress = Callable[[float], None]
 _PLAIN_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
 
 
 class Weights(Protocol):
@@ -30,6 +32,9 @@ class Weights(Protocol):
 
     def digest(self) -> str:
         """A hash of everything read."""
+
+    def digests(self) -> dict[str, str]:
+        """A hash of each tensor read, by name. A layer's experts share one name, with `*` for their number."""
 
 
 class Checkpoint:
@@ -63,6 +68,12 @@ class Checkpoint:
 
     def digest(self) -> str:
         return xxhash.xxh3_128_hexdigest(b"".join(name.encode() + part for name, part in sorted(self._digests.items())))
+
+    def digests(self) -> dict[str, str]:
+        hashes: dict[str, xxhash.xxh3_64] = {}
+        for name, part in sorted(self._digests.items()):
+            hashes.setdefault(_EXPERT_NUMBER.sub("*", name), xxhash.xxh3_64()).update(name.encode() + part)
+        return {name: running.hexdigest() for name, running in hashes.items()}
 
     def _shard(self, path: Path) -> Any:
         if self._open is None or self._open[0] != path:
@@ -106,3 +117,6 @@ class RandomWeights:
 
     def digest(self) -> str:
         return f"random, drawn on {self._device.type}"
+
+    def digests(self) -> dict[str, str]:
+        return {"random weights": f"drawn on {self._device.type}"}

@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from baton.errors import ConfigError
+
 Role = Literal["prefill", "decode"]
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(gt=0)]
@@ -86,6 +88,7 @@ class SecurityConfig(Section, frozen=True):
 class PolicyConfig(Section, frozen=True):
     type: Literal["threshold", "always_remote", "always_local"] = "threshold"
     max_local_prefill_tokens: Count = 512
+    remote_without_match: bool = False  # under threshold, a prompt with nothing cached goes remote however short
 
 
 class TransferConfig(Section, frozen=True):
@@ -104,6 +107,10 @@ class Config(Section, frozen=True):
     prefill: WorkerConfig = field(default_factory=WorkerConfig)
     decode: WorkerConfig = field(default_factory=WorkerConfig)
     transfer: TransferConfig = field(default_factory=TransferConfig)
+
+    def __post_init__(self) -> None:
+        if self.model.replay_on_generation and not self.model.decoder_replay:
+            raise ConfigError("model.replay_on_generation needs model.decoder_replay, which is false")
 
     def worker(self, role: Role) -> WorkerConfig:
         return self.prefill if role == "prefill" else self.decode

@@ -1,0 +1,75 @@
+"""Multi-token prediction: what every family's chained draft layer has in common.
+
+The layer's cache row at position p is made from the hidden state of p - 1 and the token at p. So it depends on no later
+token, and is shared, transferred and rolled back like any other. Position 0 has no such row: the layer must not attend
+to what is stored there.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from baton.cache.spec import Field
+from baton.models.base import Choose
+from baton.models.batch import Batch
+from baton.models.cache_tensors import CacheTensors
+
+DEFAULT_DRAFTS = 3
+
+# (one token of each sequence, the hidden state before it, the cache) -> (the next depth's hidden state, float32 logits)
+DraftLayer = Callable[[Batch, Tensor, CacheTensors], tuple[Tensor, Tensor]]
+
+
+class HiddenTrail:
+    """Each token's last hidden state. Declare `field` in `group`, a shared window with a lookback of at least 1."""
+
+    def __init__(self, group: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+        self._group = group
+        self.field = Field("mtp.hidden", shape, str(dtype).removeprefix("torch."))
+
+    def store(self, hidden: Tensor, batch: Batch, cache: CacheTensors) -> None:
+        cache[self.field.name].flatten(0, 1)[batch.slots[self._group]] = hidden
+
+    def previous(self, batch: Batch, cache: CacheTensors) -> Tensor:
+        """The state one position before each token, once this step's are stored. Position 0 gets its own."""
+        size, positions = cache.spec.block_tokens, (batch.positions - 1).clamp(min=0)
+        blocks = batch.block_tables[self._group][batch.rows, positions // size]
+        return cache[self.field.name][blocks, positions % size]
+
+
+@dataclass(frozen=True)
+class MtpDrafter:
+    """Runs `layer` once for each draft. `Model.forward` later overwrites its rows, from the true hidden states."""
+
+    layer: DraftLayer
+    trail: HiddenTrail
+    tokens: int
+
+    @property
+    def reach(self) -> int:
+        return self.tokens
+
+    def draft(self, anchors: Batch, cache: CacheTensors, choose: Choose) -> tuple[Tensor, Tensor | None]:
+        batch, hidden = anchors, self.trail.previous(anchors, cache)
+        drafts: list[Tensor] = []
+        for depth in range(self.tokens):
+            if drafts:
+                batch = step_on(batch, drafts[-1], cache.spec.block_tokens)
+            hidden, logits = self.layer(batch, hidden, cache)
+            drafts.append(choose(logits, depth))
+        return torch.stack(drafts, 1), None
+
+
+def step_on(batch: Batch, tokens: Tensor, block_tokens: int) -> Batch:
+    """A batch of one token for each sequence, moved on to `tokens` at the next position, or the tables' last one."""
+    limit = min(table.shape[1] for table in batch.block_tables.values()) * block_tokens
+    positions = (batch.positions + 1).clamp(max=limit - 1)
+    indices, offsets = positions // block_tokens, positions % block_tokens
+    slots = {
+        name: offsets.add(table[batch.rows, indices], alpha=block_tokens) for name, table in batch.block_tables.items()
+    }
+    return replace(
+        batch, tokens=tokens, positions=positions, slots=slots, max_context=min(batch.max_context + 1, limit)
+    )

@@ -11,6 +11,7 @@ from baton.kernels import dispatch
 
 SCALE_BLOCK = 32
 _SCALE_BLOCK = tl.constexpr(SCALE_BLOCK)
+_NON_NEGATIVE = tl.constexpr(2**63 - 1)  # only ids that were never written make a hash overflow
 _MIN_MATCH = tl.constexpr(1e-6)
 
 
@@ -27,7 +28,7 @@ def hash_ngrams(ids: Tensor, block_table: Tensor, rows: Tensor, positions: Tenso
     """Table addresses, int64 [layers, T, columns], of the n-grams that end at each token.
 
     `ids` [blocks, block tokens] is paged, and already holds these tokens. An n-gram is padded from the point where it
-    meets a negative id or the start of the sequence.
+    meets a negative id or the start of the sequence. Whatever `ids` holds, addresses lie in the table.
     """
     run = hash_ngrams_triton if dispatch.runs_triton(ids) else hash_ngrams_torch
     return run(ids, block_table, rows, positions, constants)
@@ -61,7 +62,7 @@ def hash_ngrams_torch(
     for age in range(1, longest):
         products[..., age] ^= products[..., age - 1]
     hashes = products[..., 1:].repeat_interleave(constants.primes.shape[1] // (longest - 1), 2)
-    return hashes % constants.primes[:, None] + constants.offsets[:, None]
+    return (hashes & _NON_NEGATIVE.value) % constants.primes[:, None] + constants.offsets[:, None]
 
 
 def gather_rows_torch(table: Tensor, scales: Tensor, addresses: Tensor, dtype: torch.dtype) -> Tensor:
@@ -150,6 +151,7 @@ def _hash_kernel(
         unbroken &= (position >= age) & (recent >= 0)
         product = tl.where(unbroken, recent, pad_id).to(tl.int64) * tl.load(multipliers + layer * LONGEST + age)
         hashes ^= tl.where(age <= oldest, product, 0)
+    hashes &= _NON_NEGATIVE
     inside = column < COLUMNS
     prime = tl.load(primes + layer * COLUMNS + column, inside, 1)
     offset = tl.load(offsets + layer * COLUMNS + column, inside)

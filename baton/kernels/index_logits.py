@@ -26,7 +26,7 @@ _TWIN_PRODUCTS = 1 << 20
 def index_logits(
     queries: Tensor, weights: Tensor, keys: Rows, pages: Pages, ratio: int, longest: int, one_each: bool
 ) -> Scores:
-    """Score every visible key. `one_each` says that no two tokens share a sequence, which only affects speed."""
+    """Score every visible key. `one_each` scores tokens one by one, which is quicker if few share a sequence."""
     if dispatch.runs_triton(queries):
         return index_logits_triton(queries, weights, keys, pages, ratio, longest, one_each)
     return index_logits_torch(queries, weights, keys, pages, ratio, longest)

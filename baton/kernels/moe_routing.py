@@ -21,23 +21,27 @@ class Gate:
     top_k: int
     scaling: float
     normalise: bool  # has no effect on a single expert
+    image_bias: Tensor | None = None  # takes the place of `bias` for tokens that lie in an image
 
 
-def route(x: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
+def route(x: Tensor, gate: Gate, in_image: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Each token's experts (int32 [T, top_k], best first, the lower id on a tie) and their float32 weights."""
-    return route_triton(x, gate) if dispatch.runs_triton(x) else route_torch(x, gate)
+    return (route_triton if dispatch.runs_triton(x) else route_torch)(x, gate, in_image)
 
 
-def route_torch(x: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
+def route_torch(x: Tensor, gate: Gate, in_image: Tensor | None = None) -> tuple[Tensor, Tensor]:
     scores = functional.softplus(x.float() @ gate.weight.float().T).sqrt()
-    chosen = (scores + gate.bias).argsort(dim=1, descending=True, stable=True)[:, : gate.top_k]
+    bias = gate.bias
+    if in_image is not None and gate.image_bias is not None:
+        bias = torch.where(in_image[:, None], gate.image_bias, bias)
+    chosen = (scores + bias).argsort(dim=1, descending=True, stable=True)[:, : gate.top_k]
     weights = scores.gather(1, chosen)
     if gate.normalise and gate.top_k > 1:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
     return chosen.int(), weights * gate.scaling
 
 
-def route_triton(x: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
+def route_triton(x: Tensor, gate: Gate, in_image: Tensor | None = None) -> tuple[Tensor, Tensor]:
     tokens, (experts, depth), early = len(x), gate.weight.shape, overlap.supported(x.device)
     chosen = x.new_empty(tokens, gate.top_k, dtype=torch.int32)
     weights = x.new_empty(tokens, gate.top_k, dtype=torch.float32)
@@ -55,7 +59,7 @@ def route_triton(x: Tensor, gate: Gate) -> tuple[Tensor, Tensor]:
         num_stages=4, launch_pdl=early,
     )  # fmt: skip
     _choose_kernel[(tokens,)](
-        logits, gate.bias, chosen, weights, float(gate.scaling), experts, splits, gate.top_k,
+        logits, gate.bias, gate.image_bias, in_image, chosen, weights, float(gate.scaling), experts, splits, gate.top_k,
         gate.normalise and gate.top_k > 1, triton.next_power_of_2(experts), triton.next_power_of_2(gate.top_k), early,
         num_warps=1, launch_pdl=early,
     )  # fmt: skip
@@ -127,6 +131,8 @@ def _softplus(z: tl.tensor) -> tl.tensor:
 def _choose_kernel(
     logits: tl.tensor,
     bias: tl.tensor,
+    image_bias: tl.tensor,
+    in_image: tl.tensor,
     chosen: tl.tensor,
     weights: tl.tensor,
     scaling: tl.tensor,
@@ -142,6 +148,8 @@ def _choose_kernel(
     real = experts < EXPERTS
     biases = tl.load(bias + experts, real, 0)
     await_inputs(OVERLAP)
+    if in_image is not None and image_bias is not None:
+        biases = tl.where(tl.load(in_image + token), tl.load(image_bias + experts, real, 0), biases)
     total = tl.zeros((BLOCK_E,), tl.float32)
     for split in tl.static_range(SPLITS):
         total += tl.load(logits + (token * SPLITS + split) * EXPERTS + experts, real, 0)

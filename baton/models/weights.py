@@ -27,6 +27,9 @@ class Weights(Protocol):
         An int8 stand-in is pairs of uniformly drawn FP4 codes, and an E8M0 one is `mean` rounded to a power of two.
         """
 
+    def lacks(self, name: str) -> bool:
+        """Whether `read` would find no such tensor."""
+
     def finish(self, unused: Callable[[str], bool]) -> None:
         """Refuse any tensor that was not read, unless `unused` accepts its name."""
 
@@ -58,6 +61,9 @@ class Checkpoint:
         self._digests[name] = xxhash.xxh3_128_digest(tensor.flatten().view(torch.uint8).numpy())
         self._progress(len(self._digests) / len(self._shard_of))
         return tensor.to(self._device, dtype, copy=True)  # a copy, or the shard would stay mapped
+
+    def lacks(self, name: str) -> bool:
+        return name not in self._shard_of
 
     def finish(self, unused: Callable[[str], bool]) -> None:
         self._open = None
@@ -111,6 +117,9 @@ class RandomWeights:
             exponent = int(torch.tensor(mean).log2().round()) + 127
             return torch.full(shape, exponent, dtype=torch.uint8, device=self._device).view(dtype)
         return torch.empty(shape, device=self._device).normal_(mean, std, generator=generator).to(dtype)
+
+    def lacks(self, name: str) -> bool:
+        return False
 
     def finish(self, unused: Callable[[str], bool]) -> None:
         pass

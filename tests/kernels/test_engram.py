@@ -49,6 +49,15 @@ def test_hashes_follow_the_block_table_and_stop_at_negative_ids(run, device):
     ]
 
 
+@pytest.mark.parametrize("run", [hash_ngrams_torch, hash_ngrams_triton])
+def test_ids_that_were_never_written_still_address_the_table(run, device):
+    ints = functools.partial(torch.tensor, dtype=torch.int32, device=device)
+    ids = ints([[2**31 - 1 - 1234567 * step for step in range(8)]])
+    constants = NgramHash(*(torch.tensor(values, device=device) for values in (MULTIPLIERS, PRIMES, OFFSETS)), PAD)
+    within = run(ids, ints([[0]]), ints([0] * 8), ints(range(8)), constants) - constants.offsets[:, None]
+    assert ((within >= 0) & (within < constants.primes[:, None])).all()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("columns", "width"), [(6, 96), (24, 256)])
 def test_gather_matches_the_twin_on_every_finite_code(columns, width, dtype, device):

@@ -42,6 +42,14 @@ def test_tied_and_undefined_scores_name_the_first_experts(device, route):
     assert chosen.tolist() == [[0, 1, 2], [0, 1, 2]]
 
 
+@either_route
+def test_image_tokens_are_steered_by_their_own_bias(device, route):
+    bias = torch.arange(6.0, device=device)
+    gate = Gate(torch.ones(6, 32, device=device), bias, 2, 1, normalise=True, image_bias=-bias)
+    chosen, _ = route(torch.zeros(3, 32, device=device), gate, torch.tensor([False, True, False], device=device))
+    assert chosen.tolist() == [[5, 4], [0, 1], [5, 4]]
+
+
 def test_combine_matches_its_twin(device):
     routed, shared = torch.randn(3, 6, 1100, device=device), torch.randn(3, 1100, device=device)
     torch.testing.assert_close(combine_triton(routed, shared), combine_torch(routed, shared))

@@ -126,5 +126,5 @@ def test_without_replay_every_group_is_shared():
 
 def test_a_width_that_the_kernels_cannot_take_is_named():
     source = source_on(torch.device("cpu"))
-    with pytest.raises(CheckpointError, match=r"text_config\.head_dim"):
+    with pytest.raises(CheckpointError, match=r"config\.json: head_dim"):
         Attention(msgspec.structs.replace(CONFIG, head_dim=96), source, 0, rotary_tables(CONFIG, source))

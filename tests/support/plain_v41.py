@@ -36,13 +36,20 @@ class PlainV41:
         tensors = load_file(folder / "model.safetensors")
         self.weights = {name.removesuffix(".weight"): dequantise(tensors, name) for name in tensors}
         self.golden = load_file(folder / "expected.safetensors")
+        self.history = {}  # by layer: the latest run's compressed rows and index keys
 
-    def logits(self, tokens, floor=0):
-        """Logits from position `floor` on. In the decoder, those positions see no window row below the floor."""
-        config = self.config
+    def logits(self, tokens, floor=0, window_floor=0, held=0):
+        """Logits from the higher floor on. No window has a row below `window_floor`, nor a decoder's below `floor`.
+
+        Long-range rows of the first `held` positions are those of a run without floors.
+        """
+        config, floor = self.config, max(floor, window_floor)
+        carried = SimpleNamespace(held={})
+        if held:
+            self.logits(tokens[:held])
+            carried.held = dict(self.history)
         streams = self.weights["embed"][tokens][:, None].repeat(1, 4, 1)
         read = torch.eye(4)[[0] * len(tokens)]
-        carried = SimpleNamespace()
         for layer in range(config.num_hidden_layers):
             name = f"layers.{layer}"
             if layer in config.engram_layer_ids:
@@ -51,7 +58,8 @@ class PlainV41:
                 x = self.norm(torch.einsum("tm,tmd->td", read, streams), f"{name}.{part}_norm")
                 read, write, mix = self.gates(streams, f"{name}.hc_{part}")
                 if part == "attn":
-                    y = self.attention(x, layer, carried, floor if layer >= config.kv_source_layer_ids[-1] else 0)
+                    in_decoder = layer >= config.kv_source_layer_ids[-1]
+                    y = self.attention(x, layer, carried, floor if in_decoder else window_floor)
                 else:
                     y = self.moe(x, f"{name}.ffn")
                 streams = write[:, :, None] * y[:, None] + torch.einsum("tij,tid->tjd", mix, streams)
@@ -92,7 +100,9 @@ class PlainV41:
         rows = self.rotate(self.norm(self.linear(x, f"{name}.wkv"), f"{name}.kv_norm"), at, ratio)
         seen = (at <= at[:, None]) & (at > at[:, None] - config.sliding_window) & (at >= floor)
         if layer in config.kv_source_layer_ids:
-            carried.rows, carried.keys = self.compress(x, name, ratio)
+            carried.rows, carried.keys = self.history[layer] = self.compress(x, name, ratio)
+            for fresh, held in zip(self.history[layer], carried.held.get(layer, ()), strict=False):
+                fresh[: len(held)] = held
         if layer in config.index_source_layer_ids:
             carried.selected = self.select(x, latent, layer, carried)
         if ratio:

@@ -8,21 +8,21 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from baton.config.schema import ModelConfig
+from baton.config.schema import NO_SPECULATION, ModelConfig
 from baton.models.registry import load_model
 
 TINY = Path(__file__).parents[1] / "data" / "deepseek-v4.1-tiny"
 GOLDEN = load_file(TINY / "expected.safetensors")
-TEXT_CASES = {
-    case["name"]: case for case in json.loads((TINY / "cases.json").read_text())["cases"] if "images" not in case
-}
+CASES = {case["name"]: case for case in json.loads((TINY / "cases.json").read_text())["cases"]}
+TEXT_CASES = {name: case for name, case in CASES.items() if "images" not in case}
 EXACT_TOLERANCE = {"atol": 1e-4, "rtol": 0}
 
 
-def load_exact(folder, device, **settings):
+def load_exact(folder, device, speculation=NO_SPECULATION, encoder_only=False, **settings):
     """The model in `folder`, set up as the goldens' `exact` variant unless `settings` say otherwise."""
     exact = {"dtype": "float32", "kv_cache": "unrounded", "decoder_replay": False}
-    return load_model(ModelConfig(name=str(folder), device=device.type, **exact | settings))
+    settings = ModelConfig(name=str(folder), device=device.type, **exact | settings)
+    return load_model(settings, speculation, encoder_only=encoder_only)
 
 
 @functools.cache

@@ -33,13 +33,13 @@ class Attention:
     def __init__(self, config: V41Config, source: ModelSource, layer: int, shared: RotaryTables) -> None:
         _check_sizes(config)
         self._config = config
-        long_range = config.compress_ratios[layer] > 0
+        long_range = not config.is_draft_stage(layer) and config.compress_ratios[layer] > 0
         self._rotary = shared.stretched if long_range else shared.plain
         self._group = cache_layout.window_group(config, layer)
-        self._window = cache_layout.window_rows(config, source, f"layers.{layer}")
+        self._window = cache_layout.window_rows(config, source, layer)
         self._history = cache_layout.compressed_rows(config, source, layer) if long_range else None
 
-        prefix, read = f"layers.{layer}.attn", source.weights.read
+        prefix, read = f"{config.layer_name(layer)}.attn", source.weights.read
         heads, width, rank, groups = config.num_attention_heads, config.head_dim, config.q_lora_rank, config.o_groups
         mixed = groups * config.o_lora_rank
         self._down = Fp8Linear.load(source, {f"{prefix}.wq_a": rank, f"{prefix}.wkv": width}, config.hidden_size)
@@ -58,13 +58,18 @@ class Attention:
         if self._compressor is not None:
             self._compressor(x, batch, cache)
 
+    def write_window(self, rows: Tensor, batch: Batch, cache: CacheTensors) -> None:
+        """Cache the batch's window rows, given as they leave their projection."""
+        place = self._rotary, batch.positions, batch.slots[self._group], 1
+        store_rows(rows, self._row_gain, self._config.rms_norm_eps, *place, self._window.rows(cache))
+
     def __call__(self, x: Tensor, batch: Batch, cache: CacheTensors, state: AttentionState) -> Tensor:
         """Attend from the normed input x [T, hidden], where T > 0."""
         config, eps = self._config, self._config.rms_norm_eps
         latent, row = self._down(x).split([config.q_lora_rank, config.head_dim], 1)
         latent = rms_norm(latent, self._query_gain, eps)
         window = Listed(self._window.rows(cache), self._window_slots(batch, cache, state))
-        store_rows(row, self._row_gain, eps, self._rotary, batch.positions, batch.slots[self._group], 1, window.rows)
+        self.write_window(row, batch, cache)
         if self._indexer is not None:
             state.selection = self._indexer(x, latent, batch, cache, state.selection.pool if state.selection else None)
         history = None
@@ -77,8 +82,7 @@ class Attention:
 
     def _window_slots(self, batch: Batch, cache: CacheTensors, state: AttentionState) -> Tensor:
         if self._group not in state.window_slots:
-            floors = batch.replay_floors if self._group == cache_layout.DECODER_WINDOW else None
-            pages = cache_layout.pages(batch, cache, self._group)
+            pages, floors = cache_layout.pages(batch, cache, self._group), cache_layout.floors(batch, self._group)
             state.window_slots[self._group] = window_slots(pages, self._config.sliding_window, floors)
         return state.window_slots[self._group]
 
@@ -86,4 +90,4 @@ class Attention:
 def _check_sizes(config: V41Config) -> None:
     for key in ("head_dim", "index_head_dim", "index_n_heads", "candidate_block_size"):
         if getattr(config, key).bit_count() != 1:
-            raise CheckpointError(f"config.json: text_config.{key} is supported only as a power of two")
+            raise CheckpointError(f"config.json: {key} is supported only as a power of two")

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+import torch
+from torch import Tensor
+
 from baton.cache.spec import CacheSpec, Field, Group
 from baton.kernels.row_formats import FP4_E4M3, FP4_E8M0, FP8_E8M0, RowFormat, Rows
 from baton.kernels.slot_lists import Pages
@@ -13,6 +16,7 @@ from baton.models.deepseek_v41.config import V41Config
 HISTORY = "history"
 ENCODER_WINDOW = "encoder_window"
 DECODER_WINDOW = "decoder_window"
+DRAFT_WINDOW = "draft_window"
 COMPRESSOR = "compressor"
 ENGRAM_TOKENS = "engram.tokens"
 
@@ -39,9 +43,8 @@ class CachedRows:
         return Rows(cache[self.name].flatten(0, 1), scales, self.format)
 
 
-def window_rows(config: V41Config, source: ModelSource, owner: str) -> CachedRows:
-    """The sliding window of `owner`, such as "layers.3"."""
-    return CachedRows(f"{owner}.window_rows", config.head_dim, _if_native(source, FP8_E8M0))
+def window_rows(config: V41Config, source: ModelSource, layer: int) -> CachedRows:
+    return CachedRows(f"{config.layer_name(layer)}.window_rows", config.head_dim, _if_native(source, FP8_E8M0))
 
 
 def compressed_rows(config: V41Config, source: ModelSource, layer: int) -> CachedRows:
@@ -63,32 +66,50 @@ def pair_openers(config: V41Config, layer: int) -> Field:
 
 
 def window_group(config: V41Config, layer: int) -> str:
+    if config.is_draft_stage(layer):
+        return DRAFT_WINDOW
     return ENCODER_WINDOW if layer < config.decoder_start else DECODER_WINDOW
+
+
+def floors(batch: Batch, group: str) -> Tensor:
+    """For each token, the position below which the group's window holds nothing."""
+    return batch.window_floors if group == ENCODER_WINDOW else torch.maximum(batch.window_floors, batch.replay_floors)
 
 
 def pages(batch: Batch, cache: CacheTensors, group: str, tokens_per_row: int = 1) -> Pages:
     return Pages(batch.block_tables[group], batch.rows, batch.positions, cache.spec.block_tokens // tokens_per_row)
 
 
-def cache_spec(config: V41Config, source: ModelSource) -> CacheSpec:
+def cache_spec(config: V41Config, source: ModelSource, *, drafts: bool = False) -> CacheSpec:
     window, replay = config.sliding_window, source.settings.decoder_replay
 
     def fields(kinds: list[CachedRows]) -> tuple[Field, ...]:
         return tuple(field for kind in kinds for field in kind.fields(str(source.dtype).removeprefix("torch.")))
 
+    def windows(layers: range) -> tuple[Field, ...]:
+        return fields([window_rows(config, source, layer) for layer in layers])
+
     full_layers = config.kv_source_layer_ids
     history = [kind(config, source, layer) for layer in full_layers for kind in (compressed_rows, index_keys)]
-    windows = [window_rows(config, source, f"layers.{layer}") for layer in range(config.num_hidden_layers)]
-    encoder = (*fields(windows[: config.decoder_start]), Field(ENGRAM_TOKENS, (), "int32"))
+    encoder = (*windows(range(config.decoder_start)), Field(ENGRAM_TOKENS, (), "int32"))
+    decoder = () if source.encoder_only else windows(range(config.decoder_start, config.num_hidden_layers))
     openers = tuple(pair_openers(config, layer) for layer in full_layers if config.compress_ratios[layer] == 2)
     groups = (
         Group(HISTORY, "history", fields(history)),
         Group(ENCODER_WINDOW, "window", encoder, lookback=max(window, config.engram_max_ngram_size) - 1),
-        Group(DECODER_WINDOW, "window", fields(windows[config.decoder_start :]), lookback=window - 1, private=replay),
+        Group(DECODER_WINDOW, "window", decoder, lookback=window - 1, private=replay),
+        Group(DRAFT_WINDOW, "window", windows(config.draft_stages) if drafts else (), lookback=window, private=replay),
         Group(COMPRESSOR, "window", openers, stride=2),
     )
     block_tokens = source.settings.block_tokens or min(256, max(8, 1 << (window - 1).bit_length()))
-    return CacheSpec(block_tokens, tuple(group for group in groups if group.fields), window if replay else 0)
+    rebuilds = source.settings.encoder_replay
+    return CacheSpec(
+        block_tokens,
+        tuple(group for group in groups if group.fields),
+        replay_tail=window if replay else 0,
+        rebuild_tokens=window if rebuilds else 0,
+        rebuild_lead=config.engram_max_ngram_size // 2 * 2 if rebuilds else 0,  # n - 1 ids, in whole compressor pairs
+    )
 
 
 def _history_owner(config: V41Config, layer: int) -> int:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton.errors import CheckpointError
+from baton.models.layers.vision import TowerConfig
 
 Count = Annotated[int, Meta(gt=0)]
 Index = Annotated[int, Meta(ge=0)]
@@ -24,7 +25,7 @@ class RopeScaling(Struct, frozen=True):
 
 
 class V41Config(Struct, frozen=True, kw_only=True):
-    """The `text_config` section. A key with a literal type admits only the values that are implemented."""
+    """The language model's keys. One with a literal type admits only the values that are implemented."""
 
     vocab_size: Count
     hidden_size: Width
@@ -88,10 +89,24 @@ class V41Config(Struct, frozen=True, kw_only=True):
     dspark_n_routed_experts: Index = 0
     dspark_num_experts_per_tok: Index = 0
 
+    vision: TowerConfig | None = None  # the file's `vision_config`
+
     @property
     def decoder_start(self) -> int:
         """The first decoder layer: all history is complete once this layer has seen its input."""
         return self.kv_source_layer_ids[-1]
+
+    @property
+    def draft_stages(self) -> range:
+        """DSpark's layers, numbered on from the backbone's."""
+        stages = self.num_nextn_predict_layers if self.dspark_block_size else 0
+        return range(self.num_hidden_layers, self.num_hidden_layers + stages)
+
+    def is_draft_stage(self, layer: int) -> bool:
+        return layer >= self.num_hidden_layers
+
+    def layer_name(self, layer: int) -> str:
+        return f"mtp.{layer - self.num_hidden_layers}" if self.is_draft_stage(layer) else f"layers.{layer}"
 
 
 class _Quantization(Struct):
@@ -100,20 +115,35 @@ class _Quantization(Struct):
     scale_fmt: Literal["ue8m0"]
     expert_dtype: Literal["fp4"]
     activation_scheme: Literal["dynamic"] = "dynamic"
+    moe_quant_algo: Literal["NVFP4"] | None = None
+    group_size: Literal[16] | None = None
 
 
-class _ConfigFile(Struct):
-    text_config: V41Config
+class _QuantizedFile(Struct):
     quantization_config: _Quantization
 
 
+class _SectionedFile(Struct):
+    text_config: V41Config
+    vision_config: TowerConfig | None = None
+
+
 def parse_config(config_json: dict[str, Any]) -> V41Config:
+    """The text decoder keeps its keys at the top level; conditional generation has a section for each part."""
+    flat = config_json.get("model_type") == "deepseek_v41_text"
     try:
-        config = msgspec.convert(config_json, _ConfigFile).text_config
+        msgspec.convert(config_json, _QuantizedFile)
+        if flat:
+            file = _SectionedFile(msgspec.convert(config_json, V41Config))
+        else:
+            file = msgspec.convert(config_json, _SectionedFile)
     except msgspec.ValidationError as error:
         raise CheckpointError(f"config.json: {str(error).replace('`$.', '`')}") from error
-    for key, problem in (*_size_problems(config), *_layer_plan_problems(config)):
-        raise CheckpointError(f"config.json: text_config.{key} {problem}")
+    config = msgspec.structs.replace(file.text_config, vision=file.vision_config)
+    for key, problem in (*_size_problems(config), *_layer_plan_problems(config), *_draft_problems(config)):
+        raise CheckpointError(f"config.json: {'' if flat else 'text_config.'}{key} {problem}")
+    if config.vision and config.vision.hidden_size % (4 * config.vision.num_attention_heads):
+        raise CheckpointError("config.json: vision_config.hidden_size must be a multiple of 4 * num_attention_heads")
     return config
 
 
@@ -134,6 +164,25 @@ def _size_problems(config: V41Config) -> Iterator[tuple[str, str]]:
     # The newest block of the pool may hold a single row.
     if (config.candidate_topk_blocks - 1) * config.candidate_block_size + 1 < config.index_topk:
         yield "candidate_topk_blocks", "gives a pool that can hold fewer than index_topk rows"
+
+
+def _draft_problems(config: V41Config) -> Iterator[tuple[str, str]]:
+    if not config.draft_stages:
+        return
+    bounded = (config.decoder_start - 1, *config.dspark_target_layer_ids, config.num_hidden_layers)
+    if not config.dspark_target_layer_ids or any(earlier >= later for earlier, later in pairwise(bounded)):
+        yield (
+            "dspark_target_layer_ids",
+            "must increase, from the last of kv_source_layer_ids to below num_hidden_layers",
+        )
+    if any(config.compress_ratios[config.num_hidden_layers :]):
+        yield "compress_ratios", "is supported only as 0 for the draft stages"
+    if config.dspark_noise_token_id >= config.vocab_size:
+        yield "dspark_noise_token_id", "must be below vocab_size"
+    if not 0 < config.dspark_num_experts_per_tok <= config.dspark_n_routed_experts:
+        yield "dspark_num_experts_per_tok", "must be from 1 to dspark_n_routed_experts"
+    if not config.dspark_markov_rank:
+        yield "dspark_markov_rank", "must be positive"
 
 
 def _layer_plan_problems(config: V41Config) -> Iterator[tuple[str, str]]:

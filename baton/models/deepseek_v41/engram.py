@@ -27,10 +27,12 @@ class EngramAddresses:
         self.constants = hash_constants(config, token_map[config.engram_pad_token_id], source.device)
         self._layers = config.engram_layer_ids
 
-    def __call__(self, batch: Batch, cache: CacheTensors) -> dict[int, Tensor]:
+    def __call__(self, batch: Batch, cache: CacheTensors, in_image: Tensor | None) -> dict[int, Tensor]:
         """Record the batch's tokens, and return their addresses [T, columns] by layer."""
-        ids = cache[ENGRAM_TOKENS]
-        ids.view(-1)[batch.slots[ENCODER_WINDOW]] = self.token_map.index_select(0, batch.tokens)
+        ids, new_ids = cache[ENGRAM_TOKENS], self.token_map.index_select(0, batch.tokens)
+        if in_image is not None:
+            new_ids.masked_fill_(in_image, -1)  # where n-grams stop
+        ids.view(-1)[batch.slots[ENCODER_WINDOW]] = new_ids
         addresses = hash_ngrams(ids, batch.block_tables[ENCODER_WINDOW], batch.rows, batch.positions, self.constants)
         return dict(zip(self._layers, addresses, strict=True))
 
@@ -50,7 +52,9 @@ class Engram:
         self._gain = query_gain * key_gain
         self._eps = config.rms_norm_eps
 
-    def __call__(self, streams: Streams, addresses: Tensor) -> Streams:
+    def __call__(self, streams: Streams, addresses: Tensor, in_image: Tensor | None) -> Streams:
         values, _ = mix_streams(streams)
         keys_value = self._keys_value(gather_rows(self._table, self._scales, addresses, values.dtype))
+        if in_image is not None:
+            keys_value.masked_fill_(in_image[:, None], 0)
         return Streams(add_gated_value(values, keys_value, self._gain, self._eps), streams.gates)

@@ -26,7 +26,7 @@ def read_token_map(config: V41Config, folder: Path) -> list[int]:
     token_map = [numbers.setdefault(key, len(numbers)) for key in _token_keys(tokenizer)]
     if len(numbers) != config.engram_compressed_vocab_size:
         raise CheckpointError(
-            f"config.json: text_config.engram_compressed_vocab_size is {config.engram_compressed_vocab_size}, "
+            f"config.json: engram_compressed_vocab_size is {config.engram_compressed_vocab_size}, "
             f"but {path} compresses to {len(numbers)} ids"
         )
     # The embedding may have spare rows that no text produces.
@@ -51,7 +51,7 @@ def hash_constants(config: V41Config, pad_id: int, device: torch.device) -> Ngra
     table_rows = [sum(row) for row in moduli]
     if table_rows != list(config.engram_num_embeddings):
         raise CheckpointError(
-            f"config.json: text_config.engram_num_embeddings is {list(config.engram_num_embeddings)}, "
+            f"config.json: engram_num_embeddings is {list(config.engram_num_embeddings)}, "
             f"but engram_vocab_size implies {table_rows}"
         )
     bound = max(1, (2**63 - 1) // config.engram_compressed_vocab_size // 2)  # so that no product overflows

@@ -58,7 +58,7 @@ class Indexer:
             tokens = slice(first, first + tile)
             operands = queries[tokens], weights[tokens], keys, pages.of_tokens(tokens), ratio
             if pool is None:
-                scores = index_logits(*operands, longest, batch.max_query == 1)
+                scores = index_logits(*operands, longest, batch.max_query == 1 or batch.speculative)
             else:
                 scores = pool_logits(*operands, pool[tokens], block)
             chosen.append(top_k(scores, config.index_topk))

@@ -1,74 +1,111 @@
-"""DeepSeek-V4.1's text model."""
+"""DeepSeek-V4.1, whole or as the encoder half that prefill needs under generation-side replay."""
 
 import re
 
 import torch
 from torch import Tensor
 
+from baton.errors import ConfigError
+from baton.images import Image
+from baton.kernels.mhc import enter_sublayer
 from baton.kernels.rms_norm import rms_norm
 from baton.models.base import Model, ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
-from baton.models.deepseek_v41.attention import Attention, AttentionState
+from baton.models.deepseek_v41.attention import AttentionState
 from baton.models.deepseek_v41.cache_layout import cache_spec
+from baton.models.deepseek_v41.compressor import Compressor
 from baton.models.deepseek_v41.config import V41Config, parse_config
-from baton.models.deepseek_v41.engram import Engram, EngramAddresses
-from baton.models.deepseek_v41.layer import Layer
+from baton.models.deepseek_v41.dspark import DSpark, draft_count
+from baton.models.deepseek_v41.encoder import Encoder
+from baton.models.deepseek_v41.images import ImageSpans
+from baton.models.deepseek_v41.layer import Layer, sublayer_mhc
 from baton.models.deepseek_v41.rotary import rotary_tables
 from baton.models.layers.head import project_logits
-from baton.models.layers.mhc import collapse_streams, select_tokens, start_streams
-
-_DRAFT_OR_IMAGE_TENSOR = re.compile(
-    r"(mtp|vision|aligner)\..+|image_(start|end|newline)|layers\.\d+\.ffn\.gate\.bias_vl"
-)
+from baton.models.layers.mhc import collapse_streams, select_tokens
 
 
 def build(source: ModelSource) -> Model:
-    model = V41Model(parse_config(source.config), source)
-    source.weights.finish(lambda name: _DRAFT_OR_IMAGE_TENSOR.fullmatch(name) is not None)
+    config = parse_config(source.config)
+    model = (EncoderOnlyModel if source.encoder_only else WholeModel)(config, source)
+    # Drafts are never images, and activations are never rounded to FP4.
+    unused = [r"mtp\.\d+\.ffn\.gate\.bias_vl", r".+\.experts\.\d+\.w[123]\.input_scale"]
+    if model.drafter is None:
+        unused.append(r"mtp\..+")
+    if config.vision is None:
+        unused += [r"(vision|aligner)\..+", "image_(start|end|newline)", r"layers\.\d+\.ffn\.gate\.bias_vl"]
+    if source.encoder_only:
+        decoder = "|".join(map(str, range(config.decoder_start, config.num_hidden_layers)))
+        unused += [rf"layers\.({decoder})\..+", r"(norm|head)\.weight"]
+    pattern = re.compile("|".join(unused))
+    source.weights.finish(lambda name: pattern.fullmatch(name) is not None)
     return model
 
 
-class V41Model(Model):
+class _EncodingModel(Model):
     def __init__(self, config: V41Config, source: ModelSource) -> None:
-        self.cache_spec = cache_spec(config, source)
+        self.cache_spec = cache_spec(config, source, drafts=draft_count(config, source) > 0)
         self.vocab_size = config.vocab_size
         self.max_length = config.max_position_embeddings
         self._config = config
-        self._engram_addresses = EngramAddresses(config, source)
-        rotary = rotary_tables(config, source)
+        self._rotary = rotary_tables(config, source)
+        self._image_spans = config.vision and ImageSpans(config.vision, source, config.hidden_size)
+        self._encoder = Encoder(config, source, self._rotary)
 
-        read, hidden = source.weights.read, config.hidden_size
-        self._embedding = read("embed.weight", (config.vocab_size, hidden), source.dtype, std=1)
-        self._engrams: dict[int, Engram] = {}
-        self._layers: list[tuple[Attention, Layer]] = []
-        for index in range(config.num_hidden_layers):
-            if index in config.engram_layer_ids:
-                self._engrams[index] = Engram(config, source, index)
-            attention = Attention(config, source, index, rotary)
-            layer = Layer(
-                config, source, f"layers.{index}", experts=config.n_routed_experts, top_k=config.num_experts_per_tok
-            )
-            self._layers.append((attention, layer))
-        self._norm_gain = read("norm.weight", (hidden,), source.dtype, mean=1)
-        self._head = read("head.weight", (config.vocab_size, hidden), source.dtype, std=hidden**-0.5)
+    def encode_image(self, image: Image) -> Tensor:
+        return self._image_spans(image) if self._image_spans else super().encode_image(image)
+
+    def _no_logits(self, batch: Batch) -> Tensor:
+        return batch.tokens.new_empty(0, self.vocab_size, dtype=torch.float32)
+
+
+class EncoderOnlyModel(_EncodingModel):
+    """Of the decoder it has only what turns the encoder's output into history."""
+
+    def __init__(self, config: V41Config, source: ModelSource) -> None:
+        if not source.settings.decoder_replay:
+            raise ConfigError("model.replay_on_generation: needs model.decoder_replay, which is false")
+        super().__init__(config, source)
+        self._decoder_entry = sublayer_mhc(config, source, config.decoder_start, "attn")
+        self._compressor = Compressor(config, source, config.decoder_start, self._rotary.stretched)
 
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
-        outputs = batch.outputs
-        addresses = self._engram_addresses(batch, cache)
-        streams = start_streams(self._embedding.index_select(0, batch.tokens))
-        state = AttentionState()
-        for index, (attention, layer) in enumerate(self._layers):
-            if index in self._engrams:
-                streams = self._engrams[index](streams, addresses[index])
+        streams, _ = self._encoder(batch, cache)
+        self._compressor(enter_sublayer(streams, self._decoder_entry)[0], batch, cache)
+        return self._no_logits(batch)
+
+
+class WholeModel(_EncodingModel):
+    drafter: DSpark | None
+
+    def __init__(self, config: V41Config, source: ModelSource) -> None:
+        super().__init__(config, source)
+        read, hidden = source.weights.read, config.hidden_size
+        layers = range(config.decoder_start, config.num_hidden_layers)
+        self._decoder = {index: Layer(config, source, index, self._rotary) for index in layers}
+        self._norm_gain = read("norm.weight", (hidden,), source.dtype, mean=1)
+        self._head = read("head.weight", (config.vocab_size, hidden), source.dtype, std=hidden**-0.5)
+        if draft_count(config, source):
+            self.drafter = DSpark(config, source, self._rotary, self._encoder.embedding, self._head)
+
+    def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
+        config, outputs = self._config, batch.outputs
+        streams, in_image = self._encoder(batch, cache)
+        state, target_states = AttentionState(), []
+        for index, layer in self._decoder.items():
             x, streams = layer.before_attention(streams)
-            attention.write_history(x, batch, cache)
-            if index == self._config.decoder_start and batch.tail is not None and batch.tail_tokens is not None:
+            layer.attention.write_history(x, batch, cache)
+            if batch.tail is not None and batch.tail_tokens is not None:
                 # Bounded replay: history is complete, so tokens before their floor have nothing left to do.
-                if len(batch.tail_tokens) == 0:
-                    return x.new_empty(0, self.vocab_size, dtype=torch.float32)
-                x, streams = x.index_select(0, batch.tail_tokens), select_tokens(streams, batch.tail_tokens)
-                batch, state = batch.tail, AttentionState()
-            streams = layer.after_attention(attention(x, batch, cache, state), streams)
+                kept, batch = batch.tail_tokens, batch.tail
+                if len(kept) == 0:
+                    return self._no_logits(batch)
+                x, streams = x.index_select(0, kept), select_tokens(streams, kept)
+                in_image = None if in_image is None else in_image.index_select(0, kept)
+            if self.drafter and index in config.dspark_target_layer_ids:
+                target_states.append(streams.values.mean(1))
+            streams = layer.after_attention(layer.attention(x, batch, cache, state), streams, in_image)
+        if self.drafter:
+            self.drafter.write_context(target_states, batch, cache)
         hidden = collapse_streams(streams).index_select(0, outputs)
-        return project_logits(rms_norm(hidden, self._norm_gain, self._config.rms_norm_eps), self._head)
+        return project_logits(rms_norm(hidden, self._norm_gain, config.rms_norm_eps), self._head)

@@ -10,6 +10,8 @@ from baton.kernels.tail_rotation import rotation_table
 from baton.models.base import ModelSource
 from baton.models.deepseek_v41.config import V41Config
 
+_MOST_VERIFIED = 8  # a round of drafts, and the block drafted after it, may run past the last token
+
 
 @dataclass(frozen=True)
 class RotaryTables:
@@ -19,7 +21,7 @@ class RotaryTables:
 
 def rotary_tables(config: V41Config, source: ModelSource) -> RotaryTables:
     length = source.settings.max_length or config.max_position_embeddings
-    length = min(length, config.max_position_embeddings) + config.dspark_block_size  # drafts run past the last token
+    length = min(length, config.max_position_embeddings) + _MOST_VERIFIED + config.dspark_block_size
     plain = _frequencies(config.rope_theta, config.qk_rope_head_dim)
     return RotaryTables(*(rotation_table(rates.to(source.device), length) for rates in (plain, _yarn(config))))
 

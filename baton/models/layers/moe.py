@@ -40,23 +40,25 @@ class MoE:
         scaling: float,
         normalise: bool,
         swiglu_limit: float,
+        routes_images: bool = False,
     ) -> MoE:
         weight = source.weights.read(f"{prefix}.gate.weight", (experts, hidden), source.dtype, std=hidden**-0.5)
         bias = source.weights.read(f"{prefix}.gate.bias", (experts,), torch.float32)
+        image_bias = source.weights.read(f"{prefix}.gate.bias_vl", (experts,), torch.float32) if routes_images else None
         shared = f"{prefix}.shared_experts"
         return cls(
-            Gate(weight, bias, top_k, scaling, normalise),
+            Gate(weight, bias, top_k, scaling, normalise, image_bias),
             load_experts(source, f"{prefix}.experts", experts, hidden, intermediate, swiglu_limit),
             Fp8Linear.load(source, {f"{shared}.w1": intermediate, f"{shared}.w3": intermediate}, hidden).matrix,
             Fp8Linear.load(source, {f"{shared}.w2": hidden}, intermediate).matrix,
         )
 
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, in_image: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each token's experts (int32 [T, top_k], best first) and their float32 weights."""
-        return route(x, self.gate)
+        return route(x, self.gate, in_image)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """[T, D] -> [T, D]."""
+    def __call__(self, x: Tensor, in_image: Tensor | None = None) -> Tensor:
+        """[T, D] -> [T, D]. Tokens marked in bool `in_image` [T] are routed with the image bias."""
         exact = Rows.unrounded(x)
         rounded = quantise(x) if self.experts.up.folded or self.shared_up.folded else exact
         # Routing is a chain of small kernels. On a stream of its own, the shared expert keeps memory busy meanwhile.
@@ -67,7 +69,7 @@ class MoE:
             both = fp8_linear(rounded if self.shared_up.folded else exact, self.shared_up)
             middle = swiglu(both, self.experts.swiglu_limit, rounded=self.shared_down.folded)
             shared = fp8_linear(middle, self.shared_down)
-        routed = fp4_moe(rounded if self.experts.up.folded else exact, *self.route(x), self.experts)
+        routed = fp4_moe(rounded if self.experts.up.folded else exact, *self.route(x, in_image), self.experts)
         if side is not None:
             torch.cuda.current_stream().wait_stream(side)
         return combine(routed, shared)

@@ -1,0 +1,103 @@
+"""DSpark: drafts a whole block of tokens in one pass, from the backbone's states at a few late layers."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from baton.errors import ConfigError
+from baton.kernels.rms_norm import rms_norm
+from baton.kernels.slot_lists import window_slots
+from baton.models.base import Choose, ModelSource
+from baton.models.batch import Batch
+from baton.models.cache_tensors import CacheTensors
+from baton.models.deepseek_v41 import cache_layout
+from baton.models.deepseek_v41.attention import AttentionState
+from baton.models.deepseek_v41.cache_layout import DRAFT_WINDOW
+from baton.models.deepseek_v41.config import V41Config
+from baton.models.deepseek_v41.layer import Layer
+from baton.models.deepseek_v41.rotary import RotaryTables
+from baton.models.layers.head import project_logits
+from baton.models.layers.linear import Fp8Linear
+from baton.models.layers.mhc import collapse_streams, start_streams
+
+
+def draft_count(config: V41Config, source: ModelSource) -> int:
+    """How many of DSpark's drafts a round verifies; 0 if it is not to be loaded."""
+    if source.speculation.method != "auto" or source.encoder_only:
+        return 0
+    # Some conversions drop the draft tensors and keep the config as it was.
+    if not config.draft_stages or source.weights.lacks("mtp.0.main_proj.weight"):
+        return 0
+    count = source.speculation.drafts(config.dspark_block_size)
+    if count > config.dspark_block_size:
+        raise ConfigError(
+            f"speculation.draft_tokens: {count} is more than the {config.dspark_block_size} "
+            "that the checkpoint's draft model proposes"
+        )
+    return count
+
+
+class DSpark:
+    def __init__(
+        self, config: V41Config, source: ModelSource, rotary: RotaryTables, embedding: Tensor, head: Tensor
+    ) -> None:
+        self.tokens, self.reach = draft_count(config, source), config.dspark_block_size
+        self._config, self._embedding, self._head = config, embedding, head
+        self._offsets = torch.arange(self.reach, dtype=torch.int32, device=source.device)
+        self._is_noise = self._offsets > 0
+
+        read, hidden, rank = source.weights.read, config.hidden_size, config.dspark_markov_rank
+        names = [config.layer_name(stage) for stage in config.draft_stages]
+        first, last = names[0], names[-1]
+        features = len(config.dspark_target_layer_ids) * hidden
+        self._context = Fp8Linear.load(source, {f"{first}.main_proj": hidden}, features)
+        self._context_gain = read(f"{first}.main_norm.weight", (hidden,), source.dtype, mean=1)
+        self._context_rows = Fp8Linear.load(source, {f"{name}.attn.wkv": config.head_dim for name in names}, hidden)
+        self._stages = [Layer(config, source, stage, rotary) for stage in config.draft_stages]
+        self._norm_gain = read(f"{last}.norm.weight", (hidden,), source.dtype, mean=1)
+        self._markov_embedding, self._markov_head = (
+            read(f"{last}.markov_head.{name}.weight", (config.vocab_size, rank), source.dtype, std=std)
+            for name, std in (("embed", 1), ("head", rank**-0.5))
+        )
+        shape = 1, hidden + rank
+        self._confidence = read(f"{last}.confidence_head.proj.weight", shape, torch.float32, std=shape[1] ** -0.5)
+
+    def write_context(self, target_states: list[Tensor], batch: Batch, cache: CacheTensors) -> None:
+        """Fill every stage's window from the stream means [T, hidden] that entered the target layers."""
+        context = rms_norm(self._context(torch.cat(target_states, 1)), self._context_gain, self._config.rms_norm_eps)
+        for stage, rows in zip(self._stages, self._context_rows(context).split(self._config.head_dim, 1), strict=True):
+            stage.attention.write_window(rows, batch, cache)
+
+    def draft(self, anchors: Batch, cache: CacheTensors, choose: Choose) -> tuple[Tensor, Tensor]:
+        hidden = self._run_block(anchors, cache).unflatten(0, (-1, self.reach))[:, : self.tokens]
+        normed = rms_norm(hidden.flatten(0, 1), self._norm_gain, self._config.rms_norm_eps)
+        logits = project_logits(normed, self._head).unflatten(0, (-1, self.tokens))
+        chain, links = [anchors.tokens], []
+        for depth in range(self.tokens):
+            links.append(self._markov_embedding.index_select(0, chain[-1]))
+            chain.append(choose(project_logits(links[-1], self._markov_head).add_(logits[:, depth]), depth))
+        confidence = (torch.cat([hidden, torch.stack(links, 1)], 2) * self._confidence).sum(2)
+        return torch.stack(chain[1:], 1), confidence.sigmoid()
+
+    def _run_block(self, anchors: Batch, cache: CacheTensors) -> Tensor:
+        """Hidden states [S * reach, hidden] of each anchor and the noise tokens after it."""
+        window, size = self._config.sliding_window, self.reach
+        # All of a block's tokens see the same rows: a window of context, then the whole block.
+        pages = replace(cache_layout.pages(anchors, cache, DRAFT_WINDOW), positions=anchors.positions + (size - 1))
+        seen = window_slots(pages, window + size, cache_layout.floors(anchors, DRAFT_WINDOW))
+        state = AttentionState({DRAFT_WINDOW: seen.repeat_interleave(size, 0)})
+        # Window-only layers read nothing else of a batch. An anchor below its floor writes to scratch.
+        block = replace(
+            anchors,
+            positions=(anchors.positions[:, None] + self._offsets).flatten(),
+            slots={DRAFT_WINDOW: seen[:, window:].clamp(min=0).flatten()},
+        )
+        tokens = (
+            anchors.tokens[:, None].repeat(1, size).masked_fill_(self._is_noise, self._config.dspark_noise_token_id)
+        )
+        streams = start_streams(self._embedding.index_select(0, tokens.flatten()))
+        for stage in self._stages:
+            x, streams = stage.before_attention(streams)
+            streams = stage.after_attention(stage.attention(x, block, cache, state), streams)
+        return collapse_streams(streams)

@@ -1,0 +1,45 @@
+"""The layers that every token runs. All history is a function of their states."""
+
+from torch import Tensor
+
+from baton.kernels.mhc import Streams
+from baton.models.base import ModelSource
+from baton.models.batch import Batch
+from baton.models.cache_tensors import CacheTensors
+from baton.models.deepseek_v41.attention import AttentionState
+from baton.models.deepseek_v41.config import V41Config
+from baton.models.deepseek_v41.engram import Engram, EngramAddresses
+from baton.models.deepseek_v41.images import place_images
+from baton.models.deepseek_v41.layer import Layer
+from baton.models.deepseek_v41.rotary import RotaryTables
+from baton.models.layers.mhc import start_streams
+
+
+class Encoder:
+    def __init__(self, config: V41Config, source: ModelSource, rotary: RotaryTables) -> None:
+        self._addresses = EngramAddresses(config, source)
+        shape = config.vocab_size, config.hidden_size
+        self.embedding = source.weights.read("embed.weight", shape, source.dtype, std=1)
+        self._engrams: dict[int, Engram] = {}
+        self._layers: list[Layer] = []
+        for index in range(config.decoder_start + 1):
+            if index in config.engram_layer_ids:
+                self._engrams[index] = Engram(config, source, index)
+            if index < config.decoder_start:
+                self._layers.append(Layer(config, source, index, rotary))
+
+    def __call__(self, batch: Batch, cache: CacheTensors) -> tuple[Streams, Tensor | None]:
+        """The first decoder layer's input, and which tokens lie in images."""
+        embeddings = self.embedding.index_select(0, batch.tokens)
+        in_image = place_images(embeddings, batch)
+        addresses = self._addresses(batch, cache, in_image)
+
+        def remember(streams: Streams, index: int) -> Streams:
+            return self._engrams[index](streams, addresses[index], in_image) if index in self._engrams else streams
+
+        streams, state = start_streams(embeddings), AttentionState()
+        for index, layer in enumerate(self._layers):
+            x, streams = layer.before_attention(remember(streams, index))
+            layer.attention.write_history(x, batch, cache)
+            streams = layer.after_attention(layer.attention(x, batch, cache, state), streams, in_image)
+        return remember(streams, len(self._layers)), in_image

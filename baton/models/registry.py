@@ -19,6 +19,7 @@ FAMILIES = {
     "qwen2": "dense",
     "qwen3": "dense",
     "deepseek_v41": "deepseek_v41",
+    "deepseek_v41_text": "deepseek_v41",
 }
 _COSMETIC_KEYS = ("_name_or_path", "transformers_version")
 

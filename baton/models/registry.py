@@ -18,6 +18,11 @@ FAMILIES = {
     "llama": "dense",
     "qwen2": "dense",
     "qwen3": "dense",
+    "qwen3_5": "deltanet",
+    "qwen3_5_text": "deltanet",
+    "qwen3_5_moe": "deltanet",
+    "qwen3_5_moe_text": "deltanet",
+    "qwen3_next": "deltanet",
     "deepseek_v41": "deepseek_v41",
     "deepseek_v41_text": "deepseek_v41",
 }

@@ -15,7 +15,7 @@ from torch import Tensor
 from baton.kernels import dispatch, hardware, overlap
 from baton.kernels.activations import Rows, clamped_swiglu, quantise_torch, quantise_triton, swiglu_torch
 from baton.kernels.fp4_moe_hopper import pipelined_product_kernel
-from baton.kernels.fp4_weights import STEP, Fp4Stack, load_e4m3, load_float32
+from baton.kernels.fp4_weights import STEP, Fp4Stack, load_e4m3, load_float32, load_nvfp4
 from baton.kernels.overlap import await_inputs
 
 _RUN = tl.constexpr(8)  # a thread holds rows r and r + 8 of a product
@@ -82,7 +82,7 @@ def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts
 
     def multiply(rows: Rows, stack: Fp4Stack, result: Tensor, pair_weights: Tensor | None) -> None:
         arguments = (
-            rows.values, rows.scales, stack.codes, stack.exponents.view(torch.int32), stack.row_scales, result,
+            rows.values, rows.scales, stack.codes, stack.scales.view(torch.int32), stack.row_scales, result,
             order, tiles, pair_weights, float(experts.swiglu_limit),
         )  # fmt: skip
         shape, hopper = (stack.rows, stack.depth, top_k, tile), hardware.is_hopper(out.device)
@@ -147,7 +147,7 @@ def _product_kernel(
     x: tl.tensor,
     x_scales: tl.tensor,
     codes: tl.tensor,
-    exponents: tl.tensor,
+    scales: tl.tensor,
     row_scales: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
@@ -166,12 +166,14 @@ def _product_kernel(
     """With `pair_weights`, from tokens to sorted SwiGLU outputs. Without, from those to outputs by pair."""
     row_tiles: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
     steps: tl.constexpr = (DEPTH + STEP.value - 1) // STEP.value
+    nvfp4: tl.constexpr = x_scales is None and row_scales is not None
+    scale_words: tl.constexpr = 2 * ROWS if nvfp4 else ROWS  # of a step
     tiles += 4 * (tl.program_id(0) // row_tiles)
     first_row = tl.program_id(0) % row_tiles * BLOCK_N
     await_inputs(OVERLAP)
     expert, first, end = tl.load(tiles).to(tl.int64), tl.load(tiles + 1), tl.load(tiles + 2)
     codes += expert * (steps * ROWS * 64)
-    exponents += expert * (steps * ROWS)
+    scales += expert * (steps * scale_words)
     if row_scales is not None:
         row_scales += expert * ROWS
     if first >= end:
@@ -190,15 +192,18 @@ def _product_kernel(
     for step in range(steps):
         inside = present[:, None] if DEPTH % STEP.value == 0 else present[:, None] & (columns < DEPTH - step * STEP)
         right = tl.load(x + step * STEP, inside, 0.0).T
-        if row_scales is None:
-            # TF32 holds 16-bit activations and FP4 weights exactly.
+        step_codes, step_scales = codes + step * (ROWS * 64), scales + step * scale_words
+        if x_scales is None:
+            # TF32 holds 16-bit activations and scaled FP4 weights exactly.
             precision: tl.constexpr = "ieee" if right.dtype == tl.float32 else "tf32"
-            left = load_float32(codes + step * (ROWS * 64), exponents + step * ROWS, rows)
+            left = load_nvfp4(step_codes, step_scales, rows) if nvfp4 else load_float32(step_codes, step_scales, rows)
             total = tl.dot(left, right.to(tl.float32), total, precision)
         else:
-            total = tl.dot(load_e4m3(codes + step * (ROWS * 64), exponents + step * ROWS, rows, HOPPER), right, total)
+            total = tl.dot(load_e4m3(step_codes, step_scales, rows, HOPPER), right, total)
     if row_scales is not None:
-        total = total * tl.load(row_scales + rows)[:, None] * tl.load(x_scales + sources, present, 0)[None, :]
+        total *= tl.load(row_scales + rows)[:, None]
+    if x_scales is not None:
+        total *= tl.load(x_scales + sources, present, 0)[None, :]
 
     if pair_weights is None:
         channels = first_row + tl.arange(0, BLOCK_N)[:, None]

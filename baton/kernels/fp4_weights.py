@@ -4,10 +4,14 @@ A row is cut into steps of 128 weights, each 64 bytes of codes and one word of f
 that any run of rows is contiguous. A 32-bit word of codes holds weights 4c to 4c + 3 and 16 + 4c to 16 + 4c + 3 of a
 block, for c below 4, which is what one thread gives the tensor core. Nibble i has the magnitude of the word's weight i.
 Byte j has the sign of weight j in bit 7, and that of weight 4 + j in bit 3.
+
+NVFP4 has an E4M3 scale for each 16 weights. Its products with the codes do not fit E4M3, so it is never folded, and a
+step has eight scale bytes.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,13 +29,18 @@ STEP = tl.constexpr(128)
 MAX_FOLDED_SPAN = 11
 _LEAST_SHIFT = tl.constexpr(-5)
 _MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+NVFP4_BLOCK = 16
+
+
+class _NotMxfp4(Exception):
+    pass
 
 
 @dataclass(frozen=True)
 class Fp4Stack:
     codes: Tensor  # uint8 [E, steps, N, 64]
-    exponents: Tensor  # uint8 [E, steps, N, 4]: E8M0, or once folded, shifts counted from the least
-    row_scales: Tensor | None  # float32 [E, N] once folded
+    scales: Tensor  # uint8 [E, steps, N, 4]: E8M0, or once folded, shifts counted from the least. NVFP4: [..., 8], E4M3
+    row_scales: Tensor | None  # float32 [E, N], if folded or NVFP4
     depth: int
 
     @classmethod
@@ -40,27 +49,39 @@ class Fp4Stack:
 
         Scales that span too wide a range are left unfolded.
         """
-        for index in range(count):
-            pairs, scales = read(index)
-            rows, depth = len(pairs), 2 * pairs.shape[1]
-            if index == 0:
-                steps = triton.cdiv(depth, STEP.value)
-                codes, exponents = pairs.new_empty(count, steps, rows, 64), pairs.new_empty(count, steps, rows, 4)
-            blocks = functional.pad(pairs, (0, steps * 64 - depth // 2)).view(rows, steps * 4, 16)
-            scales = functional.pad(scales, (0, steps * 4 - depth // SCALE_BLOCK))
-            scales = without_empty_blocks(scales, (blocks & 0x77).amax(2) == 0)
-            codes[index] = _interleave(blocks).view(rows, steps, 64).transpose(0, 1)
-            exponents[index] = scales.view(rows, steps, 4).transpose(0, 1)
+        codes, exponents, depth = _lay_out(count, read, SCALE_BLOCK)
         largest = exponents.amax((1, 3), keepdim=True)
         if not fold or (largest - exponents.amin((1, 3), keepdim=True)).max() > MAX_FOLDED_SPAN:
             return cls(codes, exponents, None, depth)
         row_scales = powers_of_two(largest[:, 0, :, 0]) * 2.0 ** -(MAX_FOLDED_SPAN + _LEAST_SHIFT.value)
         return cls(codes, exponents.sub_(largest).add_(MAX_FOLDED_SPAN), row_scales, depth)
 
+    @classmethod
+    def pack_nvfp4(cls, count: int, read: Callable[[int], tuple[Tensor, Tensor, Tensor]], *, fold: bool) -> Fp4Stack:
+        """`read(e)` gives code pairs [N, K / 2], E4M3 bytes [N, K / 16] and float32 factors [N].
+
+        A stack that was converted from MXFP4 without loss is packed as what it was.
+        """
+        with contextlib.suppress(_NotMxfp4):
+            return cls.pack(count, lambda index: _as_mxfp4(*read(index)), fold=fold)
+        factors = []
+
+        def read_blocks(index: int) -> tuple[Tensor, Tensor]:
+            pairs, scales, row_factors = read(index)
+            factors.append(row_factors)
+            return pairs, scales
+
+        codes, scales, depth = _lay_out(count, read_blocks, NVFP4_BLOCK)
+        return cls(codes, scales, torch.stack(factors), depth)
+
+    @property
+    def nvfp4(self) -> bool:
+        return self.scales.shape[3] == STEP.value // NVFP4_BLOCK
+
     @property
     def folded(self) -> bool:
         """A folded stack takes quantised rows, and any other takes unrounded ones."""
-        return self.row_scales is not None
+        return self.row_scales is not None and not self.nvfp4
 
     @property
     def rows(self) -> int:
@@ -79,12 +100,45 @@ class Fp4Stack:
         position = torch.arange(8, device=words.device, dtype=torch.int32).view(2, 1, 4)
         magnitudes = torch.tensor(_MAGNITUDES, device=words.device)[(words >> 4 * position) & 7]
         signs = 1 - 2 * ((words >> (position % 4 * 8 + 7 - position // 4 * 4)) & 1)
-        exponents = self.exponents[index].transpose(0, 1).reshape(self.rows, -1, 1)
-        if self.row_scales is None:
-            scales = powers_of_two(exponents)
+        stored = self.scales[index].transpose(0, 1).reshape(self.rows, -1, 1)
+        if self.nvfp4:
+            scales = stored.view(torch.float8_e4m3fn).float()
         else:
-            scales = powers_of_two(exponents + 127 + _LEAST_SHIFT.value) * self.row_scales[index, :, None, None]
-        return ((magnitudes * signs).flatten(2) * scales).flatten(1)[:, : self.depth]
+            scales = powers_of_two(stored + 127 + _LEAST_SHIFT.value if self.folded else stored)
+        if self.row_scales is not None:
+            scales = scales * self.row_scales[index, :, None, None]
+        return ((magnitudes * signs).reshape(*scales.shape[:2], -1) * scales).flatten(1)[:, : self.depth]
+
+
+def _lay_out(count: int, read: Callable[[int], tuple[Tensor, Tensor]], block: int) -> tuple[Tensor, Tensor, int]:
+    """The codes, scales and depth of matrices that have one scale byte for each `block` weights."""
+    step_scales = STEP.value // block
+    for index in range(count):
+        pairs, stored = read(index)
+        rows, depth = len(pairs), 2 * pairs.shape[1]
+        if index == 0:
+            steps = triton.cdiv(depth, STEP.value)
+            codes, scales = pairs.new_empty(count, steps, rows, 64), pairs.new_empty(count, steps, rows, step_scales)
+        pairs = functional.pad(pairs, (0, steps * 64 - depth // 2))
+        stored = functional.pad(stored, (0, steps * step_scales - depth // block))
+        stored = without_empty_blocks(stored, _empty_blocks(pairs, block))
+        codes[index] = _interleave(pairs.view(rows, -1, 16)).view(rows, steps, 64).transpose(0, 1)
+        scales[index] = stored.view(rows, steps, step_scales).transpose(0, 1)
+    return codes, scales, depth
+
+
+def _empty_blocks(pairs: Tensor, block: int) -> Tensor:
+    return (pairs & 0x77).unflatten(1, (-1, block // 2)).amax(2) == 0
+
+
+def _as_mxfp4(pairs: Tensor, scales: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
+    """Possible if both halves of every 32 weights have one power of two as their scale. Zeros may have any."""
+    empty = _empty_blocks(pairs, NVFP4_BLOCK).unflatten(1, (-1, 2))
+    bits = (scales.view(torch.float8_e4m3fn).float() * factors[:, None]).view(torch.int32).view(empty.shape)
+    common = bits.masked_fill(empty, 0).amax(2, keepdim=True)
+    if not (empty | ((bits == common) & (bits > 0) & (bits & 0x7FFFFF == 0))).all():
+        raise _NotMxfp4
+    return pairs, (common[:, :, 0] >> 23).to(torch.uint8)
 
 
 def _interleave(blocks: Tensor) -> Tensor:
@@ -118,6 +172,15 @@ def load_float32(codes: tl.tensor, exponents: tl.tensor, rows: tl.tensor) -> tl.
     """[rows, 128] of an unfolded stack. The pointers are to the step's first row, the exponents' as int32."""
     scales = power_of_two(_block_bytes(tl.load(exponents + rows)))
     return (_load_unscaled(codes, rows) * scales[:, :, None]).reshape(rows.shape[0], STEP)
+
+
+@triton.jit
+def load_nvfp4(codes: tl.tensor, scales: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """The same of an NVFP4 stack, short of its row scales."""
+    count: tl.constexpr = rows.shape[0]
+    stored = tl.load(scales.to(tl.pointer_type(tl.uint8)) + rows[:, None] * 8 + tl.arange(0, 8)[None, :])
+    factors = stored.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+    return (_load_unscaled(codes, rows).reshape(count, 8, 16) * factors[:, :, None]).reshape(count, STEP)
 
 
 # `prmt` looks four magnitudes up at once in a table of eight bytes: E2M1's values in E4M3, with the shift added to

@@ -1,8 +1,13 @@
 """Sources of weights: safetensors shards, or random numbers for benchmarks."""
 
+import json
+import mmap
 import re
+import warnings
 import zlib
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,6 +22,17 @@ from baton.hub import read_json
 Progress = Callable[[float], None]
 _PLAIN_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
+_BYTE_TYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
+_SAMPLED_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A matrix of one-byte values that is still where it is stored."""
+
+    shape: tuple[int, int]
+    identity: str  # the same in all of a node's processes that locate the same bytes
+    map_bytes: Callable[[int], Tensor]  # read-only uint8 on the host, given an `mmap.MADV_` order of access
 
 
 class Weights(Protocol):
@@ -26,6 +42,11 @@ class Weights(Protocol):
         `mean` and `std` describe a stand-in: random weights draw from them, and checkpoints ignore them.
         An int8 stand-in is pairs of uniformly drawn FP4 codes, and an E8M0 one is `mean` rounded to a power of two.
         """
+
+    def locate(
+        self, name: str, shape: tuple[int, int], dtype: torch.dtype, *, mean: float = 0, std: float = 0
+    ) -> Unread:
+        """Like `read`, for an FP8 table that may not fit in memory. Its digest covers a sample of its rows."""
 
     def lacks(self, name: str) -> bool:
         """Whether `read` would find no such tensor."""
@@ -51,16 +72,25 @@ class Checkpoint:
         self._digests: dict[str, bytes] = {}
 
     def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, *, mean: float = 0, std: float = 0) -> Tensor:
-        if name not in self._shard_of:
-            raise CheckpointError(f"tensor {name} is missing from the checkpoint")
-        tensor = self._shard(self._shard_of[name]).get_tensor(name)
-        if tensor.shape != shape:
-            raise CheckpointError(f"tensor {name} has shape {list(tensor.shape)}; config.json implies {list(shape)}")
+        tensor = self._shard(self._find(name, shape)).get_tensor(name).view(shape)
         if tensor.dtype != dtype and not (tensor.dtype in _PLAIN_FLOATS and dtype in _PLAIN_FLOATS):
             raise CheckpointError(f"tensor {name} is {tensor.dtype}; expected {dtype}")
-        self._digests[name] = xxhash.xxh3_128_digest(tensor.flatten().view(torch.uint8).numpy())
-        self._progress(len(self._digests) / len(self._shard_of))
-        return tensor.to(self._device, dtype, copy=True)  # a copy, or the shard would stay mapped
+        self._record(name, tensor)
+        return tensor.to(self._device, dtype)
+
+    def locate(
+        self, name: str, shape: tuple[int, int], dtype: torch.dtype, *, mean: float = 0, std: float = 0
+    ) -> Unread:
+        path = self._find(name, shape)
+        with path.open("rb") as file:  # safetensors has checked the header, but tells no offsets
+            entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+            map_bytes = partial(_map_bytes, path, file.tell() + entry["data_offsets"][0], shape)
+        if _BYTE_TYPES.get(entry["dtype"]) != dtype:
+            raise CheckpointError(f"tensor {name} is {entry['dtype']}; expected {dtype}")
+        self._record(name, map_bytes(mmap.MADV_RANDOM)[:: -(-shape[0] // _SAMPLED_ROWS)].contiguous())
+        status = path.stat()
+        identity = f"{status.st_dev} {status.st_ino} {status.st_mtime_ns} {name}".encode() + self._digests[name]
+        return Unread(shape, xxhash.xxh3_128_hexdigest(identity), map_bytes)
 
     def lacks(self, name: str) -> bool:
         return name not in self._shard_of
@@ -81,13 +111,35 @@ class Checkpoint:
             hashes.setdefault(_EXPERT_NUMBER.sub("*", name), xxhash.xxh3_64()).update(name.encode() + part)
         return {name: running.hexdigest() for name, running in hashes.items()}
 
+    def _find(self, name: str, shape: tuple[int, ...]) -> Path:
+        if self.lacks(name):
+            raise CheckpointError(f"tensor {name} is missing from the checkpoint")
+        path = self._shard_of[name]
+        stored = self._shard(path).get_slice(name).get_shape()
+        if (stored or [1]) != (list(shape) or [1]):  # a scalar is saved either way
+            raise CheckpointError(f"tensor {name} has shape {stored}; config.json implies {list(shape)}")
+        return path
+
+    def _record(self, name: str, tensor: Tensor) -> None:
+        self._digests[name] = xxhash.xxh3_128_digest(tensor.flatten().view(torch.uint8).numpy().data)
+        self._progress(len(self._digests) / len(self._shard_of))
+
     def _shard(self, path: Path) -> Any:
         if self._open is None or self._open[0] != path:
             try:
-                self._open = path, safe_open(path, framework="pt")
+                # The default backend maps the file writably, which Linux refuses if it is larger than memory.
+                self._open = path, safe_open(path, framework="pt", backend="pread")
             except (OSError, SafetensorError) as error:
                 raise CheckpointError(f"cannot read {path}: {error}") from error
         return self._open[1]
+
+
+def _map_bytes(path: Path, offset: int, shape: tuple[int, int], advice: int) -> Tensor:
+    with path.open("rb") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    memory.madvise(advice)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that torch has no read-only tensors
+        return torch.frombuffer(memory, dtype=torch.uint8, offset=offset, count=shape[0] * shape[1]).view(shape)
 
 
 def _shard_paths(folder: Path) -> list[Path]:
@@ -117,6 +169,14 @@ class RandomWeights:
             exponent = int(torch.tensor(mean).log2().round()) + 127
             return torch.full(shape, exponent, dtype=torch.uint8, device=self._device).view(dtype)
         return torch.empty(shape, device=self._device).normal_(mean, std, generator=generator).to(dtype)
+
+    def locate(
+        self, name: str, shape: tuple[int, int], dtype: torch.dtype, *, mean: float = 0, std: float = 0
+    ) -> Unread:
+        identity = xxhash.xxh3_128_hexdigest(f"{name} {shape} {self._device.type} {torch.__version__}".encode())
+        return Unread(
+            shape, identity, lambda _: self.read(name, shape, dtype, mean=mean, std=std).view(torch.uint8).cpu()
+        )
 
     def lacks(self, name: str) -> bool:
         return False

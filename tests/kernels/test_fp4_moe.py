@@ -50,6 +50,33 @@ def test_layer_follows_the_definition(device, request, caplog, path, dtype, span
     assert moe(x[:0]).shape == (0, 160)
 
 
+@pytest.mark.parametrize("path", ["dispatched", "triton"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-6), (torch.bfloat16, 0.015)])
+def test_any_nvfp4_scales_follow_the_definition(device, request, caplog, path, dtype, tolerance):
+    if path == "triton":
+        request.getfixturevalue("triton_path")
+    stored = StoredMatrices(device, span=20, nvfp4=True)  # the span keeps the shared expert from rounding its input
+    moe = load(stored, dtype)
+    x = stored.normal(7, 160).to(dtype)
+    assert worst_row_error(moe(x), definition(stored, x)) < tolerance
+    assert ("ffn.experts: NVFP4 scales" in caplog.text) == (dtype != torch.float32)
+
+
+@pytest.mark.parametrize(("change", "folds"), [(1, True), (2, False), (0, False), (-1, False)])
+def test_nvfp4_folds_only_if_every_scale_is_mxfp4s(device, change, folds):
+    stored = StoredMatrices(device, nvfp4=True)
+    load_experts(stored.source(torch.float32), "e", 2, 64, 160, LIMIT)
+    for name in ("e.0.w2", "e.1.w2"):
+        scales = stored.normal(64, 5).round().exp2().repeat_interleave(2, 1)
+        stored.tensors[f"{name}.weight"][3, :8], scales[3, 0] = 0x88, 0.75  # zeros, whose scale does not matter
+        scales[9, 9] *= change if name == "e.1.w2" else 1
+        stored.tensors[f"{name}.weight_scale"] = scales.to(torch.float8_e4m3fn)
+        stored.tensors[f"{name}.weight_scale_2"].fill_(2**-7)
+    down = load_experts(stored.source(torch.bfloat16), "e", 2, 64, 160, LIMIT).down
+    assert down.folded == folds
+    assert torch.equal(down.dequantised(1).double(), stored.matrix("e.1.w2"))
+
+
 @pytest.mark.parametrize("span", [MAX_FOLDED_SPAN, MAX_FOLDED_SPAN + 1])
 def test_packing_is_exact_and_folds_up_to_the_widest_span(device, span):
     stored = StoredMatrices(device, span)

@@ -8,27 +8,19 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from baton.config.schema import ModelConfig
+from baton.config.schema import ModelConfig, SpeculationConfig
 from baton.errors import CheckpointError
-from baton.kernels.fp4_weights import Fp4Stack
 from baton.models.base import ModelSource
 from baton.models.deepseek_v41.config import parse_config
 from baton.models.deepseek_v41.engram_hash import hash_constants, read_token_map
 from baton.models.deepseek_v41.model import build
+from baton.models.weights import Checkpoint
 from benchmarks.v41_slice import slice_config
 from tests.support.direct import DirectRunner
 from tests.support.v41_tiny import EXACT_TOLERANCE, GOLDEN, TEXT_CASES, TINY, load_exact
 
 CPU = torch.device("cpu")
 RELEASED_SIZES = {"experts": 384, "draft_experts": 128, "engram_vocab_size": 16_000_000}
-PLAIN_FLOATS = {"BF16", "F32"}
-DTYPE_NAMES = {
-    torch.bfloat16: "BF16",
-    torch.float32: "F32",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e8m0fnu: "F8_E8M0",
-    torch.int8: "I8",
-}
 
 
 @pytest.fixture
@@ -86,7 +78,8 @@ def test_files_saved_with_a_byte_order_mark_load(folder):
         ("layers.12.attn_norm.weight", torch.ones(64), "has no place"),
         ("layers.6.attn.compressor.wgate.weight", torch.ones(128, 64), "has no place"),
         ("head.weight", torch.ones(500, 64), "has shape"),
-        ("layers.1.engram.embed.weight", torch.ones(660, 64), "is torch.float32"),
+        ("layers.1.engram.embed.weight", torch.ones(660, 64), "is F32"),
+        ("layers.1.attn.wkv.weight", torch.ones(128, 64), "is torch.float32"),
     ],
 )
 def test_a_bad_tensor_is_named(name, replacement, problem, folder):
@@ -102,6 +95,11 @@ def test_a_bad_tensor_is_named(name, replacement, problem, folder):
         ("quantization_config", None),
         ("quantization_config.expert_dtype", "nvfp4"),
         ("quantization_config.weight_block_size", [128, 128]),
+        ("quantization_config.group_size", 32),
+        ("vision_config.patch_size", None),
+        ("vision_config.num_attention_heads", 3),
+        ("text_config.dspark_target_layer_ids", [5, 10, 11]),
+        ("text_config.dspark_noise_token_id", 512),
         ("text_config.hidden_size", None),
         ("text_config.hidden_size", "64"),
         ("text_config.head_dim", 100),
@@ -140,49 +138,44 @@ def test_a_missing_tokenizer_is_named(folder):
         load_exact(folder, CPU)
 
 
-class Inventory:
-    """Weights that have names, shapes and types, but no memory."""
-
-    def __init__(self, patterns):
-        self.unread = {}
-        for entry in patterns:
-            layers = [0]
-            if "i" in entry:
-                first, dash, last = entry["i"].partition("-")
-                layers = range(int(first), int(last) + 1) if dash else entry["i"].split(",")
-            for layer in layers:
-                for expert in range(entry["count"] // len(layers)):
-                    self.unread[entry["pattern"].format(i=layer, e=expert)] = tuple(entry["shape"]), entry["dtype"]
-        self.layers_read = []
-        self.unused = None
-
-    def read(self, name, shape, dtype, *, mean=0, std=0):
-        stored_shape, stored_dtype = self.unread.pop(name)
-        assert shape == stored_shape, name
-        assert DTYPE_NAMES[dtype] == stored_dtype or {DTYPE_NAMES[dtype], stored_dtype} == PLAIN_FLOATS, name
-        if name.startswith("layers."):
-            self.layers_read.append(int(name.split(".")[1]))
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-    def finish(self, unused):
-        self.unused = unused
-
-
-def test_every_released_text_tensor_is_read_once_in_layer_order(reference_data, monkeypatch):
-    # Repacking looks at values, which meta tensors lack.
-    monkeypatch.setattr(Fp4Stack, "pack", lambda count, read, fold: [read(expert) for expert in range(count)])
-    released = reference_data / "models" / "data" / "deepseek-v4.1"
-    listing = json.loads((released / "tensor_inventory.json").read_text())
-    inventory = Inventory(listing["patterns"])
-    names = set(inventory.unread)
-    assert len(names) == listing["tensors"]
-    settings = ModelConfig(weights="random")  # the released tokenizer is not at hand
-    build(ModelSource(released, read_config(released), inventory, settings, torch.device("meta"), torch.float32))
-    assert inventory.layers_read == sorted(inventory.layers_read)
-    assert set(inventory.unread) == set(filter(inventory.unused, names))
-    assert set(inventory.unread) == {name for name in names if re.search("mtp|vision|aligner|image|bias_vl", name)}
-
-
-def test_the_slice_is_the_released_model_with_three_sizes_cut(reference_data):
+def test_the_slice_is_the_released_model_with_three_sizes_cut_and_no_tower(reference_data):
     released = read_config(reference_data / "models" / "data" / "deepseek-v4.1")
-    assert parse_config(slice_config(**RELEASED_SIZES)) == parse_config(released)
+    assert parse_config(slice_config(**RELEASED_SIZES)) == parse_config(released | {"vision_config": None})
+
+
+def test_digests_name_the_tensor_that_differs(folder):
+    def digests(folder, **options):
+        weights = Checkpoint(folder, CPU, lambda share: None)
+        build(ModelSource(folder, read_config(folder), weights, ModelConfig(), CPU, torch.float32, **options))
+        return weights.digests()
+
+    tensors = load_file(TINY / "model.safetensors")
+    tensors["layers.2.ffn.experts.5.w3.weight"][0, 0] ^= 1
+    tensors["layers.4.engram.embed.scale"].view(torch.uint8)[7, 0] ^= 1
+    save_file(tensors, folder / "model.safetensors")
+    whole, half = digests(TINY), digests(folder, encoder_only=True)
+    assert set(half) < set(whole)
+    differing = {name for name in half if half[name] != whole[name]}
+    assert differing == {"layers.2.ffn.experts.*.w3.weight", "layers.4.engram.embed.scale"}
+
+
+def test_an_nvfp4_conversion_gives_the_same_tokens(folder, device, caplog):
+    tensors, config = load_file(TINY / "model.safetensors"), read_config(TINY)
+    for name in [name[:-6] for name in tensors if re.fullmatch(r"layers\..+\.experts\..+\.scale", name)]:
+        scales = tensors.pop(f"{name}.scale").float().repeat_interleave(2, 1)
+        factor = scales.max() / 256
+        tensors[f"{name}.weight"] = tensors[f"{name}.weight"].view(torch.uint8)
+        tensors[f"{name}.weight_scale"] = (scales / factor).to(torch.float8_e4m3fn)
+        tensors[f"{name}.weight_scale_2"] = factor.view(1) if name.endswith("w2") else factor  # scalars come both ways
+        tensors[f"{name}.input_scale"] = torch.tensor(0.01)
+    config["quantization_config"] |= {"moe_quant_algo": "NVFP4", "group_size": 16, "ignore": ["mtp.*", "head"]}
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+
+    case, runner = TEXT_CASES["len30"], DirectRunner(load_exact(folder, device, SpeculationConfig()).model, device)
+    reply = case["variants"]["exact"]["greedy_ids"]
+    logits = runner.step({0: case["prompt_ids"] + reply[:-1]})[-16:].cpu()
+    assert logits.argmax(1).tolist() == reply
+    torch.testing.assert_close(logits, GOLDEN["len30/exact/step_logits"], **EXACT_TOLERANCE)
+    load_exact(folder, device, dtype="bfloat16")
+    assert "slower" not in caplog.text

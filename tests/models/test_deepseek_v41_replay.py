@@ -7,7 +7,7 @@ from baton.config.schema import SpeculationConfig
 from baton.errors import ConfigError
 from tests.support.direct import DirectRunner
 from tests.support.plain_v41 import PlainV41
-from tests.support.v41_tiny import EXACT_TOLERANCE, GOLDEN, TEXT_CASES, TINY, feed, tiny_model
+from tests.support.v41_tiny import EXACT_TOLERANCE, GOLDEN, TEXT_CASES, TINY, copy_groups, feed, tiny_model
 
 WINDOW = 16
 AUTO = SpeculationConfig()
@@ -50,16 +50,6 @@ def test_sequences_before_across_and_past_their_floors_share_a_step(plain, devic
     torch.testing.assert_close(first.cpu(), torch.cat([across[:7], past[:5]]), **EXACT_TOLERANCE)
     second = runner.step({2: prompts[2][5:], 0: prompts[0][51:], 1: prompts[1][40:]})
     torch.testing.assert_close(second.cpu(), torch.cat([past[5:], before, across[7:]]), **EXACT_TOLERANCE)
-
-
-def copy_groups(sender, receiver, names):
-    """Hand sequence 0's blocks of the named groups to a runner that has its own."""
-    for group in sender.spec.groups:
-        if group.name in names:
-            needed = list(sender.spec.needed(group, sender.lengths[0]))
-            for field in group.fields:
-                blocks = sender.cache[field.name][sender.tables[group.name][1, needed]]
-                receiver.cache[field.name][receiver.tables[group.name][1, needed]] = blocks
 
 
 @pytest.mark.parametrize("decoder_replay", [False, True])

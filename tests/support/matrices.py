@@ -11,10 +11,10 @@ E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
 
 
 class StoredMatrices:
-    """A source of weights. Each row's scales cover `span` + 1 powers of two."""
+    """A source of weights. Each row's scales cover `span` + 1 powers of two, or for NVFP4 are any at all."""
 
-    def __init__(self, device, span=3):
-        self.device, self.span, self.tensors = device, span, {}
+    def __init__(self, device, span=3, nvfp4=False):
+        self.device, self.span, self.nvfp4, self.tensors = device, span, nvfp4, {}
         self.generator = torch.Generator(device).manual_seed(0)
 
     def source(self, dtype):
@@ -25,11 +25,18 @@ class StoredMatrices:
 
     def read(self, name, shape, dtype, *, mean=0, std=0):
         if name not in self.tensors:
-            self.tensors[name] = self._draw(shape, dtype, mean, std)
+            self.tensors[name] = self._draw(name, shape, dtype, mean, std)
         return self.tensors[name].to(dtype)
 
-    def _draw(self, shape, dtype, mean, std):
-        if dtype == torch.int8:
+    def lacks(self, name):
+        return name.endswith(".scale" if self.nvfp4 else ".weight_scale")
+
+    def _draw(self, name, shape, dtype, mean, std):
+        if name.endswith(".weight_scale"):
+            return self._integers(127, shape).view(dtype)
+        if name.endswith(".weight_scale_2"):
+            return (1 + self.normal().abs()) * 2e-4
+        if dtype in (torch.int8, torch.uint8):
             return self._integers(256, shape).view(dtype)
         if dtype == torch.float8_e8m0fnu:
             below = self._integers(self.span + 1, shape)
@@ -43,8 +50,12 @@ class StoredMatrices:
 
     def matrix(self, name):
         weight = self.tensors[f"{name}.weight"]
-        scales = torch.exp2(self.tensors[f"{name}.scale"].view(torch.uint8).double() - 127).repeat_interleave(32, 1)
-        if weight.dtype != torch.int8:
+        if weight.dtype == torch.uint8:
+            scales = self.tensors[f"{name}.weight_scale"].double().repeat_interleave(16, 1)
+            scales *= self.tensors[f"{name}.weight_scale_2"]
+        else:
+            scales = torch.exp2(self.tensors[f"{name}.scale"].view(torch.uint8).double() - 127).repeat_interleave(32, 1)
+        if weight.dtype == torch.float8_e4m3fn:
             return weight.double() * scales.repeat_interleave(32, 0)[: len(weight)]
         pairs = weight.view(torch.uint8).long()
         return torch.tensor(E2M1, device=self.device)[torch.stack([pairs % 16, pairs // 16], 2).flatten(1)] * scales

@@ -36,3 +36,13 @@ def feed(runner, tokens, chunk_sizes):
     while chunk := list(itertools.islice(remaining, next(sizes))):
         logits.append(runner.step({0: chunk}))
     return torch.cat(logits).cpu()
+
+
+def copy_groups(sender, receiver, names):
+    """Hand sequence 0's blocks of the named groups to a runner that has its own."""
+    for group in sender.spec.groups:
+        if group.name in names:
+            needed = list(sender.spec.needed(group, sender.lengths[0]))
+            for field in group.fields:
+                blocks = sender.cache[field.name][sender.tables[group.name][1, needed]]
+                receiver.cache[field.name][receiver.tables[group.name][1, needed]] = blocks

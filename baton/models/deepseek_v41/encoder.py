@@ -12,19 +12,23 @@ from baton.models.deepseek_v41.engram import Engram, EngramAddresses
 from baton.models.deepseek_v41.images import place_images
 from baton.models.deepseek_v41.layer import Layer
 from baton.models.deepseek_v41.rotary import RotaryTables
+from baton.models.layers.lookup_table import choose_placement, table_bytes
 from baton.models.layers.mhc import start_streams
 
 
 class Encoder:
     def __init__(self, config: V41Config, source: ModelSource, rotary: RotaryTables) -> None:
         self._addresses = EngramAddresses(config, source)
+        self.placement = choose_placement(
+            source, table_bytes(sum(config.engram_num_embeddings), config.engram_head_dim)
+        )
         shape = config.vocab_size, config.hidden_size
         self.embedding = source.weights.read("embed.weight", shape, source.dtype, std=1)
         self._engrams: dict[int, Engram] = {}
         self._layers: list[Layer] = []
         for index in range(config.decoder_start + 1):
             if index in config.engram_layer_ids:
-                self._engrams[index] = Engram(config, source, index)
+                self._engrams[index] = Engram(config, source, index, self.placement)
             if index < config.decoder_start:
                 self._layers.append(Layer(config, source, index, rotary))
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from baton.kernels.engram import SCALE_BLOCK, add_gated_value, gather_rows, hash_ngrams
+from baton.kernels.engram import add_gated_value, hash_ngrams
 from baton.kernels.mhc import STREAMS, Streams, mix_streams
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
@@ -12,6 +12,7 @@ from baton.models.deepseek_v41.cache_layout import ENCODER_WINDOW, ENGRAM_TOKENS
 from baton.models.deepseek_v41.config import V41Config
 from baton.models.deepseek_v41.engram_hash import hash_constants, made_up_token_map, read_token_map
 from baton.models.layers.linear import Fp8Linear
+from baton.models.layers.lookup_table import LookupTable, Placement
 
 
 class EngramAddresses:
@@ -38,13 +39,11 @@ class EngramAddresses:
 
 
 class Engram:
-    def __init__(self, config: V41Config, source: ModelSource, layer: int) -> None:
+    def __init__(self, config: V41Config, source: ModelSource, layer: int, placement: Placement) -> None:
         read, prefix, hidden = source.weights.read, f"layers.{layer}.engram", config.hidden_size
         rows, width = config.engram_num_embeddings[config.engram_layer_ids.index(layer)], config.engram_head_dim
         columns = (config.engram_max_ngram_size - 1) * config.engram_n_heads
-        self._table = read(f"{prefix}.embed.weight", (rows, width), torch.float8_e4m3fn, std=64)
-        scales = read(f"{prefix}.embed.scale", (rows, width // SCALE_BLOCK), torch.float8_e8m0fnu, mean=1 / 64)
-        self._scales = scales.view(torch.uint8)
+        self._table = LookupTable(source, f"{prefix}.embed", rows, width, placement)
         self._keys_value = Fp8Linear.load(source, {f"{prefix}.wkv": (STREAMS + 1) * hidden}, columns * width)
         query_gain, key_gain = (
             read(f"{prefix}.{side}_weight", (STREAMS, hidden), torch.float32, mean=1) for side in "qk"
@@ -54,7 +53,7 @@ class Engram:
 
     def __call__(self, streams: Streams, addresses: Tensor, in_image: Tensor | None) -> Streams:
         values, _ = mix_streams(streams)
-        keys_value = self._keys_value(gather_rows(self._table, self._scales, addresses, values.dtype))
+        keys_value = self._keys_value(self._table(addresses, values.dtype))
         if in_image is not None:
             keys_value.masked_fill_(in_image[:, None], 0)
         return Streams(add_gated_value(values, keys_value, self._gain, self._eps), streams.gates)

@@ -51,6 +51,7 @@ class _EncodingModel(Model):
         self._rotary = rotary_tables(config, source)
         self._image_spans = config.vision and ImageSpans(config.vision, source, config.hidden_size)
         self._encoder = Encoder(config, source, self._rotary)
+        self.waits_for_device = self._encoder.placement == "mapped"
 
     def encode_image(self, image: Image) -> Tensor:
         return self._image_spans(image) if self._image_spans else super().encode_image(image)

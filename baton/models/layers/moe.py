@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from baton.kernels.activations import Rows, quantise, swiglu
+from baton.kernels.block_scales import SCALE_BLOCK
 from baton.kernels.fp4_moe import Fp4Experts, fp4_moe, pair_rows
-from baton.kernels.fp4_weights import Fp4Stack
+from baton.kernels.fp4_weights import NVFP4_BLOCK, Fp4Stack
 from baton.kernels.fp8_linear import Fp8Matrix, fp8_linear
 from baton.kernels.moe_routing import Gate, combine, route
 from baton.models.base import ModelSource
 from baton.models.layers.linear import Fp8Linear, scale_blocks, warn_unfolded
+
+logger = logging.getLogger(__name__)
 
 _RANDOM_FP4_RMS = 2.9  # of uniformly drawn codes
 
@@ -78,28 +83,41 @@ class MoE:
 def load_experts(
     source: ModelSource, prefix: str, count: int, hidden: int, intermediate: int, swiglu_limit: float
 ) -> Fp4Experts:
-    """Reads `{prefix}.{expert}.w1`, `w2` and `w3`."""
+    """Reads `{prefix}.{expert}.w1`, `w2` and `w3`, as MXFP4 or NVFP4. One checkpoint may hold both kinds."""
+    nvfp4 = source.weights.lacks(f"{prefix}.0.w1.scale") and not source.weights.lacks(f"{prefix}.0.w1.weight_scale")
+    read = functools.partial(_read_nvfp4 if nvfp4 else _read_mxfp4, source)
+    pack: Callable[..., Fp4Stack] = Fp4Stack.pack_nvfp4 if nvfp4 else Fp4Stack.pack
 
-    def read_up(expert: int) -> tuple[Tensor, Tensor]:
-        gate, up = (_read_fp4(source, f"{prefix}.{expert}.{name}", intermediate, hidden) for name in ("w1", "w3"))
-        return pair_rows(gate[0], up[0]), pair_rows(gate[1], up[1])
+    def read_up(expert: int) -> tuple[Tensor, ...]:
+        gate, up = (read(f"{prefix}.{expert}.{name}", intermediate, hidden) for name in ("w1", "w3"))
+        return tuple(map(pair_rows, gate, up))
 
-    def read_down(expert: int) -> tuple[Tensor, Tensor]:
-        return _read_fp4(source, f"{prefix}.{expert}.w2", hidden, intermediate)
+    def read_down(expert: int) -> tuple[Tensor, ...]:
+        return read(f"{prefix}.{expert}.w2", hidden, intermediate)
 
+    scale_blocks(f"{prefix}.0.w1", hidden)
     scale_blocks(f"{prefix}.0.w2", intermediate)
     fold = source.dtype != torch.float32
-    up, down = Fp4Stack.pack(count, read_up, fold=fold), Fp4Stack.pack(count, read_down, fold=fold)
-    if fold and not (up.folded and down.folded):
+    up, down = pack(count, read_up, fold=fold), pack(count, read_down, fold=fold)
+    if fold and (up.nvfp4 or down.nvfp4):
+        logger.warning("%s: NVFP4 scales that are not MXFP4's need the exact kernel, which is slower", prefix)
+    elif fold and not (up.folded and down.folded):
         warn_unfolded(prefix)
     return Fp4Experts(up, down, swiglu_limit)
 
 
-def _read_fp4(source: ModelSource, name: str, rows: int, columns: int) -> tuple[Tensor, Tensor]:
-    blocks, scale = scale_blocks(name, columns), columns**-0.5 / _RANDOM_FP4_RMS
-    pairs = source.weights.read(f"{name}.weight", (rows, columns // 2), torch.int8)
-    exponents = source.weights.read(f"{name}.scale", (rows, blocks), torch.float8_e8m0fnu, mean=scale)
+def _read_mxfp4(source: ModelSource, name: str, rows: int, columns: int) -> tuple[Tensor, ...]:
+    read, scale = source.weights.read, columns**-0.5 / _RANDOM_FP4_RMS
+    pairs = read(f"{name}.weight", (rows, columns // 2), torch.int8)
+    exponents = read(f"{name}.scale", (rows, columns // SCALE_BLOCK), torch.float8_e8m0fnu, mean=scale)
     return pairs.view(torch.uint8), exponents.view(torch.uint8)
+
+
+def _read_nvfp4(source: ModelSource, name: str, rows: int, columns: int) -> tuple[Tensor, ...]:
+    read = source.weights.read
+    pairs = read(f"{name}.weight", (rows, columns // 2), torch.uint8)
+    scales = read(f"{name}.weight_scale", (rows, columns // NVFP4_BLOCK), torch.float8_e4m3fn)
+    return pairs, scales.view(torch.uint8), read(f"{name}.weight_scale_2", (), torch.float32).expand(rows)
 
 
 @functools.cache

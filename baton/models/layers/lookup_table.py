@@ -1,0 +1,105 @@
+"""A table of scaled FP8 rows that may be too large for the device, or for the host's memory too."""
+
+import contextlib
+import logging
+import mmap
+from pathlib import Path
+from typing import Literal
+
+import psutil
+import torch
+from torch import Tensor
+
+from baton.errors import ConfigError
+from baton.kernels.engram import SCALE_BLOCK, gather_rows
+from baton.models.base import ModelSource
+from baton.models.layers.shared_memory import shared_memory
+from baton.models.weights import Unread
+
+logger = logging.getLogger(__name__)
+
+Placement = Literal["device", "pinned", "mapped"]
+# The most that `auto` takes. Shares of total memory, not of free memory, so that a node's workers choose alike.
+_DEVICE_SHARE, _HOST_SHARE = 0.05, 0.5
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
+
+_pinned: dict[tuple[str, str], Tensor] = {}  # CUDA refuses to register a range twice
+
+
+def table_bytes(rows: int, width: int) -> int:
+    return rows * (width + width // SCALE_BLOCK)
+
+
+def choose_placement(source: ModelSource, size: int) -> Placement:
+    """Where a model's tables, of `size` bytes in all, are to live."""
+    on_gpu, host = source.device.type == "cuda", _host_bytes()
+    device = torch.cuda.get_device_properties(source.device).total_memory if on_gpu else host
+    placement = source.settings.lookup_tables
+    if placement == "auto":
+        can_pin = on_gpu and size <= _HOST_SHARE * host
+        placement = "device" if size <= _DEVICE_SHARE * device else "pinned" if can_pin else "mapped"
+        logger.info("model.lookup_tables: chose %s for %.3g GB of tables", placement, size / 1e9)
+    room = device if placement == "device" else host
+    if placement != "mapped" and size > room:
+        raise ConfigError(
+            f"model.lookup_tables: {placement} needs {size / 1e9:.3g} GB of memory, and there are {room / 1e9:.3g}; "
+            "mapped serves tables of any size"
+        )
+    return placement
+
+
+class LookupTable:
+    def __init__(self, source: ModelSource, name: str, rows: int, width: int, placement: Placement) -> None:
+        locate, self._placement = source.weights.locate, placement
+        values = locate(f"{name}.weight", (rows, width), torch.float8_e4m3fn, std=64)
+        scales = locate(f"{name}.scale", (rows, width // SCALE_BLOCK), torch.float8_e8m0fnu, mean=1 / 64)
+        self._values, self._scales = (_place(part, placement, source.device) for part in (values, scales))
+
+    def __call__(self, addresses: Tensor, dtype: torch.dtype) -> Tensor:
+        """The rows at addresses [T, columns], side by side. A mapped table waits for the addresses."""
+        values, scales = self._values, self._scales
+        if self._placement == "mapped":
+            wanted = addresses.flatten().cpu()
+            values, scales = (part.index_select(0, wanted).to(addresses.device) for part in (values, scales))
+            addresses = torch.arange(len(wanted), device=addresses.device).view(addresses.shape)
+        return gather_rows(values.view(torch.float8_e4m3fn), scales, addresses, dtype)
+
+
+def _place(table: Unread, placement: Placement, device: torch.device) -> Tensor:
+    if placement == "mapped":
+        return table.map_bytes(mmap.MADV_RANDOM)
+    if placement == "device":
+        return table.map_bytes(mmap.MADV_SEQUENTIAL).to(device, copy=True)
+    key = table.identity, device.type
+    if key not in _pinned:
+        _pinned[key] = _pin(table, device)
+    return _pinned[key]
+
+
+def _pin(table: Unread, device: torch.device) -> Tensor:
+    def as_table(memory: mmap.mmap) -> Tensor:
+        return torch.frombuffer(memory, dtype=torch.uint8).view(table.shape)
+
+    def fill(memory: mmap.mmap) -> None:
+        as_table(memory).copy_(table.map_bytes(mmap.MADV_SEQUENTIAL))
+
+    rows, width = table.shape
+    shared = as_table(shared_memory(table.identity, rows * width, fill))
+    if device.type == "cuda":
+        # It stays a CPU tensor. Triton's launcher asks CUDA for the address at which the device sees it.
+        runtime = torch.cuda.cudart()
+        status = runtime.cudaHostRegister(shared.data_ptr(), shared.nbytes, _PORTABLE_AND_MAPPED)
+        if int(status):
+            raise ConfigError(
+                f"model.lookup_tables: CUDA could not page-lock {shared.nbytes / 1e9:.3g} GB "
+                f"({runtime.cudaGetErrorString(status)}); mapped needs no locked memory"
+            )
+    return shared
+
+
+def _host_bytes() -> int:
+    total = psutil.virtual_memory().total
+    with contextlib.suppress(OSError, ValueError):  # outside a container, or in one whose limit is "max"
+        total = min(total, int(_CGROUP_LIMIT.read_text()))
+    return total

@@ -1,0 +1,99 @@
+"""What the loader reads at released widths, worked out from shapes alone."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from baton.config.schema import ModelConfig, SpeculationConfig
+from baton.kernels.fp4_weights import Fp4Stack
+from baton.kernels.fp8_linear import Fp8Matrix
+from baton.models.base import ModelSource
+from baton.models.deepseek_v41.model import build
+from baton.models.layers import moe
+from baton.models.weights import Unread
+from benchmarks.v41_slice import slice_config
+
+STORED_AS = {
+    torch.bfloat16: {"BF16"},
+    torch.float32: {"F32", "BF16"},
+    torch.float8_e4m3fn: {"F8_E4M3"},
+    torch.float8_e8m0fnu: {"F8_E8M0"},
+    torch.int8: {"I8"},
+}
+
+
+class Shapes:
+    """Weights that have no memory, and remember what was asked of them."""
+
+    def __init__(self):
+        self.asked, self.unused = {}, None
+
+    def read(self, name, shape, dtype, *, mean=0, std=0):
+        self.asked[name] = shape, dtype
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def locate(self, name, shape, dtype, *, mean=0, std=0):
+        return Unread(shape, name, lambda advice: self.read(name, shape, dtype))
+
+    def lacks(self, name):
+        return False
+
+    def finish(self, unused):
+        self.unused = unused
+
+    def size(self):
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.asked.values())
+
+
+@pytest.fixture
+def load_shapes(monkeypatch):
+    def pack_experts(count, read, fold):
+        pairs, scales = [read(expert) for expert in range(count)][-1]
+        return Fp4Stack(pairs, scales.new_empty(1, 1, 1, 4), scales, 0)
+
+    # Repacking looks at values, which meta tensors lack.
+    monkeypatch.setattr(Fp4Stack, "pack", pack_experts)
+    monkeypatch.setattr(Fp8Matrix, "pack", lambda values, scales, groups, fold: Fp8Matrix(values, scales[:, 0], groups))
+    monkeypatch.setattr(moe, "pair_rows", lambda gate, up: gate)
+
+    def load(config, **options):
+        weights, settings = Shapes(), ModelConfig(weights="random", lookup_tables="mapped")
+        build(ModelSource(Path(), config, weights, settings, torch.device("meta"), torch.bfloat16, **options))
+        return weights
+
+    return load
+
+
+def expand(patterns):
+    for entry in patterns:
+        first, dash, last = entry.get("i", "0").partition("-")
+        layers = range(int(first), int(last) + 1) if dash else first.split(",")
+        for layer in layers:
+            for expert in range(entry["count"] // len(layers)):
+                yield entry["pattern"].format(i=layer, e=expert), entry
+
+
+def test_every_released_tensor_is_accounted_for(reference_data, load_shapes):
+    released = reference_data / "models" / "data" / "deepseek-v4.1"
+    listing = json.loads((released / "tensor_inventory.json").read_text())
+    inventory = dict(expand(listing["patterns"]))
+    assert len(inventory) == listing["tensors"]
+    weights = load_shapes(json.loads((released / "config.json").read_text()), speculation=SpeculationConfig())
+    for name, (shape, dtype) in weights.asked.items():
+        assert list(shape) == inventory[name]["shape"], name
+        assert inventory[name]["dtype"] in STORED_AS[dtype], name
+    never_used = {f"mtp.{stage}.ffn.gate.bias_vl" for stage in range(3)}
+    assert inventory.keys() - weights.asked.keys() == set(filter(weights.unused, inventory)) == never_used
+    layers = [int(name.split(".")[1]) for name in weights.asked if name.startswith("layers.")]
+    assert layers == sorted(layers)  # as shards are
+
+
+def test_the_encoder_half_of_the_slice_holds_at_most_55_percent(load_shapes):
+    whole = load_shapes(slice_config(), speculation=SpeculationConfig())
+    half = load_shapes(slice_config(), speculation=SpeculationConfig(), encoder_only=True)
+    assert whole.size() > 29e9
+    assert half.size() <= 0.55 * whole.size()
+    assert all(half.unused(name) for name in whole.asked.keys() - half.asked.keys())

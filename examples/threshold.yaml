@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=../docs/config.schema.json
 # The default policy. A prompt runs on the decode worker when at most this many of its tokens are uncached there,
 # and otherwise goes through a prefill worker.
 policy:

@@ -9,6 +9,8 @@ from typing import Annotated
 
 import typer
 
+from baton.cli.bench import bench
+from baton.config.json_schema import json_schema
 from baton.config.load import load_config, override
 from baton.config.schema import Config
 from baton.errors import BatonError
@@ -29,7 +31,7 @@ def configured(run: Callable[[Config], None]) -> None:
     @app.command(run.__name__, help=run.__doc__)
     def command(
         model: Annotated[str | None, typer.Argument(help="A hub name or a folder.", show_default=False)] = None,
-        config: Annotated[Path | None, typer.Option(help="A YAML file of settings.")] = None,
+        config: Annotated[Path | None, typer.Option(help="A YAML or JSON file of settings, or TensorRT-LLM's.")] = None,
         prefill: Annotated[int | None, typer.Option(help="Prefill workers; 0 serves without any.")] = None,
         decode: Annotated[int | None, typer.Option(help="Decode workers.")] = None,
         port: Annotated[int | None, typer.Option(help="HTTP port.")] = None,
@@ -109,6 +111,15 @@ def chat(
     from baton.cli.chat import converse
 
     converse(url, system, {"temperature": temperature, "max_tokens": max_tokens})
+
+
+app.command()(bench)
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON schema of a file of settings, for editors."""
+    print(json_schema(), end="")
 
 
 def main() -> None:

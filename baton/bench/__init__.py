@@ -1,0 +1,1 @@
+"""Load for a server, and reports of how it fared."""

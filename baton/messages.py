@@ -9,7 +9,8 @@ from msgspec import Struct, msgpack
 from baton.cache.manager import BlockIndices
 from baton.cache.spec import CacheSpec
 from baton.config.schema import Role
-from baton.sampling import FinishReason, Logprobs, Sampling
+from baton.images import Image
+from baton.sampling import FinishReason, Logprobs, Sample, Sampling
 
 
 class Message(Struct, tag=True, array_like=True):
@@ -36,15 +37,21 @@ class Job(Struct):
     tokens: list[int]  # the prompt, and whatever an earlier worker generated
     prompt_length: int
     sampling: Sampling
-    cache_salt: str
+    cache_salt: str = ""
+    images: tuple[Image, ...] = ()
+
+
+class Bypass(Struct, frozen=True):
+    """Which prompts a decode worker computes itself."""
+
+    limit: int  # the longest uncached suffix
+    needs_match: bool = False
+
+    def applies(self, length: int, cached: int) -> bool:
+        return length - cached <= self.limit and (cached > 0 or not self.needs_match)
 
 
 # Between the two workers of a hand-off, by way of the router.
-
-
-class FirstToken(Struct):
-    token: int
-    logprobs: Logprobs | None
 
 
 class Offer(Message):
@@ -55,7 +62,8 @@ class Offer(Message):
     blocks: BlockIndices
     checksums: list[int]
     offset: int  # in the sender's staging buffer
-    first_token: FirstToken | None  # set on the last parcel
+    last: bool
+    first_token: Sample | None  # on the last parcel, if the hand-off reaches the last token
 
 
 class Acknowledge(Message):
@@ -92,21 +100,35 @@ class CacheEvents(Message):
 
 
 class Status(Message):
-    blocks_pinned: int
-    transport: str
+    blocks_pinned: int = 0
+    cache_usage: float = 0.0
+    waiting: int = 0
+    running: int = 0
+    preemptions: int = 0
+    links: dict[str, float] = {}  # bytes a second from each peer; 0 while the link is broken
+
+
+class Draining(Message):
+    pass
 
 
 class Admitted(Message):
     request: int
     cached_tokens: int
-    wanted: BlockIndices | None  # set if the suffix is over the limit: the worker now waits for these blocks
+    wanted: BlockIndices | None  # set if the bypass does not apply: the worker now waits for these blocks
+    handoff_at: int
 
 
-class Token(Message):
+class Tokens(Message):
     request: int
-    token: int
-    logprobs: Logprobs | None
+    sample: Sample
     finish_reason: FinishReason | None
+    prompt_logprobs: list[Logprobs] = []
+
+
+class GrammarFailed(Message):
+    key: int  # a request id or a transfer id
+    reason: str
 
 
 class HandoffDone(Message):
@@ -132,6 +154,10 @@ class Refuse(Message):
     reason: str
 
 
+class Drained(Message):
+    """The draining worker has no request left, and will get none."""
+
+
 class SendSnapshot(Message):
     pass
 
@@ -148,7 +174,7 @@ class PeerLeft(Message):
 class Generate(Message):
     request: int
     job: Job
-    local_limit: int | None
+    bypass: Bypass | None  # None computes any prompt
 
 
 class Expect(Message):
@@ -170,6 +196,7 @@ class Cancel(Message):
 class Prefill(Message):
     transfer: int
     job: Job
+    handoff_at: int
     wanted: BlockIndices
     peer: str
     parcel_bytes: int  # the most that the receiver can take at once
@@ -180,11 +207,23 @@ class CancelPrefill(Message):
 
 
 ToRouter = (
-    Loading | Register | CacheEvents | Status | Admitted | Token | HandoffDone | HandoffFailed | Offer | Acknowledge
+    Loading
+    | Register
+    | CacheEvents
+    | Status
+    | Draining
+    | Admitted
+    | Tokens
+    | GrammarFailed
+    | HandoffDone
+    | HandoffFailed
+    | Offer
+    | Acknowledge
 )
 ToWorker = (
     Ping
     | Refuse
+    | Drained
     | SendSnapshot
     | PeerJoined
     | PeerLeft

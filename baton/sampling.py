@@ -31,3 +31,12 @@ class Logprobs(Struct, array_like=True):
     chosen: float
     top_ids: list[int]
     top_values: list[float]
+
+
+class Sample(Struct, array_like=True):
+    """What one step drew for one sequence: the drafts that it accepted, and one token more."""
+
+    tokens: list[int]
+    logprobs: list[Logprobs] = []  # one for each token, if they were asked for
+    drafted: int = 0
+    accepted: int = 0  # also those past the sequence's end

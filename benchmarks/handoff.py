@@ -45,7 +45,7 @@ class Side:
         self.staging = Staging(tensors, settings, self.device)
         self.agent = Agent(name, self.staging.buffer, settings.interfaces)
         self.holding = Holding(spec, [0] * tokens, tokens, "")
-        self.wanted = self.cache.reserve(self.holding, self.cache.match(self.holding), 0)
+        self.wanted = self.cache.reserve(self.holding, self.cache.match(self.holding), tokens, 0)
 
 
 def send(pipe: Connection, tokens: int) -> None:
@@ -57,9 +57,9 @@ def send(pipe: Connection, tokens: int) -> None:
             pipe.send(offer)
         match pipe.recv() if pipe.poll() else None:
             case int(transfer):
-                sender.open(transfer, "receiver", side.wanted, side.staging.slot_bytes)
+                sender.open(transfer, "receiver", tokens, side.wanted, side.staging.slot_bytes)
                 sender.collect(transfer, side.holding, tokens)
-                sender.finish(transfer, m.FirstToken(0, None))
+                sender.finish(transfer, None)
             case m.Acknowledge(transfer, part):
                 sender.acknowledge(transfer, part)
 

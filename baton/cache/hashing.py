@@ -3,24 +3,37 @@
 from array import array
 from hashlib import sha256
 
+from baton.images import Image
+
 _HASH_BYTES = 16
 
 
 class BlockHashes:
     """The hashes of the full blocks of a token list that may grow."""
 
-    def __init__(self, tokens: list[int], block_tokens: int, salt: str) -> None:
+    def __init__(self, tokens: list[int], block_tokens: int, salt: str, images: tuple[Image, ...] = ()) -> None:
         self._tokens = tokens
         self._block_tokens = block_tokens
+        self._images = images
         self._root = sha256(b"salt:" + salt.encode()).digest()
         self._hashes: list[bytes] = []
 
+    @property
+    def full_blocks(self) -> int:
+        return len(self._tokens) // self._block_tokens
+
     def __getitem__(self, index: int) -> bytes:
         hashes, size = self._hashes, self._block_tokens
-        if index >= len(self._tokens) // size:
-            raise IndexError(index)
         while len(hashes) <= index:
             start = len(hashes) * size
+            if start + size > len(self._tokens):
+                raise IndexError(index)
             block = array("i", self._tokens[start : start + size]).tobytes()
+            for image in self._images:  # its later blocks are covered by the chain
+                if start <= image.start < start + size:
+                    block += image.start.to_bytes(8) + image.digest
             hashes.append(sha256((hashes[-1] if hashes else self._root) + block).digest()[:_HASH_BYTES])
         return hashes[index]
+
+    def splits_image(self, position: int) -> bool:
+        return any(image.indivisible and image.start < position < image.stop for image in self._images)

@@ -1,9 +1,12 @@
 """Gives sequences their blocks in every group, as the cache declaration requires."""
 
+from collections.abc import Callable
+
 from baton.cache.hashing import BlockHashes
-from baton.cache.matching import Match, match_prefix
+from baton.cache.matching import NO_MATCH, Match, match_prefix
 from baton.cache.pool import BlockPool
 from baton.cache.spec import CacheSpec, Group
+from baton.images import Image
 
 BlockIndices = dict[str, list[int]]  # by group: places in a sequence's block table
 
@@ -11,13 +14,15 @@ BlockIndices = dict[str, list[int]]  # by group: places in a sequence's block ta
 class Holding:
     """The blocks that one sequence has pinned."""
 
-    def __init__(self, spec: CacheSpec, tokens: list[int], prompt_length: int, salt: str) -> None:
+    def __init__(
+        self, spec: CacheSpec, tokens: list[int], prompt_length: int, salt: str, images: tuple[Image, ...] = ()
+    ) -> None:
         self.tokens = tokens
         self.prompt_length = prompt_length
-        self.hashes = BlockHashes(tokens, spec.block_tokens, salt)
+        self.hashes = BlockHashes(tokens, spec.block_tokens, salt, images)
         self.blocks: dict[str, dict[int, int]] = {group.name: {} for group in spec.groups}  # index -> block
         self.unsent: list[tuple[int, int, int]] = []  # (group number, index, block) that the device has yet to learn
-        self.match = Match(0, 0, 0)
+        self.match = NO_MATCH
         self.complete = 0  # the blocks below this index are full and published
         self.capacity = 0  # every group has room for the positions below this
 
@@ -34,6 +39,10 @@ class CacheManager:
         return sum(pool.pinned for pool in self.pools.values())
 
     @property
+    def usage(self) -> float:
+        return max(self.pools[group.name].pinned / self.pools[group.name].capacity for group in self._histories)
+
+    @property
     def history_tokens(self) -> int:
         """The longest sequence that fits."""
         return min(self.pools[group.name].capacity for group in self._histories) * self.spec.block_tokens
@@ -47,24 +56,36 @@ class CacheManager:
     def resume(self, holding: Holding, match: Match, spare: int) -> bool:
         """Pin a match, and history for all known tokens, if that leaves `spare` blocks in every pool."""
         spec = self.spec
-        ranges = {
-            group: spec.needed(group, len(holding.tokens) if group.retention == "history" else match.resumable)
-            for group in spec.groups
-        }
-        if self._claim(holding, ranges, reuse_below=match.held, spare=spare) is None:
+        ranges = self._ranges(holding, lambda group: spec.needed(group, match.resumable))
+        # Windows that are about to be rebuilt get written to, so they cannot be shared blocks.
+        reusable = self._histories if match.window_floor else spec.groups
+        if self._claim(holding, ranges, dict.fromkeys(reusable, match.held), spare) is None:
             return False
         holding.match, holding.capacity = match, match.resumable
         holding.complete = match.resumable // spec.block_tokens
         return True
 
-    def reserve(self, holding: Holding, match: Match, spare: int) -> BlockIndices | None:
-        """Like `resume`, for the state after all known tokens. Returns the blocks that a peer must fill."""
+    def lacks(self, holding: Holding, match: Match, position: int) -> bool:
+        """Whether a hand-off at `position` would bring anything."""
+        return position > match.held or any(
+            self.pools[group.name].lookup(holding.hashes[index]) is None
+            for group in self.spec.groups
+            if group.retention == "window" and not group.private
+            for index in self.spec.retained(group, position, len(holding.tokens))
+        )
+
+    def reserve(self, holding: Holding, match: Match, position: int, spare: int) -> BlockIndices | None:
+        """Like `resume`, for the state at `position`. Returns the blocks that a peer must fill."""
         spec, length = self.spec, len(holding.tokens)
-        ranges = {group: spec.retained(group, length, length) for group in spec.groups}
-        wanted = self._claim(holding, ranges, reuse_below=match.held, spare=spare)
-        if wanted is not None:
-            holding.match, holding.capacity = match, spec.blocks_for(length) * spec.block_tokens
-        return wanted
+        ranges = self._ranges(holding, lambda group: spec.retained(group, position, length))
+        fresh = self._claim(holding, ranges, dict.fromkeys(spec.groups, match.held), spare)
+        if fresh is None:
+            return None
+        stop = spec.blocks_for(position)
+        holding.match, holding.capacity = match._replace(window_floor=0), stop * spec.block_tokens
+        # A hand-off that stops short does so at the replay floor, where private groups are still empty.
+        sent = [group.name for group in spec.groups if position == length or not group.private]
+        return {name: [index for index in fresh[name] if index < stop] for name in sent}
 
     def extend(self, holding: Holding, stop: int) -> bool:
         """Make room for the positions below `stop`, in every group or in none."""
@@ -72,7 +93,7 @@ class CacheManager:
             return True
         spec = self.spec
         indices = range(holding.capacity // spec.block_tokens, spec.blocks_for(stop))
-        if self._claim(holding, dict.fromkeys(spec.groups, indices), reuse_below=0, spare=0) is None:
+        if self._claim(holding, dict.fromkeys(spec.groups, indices), reuse_below={}, spare=0) is None:
             return False
         holding.capacity = indices.stop * spec.block_tokens
         return True
@@ -85,10 +106,9 @@ class CacheManager:
         previous, holding.complete = holding.complete, complete
         for group in self.spec.groups:
             blocks = holding.blocks[group.name]
-            if group.name in self._shared:
-                for index in range(previous, complete):
-                    if index in blocks:
-                        self.pools[group.name].publish(blocks[index], holding.hashes[index])
+            for index in range(previous, complete):
+                if index in blocks and self._is_shareable(holding, group, index):
+                    self.pools[group.name].publish(blocks[index], holding.hashes[index])
             if group.retention == "window":
                 first = self.spec.retained(group, position, len(holding.tokens)).start
                 self._let_go(holding, group, [index for index in blocks if index < first])
@@ -100,12 +120,22 @@ class CacheManager:
         holding.unsent.clear()
         holding.complete = holding.capacity = 0
 
-    def _claim(self, holding: Holding, ranges: dict[Group, range], reuse_below: int, spare: int) -> BlockIndices | None:
+    def _ranges(self, holding: Holding, of_window: Callable[[Group], range]) -> dict[Group, range]:
+        every_block = range(self.spec.blocks_for(len(holding.tokens)))
+        return {group: every_block if group.retention == "history" else of_window(group) for group in self.spec.groups}
+
+    def _is_shareable(self, holding: Holding, group: Group, index: int) -> bool:
+        first = holding.match.window_floor // self.spec.block_tokens if group.retention == "window" else 0
+        return group.name in self._shared and first <= index < holding.complete
+
+    def _claim(
+        self, holding: Holding, ranges: dict[Group, range], reuse_below: dict[Group, int], spare: int
+    ) -> BlockIndices | None:
         """Fill the empty places in `ranges`, all or none. Returns those that got a new block and not a cached one."""
-        reusable = reuse_below // self.spec.block_tokens
         found: dict[str, dict[int, int | None]] = {}
         for group, indices in ranges.items():
             pool, blocks = self.pools[group.name], holding.blocks[group.name]
+            reusable = reuse_below.get(group, 0) // self.spec.block_tokens
             found[group.name] = {
                 index: pool.lookup(holding.hashes[index]) if index < reusable else None
                 for index in indices
@@ -132,7 +162,7 @@ class CacheManager:
         favoured = [spec.needed(group, anchor) for anchor in anchors] if group.retention == "window" else []
         for index in indices:
             block = holding.blocks[group.name].pop(index)
-            if index < holding.complete and group.name in self._shared:
+            if self._is_shareable(holding, group, index):
                 # Again, since a twin that was published first may have been evicted by now.
                 pool.publish(block, holding.hashes[index], evict_last=any(index in span for span in favoured))
             pool.unpin(block)

@@ -11,8 +11,12 @@ Holders = Callable[[str, bytes], int]  # (group, block hash) -> a bit for each c
 
 class Match(NamedTuple):
     held: int  # history that need not be sent or rewritten
-    resumable: int  # the longest prefix to continue from
-    cached: int  # `resumable`, plus held rows that are recomputed only because of the replay tail
+    resumable: int  # the position to continue from
+    cached: int  # `resumable`, plus held rows that are recomputed only to replay or rebuild windows
+    window_floor: int = 0  # if set, the windows were not cached, and are rebuilt from here
+
+
+NO_MATCH = Match(0, 0, 0)
 
 
 def match_prefix(
@@ -37,17 +41,25 @@ def match_prefix(
         if (exactly := these & ~longer)
     ]
 
-    longest = min(len(holding) - 1, spec.restart_limit(length, prompt_length) // size)
-    for blocks in range(longest, -1, -1):
-        resuming = holding[blocks] & caches
+    limit = spec.restart_limit(length, prompt_length)
+    for blocks in range(min(len(holding) - 1, limit // size), -1, -1):
+        resuming = 0 if hashes.splits_image(blocks * size) else holding[blocks] & caches
         for group in windows if resuming else ():
             for index in spec.needed(group, blocks * size):
                 resuming &= holders(group.name, hashes[index])
         if resuming:
             for held, exactly in by_held:
                 if resuming & exactly:
-                    cached = min(held, blocks * size + spec.replay_tail) if blocks else 0
-                    yield resuming & exactly, Match(held, blocks * size, cached)
+                    yield resuming & exactly, _best_match(spec, held, blocks * size, limit)
             caches &= ~resuming
             if not caches:
                 return
+
+
+def _best_match(spec: CacheSpec, held: int, with_windows: int, limit: int) -> Match:
+    """Continue where the windows are cached, unless rebuilding them further on is allowed and shorter."""
+    hit = min(held, limit)
+    floor = (hit - spec.rebuild_tokens) // spec.block_tokens * spec.block_tokens
+    if spec.rebuild_tokens and floor - spec.rebuild_lead > with_windows:
+        return Match(held, floor - spec.rebuild_lead, min(held, hit + spec.replay_tail), floor)
+    return Match(held, with_windows, min(held, with_windows + spec.replay_tail) if with_windows else 0)

@@ -10,7 +10,7 @@ _MAX_BLOCKS = 1 << 18
 
 
 def block_counts(
-    spec: CacheSpec, budget: int, *, max_running: int, step_tokens: int, max_tokens: int | None
+    spec: CacheSpec, budget: int, *, max_running: int, step_tokens: int, draft_reach: int, max_tokens: int | None
 ) -> dict[str, int]:
     """Blocks for each group, scratch block included."""
     histories = [group for group in spec.groups if group.retention == "history"]
@@ -20,7 +20,7 @@ def block_counts(
     def size(groups: list[Group]) -> int:
         return sum(spec.block_bytes(group) for group in groups)
 
-    counts = {group.name: 1 + _working_blocks(spec, group, max_running, step_tokens) for group in windows}
+    counts = {group.name: 1 + _working_blocks(spec, group, max_running, step_tokens, draft_reach) for group in windows}
     working = sum(counts[group.name] * spec.block_bytes(group) for group in windows)
     spare = budget - working
     for_windows = int(spare * _CACHED_WINDOW_SHARE) if shared_windows else 0
@@ -37,8 +37,8 @@ def block_counts(
     return counts | {group.name: 1 + history_blocks for group in histories}
 
 
-def _working_blocks(spec: CacheSpec, group: Group, max_running: int, step_tokens: int) -> int:
+def _working_blocks(spec: CacheSpec, group: Group, max_running: int, step_tokens: int, draft_reach: int) -> int:
     """What running sequences can pin at once, with two steps in flight."""
-    span = group.lookback + group.stride + (spec.replay_tail if spec.is_shared(group) else 0)
+    span = group.lookback + group.stride + 2 * draft_reach + (spec.replay_tail if spec.is_shared(group) else 0)
     per_sequence = spec.blocks_for(span) + 2  # the span starts inside a block, and expiry waits for a full one
-    return max_running * per_sequence + 2 * spec.blocks_for(step_tokens)
+    return max_running * per_sequence + 2 * spec.blocks_for(step_tokens + spec.indivisible_tokens)

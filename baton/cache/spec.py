@@ -45,6 +45,7 @@ class CacheSpec(Struct, frozen=True):
     replay_tail: int = 0  # private groups are rebuilt from this many tokens before the prompt's end
     rebuild_tokens: int = 0  # if set, history alone is a hit: windows are rebuilt from this many tokens before its end
     rebuild_lead: int = 0  # tokens run before those, for what the first ones read of their predecessors' ids
+    indivisible_tokens: int = 0  # the longest image that a chunk must take whole
 
     def block_bytes(self, group: Group) -> int:
         return sum(field.block_bytes(self.block_tokens) for field in group.fields)

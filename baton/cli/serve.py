@@ -24,6 +24,8 @@ def serve(config: Config) -> None:
             grpc_address = f"{cluster.host}:{cluster.config.router.grpc_port}"
             print(f"Serving {config.model.name} at {cluster.url} (gRPC {grpc_address}). Ctrl-C stops it.", flush=True)
             cluster.supervise()
+        except SystemExit:  # SIGTERM
+            cluster.drain()
         finally:
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
 

@@ -10,6 +10,7 @@ import sys
 import time
 import urllib.request
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 from baton.cluster.plan import count_gpus, with_ports, worker_configs
@@ -71,6 +72,7 @@ class LocalCluster:
         self.config = with_ports(config)
         self._planned = worker_configs(self.config, count_gpus(config))
         self._children: list[_Child] = []
+        self._serving = False
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.config.router.host, self.config.router.host)
         self.host = f"[{host}]" if ":" in host else host
         self.url = f"http://{self.host}:{self.config.router.port}"
@@ -79,16 +81,16 @@ class LocalCluster:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        processes = [child.process for child in self._children]
-        for process in processes:
-            process.terminate()
-        deadline = time.monotonic() + _STOP_GRACE_S
-        for process in processes:
-            try:
-                process.wait(max(0, deadline - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+        if self._serving:
+            self._stop_router(signal.SIGINT, _STOP_GRACE_S)
+        for child in self._children:  # workers keep nothing that is worth a slower end
+            child.process.kill()
+        for child in self._children:
+            child.process.wait()
+
+    def drain(self) -> None:
+        """Refuse new requests, and return when the others have ended or `router.drain_s` is up."""
+        self._stop_router(signal.SIGTERM, self.config.router.drain_s + _STOP_GRACE_S)
 
     def start(self, on_progress: Callable[[list[dict[str, Any]]], None] = lambda workers: None) -> None:
         """Returns once every worker is ready. `on_progress` is given the entries of /v1/cluster meanwhile."""
@@ -101,16 +103,27 @@ class LocalCluster:
             workers = self._workers()
             on_progress(workers)
             if sum(worker["state"] == "ready" for worker in workers) >= len(self._planned):
+                self._serving = True
                 return
             time.sleep(0.1)
 
     def supervise(self) -> NoReturn:
-        router, *workers = self._children
-        while router.process.poll() is None:
-            for worker in workers:
-                worker.keep_alive()
+        while True:
+            self.restart_the_dead()
             time.sleep(0.2)
-        raise BatonError(router.obituary())
+
+    def restart_the_dead(self) -> None:
+        router, *workers = self._children
+        if router.process.poll() is not None:
+            raise BatonError(router.obituary())
+        for worker in workers:
+            worker.keep_alive()
+
+    def _stop_router(self, number: signal.Signals, timeout_s: float) -> None:
+        router = self._children[0].process
+        router.send_signal(number)
+        with suppress(subprocess.TimeoutExpired):
+            router.wait(timeout_s)
 
     def _workers(self) -> list[dict[str, Any]]:
         try:

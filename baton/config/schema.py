@@ -64,6 +64,7 @@ class WorkerConfig(Section, frozen=True):
     step_tokens: Positive | None = None  # None: 8192 on a GPU, 512 on a CPU
     overlap: bool = True
     cuda_graphs: bool = True
+    stall_s: Seconds = 120.0  # a worker that finishes no step for this long prints its stack and exits
 
 
 class RouterConfig(Section, frozen=True):
@@ -76,6 +77,8 @@ class RouterConfig(Section, frozen=True):
     model_name: str = ""  # what clients call the model, if not model.name
     request_timeout_s: Seconds | None = None
     drain_s: Seconds = 30.0  # after SIGTERM, how long a router or worker goes on with what it has
+    wait_for_worker_s: Seconds = 60.0  # how long a request whose decode worker was lost waits for another
+    otlp_endpoint: str = ""  # an OTLP/HTTP collector for traces, such as http://collector:4318
 
 
 class SecurityConfig(Section, frozen=True):

@@ -1,19 +1,23 @@
 """The step loop that both roles run."""
 
+import time
 from collections import deque
 
 from baton.engine.plan import Plan
 from baton.engine.runner import Runner
-from baton.engine.sampler import PendingSamples
+from baton.engine.sampler import PendingStep
 from baton.engine.scheduler import Scheduler
+from baton.engine.throttle import Throttle
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner, *, overlap: bool) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, throttle: Throttle, *, overlap: bool) -> None:
         self.scheduler = scheduler
         self.runner = runner
+        self._throttle = throttle
         self._overlap = overlap
-        self._launched: deque[tuple[Plan, PendingSamples]] = deque()
+        self._launched: deque[tuple[Plan, PendingStep]] = deque()
+        self._step_began = 0.0  # when the oldest launched step got the device
 
     @property
     def busy(self) -> bool:
@@ -21,17 +25,28 @@ class Engine:
 
     def advance(self) -> bool:
         """Digest a finished step or launch a new one, without waiting. Returns whether either happened."""
-        if self._launched and self._launched[0][1].ready():
-            plan, samples = self._launched.popleft()
-            self.scheduler.commit(plan, samples.result())
+        if self._launched and self._launched[0][1].advance():
+            self._digest(*self._launched.popleft())
             return True
-        if self._may_launch() and (planned := self.scheduler.plan()):
-            self._launched.append((planned, self.runner.launch(planned)))
+        if self._may_launch() and (plan := self.scheduler.plan(self._width())):
+            if not self._launched:
+                self._step_began = time.perf_counter()
+            self._launched.append((plan, self.runner.launch(plan)))
             return True
         return False
+
+    def _digest(self, plan: Plan, step: PendingStep) -> None:
+        outcome, began, self._step_began = step.result(), self._step_began, time.perf_counter()
+        if plan.is_decode:
+            self._throttle.record(plan.width, outcome.samples, self._step_began - began)
+        self.scheduler.commit(plan, outcome)
+
+    def _width(self) -> int:
+        return self._throttle.width(sum(sequence.is_decoding for sequence in self.scheduler.running))
 
     def _may_launch(self) -> bool:
         if not self._launched:
             return True
+        plan, step = self._launched[0]
         # Behind a prefill, a launch could fill the device's queue and block, holding that step's tokens back.
-        return self._overlap and len(self._launched) == 1 and self._launched[0][0].is_decode
+        return self._overlap and len(self._launched) == 1 and plan.is_decode and step.is_drawn

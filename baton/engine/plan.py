@@ -3,32 +3,40 @@
 from typing import NamedTuple
 
 from baton.engine.sequence import Sequence
-from baton.sampling import FinishReason, Logprobs
+from baton.sampling import FinishReason, Logprobs, Sample
 
-ON_DEVICE = -1  # stands for a token that a launched step is still sampling
+ON_DEVICE = -1  # stands for a token that a launched step is still sampling; the device also knows its position
 
 
 class Chunk(NamedTuple):
     """One sequence's part of a step."""
 
     sequence: Sequence
-    start: int
+    start: int  # for a token that is on the device, an upper bound
     tokens: list[int]
     samples: bool  # whether the next token is drawn after it
+    reach: int  # how many positions it may write, drafts included
+
+    @property
+    def scored(self) -> int:
+        """How many of its tokens are followed by a prompt token whose log-probability is wanted."""
+        sequence = self.sequence
+        if not sequence.scores_prompt or len(sequence.tokens) > sequence.prompt_length:
+            return 0
+        return max(0, min(len(self.tokens), sequence.prompt_length - 1 - self.start))
 
 
 class Plan(NamedTuple):
     chunks: list[Chunk]
+    new_rows: list[Sequence]
     new_blocks: list[tuple[int, int, int, int]]  # (group number, row, index, block)
-
-    @property
-    def is_decode(self) -> bool:
-        return all(len(chunk.tokens) == 1 and chunk.samples for chunk in self.chunks)
+    is_decode: bool  # every chunk is one generated token
+    width: int  # drafts to verify, on average over the chunks
 
 
-class Sample(NamedTuple):
-    token: int
-    logprobs: Logprobs | None
+class Outcome(NamedTuple):
+    samples: list[Sample]  # one for each chunk that samples
+    scores: list[Logprobs]  # one for each scored token
 
 
 class Started(NamedTuple):
@@ -45,8 +53,21 @@ class Revoked(NamedTuple):
 
 class Sampled(NamedTuple):
     sequence: Sequence
-    sample: Sample
+    sample: Sample  # without any tokens past the sequence's end
     finish_reason: FinishReason | None
 
 
-Event = Started | Revoked | Sampled
+class Paused(NamedTuple):
+    """The sequence has reached `pause_at`, and ended."""
+
+    sequence: Sequence
+
+
+class Aborted(NamedTuple):
+    """The sequence has ended, because its grammar could not be followed."""
+
+    sequence: Sequence
+    reason: str
+
+
+Event = Started | Revoked | Sampled | Paused | Aborted

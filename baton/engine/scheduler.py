@@ -1,24 +1,36 @@
 """Decides what each step computes. Deals in integers only."""
 
 from collections import deque
+from itertools import islice
+
+from msgspec.structs import replace
 
 from baton.cache.manager import CacheManager
-from baton.engine.plan import ON_DEVICE, Chunk, Event, Plan, Revoked, Sample, Sampled, Started
+from baton.cache.matching import NO_MATCH, Match
+from baton.engine.plan import ON_DEVICE, Aborted, Chunk, Event, Outcome, Paused, Plan, Revoked, Sampled, Started
 from baton.engine.sequence import Sequence, State
+from baton.sampling import Sample
 
 _RESERVABLE_SHARE = 0.5  # of the history pool; a lone reservation may exceed it
+_SCORED_PER_STEP = 256  # each such token takes a row of logits
 
 
 class Scheduler:
     """First come, first served. One step may be planned while the one before it is still running."""
 
-    def __init__(self, cache: CacheManager, max_running: int, step_tokens: int) -> None:
+    def __init__(
+        self, cache: CacheManager, max_running: int, step_tokens: int, max_length: int, draft_reach: int = 0
+    ) -> None:
+        """`draft_reach` is how many positions a round of drafting may write."""
         self.cache = cache
+        self.max_length = min(max_length, cache.history_tokens)
         self.waiting: deque[Sequence] = deque()
         self.receiving: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._step_tokens = step_tokens
+        self._draft_reach = draft_reach
+        self._drafted_last = False
         self._free_rows = list(range(max_running, 0, -1))
         self._steps_in_flight = 0
         self._events: list[Event] = []
@@ -34,69 +46,101 @@ class Scheduler:
             if not sequence.in_flight:
                 self._release(sequence)
 
-    def finish_receiving(self, sequence: Sequence, first: Sample) -> None:
-        """A peer has filled the reservation, and sampled the next token."""
+    def finish_receiving(self, sequence: Sequence, first: Sample | None) -> None:
+        """A peer has filled the reservation and, if that reaches the last token, sampled the next."""
         self.receiving.remove(sequence)
-        self._run(sequence, computed=len(sequence.tokens))
+        self._run(sequence, sequence.handoff_at)
         self._advance(sequence, first)
 
     def recompute(self, sequence: Sequence) -> None:
         """Take a sequence's blocks away. It goes to the head of the queue, to be computed here."""
         self._queue_of(sequence).remove(sequence)
         self._release(sequence)
-        sequence.state, sequence.local_limit = State.WAITING, None
+        sequence.state, sequence.bypass = State.WAITING, None
+        sequence.prompt_logprobs = []
         self.waiting.appendleft(sequence)
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
         return events
 
-    def plan(self) -> Plan | None:
-        while (chunks := self._continue_running()) is None:
-            if self._steps_in_flight:
-                return None  # their blocks cannot be taken, and they may free some
-            self._evict_one()
-        chunks += self._admit(self._step_tokens - sum(len(chunk.tokens) for chunk in chunks))
-        if not chunks:
-            return None
-        new_blocks = []
-        for sequence, _, tokens, _ in chunks:
-            sequence.in_flight += len(tokens)
-            new_blocks += [(group, sequence.row, index, block) for group, index, block in sequence.holding.unsent]
-            sequence.holding.unsent.clear()
-        self._steps_in_flight += 1
-        return Plan(chunks, new_blocks)
+    def plan(self, width: int = 0) -> Plan | None:
+        """`width` is how many drafts a decoding sequence should get."""
+        last_start = self.max_length - self._draft_reach
+        if not width or any(each.next_position > last_start for each in self.running if each.is_decoding):
+            return self._plan(decodes=True, prefills=True, width=0)
+        # A step with drafts holds nothing else, so the two kinds take turns.
+        for drafting in (not self._drafted_last, self._drafted_last):
+            if plan := self._plan(decodes=drafting, prefills=not drafting, width=width * drafting):
+                self._drafted_last = drafting
+                return plan
+        return None
 
-    def commit(self, plan: Plan, samples: list[Sample]) -> None:
+    def commit(self, plan: Plan, outcome: Outcome) -> None:
         """The oldest launched step has run."""
         self._steps_in_flight -= 1
-        drawn = iter(samples)
+        samples, scores = iter(outcome.samples), iter(outcome.scores)
         for chunk in plan.chunks:
-            sequence, sample = chunk.sequence, next(drawn) if chunk.samples else None
-            sequence.in_flight -= len(chunk.tokens)
+            sequence, sample = chunk.sequence, next(samples) if chunk.samples else None
+            sequence.prompt_logprobs += islice(scores, chunk.scored)
+            sequence.in_flight -= chunk.reach
             if sequence.state is State.RUNNING:
                 sequence.computed += len(chunk.tokens)
                 self._advance(sequence, sample)
             elif not sequence.in_flight:
                 self._release(sequence)
 
-    def _continue_running(self) -> list[Chunk] | None:
+    def _plan(self, *, decodes: bool, prefills: bool, width: int) -> Plan | None:
+        while (chunks := self._continue_running(decodes, prefills, width)) is None:
+            if self._steps_in_flight:
+                return None  # their blocks cannot be taken, and they may free some
+            self._evict_one()
+        if prefills:
+            chunks += self._admit(self._step_tokens - sum(map(self._cost, chunks)))
+        if not chunks:
+            return None
+        plan = Plan(chunks, [], [], all(chunk.sequence.is_decoding for chunk in chunks), width)
+        for chunk in chunks:
+            sequence = chunk.sequence
+            sequence.in_flight += chunk.reach
+            if not sequence.row_is_set:
+                sequence.row_is_set = True
+                plan.new_rows.append(sequence)
+            unsent = sequence.holding.unsent
+            plan.new_blocks.extend((group, sequence.row, index, block) for group, index, block in unsent)
+            unsent.clear()
+        self._steps_in_flight += 1
+        return plan
+
+    def _continue_running(self, decodes: bool, prefills: bool, width: int) -> list[Chunk] | None:
         """Decodes, then prefills while the step has room. None if a sequence found no block."""
+        sequences = [each for each in self.running if decodes and each.is_decoding]
+        sequences += [each for each in self.running if prefills and not each.is_decoding]
         chunks, budget = [], self._step_tokens
-        for sequence in sorted(self.running, key=lambda sequence: len(sequence.tokens) - sequence.computed > 1):
-            if chunk := self._next_chunk(sequence, budget):
-                if not self.cache.extend(sequence.holding, chunk.start + len(chunk.tokens)):
+        for sequence in sequences:
+            if chunk := self._next_chunk(sequence, budget, self._draft_reach if width else 0):
+                if not self.cache.extend(sequence.holding, chunk.start + chunk.reach):
                     return None
                 chunks.append(chunk)
-                budget -= len(chunk.tokens)
+                budget -= self._cost(chunk)
         return chunks
 
-    def _next_chunk(self, sequence: Sequence, budget: int) -> Chunk | None:
-        start, known = sequence.computed + sequence.in_flight, len(sequence.tokens)
-        if not budget or start + 1 >= sequence.end:
+    def _next_chunk(self, sequence: Sequence, budget: int, reach: int = 0) -> Chunk | None:
+        start, known = sequence.next_position, len(sequence.tokens)
+        if budget <= 0 or start + 1 >= sequence.end or start == sequence.pause_at:
             return None
-        tokens = sequence.tokens[start : start + budget] if start < known else [ON_DEVICE]
-        return Chunk(sequence, start, tokens, samples=start + len(tokens) >= known)
+        if start >= known:
+            return Chunk(sequence, start, [ON_DEVICE], samples=True, reach=reach or 1)
+        if sequence.scores_prompt:
+            budget = min(budget, max(1, budget * _SCORED_PER_STEP // self._step_tokens))
+        stop = min(start + budget, sequence.pause_at or known)
+        for image in sequence.images:
+            if image.indivisible and image.start < stop < image.stop:
+                stop = image.start if image.start > start else image.stop  # the latter overruns the budget
+        return Chunk(sequence, start, sequence.tokens[start:stop], stop == known, reach or stop - start)
+
+    def _cost(self, chunk: Chunk) -> int:
+        return max(len(chunk.tokens), chunk.scored * self._step_tokens // _SCORED_PER_STEP)
 
     def _evict_one(self) -> None:
         if self.receiving:
@@ -110,37 +154,51 @@ class Scheduler:
         chunks = []
         while self.waiting and self._free_rows:
             sequence = self.waiting[0]
-            if not budget and sequence.local_limit is None:
+            if budget <= 0 and sequence.bypass is None:
                 break
-            match = self.cache.match(sequence.holding)
-            spare = len(self.running) + len(self.receiving)  # a block for each to grow into
-            if sequence.local_limit is not None and len(sequence.tokens) - match.cached > sequence.local_limit:
-                if not self._may_reserve(sequence):
+            match = NO_MATCH if sequence.scores_prompt else self.cache.match(sequence.holding)
+            if self._should_receive(sequence, match):
+                if not self._reserve(sequence, match):
                     break
-                if (wanted := self.cache.reserve(sequence.holding, match, spare)) is None:
-                    break
-                sequence.state, sequence.wanted = State.RECEIVING, wanted
-                self.receiving.append(sequence)
-            else:
-                if not budget or not self.cache.resume(sequence.holding, match, spare):
-                    break
-                sequence.computed = match.resumable
-                chunk = self._next_chunk(sequence, budget)
-                assert chunk is not None
-                if not self.cache.extend(sequence.holding, chunk.start + len(chunk.tokens)):
-                    self.cache.release(sequence.holding)
-                    break
-                self._run(sequence, match.resumable)
+            elif chunk := self._resume(sequence, match, budget):
                 chunks.append(chunk)
-                budget -= len(chunk.tokens)
+                budget -= self._cost(chunk)
+            else:
+                break
             self.waiting.popleft()
             sequence.row = self._free_rows.pop()
             self._events.append(Started(sequence))
         return chunks
 
-    def _may_reserve(self, sequence: Sequence) -> bool:
+    def _should_receive(self, sequence: Sequence, match: Match) -> bool:
+        if sequence.bypass is None or sequence.bypass.applies(len(sequence.tokens), match.cached):
+            return False
+        return self.cache.lacks(sequence.holding, match, sequence.handoff_at)
+
+    def _reserve(self, sequence: Sequence, match: Match) -> bool:
         reserved = sum(len(other.tokens) for other in self.receiving)
-        return not reserved or reserved + len(sequence.tokens) <= _RESERVABLE_SHARE * self.cache.history_tokens
+        if reserved and reserved + len(sequence.tokens) > _RESERVABLE_SHARE * self.cache.history_tokens:
+            return False
+        wanted = self.cache.reserve(sequence.holding, match, sequence.handoff_at, self._spare_blocks())
+        if wanted is not None:
+            sequence.state, sequence.wanted = State.RECEIVING, wanted
+            self.receiving.append(sequence)
+        return wanted is not None
+
+    def _resume(self, sequence: Sequence, match: Match, budget: int) -> Chunk | None:
+        sequence.computed = match.resumable
+        chunk = self._next_chunk(sequence, budget)
+        if not chunk or not self.cache.resume(sequence.holding, match, self._spare_blocks()):
+            return None
+        if not self.cache.extend(sequence.holding, chunk.start + chunk.reach):
+            self.cache.release(sequence.holding)
+            return None
+        self._run(sequence, match.resumable)
+        return chunk
+
+    def _spare_blocks(self) -> int:
+        """One for each admitted sequence to grow into."""
+        return len(self.running) + len(self.receiving)
 
     def _run(self, sequence: Sequence, computed: int) -> None:
         sequence.state, sequence.computed = State.RUNNING, computed
@@ -149,18 +207,31 @@ class Scheduler:
     def _advance(self, sequence: Sequence, sample: Sample | None) -> None:
         if sequence.on_computed:
             sequence.on_computed(sequence)
-        finish_reason = sequence.append(sample.token) if sample else None
-        self.cache.commit(sequence.holding, sequence.computed)
+        event: Event | None = Paused(sequence) if sequence.computed == sequence.pause_at else None
         if sample:
-            self._events.append(Sampled(sequence, sample, finish_reason))
-        if finish_reason:
-            self.end(sequence)
+            event = self._append(sequence, sample)
+        self.cache.commit(sequence.holding, sequence.computed)
+        if event:
+            self._events.append(event)
+            if not isinstance(event, Sampled) or event.finish_reason:
+                self.end(sequence)
+
+    def _append(self, sequence: Sequence, sample: Sample) -> Sampled | Aborted:
+        finish_reason = None
+        for kept, token in enumerate(sample.tokens, 1):
+            if finish_reason := sequence.append(token):
+                sample = replace(sample, tokens=sample.tokens[:kept], logprobs=sample.logprobs[:kept])
+                break
+        sequence.computed = len(sequence.tokens) - 1  # accepted drafts have been run
+        if sequence.steering and (error := sequence.steering.error):
+            return Aborted(sequence, error)
+        return Sampled(sequence, sample, finish_reason)
 
     def _release(self, sequence: Sequence) -> None:
         self.cache.release(sequence.holding)
         if sequence.row:
             self._free_rows.append(sequence.row)
-            sequence.row = 0
+            sequence.row, sequence.row_is_set = 0, False
 
     def _queue_of(self, sequence: Sequence) -> deque[Sequence] | list[Sequence]:
         if sequence.state is State.WAITING:

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from enum import Enum, auto
+from typing import Any
 
 from baton.cache.manager import BlockIndices, Holding
 from baton.cache.spec import CacheSpec
-from baton.sampling import FinishReason, Sampling
+from baton.engine.steering import Steering
+from baton.messages import Bypass, Job
+from baton.sampling import FinishReason, Logprobs
 
 
 class State(Enum):
@@ -16,32 +19,43 @@ class State(Enum):
 
 
 class Sequence:
-    def __init__(
-        self,
-        spec: CacheSpec,
-        request: int,
-        tokens: list[int],
-        prompt_length: int,
-        sampling: Sampling,
-        salt: str = "",
-        local_limit: int | None = None,
-    ) -> None:
+    def __init__(self, spec: CacheSpec, request: int, job: Job, steering: Steering | None = None) -> None:
         self.request = request
-        self.tokens = tokens  # the prompt, then whatever has been generated, here or elsewhere
-        self.sampling = sampling
-        self.end = prompt_length + sampling.max_tokens
-        self.replay_floor = spec.replay_floor(prompt_length)
-        self.local_limit = local_limit  # with a longer uncached suffix, reserve for a hand-off; None never does
-        self.holding = Holding(spec, tokens, prompt_length, salt)
+        self.tokens = job.tokens  # the prompt, then whatever has been generated, here or elsewhere
+        self.prompt_length = job.prompt_length
+        self.images = job.images
+        self.sampling = job.sampling
+        self.steering = steering
+        self.end = job.prompt_length + job.sampling.max_tokens
+        # Scoring a prompt takes every layer at every position: no replay, and no prefix hit.
+        self.scores_prompt = job.sampling.prompt_logprobs is not None
+        self.prompt_logprobs: list[Logprobs] = []
+        self.replay_floor = 0 if self.scores_prompt else spec.replay_floor(job.prompt_length)
+        self.holding = Holding(spec, job.tokens, job.prompt_length, job.cache_salt, job.images)
+        self.bypass: Bypass | None = None  # when to compute the prompt here rather than reserve for it; None is always
+        self.handoff_at = len(job.tokens)  # short of the last token, a hand-off brings no sample
+        self.pause_at: int | None = None  # end here, without sampling
         self.state = State.WAITING
         self.row = 0  # in the device's tables; 0 is for padding
+        self.row_is_set = False
         self.computed = 0  # positions whose state is final
-        self.in_flight = 0  # positions in launched steps
+        self.in_flight = 0  # positions in launched steps; with drafts, at most this many
         self.wanted: BlockIndices = {}  # while receiving
+        self.encoded_images: dict[int, Any] = {}  # the runner's, for an image that the last chunk ended in
         self.on_computed: Callable[[Sequence], None] | None = None  # called before any window expires
+
+    @property
+    def next_position(self) -> int:
+        return self.computed + self.in_flight
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.next_position >= max(len(self.tokens) - 1, self.prompt_length)
 
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
         if token in self.sampling.stop_token_ids:
             return "stop"
+        if self.steering:
+            self.steering.append(token)
         return "length" if len(self.tokens) >= self.end else None

@@ -11,8 +11,10 @@ from torch import Tensor
 from baton.cache.pool import SCRATCH_BLOCK
 from baton.cache.spec import CacheSpec
 from baton.engine.device import upload
-from baton.engine.plan import ON_DEVICE, Chunk
-from baton.models.batch import Batch
+from baton.engine.plan import ON_DEVICE
+from baton.models.batch import Batch, ImageRun
+
+COLUMNS = 6  # for each token: its id, position, row, replay floor, window floor and held history
 
 
 class Span(NamedTuple):
@@ -22,24 +24,22 @@ class Span(NamedTuple):
     start: int
     tokens: list[int]
     replay_floor: int = 0
+    window_floor: int = 0
     held: int = 0
     samples: bool = True
-
-    @classmethod
-    def of(cls, chunk: Chunk) -> "Span":
-        sequence = chunk.sequence
-        held = sequence.holding.match.held
-        return cls(sequence.row, chunk.start, chunk.tokens, sequence.replay_floor, held, chunk.samples)
+    scored: int = 0
+    images: tuple[tuple[int, Tensor], ...] = ()  # each whole image that it overlaps: first position, vectors
 
 
 def token_columns(spans: list[Span], width: int) -> NDArray[np.int32]:
-    """[5, width]: each token's id, position, row, replay floor and held history. The rest is padding."""
+    """[COLUMNS, width]. What the spans do not fill is padding."""
     sizes = [len(span.tokens) for span in spans]
     total = sum(sizes)
-    columns = np.zeros((5, width), np.int32)
+    columns = np.zeros((COLUMNS, width), np.int32)
     if spans:
         columns[0, :total] = [token for span in spans for token in span.tokens]
-        columns[1:, :total] = np.repeat([(s.start, s.row, s.replay_floor, s.held) for s in spans], sizes, axis=0).T
+        shared = [(span.start, span.row, span.replay_floor, span.window_floor, span.held) for span in spans]
+        columns[1:, :total] = np.repeat(shared, sizes, axis=0).T
         columns[1, :total] += np.arange(total) - np.repeat(np.cumsum(sizes) - sizes, sizes)
     return columns
 
@@ -56,15 +56,21 @@ class Tables:
         shape = (len(spec.groups), rows + 1, aligned(spec.blocks_for(max_length)))
         self._blocks = torch.full(shape, SCRATCH_BLOCK, dtype=torch.int32, device=device)
         self._is_history = torch.tensor([[group.retention == "history"] for group in spec.groups], device=device)
-        self.last_tokens = torch.zeros(rows + 1, dtype=torch.int32, device=device)
+        self._newest = torch.zeros((2, rows + 1), dtype=torch.int32, device=device)  # token and position
 
     def add_blocks(self, entries: list[tuple[int, int, int, int]]) -> None:
         if entries:
             group, row, index, block = upload(self._device, np.array(entries, np.int32).T)[0]
             self._blocks[group, row, index] = block
 
+    def set_newest(self, rows: Tensor, tokens: Tensor, positions: Tensor) -> None:
+        self._newest[:, rows] = torch.stack([tokens, positions])
+
     def batch(self, spans: list[Span]) -> Batch:
-        """The batch for any mixture of chunks, with a tail if some tokens lie below their replay floor."""
+        """The batch for any mixture of chunks, with a tail if some tokens lie below their replay floor.
+
+        Its outputs are the last token of each span that samples, and then the scored tokens.
+        """
         batch = self._plain_batch(spans)
         if all(span.start >= span.replay_floor for span in spans):
             return batch
@@ -80,17 +86,22 @@ class Tables:
         (tail_tokens,) = upload(self._device, np.array(kept, np.int32))
         return replace(batch, tail=tail, tail_tokens=tail_tokens, outputs=tail.outputs)
 
+    def resolve(self, columns: Tensor) -> Tensor:
+        """Fill in the tokens and positions that only the device knows."""
+        newest = torch.where(columns[0] == ON_DEVICE, self._newest.index_select(1, columns[2]), columns[:2])
+        return torch.cat([newest, columns[2:]])
+
     def batch_from_columns(
         self, columns: Tensor, count: int, query_starts: Tensor, outputs: Tensor, max_query: int, max_context: int
     ) -> Batch:
         """Device work only, so that a CUDA graph can hold it."""
         size = self._spec.block_tokens
-        tokens, positions, rows, replay_floors, held = columns
+        tokens, positions, rows, replay_floors, window_floors, held = columns
         blocks = self._blocks[:, rows, positions // size]
         slots = blocks.masked_fill(self._is_history & (positions < held), SCRATCH_BLOCK) * size + positions % size
         names = [group.name for group in self._spec.groups]
         return Batch(
-            tokens=torch.where(tokens == ON_DEVICE, self.last_tokens[rows], tokens)[:count],
+            tokens=tokens[:count],
             positions=positions[:count],
             rows=rows[:count],
             query_starts=query_starts,
@@ -99,15 +110,29 @@ class Tables:
             block_tables=dict(zip(names, self._blocks, strict=True)),
             slots=dict(zip(names, slots.contiguous()[:, :count], strict=True)),
             replay_floors=replay_floors[:count],
-            window_floors=torch.zeros_like(positions[:count]),
+            window_floors=window_floors[:count],
             outputs=outputs,
         )
 
     def _plain_batch(self, spans: list[Span]) -> Batch:
         sizes = [len(span.tokens) for span in spans]
-        query_starts = np.cumsum([0, *sizes], dtype=np.int32)
-        outputs = query_starts[1:][np.array([span.samples for span in spans], bool)] - 1
+        offsets = np.cumsum([0, *sizes], dtype=np.int32)
+        placed = list(zip(spans, offsets.tolist(), strict=False))
+        outputs = [first + len(span.tokens) - 1 for span, first in placed if span.samples]
+        outputs += [index for span, first in placed for index in range(first, first + span.scored)]
         count = sum(sizes)
-        columns, starts, wanted = upload(self._device, token_columns(spans, aligned(count)), query_starts, outputs)
-        max_context = max((span.start + len(span.tokens) for span in spans), default=0)
-        return self.batch_from_columns(columns, count, starts, wanted, max(sizes, default=0), max_context)
+        columns, query_starts, wanted = upload(
+            self._device, token_columns(spans, aligned(count)), offsets, np.array(outputs, np.int32)
+        )
+        longest, max_context = max(sizes, default=0), max((s.start + len(s.tokens) for s in spans), default=0)
+        batch = self.batch_from_columns(self.resolve(columns), count, query_starts, wanted, longest, max_context)
+        return replace(batch, images=tuple(run for span, first in placed for run in _image_runs(span, first)))
+
+
+def _image_runs(span: Span, first: int) -> list[ImageRun]:
+    runs = []
+    for start, vectors in span.images:
+        position = max(start, span.start)
+        if len(inside := vectors[position - start : span.start + len(span.tokens) - start]):
+            runs.append(ImageRun(first + position - span.start, position, inside))
+    return runs

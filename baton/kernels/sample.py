@@ -37,6 +37,12 @@ def truncate(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor) 
     return logits.scatter_(1, order, ranked)
 
 
+def drop_unlikely(logits: Tensor, temperature: Tensor, min_p: Tensor) -> Tensor:
+    """`logits`, with -inf for the tokens less than `min_p` times as likely as the best."""
+    logits = _without_nan(logits)
+    return logits.masked_fill_(logits < (logits.amax(1) + temperature * min_p.log())[:, None], -math.inf)
+
+
 def sample_torch(logits: Tensor, temperature: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     scores = _without_nan(logits)
     # A few rows at a time: greedy rows need no noise, and the hash's temporaries stay in cache.

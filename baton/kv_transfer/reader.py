@@ -88,6 +88,6 @@ class Reader:
                 del self._reads[handle]
 
     def _fail(self, peer: str, future: Future[float], error: LinkError) -> None:
-        logger.warning("a read from %s failed: %s", peer, error)
+        logger.debug("a read from %s failed: %s", peer, error)
         self._agent.disconnect(peer)  # the next read connects afresh
         future.set_exception(error)

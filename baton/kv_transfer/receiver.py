@@ -10,12 +10,13 @@ from baton.cache.manager import BlockIndices, CacheManager, Holding
 from baton.engine.device import Download
 from baton.kv_transfer.reader import Reader
 from baton.kv_transfer.staging import Blocks, Staging
-from baton.messages import Acknowledge, FirstToken, Offer
+from baton.messages import Acknowledge, Offer
+from baton.sampling import Sample
 
 
 class Delivered(NamedTuple):
     request: int
-    first_token: FirstToken
+    first_token: Sample | None
     size: int
 
 
@@ -32,7 +33,7 @@ class _Delivery:
     offers: deque[Offer]
     unverified: int = 0
     size: int = 0
-    first_token: FirstToken | None = None
+    last: Offer | None = None
 
 
 @dataclass
@@ -93,13 +94,13 @@ class Receiver:
         except KeyError:
             blocks = {}
         size = sum(self._staging.segment_bytes(name, len(ids)) for name, ids in blocks.items())
-        ends_early = offer.first_token is not None and any(delivery.missing.values())
+        ends_early = offer.last and any(delivery.missing.values())
         if ends_early or not 0 < size <= self._staging.slot_bytes:
             self._staging.give_back(slot)
             self._fail(offer.transfer, "bad_offer")
             return
         delivery.unverified += 1
-        delivery.first_token = offer.first_token
+        delivery.last = offer if offer.last else delivery.last
         read = self._reader.read(delivery.peer, offer.offset, slot, size)
         self._parcels.append(_Parcel(offer, blocks, slot, size, time.monotonic() + self._timeout_s, read))
 
@@ -135,9 +136,9 @@ class Receiver:
         delivery.unverified -= 1
         delivery.size += parcel.size
         self._outcomes.append(Acknowledge(transfer, parcel.offer.part))
-        if delivery.first_token is not None and not delivery.unverified:
+        if delivery.last and not delivery.unverified:
             del self._deliveries[transfer]
-            self._outcomes.append(Delivered(delivery.request, delivery.first_token, delivery.size))
+            self._outcomes.append(Delivered(delivery.request, delivery.last.first_token, delivery.size))
 
     def _fail(self, transfer: int, reason: str) -> None:
         if delivery := self._deliveries.pop(transfer, None):

@@ -7,16 +7,19 @@ from typing import NamedTuple
 from baton.cache.manager import BlockIndices, CacheManager, Holding
 from baton.engine.device import Download
 from baton.kv_transfer.staging import Blocks, Staging
-from baton.messages import FirstToken, Offer
+from baton.messages import Offer
+from baton.sampling import Sample
 
 
 @dataclass
 class _Shipment:
     peer: str
     parcel_bytes: int
+    position: int
     uncollected: dict[str, deque[int]]
     collected: dict[str, deque[tuple[int, int]]]  # (index, block), pinned until packed
-    first_token: FirstToken | None = None
+    first_token: Sample | None = None
+    finished: bool = False  # nothing is left to collect
     parts: int = 0
     acknowledged: int = 0
     closed: bool = False  # the last parcel has been packed
@@ -42,10 +45,11 @@ class Sender:
     def busy(self) -> bool:
         return bool(self._packing)
 
-    def open(self, transfer: int, peer: str, wanted: BlockIndices, parcel_bytes: int) -> None:
+    def open(self, transfer: int, peer: str, position: int, wanted: BlockIndices, parcel_bytes: int) -> None:
         self._shipments[transfer] = _Shipment(
             peer,
             min(parcel_bytes, self._staging.slot_bytes),
+            position,
             uncollected={name: deque(indices) for name, indices in wanted.items()},
             collected={name: deque() for name in wanted},
         )
@@ -53,8 +57,9 @@ class Sender:
     def collect(self, transfer: int, holding: Holding, computed: int) -> None:
         """Take hold of the wanted blocks that are final: full ones of history, and at the end all the rest."""
         shipment, spec = self._shipments[transfer], self._cache.spec
-        at_end = computed == len(holding.tokens)
-        full = max(computed, holding.match.held) // spec.block_tokens
+        at_end = computed == shipment.position
+        # The last block is left for the end, so that there is a last parcel to close the hand-off.
+        full = min(max(computed, holding.match.held), shipment.position - 1) // spec.block_tokens
         for group in spec.groups:
             indices = shipment.uncollected[group.name]
             while indices and (at_end or (group.retention == "history" and indices[0] < full)):
@@ -63,9 +68,10 @@ class Sender:
                 self._cache.pools[group.name].pin(block)
                 shipment.collected[group.name].append((index, block))
 
-    def finish(self, transfer: int, first_token: FirstToken) -> None:
-        """Call it between the last `collect` and the next `advance`, so that the last parcel carries the token."""
-        self._shipments[transfer].first_token = first_token
+    def finish(self, transfer: int, first_token: Sample | None) -> None:
+        """Call it between the last `collect` and the next `advance`, so that the last parcel is marked as such."""
+        shipment = self._shipments[transfer]
+        shipment.first_token, shipment.finished = first_token, True
 
     def acknowledge(self, transfer: int, part: int) -> None:
         shipment = self._shipments.get(transfer)
@@ -111,10 +117,9 @@ class Sender:
                 indices[name] = [index for index, _ in taken]
                 blocks[name] = [block for _, block in taken]
                 room -= self._staging.segment_bytes(name, len(taken))
-        first_token = None if any(shipment.collected.values()) else shipment.first_token
-        offer = Offer(transfer, shipment.parts, indices, [], slot, first_token)
+        last = shipment.closed = shipment.finished and not any(shipment.collected.values())
+        offer = Offer(transfer, shipment.parts, indices, [], slot, last, shipment.first_token if last else None)
         shipment.parts += 1
-        shipment.closed = first_token is not None
         self._packing.append(_Packing(offer, blocks, self._staging.pack(slot, blocks)))
 
     def _unpin(self, blocks: Blocks) -> None:

@@ -2,10 +2,12 @@
 
 import importlib
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import xxhash
 from msgspec import json
+from msgspec.structs import replace
 
 from baton.config.schema import NO_SPECULATION, ModelConfig, SpeculationConfig
 from baton.errors import CheckpointError, ConfigError
@@ -32,9 +34,22 @@ _COSMETIC_KEYS = ("_name_or_path", "transformers_version")
 @dataclass(frozen=True)
 class LoadedModel:
     model: Model
+    folder: Path
     device: torch.device
     max_length: int
-    fingerprint: dict[str, str]  # workers may exchange KV only if these are equal
+    speculation: SpeculationConfig
+    encoder_only: bool
+    fingerprint: dict[str, str]  # workers may exchange KV only if they agree on the keys that both have
+
+    @property
+    def drafts(self) -> int:
+        """The most that a round verifies for one sequence."""
+        return self.speculation.drafts(self.model.drafter.tokens if self.model.drafter else 0)
+
+    @property
+    def draft_reach(self) -> int:
+        """How many positions a round may write, from its anchor's on."""
+        return self.drafts and max(1 + self.drafts, self.model.drafter.reach if self.model.drafter else 0)
 
 
 def load_model(
@@ -58,22 +73,41 @@ def load_model(
     weights: Weights = Checkpoint(folder, device, progress) if from_checkpoint else RandomWeights(device)
     source = ModelSource(folder, config, weights, settings, device, dtype, speculation, encoder_only)
     model: Model = importlib.import_module(f"baton.models.{family}.model").build(source)
+    _check_settings(settings, model)
+    fingerprint = _fingerprint(source, model)
+    max_length = settings.max_length or model.max_length
+    return LoadedModel(model, folder, device, max_length, speculation, encoder_only, fingerprint)
+
+
+def _check_settings(settings: ModelConfig, model: Model) -> None:
+    spec = model.cache_spec
     if settings.max_length and settings.max_length > model.max_length:
         raise ConfigError(f"model.max_length: {settings.max_length} is past the model's limit of {model.max_length}")
-    spec = model.cache_spec
     for field in (field for group in spec.groups for field in group.fields):
         if spec.block_tokens % field.tokens_per_row or field.block_bytes(spec.block_tokens) % 4:
             raise ConfigError(f"model.block_tokens: {spec.block_tokens} is too small for the cache's {field.name}")
-    fingerprint = {
-        "weights": weights.digest(),
-        "config.json": _digest({key: value for key, value in config.items() if key not in _COSMETIC_KEYS}),
-        "model.dtype": str(dtype).removeprefix("torch."),
-        "model.kv_cache": settings.kv_cache,
-        "model.block_tokens": str(spec.block_tokens),
+    for key, supported in (("encoder_replay", spec.rebuild_tokens), ("replay_on_generation", spec.replay_tail)):
+        if getattr(settings, key) and not supported:
+            raise ConfigError(f"model.{key} is set, but model.name {settings.name} has no bounded replay")
+
+
+def _fingerprint(source: ModelSource, model: Model) -> dict[str, str]:
+    """Most telling first. With replay on the generation side, private groups and the draft model never travel."""
+    settings, spec = source.settings, model.cache_spec
+    keys = ("weights", "kv_cache", "attention_rows", "index_rows", "state_dtype", "encoder_replay")
+    fingerprint = {f"model.{key}": str(getattr(settings, key)).lower() for key in (*keys, "replay_on_generation")}
+    fingerprint |= {
         "model.decoder_replay": str(spec.replay_tail > 0).lower(),
-        "cache layout": _digest(spec),
+        "model.dtype": str(source.dtype).removeprefix("torch."),
+        "model.block_tokens": str(spec.block_tokens),
+        "config.json": _digest({key: value for key, value in source.config.items() if key not in _COSMETIC_KEYS}),
     }
-    return LoadedModel(model, device, settings.max_length or model.max_length, fingerprint)
+    if settings.replay_on_generation:
+        spec = replace(spec, groups=tuple(group for group in spec.groups if not group.private))
+    else:
+        fingerprint["speculation.method"] = "the checkpoint's draft model" if model.drafter else "no draft model"
+    fingerprint["the cache layout"] = _digest(spec)
+    return fingerprint | {f"tensor {name}": digest for name, digest in source.weights.digests().items()}
 
 
 def _digest(value: object) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from baton import messages as m
 from baton.config.schema import Config
-from baton.engine.plan import Event, Sampled
+from baton.engine.plan import Event, Paused, Sampled
 from baton.engine.sequence import Sequence
 from baton.kv_transfer.sender import Sender
 from baton.models.registry import LoadedModel
@@ -26,10 +26,11 @@ class PrefillWorker(Worker):
 
     def _handle(self, message: m.ToWorker) -> None:
         match message:
-            case m.Prefill(transfer, job, wanted, peer, parcel_bytes):
-                self._sender.open(transfer, peer, wanted, parcel_bytes)
+            case m.Prefill(transfer, job, position, wanted, peer, parcel_bytes):
+                self._sender.open(transfer, peer, position, wanted, parcel_bytes)
                 sequence = self._submit(transfer, job)
                 sequence.end = len(job.tokens) + 1
+                sequence.pause_at = position if position < len(job.tokens) else None
                 sequence.on_computed = self._collect
             case m.Acknowledge(transfer, part):
                 self._sender.acknowledge(transfer, part)
@@ -41,9 +42,9 @@ class PrefillWorker(Worker):
         self._sender.collect(sequence.request, sequence.holding, sequence.computed)
 
     def _on_event(self, event: Event) -> None:
-        if isinstance(event, Sampled):
+        if isinstance(event, Sampled | Paused):
             transfer = event.sequence.request
-            self._sender.finish(transfer, m.FirstToken(*event.sample))
+            self._sender.finish(transfer, event.sample if isinstance(event, Sampled) else None)
             self._end(transfer)
 
     def _advance_transfers(self) -> bool:

@@ -1,5 +1,6 @@
 """Each request's life cycle: place it, arrange its hand-off, relay its tokens, and move it if a worker is lost."""
 
+import asyncio
 import logging
 import random
 import time
@@ -8,8 +9,8 @@ from collections.abc import AsyncGenerator, Callable
 from itertools import count
 
 from baton import messages as m
-from baton.config.schema import PolicyConfig
-from baton.errors import OverloadedError, RequestError, UnavailableError
+from baton.config.schema import Config
+from baton.errors import BatonError, OverloadedError, RequestError, UnavailableError
 from baton.router import metrics
 from baton.router.generation import Generation, Limits, Served, Update, WorkerStatus
 from baton.router.members import Member, Members
@@ -20,22 +21,30 @@ logger = logging.getLogger(__name__)
 Send = Callable[[bytes, m.ToWorker], None]
 # A request that was on this many workers of a role when they died may be what killed them.
 _MAX_WORKERS_LOST = 2
+_BLOCKS_HASHED_AT_ONCE = 256  # a millisecond or two
 
 
 class Router:
     """Knows workers by their links, and nothing of sockets."""
 
-    def __init__(self, policy: PolicyConfig, send: Send) -> None:
-        self.policy = policy
+    def __init__(self, config: Config, send: Send, on_end: Callable[[Request], None] = lambda request: None) -> None:
+        self.policy = config.policy
         self.members = Members()
+        self._wait_for_worker_s = config.router.wait_for_worker_s
         self._send = send
+        self._on_end = on_end
         self._ids = count(random.getrandbits(62))
         self._requests: dict[int, Request] = {}
         self._transfers: dict[int, Request] = {}
+        self._stranded: dict[Request, float] = {}  # without a decode worker, until this time
         self._decisions: deque[Served] = deque(maxlen=16)
 
     async def generate(self, generation: Generation) -> AsyncGenerator[Update]:
-        request = self.submit(generation)
+        request = self._new_request(generation)
+        for block in range(_BLOCKS_HASHED_AT_ONCE, request.hashes.full_blocks, _BLOCKS_HASHED_AT_ONCE):
+            request.hashes[block]
+            await asyncio.sleep(0)
+        self._place(request)
         try:
             while True:
                 update = await request.next_update()
@@ -46,21 +55,21 @@ class Router:
             self.cancel(request)
 
     def submit(self, generation: Generation) -> Request:
-        request = Request(generation, self._decoders()[0].info.cache_spec.block_tokens)
+        request = self._new_request(generation)
         self._place(request)
         return request
 
     def cancel(self, request: Request) -> None:
         if request.decode:
             self._send(request.decode.link, m.Cancel(request.id))
-            self._unplace(request)
+        self._end(request)
 
     def limits(self) -> Limits:
         decoders = self._decoders()
         return Limits(decoders[0].info.vocab_size, max(member.info.max_length for member in decoders))
 
     def trouble(self) -> str | None:
-        return None if self.members.of_role("decode") else "no decode worker is ready"
+        return self.members.trouble()
 
     def decisions(self) -> list[Served]:
         return list(self._decisions)
@@ -68,17 +77,28 @@ class Router:
     def workers(self) -> list[WorkerStatus]:
         return self.members.statuses()
 
+    def tick(self) -> None:
+        """Call it a few times a second."""
+        for request, deadline in list(self._stranded.items()):
+            if time.monotonic() > deadline:
+                self._end(request, UnavailableError("the decode worker was lost, and no other took the request"))
+        for member in self.members.by_link.values():
+            if member.draining and not member.requests:
+                self._send(member.link, m.Drained())
+
     def on_message(self, link: bytes, message: m.ToRouter) -> None:
         member = self.members.by_link.get(link)
         match message:
-            case m.Token(request_id) if request := self._requests.get(request_id):
-                self._on_token(request, message)
+            case m.Tokens(request_id) if request := self._requests.get(request_id):
+                self._on_tokens(request, message)
             case m.Loading():
                 self.members.loading[link] = message
             case m.Register():
                 self._on_register(link, message)
             case m.Status() if member:
                 member.status = message
+            case m.Draining() if member:
+                member.draining = True
             case m.CacheEvents() if member:
                 if self.members.index.apply(member.id, message):
                     logger.warning("cache events from %s were lost; asking for a snapshot", member.id)
@@ -86,6 +106,9 @@ class Router:
             case m.Admitted(request_id) if request := self._requests.get(request_id):
                 self._on_admitted(request, message)
             case m.Offer(transfer) if (request := self._transfers.get(transfer)) and request.decode:
+                request.mark("first_offer")
+                if message.last:
+                    request.mark("prefilled")
                 self._send(request.decode.link, message)
             case m.Acknowledge(transfer) if (request := self._transfers.get(transfer)) and request.handoff:
                 self._send(request.handoff.prefill.link, message)
@@ -94,24 +117,29 @@ class Router:
             case m.HandoffFailed(request_id, reason) if request := self._requests.get(request_id):
                 self._end_handoff(request)
                 self._fall_back(request, reason)
+            case m.GrammarFailed(key, reason) if request := self._requests.get(key) or self._transfers.get(key):
+                request.fail(RequestError("response_format", f"the grammar could not be followed: {reason}"))
+                self.cancel(request)
 
     def on_link_lost(self, link: bytes) -> None:
         self.members.loading.pop(link, None)
         member = self.members.by_link.get(link)
         if member is None:
             return
-        logger.warning("lost %s", member.id)
+        logger.log(logging.INFO if member.draining else logging.WARNING, "%s has gone", member.id)
         self.members.remove(member)
         if member.role == "prefill":
             for decode in self.members.of_role("decode"):
                 self._send(decode.link, m.PeerLeft(member.id))
         for request in list(self._requests.values()):
             if request.decode is member:
+                request.decodes_lost += not member.draining
                 self._migrate(request)
             elif request.handoff and request.handoff.prefill is member:
                 self._end_handoff(request)
-                request.prefills_lost += 1
-                self._start_handoff(request)
+                request.prefills_lost += not member.draining
+                self._start_handoff(request, "prefill_worker_lost")
+        self._place_stranded()
 
     def _on_register(self, link: bytes, info: m.Register) -> None:
         self.on_link_lost(link)
@@ -127,15 +155,15 @@ class Router:
             for prefill in self.members.of_role("prefill"):
                 if joined in (decode, prefill):
                     self._send(decode.link, m.PeerJoined(prefill.id, prefill.info.endpoint))
+        self._place_stranded()
 
     def _decoders(self) -> list[Member]:
-        if decoders := self.members.of_role("decode"):
+        if decoders := self.members.serving("decode"):
             return decoders
         raise UnavailableError("no decode worker is ready")
 
-    def _prefillers(self, request: Request) -> list[Member]:
-        length = len(request.job.tokens)
-        return [each for each in self.members.of_role("prefill") if each.has_room and length < each.info.max_length]
+    def _new_request(self, generation: Generation) -> Request:
+        return Request(generation, self._decoders()[0].info.cache_spec.block_tokens)
 
     def _place(self, request: Request) -> None:
         job = request.job
@@ -148,56 +176,75 @@ class Router:
         candidates = [member for member in fitting if member.has_room or request.served.migrations]
         if not candidates:
             raise OverloadedError("every decode worker's queue is full")
-        decode, _ = self.members.choose(candidates, job, request.hashes)
-        request.id, request.decode, request.admitted = next(self._ids), decode, False
+        decode, uncached = self.members.choose(candidates, job, request.hashes)
+        request.id, request.decode, request.admission = next(self._ids), decode, None
+        request.predicted_cached = len(job.tokens) - uncached
         request.rule = rule_for(self.policy)
-        if request.rule.local_limit is not None and not self._prefillers(request):
+        if job.sampling.prompt_logprobs is not None:
+            request.rule = Rule(None, "prompt_logprobs")
+        elif request.rule.bypass and not self.members.prefillers(decode, job):
             request.rule = Rule(None, "no_prefill_worker")
         request.served.decode_worker = decode.id
         decode.requests += 1
         self._requests[request.id] = request
-        self._send(decode.link, m.Generate(request.id, job, request.rule.local_limit))
+        self._send(decode.link, m.Generate(request.id, job, request.rule.bypass))
 
     def _unplace(self, request: Request) -> None:
-        assert request.decode is not None
-        self._end_handoff(request)
-        del self._requests[request.id]
-        request.decode.requests -= 1
-        request.decode = None
+        if request.decode:
+            self._end_handoff(request)
+            del self._requests[request.id]
+            request.decode.requests -= 1
+            request.decode = None
+
+    def _end(self, request: Request, error: BatonError | None = None) -> None:
+        if "ended" not in request.times:
+            request.mark("ended")
+            self._unplace(request)
+            self._stranded.pop(request, None)
+            if error:
+                request.fail(error)
+            metrics.count_end(request)
+            self._on_end(request)
 
     def _migrate(self, request: Request) -> None:
         """Sampling is keyed on position, so another worker continues from the tokens so far as this one would have."""
         self._unplace(request)
-        request.served.migrations += 1
-        if request.served.migrations >= _MAX_WORKERS_LOST:
-            request.fail(UnavailableError(f"{_MAX_WORKERS_LOST} decode workers were lost while serving this request"))
-            return
-        try:
-            self._place(request)
-        except (UnavailableError, RequestError):
-            request.fail(UnavailableError("the decode worker was lost, and no other can take the request"))
+        if request.decodes_lost >= _MAX_WORKERS_LOST:
+            self._end(request, UnavailableError(f"{_MAX_WORKERS_LOST} decode workers were lost while serving it"))
         else:
+            request.served.migrations += 1
+            self._stranded[request] = time.monotonic() + self._wait_for_worker_s
+
+    def _place_stranded(self) -> None:
+        for request in list(self._stranded):
+            try:
+                self._place(request)
+            except (UnavailableError, RequestError):
+                continue
+            del self._stranded[request]
             metrics.MIGRATIONS.inc()
 
     def _on_admitted(self, request: Request, admitted: m.Admitted) -> None:
-        if not request.admitted and not request.has_output:
+        if not request.admission and not request.has_output:
+            metrics.QUEUE.observe(request.mark("admitted") - request.times["routed"])
+            if admitted.cached_tokens < request.predicted_cached and request.job.sampling.prompt_logprobs is None:
+                metrics.MISPREDICTIONS.inc()
             request.cached_tokens = admitted.cached_tokens
             served = request.served
             served.uncached_tokens = request.job.prompt_length - admitted.cached_tokens
             served.route, served.prefill_worker = "local", None
             served.reason = request.rule.local_reason if admitted.wanted is None else request.rule.remote_reason
-        request.admitted = True
+        request.admission = admitted
         if admitted.wanted is not None:
-            request.wanted = admitted.wanted
-            self._start_handoff(request)
+            self._start_handoff(request, "no_prefill_worker")
 
-    def _start_handoff(self, request: Request) -> None:
-        decode = request.decode
-        assert decode is not None
-        candidates = self._prefillers(request)
+    def _start_handoff(self, request: Request, reason_if_not: str) -> None:
+        decode, admission = request.decode, request.admission
+        assert decode and admission and admission.wanted is not None
+        candidates = self.members.prefillers(decode, request.job)
         if not candidates or request.prefills_lost >= _MAX_WORKERS_LOST:
             self._send(decode.link, m.RunLocally(request.id))
-            self._fall_back(request, "prefill_worker_lost" if request.prefills_lost else "no_prefill_worker")
+            self._fall_back(request, reason_if_not)
             return
         prefill, uncached = self.members.choose(candidates, request.job, request.hashes)
         transfer = next(self._ids)
@@ -206,8 +253,8 @@ class Router:
         prefill.queued_tokens += uncached
         self._transfers[transfer] = request
         self._send(decode.link, m.Expect(request.id, transfer, prefill.id))
-        parcel_bytes = decode.info.endpoint.parcel_bytes
-        self._send(prefill.link, m.Prefill(transfer, request.job, request.wanted, decode.id, parcel_bytes))
+        receiver = decode.id, decode.info.endpoint.parcel_bytes
+        self._send(prefill.link, m.Prefill(transfer, request.job, admission.handoff_at, admission.wanted, *receiver))
         if not request.has_output:
             request.served.prefill_worker = prefill.id
 
@@ -225,22 +272,24 @@ class Router:
         metrics.TRANSFERRED_BYTES.inc(size)
         if not request.has_output:
             request.served.route = "remote"
+            metrics.TRANSFER.observe(request.mark("delivered") - request.mark("prefilled"))
 
     def _fall_back(self, request: Request, reason: str) -> None:
         metrics.FAILED_HANDOFFS.labels(reason).inc()
         if not request.has_output:
             request.served.reason, request.served.prefill_worker = reason, None
 
-    def _on_token(self, request: Request, token: m.Token) -> None:
+    def _on_tokens(self, request: Request, step: m.Tokens) -> None:
         now = time.monotonic()
         if request.has_output:
-            metrics.INTER_TOKEN.observe(now - request.last_event)
+            metrics.INTER_TOKEN.observe(now - request.last_step)
         else:
+            request.mark("prefilled")
+            metrics.count_first_token(request, request.mark("first_token"))
             self._decisions.appendleft(request.served)
-            metrics.FIRST_TOKEN.observe(now - request.last_event)
-            metrics.UNCACHED_TOKENS.observe(request.served.uncached_tokens)
-            metrics.REQUESTS.labels(request.served.route, request.served.reason).inc()
-        request.last_event = now
-        request.add(token)
-        if token.finish_reason:
-            self._unplace(request)
+        if step.sample.drafted:
+            metrics.count_round(step.sample)
+        request.last_step = now
+        request.add(step)
+        if step.finish_reason:
+            self._end(request)

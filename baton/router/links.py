@@ -24,7 +24,7 @@ class WorkerLinks:
     def __init__(self, config: Config) -> None:
         host, port = config.router.worker_host, config.router.worker_port
         self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
-        wire.configure(self._socket, host, config.transfer.timeout_s)
+        wire.configure(self._socket, config)
         self._socket.router_mandatory = True
         try:
             self._socket.bind(wire.address(host, port))
@@ -40,13 +40,16 @@ class WorkerLinks:
         self._has_outgoing.set()
 
     async def run(
-        self, on_message: Callable[[bytes, messages.ToRouter], None], on_lost: Callable[[bytes], None]
+        self,
+        on_message: Callable[[bytes, messages.ToRouter], None],
+        on_lost: Callable[[bytes], None],
+        on_tick: Callable[[], None],
     ) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._receive(on_message))
                 tasks.create_task(self._transmit(on_lost))
-                tasks.create_task(self._ping())
+                tasks.create_task(self._ping(on_tick))
         finally:
             self._socket.close()
 
@@ -77,9 +80,10 @@ class WorkerLinks:
                     self._live.discard(link)
                     on_lost(link)
 
-    async def _ping(self) -> NoReturn:
+    async def _ping(self, on_tick: Callable[[], None]) -> NoReturn:
         """ZMQ reveals a closed connection only to a send."""
         while True:
             await asyncio.sleep(_PING_INTERVAL_S)
+            on_tick()
             for link in self._live:
                 self.send(link, messages.Ping())

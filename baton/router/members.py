@@ -20,7 +20,8 @@ class Member:
 
     link: bytes
     info: m.Register
-    status: m.Status = field(default_factory=lambda: m.Status(0, ""))
+    status: m.Status = field(default_factory=m.Status)
+    draining: bool = False
     requests: int = 0
     queued_tokens: int = 0  # on a prefill worker: the uncached tokens of its requests, as predicted
     last_chosen: int = 0
@@ -37,6 +38,15 @@ class Member:
     def has_room(self) -> bool:
         return self.requests < self.info.max_running + self.info.max_waiting
 
+    @property
+    def transport(self) -> str:
+        speeds = self.status.links.items()
+        links = [f"{peer} {speed / 1e9:.2f} GB/s" if speed else f"{peer} unreachable" for peer, speed in speeds]
+        return "nixl/ucx" + (f" ({', '.join(links)})" if links else "")
+
+    def reaches(self, prefill: "Member") -> bool:
+        return self.status.links.get(prefill.id) != 0
+
 
 class Members:
     def __init__(self) -> None:
@@ -48,17 +58,37 @@ class Members:
     def of_role(self, role: Role) -> list[Member]:
         return [member for member in self.by_link.values() if member.role == role]
 
+    def serving(self, role: Role) -> list[Member]:
+        return [member for member in self.of_role(role) if not member.draining]
+
+    def prefillers(self, decode: Member, job: m.Job) -> list[Member]:
+        """The prefill workers that could take this job, and that `decode` can read from."""
+        return [
+            member
+            for member in self.serving("prefill")
+            if member.has_room and len(job.tokens) < member.info.max_length and decode.reaches(member)
+        ]
+
+    def trouble(self) -> str | None:
+        decoders, prefillers = self.serving("decode"), self.serving("prefill")
+        if not decoders:
+            return "no decode worker is ready"
+        if prefillers and not any(decode.reaches(prefill) for decode in decoders for prefill in prefillers):
+            return "no decode worker can read from a prefill worker"
+        return None
+
     def objection(self, joining: m.Register) -> str | None:
         """Why this worker cannot serve beside the others, if it cannot."""
         for member in self.by_link.values():
             theirs = member.info.fingerprint
             differences = [
-                f"{key} is {value} here and {theirs.get(key)} on {member.id}"
+                f"{key} is {value} here and {theirs[key]} on {member.id}"
                 for key, value in joining.fingerprint.items()
-                if theirs.get(key) != value
+                if theirs.get(key, value) != value
             ]
             if differences:
-                return "; ".join(differences)
+                more = f"; and {len(differences) - 3} more" if len(differences) > 3 else ""
+                return "; ".join(differences[:3]) + more
         return None
 
     def add(self, link: bytes, info: m.Register) -> Member:
@@ -93,10 +123,11 @@ class Members:
         ready = [
             status(
                 member.info.identity,
-                state="ready",
+                state="draining" if member.draining else "ready",
                 requests=member.requests,
                 blocks_pinned=member.status.blocks_pinned,
-                transport=member.status.transport,
+                transport=member.transport,
+                cache_usage=member.status.cache_usage,
             )
             for member in self.by_link.values()
         ]

@@ -1,15 +1,83 @@
-"""The router's Prometheus metrics."""
+"""The router's Prometheus metrics. docs/observability.md describes each."""
+
+from collections.abc import Iterator
 
 from prometheus_client import Counter, Histogram
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from baton.router.members import Members
+from baton.router.request import Request
+from baton.sampling import Sample
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+_TOKENS = [4**power for power in range(2, 11)]
 
 REQUESTS = Counter("baton_requests", "Requests that produced a token", ["route", "reason"])
-UNCACHED_TOKENS = Histogram(
-    "baton_uncached_tokens", "Prompt tokens that the decode worker lacked", buckets=[4**power for power in range(2, 11)]
-)
+PROMPT_TOKENS = Counter("baton_prompt_tokens", "Prompt tokens of those requests")
+GENERATED_TOKENS = Counter("baton_generated_tokens", "Tokens of requests that have ended")
+UNCACHED_TOKENS = Histogram("baton_uncached_tokens", "Prompt tokens that the decode worker lacked", buckets=_TOKENS)
+QUEUE = Histogram("baton_queue_seconds", "From routing a request to its admission", buckets=_SECONDS)
 FIRST_TOKEN = Histogram("baton_first_token_seconds", "From routing a request to its first token", buckets=_SECONDS)
-INTER_TOKEN = Histogram("baton_inter_token_seconds", "Between two tokens of a request", buckets=_SECONDS)
+INTER_TOKEN = Histogram("baton_inter_token_seconds", "Between two steps of a request", buckets=_SECONDS)
+TRANSFER = Histogram("baton_transfer_seconds", "From a hand-off's last offer to its end", buckets=_SECONDS)
 TRANSFERRED_BYTES = Counter("baton_transferred_bytes", "KV moved by completed hand-offs")
 FAILED_HANDOFFS = Counter("baton_failed_handoffs", "Hand-offs that were retried or computed locally", ["reason"])
+MISPREDICTIONS = Counter("baton_mispredicted_hits", "Requests whose decode worker had less cached than the index said")
 MIGRATIONS = Counter("baton_migrations", "Requests moved off a lost decode worker")
+DRAFT_ROUNDS = Counter("baton_draft_rounds", "Rounds in which a request had drafts verified")
+DRAFT_TOKENS = Counter("baton_draft_tokens", "Drafts verified")
+ACCEPTED_DRAFTS = Counter("baton_accepted_drafts", "Rounds that accepted the draft at this position", ["position"])
+ACCEPTANCE_LENGTH = Histogram(
+    "baton_acceptance_length", "A request's tokens per round", buckets=[half / 2 for half in range(2, 17)]
+)
+
+
+def count_first_token(request: Request, now: float) -> None:
+    FIRST_TOKEN.observe(now - request.times["routed"])
+    PROMPT_TOKENS.inc(request.job.prompt_length)
+    UNCACHED_TOKENS.observe(request.served.uncached_tokens)
+    REQUESTS.labels(request.served.route, request.served.reason).inc()
+
+
+def count_round(sample: Sample) -> None:
+    DRAFT_ROUNDS.inc()
+    DRAFT_TOKENS.inc(sample.drafted)
+    for position in range(sample.accepted):
+        ACCEPTED_DRAFTS.labels(position).inc()
+
+
+def count_end(request: Request) -> None:
+    GENERATED_TOKENS.inc(len(request.job.tokens) - request.job.prompt_length)
+    if request.served.acceptance_length:
+        ACCEPTANCE_LENGTH.observe(request.served.acceptance_length)
+
+
+class WorkerGauges(Collector):
+    def __init__(self, members: Members) -> None:
+        self._members = members
+
+    def collect(self) -> Iterator[Metric]:
+        members = list(self._members.by_link.values())
+        for name, meaning in (
+            ("waiting", "Requests queued on a worker"),
+            ("running", "Requests that a worker has admitted"),
+            ("cache_usage", "The share of a worker's history pool that is pinned"),
+            ("preemptions", "Requests that a worker has preempted since it started"),
+        ):
+            gauge = GaugeMetricFamily(f"baton_worker_{name}", meaning, labels=["worker", "role"])
+            for member in members:
+                gauge.add_metric([member.id, member.role], getattr(member.status, name))
+            yield gauge
+        links = GaugeMetricFamily("baton_link_bytes_per_second", "0 if broken", labels=["decode", "prefill"])
+        for member in members:
+            for peer, speed in member.status.links.items():
+                links.add_metric([member.id, peer], speed)
+        yield links
+
+        # The Kubernetes inference gateway looks for these names unless it is told others.
+        decoders = [member.status for member in members if member.role == "decode"]
+        usage = sum(status.cache_usage for status in decoders) / max(1, len(decoders))
+        yield GaugeMetricFamily("vllm:num_requests_waiting", "In all", sum(each.status.waiting for each in members))
+        yield GaugeMetricFamily("vllm:num_requests_running", "In all", sum(status.running for status in decoders))
+        yield GaugeMetricFamily("vllm:kv_cache_usage_perc", "The mean over decode workers, from 0 to 1", usage)

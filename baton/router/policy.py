@@ -3,12 +3,13 @@
 from typing import NamedTuple
 
 from baton.config.schema import PolicyConfig
+from baton.messages import Bypass
 
 
 class Rule(NamedTuple):
     """What the decode worker applies to its real match, and the reason to report for each outcome."""
 
-    local_limit: int | None  # the longest uncached suffix to compute locally; None for any
+    bypass: Bypass | None  # None computes any prompt locally
     local_reason: str
     remote_reason: str = ""
 
@@ -16,8 +17,10 @@ class Rule(NamedTuple):
 def rule_for(policy: PolicyConfig) -> Rule:
     match policy.type:
         case "threshold":
-            return Rule(policy.max_local_prefill_tokens, "short_suffix", "long_suffix")
+            return Rule(
+                Bypass(policy.max_local_prefill_tokens, policy.remote_without_match), "short_suffix", "long_suffix"
+            )
         case "always_remote":
-            return Rule(0, "", "always_remote")  # the last token is never cached
+            return Rule(Bypass(0), "nothing_to_transfer", "always_remote")  # the last token is never cached
         case "always_local":
             return Rule(None, "always_local")

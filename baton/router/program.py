@@ -3,14 +3,19 @@
 import asyncio
 import logging
 import signal
+from contextlib import ExitStack, closing
+from typing import Any
 
 import uvloop
+from prometheus_client import REGISTRY
 
 from baton.config.schema import Config
 from baton.hub import model_folder
 from baton.router.api.doors import open_doors
 from baton.router.core import Router
 from baton.router.links import WorkerLinks
+from baton.router.metrics import WorkerGauges
+from baton.router.tracing import Tracer
 
 logger = logging.getLogger(__name__)
 
@@ -22,15 +27,31 @@ def run_router(config: Config) -> None:
 async def _serve(config: Config) -> None:
     folder = model_folder(config.model.name, with_weights=False)
     links = WorkerLinks(config)
-    router = Router(config.policy, links.send)
-    relaying = asyncio.create_task(links.run(router.on_message, router.on_link_lost))
-    stop = asyncio.Event()
-    relaying.add_done_callback(lambda _: stop.set())
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with open_doors(config, folder, router) as doors:
-        logger.info("listening on %s: HTTP port %d, gRPC port %d", config.router.host, doors.port, doors.grpc_port)
-        await stop.wait()
-    if relaying.done():
-        relaying.result()  # raises what ended it
-    relaying.cancel()
+    with ExitStack() as stack:
+        if config.router.otlp_endpoint:
+            tracer = stack.enter_context(closing(Tracer(config.router.otlp_endpoint)))
+            router = Router(config, links.send, tracer.record)
+        else:
+            router = Router(config, links.send)
+        REGISTRY.register(WorkerGauges(router.members))
+        relaying = asyncio.create_task(links.run(router.on_message, router.on_link_lost, router.tick))
+        stack.callback(relaying.cancel)
+        interrupted, terminated = _on_signal(signal.SIGINT), _on_signal(signal.SIGTERM)
+        async with open_doors(config, folder, router) as doors:
+            logger.info("listening on %s: HTTP port %d, gRPC port %d", config.router.host, doors.port, doors.grpc_port)
+            await _first(relaying, interrupted, terminated)
+            if terminated.done():
+                logger.info("draining")
+                await _first(relaying, interrupted, asyncio.create_task(doors.drain(config.router.drain_s)))
+        if relaying.done():
+            relaying.result()  # raises what ended it
+
+
+def _on_signal(number: int) -> asyncio.Task[Any]:
+    event = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(number, event.set)
+    return asyncio.create_task(event.wait())
+
+
+async def _first(*tasks: asyncio.Task[Any]) -> None:
+    await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)

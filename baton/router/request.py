@@ -8,7 +8,6 @@ from msgspec import structs
 
 from baton import messages as m
 from baton.cache.hashing import BlockHashes
-from baton.cache.manager import BlockIndices
 from baton.errors import BatonError
 from baton.router.generation import Generation, Served, Update
 from baton.router.members import Member
@@ -25,49 +24,62 @@ class Handoff:
 
 class Request:
     def __init__(self, generation: Generation, block_tokens: int) -> None:
-        prompt = generation.prompt
-        self.job = m.Job(list(prompt), len(prompt), generation.sampling, generation.cache_salt)
-        self.hashes = BlockHashes(self.job.tokens, block_tokens, generation.cache_salt)
+        prompt, salt, images = generation.prompt, generation.cache_salt, generation.images
+        self.generation = generation
+        self.job = m.Job(list(prompt), len(prompt), generation.sampling, salt, images)
+        self.hashes = BlockHashes(self.job.tokens, block_tokens, salt, images)
         self.served = Served()
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
-        self.last_event = time.monotonic()
+        self.error: BatonError | None = None
+        self.times = {"routed": time.monotonic()}  # when each stage was first reached
+        self.last_step = 0.0
+        self.decodes_lost = 0
+        self.prefills_lost = 0
         # The current placement:
         self.id = 0
         self.decode: Member | None = None
         self.rule = Rule(None, "")
-        self.admitted = False
-        self.wanted: BlockIndices = {}
+        self.predicted_cached = 0
+        self.admission: m.Admitted | None = None
         self.handoff: Handoff | None = None
-        self.prefills_lost = 0
 
         self._delivered = len(prompt)
         self._logprobs: list[Logprobs] = []
-        self._error: BatonError | None = None
+        self._prompt_logprobs: list[Logprobs] = []
+        self._rounds = self._accepted = 0
         self._news = asyncio.Event()
 
     @property
     def has_output(self) -> bool:
         return len(self.job.tokens) > self.job.prompt_length
 
-    def add(self, token: m.Token) -> None:
-        self.job.tokens.append(token.token)
-        if token.logprobs is not None:
-            self._logprobs.append(token.logprobs)
-        self.finish_reason = token.finish_reason
+    def mark(self, stage: str) -> float:
+        return self.times.setdefault(stage, time.monotonic())
+
+    def add(self, step: m.Tokens) -> None:
+        sample = step.sample
+        self.job.tokens += sample.tokens
+        self._logprobs += sample.logprobs
+        self._prompt_logprobs += step.prompt_logprobs
+        if sample.drafted:
+            self._rounds += 1
+            self._accepted += sample.accepted
+            self.served.acceptance_length = 1 + self._accepted / self._rounds
+        self.finish_reason = step.finish_reason
         self._news.set()
 
     def fail(self, error: BatonError) -> None:
-        self._error = error
+        self.error = error
         self._news.set()
 
     async def next_update(self) -> Update:
         """Whatever has arrived since the last call, so a slow reader gets fewer and larger updates."""
         while self._delivered == len(self.job.tokens):
-            if self._error:
-                raise self._error
+            if self.error:
+                raise self.error
             self._news.clear()
             await self._news.wait()
         tokens, self._delivered = self.job.tokens[self._delivered :], len(self.job.tokens)
-        logprobs, self._logprobs = self._logprobs, []
-        return Update(tokens, logprobs, self.finish_reason, structs.replace(self.served), self.cached_tokens)
+        logprobs, scores, self._logprobs, self._prompt_logprobs = self._logprobs, self._prompt_logprobs, [], []
+        return Update(tokens, logprobs, self.finish_reason, structs.replace(self.served), self.cached_tokens, scores)

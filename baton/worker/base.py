@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 from baton import messages as m
 from baton.config.schema import Config
-from baton.engine.plan import Event
+from baton.engine.plan import Aborted, Event
 from baton.engine.sequence import Sequence
 from baton.engine.startup import build_engine
+from baton.engine.steering import SteeringFactory
 from baton.errors import ConfigError
 from baton.kv_transfer.agent import Agent
 from baton.kv_transfer.staging import Staging, staging_bytes
@@ -23,7 +24,10 @@ class Worker(ABC):
         self._loaded = loaded
         self._settings = config.worker(identity.role)
         reserved = staging_bytes(loaded.model.cache_spec, config.transfer)
-        self.engine = build_engine(loaded, self._settings, staging_bytes=reserved, report=report)
+        self.engine = build_engine(
+            loaded, self._settings, generates=identity.role == "decode", staging_bytes=reserved, report=report
+        )
+        self._steering_for = SteeringFactory(loaded.folder, loaded.model.vocab_size)
         self.scheduler = self.engine.scheduler
         self.cache = self.scheduler.cache
         self.staging = Staging(self.engine.runner.cache, config.transfer, loaded.device)
@@ -47,7 +51,7 @@ class Worker(ABC):
             fingerprint=self._loaded.fingerprint,
             cache_spec=self.cache.spec,
             vocab_size=self._loaded.model.vocab_size,
-            max_length=min(self._loaded.max_length, self.cache.history_tokens),
+            max_length=self.scheduler.max_length,
             max_running=self._settings.max_running,
             max_waiting=self._settings.max_waiting,
             endpoint=self._endpoint,
@@ -74,7 +78,9 @@ class Worker(ABC):
     def take_messages(self) -> list[m.ToRouter]:
         """Everything since the last call. It travels as one frame, so a request's end arrives with its cache events."""
         self._report_cache(snapshot=False)
-        status = m.Status(self.cache.pinned, self._transport())
+        scheduler, cache = self.scheduler, self.cache
+        load = len(scheduler.waiting), len(scheduler.running) + len(scheduler.receiving), scheduler.preemptions
+        status = m.Status(cache.pinned, cache.usage, *load, self._link_speeds())
         if status != self._status:
             self._status = status
             self._outbox.append(status)
@@ -84,10 +90,8 @@ class Worker(ABC):
     def close(self) -> None:  # noqa: B027
         """Stop any thread that the role started."""
 
-    def _submit(self, key: int, job: m.Job, local_limit: int | None = None) -> Sequence:
-        sequence = Sequence(
-            self.cache.spec, key, job.tokens, job.prompt_length, job.sampling, job.cache_salt, local_limit
-        )
+    def _submit(self, key: int, job: m.Job) -> Sequence:
+        sequence = Sequence(self.cache.spec, key, job, self._steering_for(job))
         self._sequences[key] = sequence
         self.scheduler.add(sequence)
         return sequence
@@ -99,7 +103,10 @@ class Worker(ABC):
     def _digest_events(self) -> bool:
         events = self.scheduler.take_events()
         for event in events:
-            self._on_event(event)
+            if isinstance(event, Aborted):
+                self._outbox.append(m.GrammarFailed(event.sequence.request, event.reason))
+            else:
+                self._on_event(event)
         return bool(events)
 
     def _report_cache(self, *, snapshot: bool) -> None:
@@ -115,8 +122,8 @@ class Worker(ABC):
             self._event_number += 1
             self._outbox.append(m.CacheEvents(self._event_number, snapshot, stored, evicted))
 
-    def _transport(self) -> str:
-        return "nixl/ucx"
+    def _link_speeds(self) -> dict[str, float]:
+        return {}
 
     @abstractmethod
     def _handle(self, message: m.ToWorker) -> None: ...

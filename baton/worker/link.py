@@ -8,6 +8,8 @@ import zmq
 from baton import messages, wire
 from baton.config.schema import Config
 
+_RETRY_S = 1
+
 
 class LinkLostError(Exception):
     """The router has forgotten this worker. The link has reconnected, and nothing queued will be delivered."""
@@ -16,6 +18,7 @@ class LinkLostError(Exception):
 class RouterLink:
     def __init__(self, config: Config) -> None:
         self._config = config
+        self._was_answered = False
         self._connect()
 
     def send(self, batch: list[messages.ToRouter]) -> None:
@@ -30,10 +33,15 @@ class RouterLink:
         if self._disconnections in ready:
             self.close()
             self._connect()
-            raise LinkLostError
+            if self._was_answered:
+                self._was_answered = False
+                raise LinkLostError("lost the router; dropping its requests and registering again")
+            time.sleep(_RETRY_S)
+            raise LinkLostError(f"the router closed the connection unanswered; is {wire.SECRET_VARIABLE} the same?")
         received = []
         while ready and self._socket.poll(0):
             received += messages.decode_to_worker(self._socket.recv())
+        self._was_answered |= bool(received)
         return received
 
     def close(self) -> None:
@@ -44,7 +52,7 @@ class RouterLink:
     def _connect(self) -> None:
         router = self._config.router
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
-        wire.configure(self._socket, router.worker_host, self._config.transfer.timeout_s)
+        wire.configure(self._socket, self._config)
         monitor = f"inproc://{uuid.uuid4()}"
         self._disconnections: zmq.Socket[bytes] = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED, monitor)
         self._socket.connect(wire.address(router.worker_host, router.worker_port))

@@ -1,8 +1,10 @@
 """A worker as a process: load, register, then loop until told to stop."""
 
+import faulthandler
 import gc
 import logging
 import os
+import signal
 import socket
 import sys
 import time
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 _BUSY_WAIT_S = 50e-6
 _IDLE_WAIT_S = 0.1
 _REPORT_INTERVAL_S = 0.2
+_ROUTER_SILENCE_S = 2  # it pings several times a second
 
 
 def run_worker(kind: type[Worker], role: Role, config: Config) -> None:
@@ -31,31 +34,84 @@ def run_worker(kind: type[Worker], role: Role, config: Config) -> None:
     report = _Reporter(identity, link)
     report("fetching the model")
     loaded = load_model(
-        config.model, gpu=settings.gpu or 0, progress=lambda done: report(f"reading weights {done:.0%}")
+        config.model,
+        config.speculation,
+        encoder_only=role == "prefill" and config.model.replay_on_generation,
+        gpu=settings.gpu or 0,
+        progress=lambda done: report(f"reading weights {done:.0%}"),
     )
     worker = kind(identity, loaded, config, report)
     logger.info("%s is ready on %s, with room for %d tokens", identity.id, loaded.device, worker.cache.history_tokens)
     gc.freeze()  # or a full collection would walk the whole model between two steps
     try:
-        _serve(worker, link)
+        _serve(worker, link, _Watchdog(settings.stall_s), _Drain(config.router.drain_s))
     finally:
+        faulthandler.cancel_dump_traceback_later()
         worker.close()
         link.close()
 
 
-def _serve(worker: Worker, link: RouterLink) -> None:
+class _Watchdog:
+    """Ends a wedged process, from a thread that needs no interpreter, so that its requests move and it is restarted."""
+
+    def __init__(self, stall_s: float) -> None:
+        self._stall_s = stall_s
+        self._next_feed = 0.0
+
+    def feed(self) -> None:
+        if (now := time.monotonic()) > self._next_feed:  # each feed starts a thread
+            self._next_feed = now + self._stall_s / 10
+            faulthandler.dump_traceback_later(self._stall_s * 1.1, exit=True)
+
+
+class _Drain:
+    """After SIGTERM, a worker serves what it has until the deadline. The router moves whatever is left."""
+
+    def __init__(self, drain_s: float) -> None:
+        self.deadline: float | None = None
+        self._drain_s = drain_s
+        self._last_heard = time.monotonic()
+        signal.signal(signal.SIGTERM, self._begin)
+
+    def is_over(self, received: list[m.ToWorker]) -> bool:
+        now = time.monotonic()
+        if received:
+            self._last_heard = now
+        if self.deadline is None:
+            return False
+        return now > min(self.deadline, self._last_heard + _ROUTER_SILENCE_S) or m.Drained() in received
+
+    def _begin(self, *_: object) -> None:
+        self.deadline = self.deadline or time.monotonic() + self._drain_s
+
+
+def _serve(worker: Worker, link: RouterLink, watchdog: _Watchdog, drain: _Drain) -> None:
     worker.register()
-    wait = 0.0
+    wait, announced_drain = 0.0, False
     while True:
-        if outgoing := worker.take_messages():
+        outgoing = worker.take_messages()
+        if drain.deadline and not announced_drain:
+            logger.info("draining")
+            outgoing.append(m.Draining())
+            announced_drain = True
+        if outgoing:
             link.send(outgoing)
         try:
-            for message in link.receive(wait):
-                worker.handle(message)
-        except LinkLostError:
-            logger.warning("lost the router; dropping its requests and registering again")
+            received = link.receive(wait)
+        except LinkLostError as error:
+            if drain.deadline:
+                return
+            logger.warning("%s", error)
             worker.register()
-        wait = 0 if worker.advance() else _BUSY_WAIT_S if worker.busy else _IDLE_WAIT_S
+            received = []
+        if drain.is_over(received):
+            return
+        for message in received:
+            worker.handle(message)
+        progressed = worker.advance()
+        if progressed or not worker.engine.busy:
+            watchdog.feed()
+        wait = 0 if progressed else _BUSY_WAIT_S if worker.busy else _IDLE_WAIT_S
 
 
 class _Reporter:

@@ -23,8 +23,8 @@ SMALL = [
 
 
 class InProcessCluster:
-    def __init__(self, loaded, config):
-        self.router = Router(config.policy, lambda link, message: self._inboxes[link].append(message))
+    def __init__(self, loaded, config, for_prefill=None):
+        self.router = Router(config, lambda link, message: self._inboxes[link].append(message))
         self.workers = {}
         self.tamper = lambda message: message  # sees each message on its way to a worker; None drops it
         self._inboxes = defaultdict(list)
@@ -32,7 +32,10 @@ class InProcessCluster:
             for number in range(config.worker(role).workers):
                 name = f"{role}-{number}"
                 worker = self.workers[name] = kind(
-                    messages.Identity(name, role, "here", 0), loaded, config, lambda _: None
+                    messages.Identity(name, role, "here", 0),
+                    (role == "prefill" and for_prefill) or loaded,
+                    config,
+                    lambda _: None,
                 )
                 _poison_unused_blocks(worker)
                 _finish_steps_late(worker)
@@ -46,12 +49,12 @@ class InProcessCluster:
         for worker in self.workers.values():
             worker.close()
 
-    def submit(self, prompt, sampling, salt=""):
-        return self.router.submit(Generation(list(prompt), sampling, salt))
+    def submit(self, prompt, sampling, salt="", images=()):
+        return self.router.submit(Generation(list(prompt), sampling, salt, images))
 
     def generate(self, prompts, sampling, each_tick=lambda: None):
         requests = [self.submit(prompt, sampling) for prompt in prompts]
-        self.run_until(lambda: all(request.decode is None for request in requests), each_tick)
+        self.run_until(lambda: all("ended" in request.times for request in requests), each_tick)
         return requests
 
     def run_until(self, condition, each_tick=lambda: None):
@@ -133,8 +136,8 @@ def _finish_steps_late(worker):
 
     def launch_late(plan):
         pending = launch(plan)
-        ready, answers = pending.ready, iter([False])
-        pending.ready = lambda: next(answers, True) and ready()
+        advance, answers = pending.advance, iter([False])
+        pending.advance = lambda: advance() and next(answers, True)
         return pending
 
     worker.engine.runner.launch = launch_late

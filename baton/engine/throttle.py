@@ -1,0 +1,53 @@
+"""Chooses how many drafts to verify, from the acceptance and the step times seen so far."""
+
+from itertools import accumulate
+from operator import mul
+
+from baton.sampling import Sample
+
+_PROBE_EVERY = 32  # steps; the others use the width that looks best
+_ROUNDS_REMEMBERED = 200
+_TIME_WEIGHT = 0.2
+
+
+def widths(drafts: int, shorten: bool) -> list[int]:
+    """Each has CUDA graphs of its own. Width 0 does not draft at all."""
+    return sorted({0, min(1, drafts), (drafts + 1) // 2, drafts} if shorten else {0, drafts})
+
+
+class Throttle:
+    def __init__(self, drafts: int, shorten: bool) -> None:
+        self._widths = widths(drafts, shorten)
+        self._adapts = shorten and drafts > 0
+        self._acceptance = [0.7] * drafts  # of each draft, given those before it; hopeful, so that all are tried
+        self._rounds = [1] * drafts
+        self._seconds: dict[tuple[int, int], float] = {}  # by (batch size's bit length, width)
+        self._steps = 0
+
+    def width(self, batch: int) -> int:
+        if not self._adapts:
+            return self._widths[-1]
+        seconds = [self._seconds.get((batch.bit_length(), width)) for width in self._widths]
+        tokens = list(accumulate(accumulate(self._acceptance, mul, initial=1.0)))
+        rates = [tokens[width] / cost if cost else 0 for width, cost in zip(self._widths, seconds, strict=True)]
+        best = rates.index(max(rates))
+        neighbours = [place for place in (best + 1, best - 1) if 0 <= place < len(rates)]
+        for place in (best, *neighbours):
+            if not rates[place]:
+                return self._widths[place]
+        probes, since_probe = divmod(self._steps + 1, _PROBE_EVERY)
+        return self._widths[best if since_probe else neighbours[probes % len(neighbours)]]
+
+    def record(self, width: int, samples: list[Sample], seconds: float) -> None:
+        """A step in which every sequence was decoding."""
+        if not self._adapts:
+            return
+        self._steps += 1
+        key = len(samples).bit_length(), width
+        known = self._seconds.get(key, seconds)
+        # Steps are held up now and then, but never sped up.
+        self._seconds[key] = min(seconds, known + _TIME_WEIGHT * (min(seconds, 2 * known) - known))
+        for sample in samples:
+            for depth in range(min(sample.drafted, sample.accepted + 1)):
+                self._rounds[depth] = min(self._rounds[depth] + 1, _ROUNDS_REMEMBERED)
+                self._acceptance[depth] += ((depth < sample.accepted) - self._acceptance[depth]) / self._rounds[depth]

@@ -24,7 +24,8 @@ def rotate_and_store(
 ) -> Tensor:
     """Write each token's key and value to its slot, and return the queries [T, heads, head_dim].
 
-    `qkv` is [T, (heads + 2 * kv_heads) * head_dim], and the caches are [blocks, block_tokens, kv_heads, head_dim].
+    `qkv` is [T, (heads + 2 * kv_heads) * head_dim], where rows may be strided and heads may be 0.
+    The caches are [blocks, block_tokens, kv_heads, head_dim].
     `turns` is complex64 [T, head_dim / 2]: entry i multiplies a head's (x[i], x[i + head_dim / 2]).
     """
     run = rotate_and_store_triton if dispatch.runs_triton(qkv) else rotate_and_store_torch
@@ -55,13 +56,14 @@ def rotate_and_store_triton(
     group = qkv.shape[1] // head_dim // kv_heads - 2
     queries = qkv.new_empty(len(qkv), kv_heads * group, head_dim)
     _rotate_and_store_kernel[(len(qkv) * kv_heads,)](
-        qkv.contiguous(),
+        qkv,
         torch.view_as_real(turns.contiguous()),
         *(norms or (None, None, 0.0)),
         queries,
         keys,
         values,
         slots,
+        STRIDE=qkv.stride(0),
         KV_HEADS=kv_heads,
         GROUP=group,
         HALF=head_dim // 2,
@@ -83,6 +85,7 @@ def _rotate_and_store_kernel(
     keys: tl.tensor,
     values: tl.tensor,
     slots: tl.tensor,
+    STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HALF: tl.constexpr,
@@ -98,7 +101,7 @@ def _rotate_and_store_kernel(
     is_query, is_key, is_value = rows < GROUP, rows == GROUP, rows == GROUP + 1
     mask = (rows < GROUP + 2) & in_head
     heads = tl.where(is_query, kv_head * GROUP + rows, rows * KV_HEADS + kv_head)
-    source = qkv + (token * (GROUP + 2) * KV_HEADS + heads) * (2 * HALF) + lanes
+    source = qkv + token * STRIDE + heads * (2 * HALF) + lanes
     raw_low = tl.load(source, mask, 0).to(tl.float32)
     raw_high = tl.load(source + HALF, mask, 0).to(tl.float32)
     low, high = raw_low, raw_high

@@ -1,5 +1,6 @@
 import itertools
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -76,6 +77,23 @@ def test_any_split_count(device, splits):
     case.check(paged_attention_triton(*case.inputs(), splits=splits))
 
 
+@pytest.mark.parametrize("heads", [3, 9], ids=["split", "too wide to split"])
+def test_speculative_steps(device, heads):
+    case = Case([(126, 5), (0, 3), (40, 0), (300, 1), (128, 2)], device, torch.float16, heads=heads, kv_heads=1)
+    *tensors, sequences = case.inputs()
+    case.check(paged_attention_triton(*tensors, replace(sequences, speculative=True)))
+
+
+@both_forms
+def test_skipping_the_first_position(device, attend):
+    case = Case([(0, 1), (1, 1), (140, 1)], device, heads=1, kv_heads=1)
+    queries, keys, values, sequences = case.inputs()
+    for row, (cached, _) in enumerate(case.spans[1:], 1):
+        k, v = case.cache[:, case.table[row]].flatten(1, 3)[:, 1 : cached + 1].double()
+        case.expected[row] = ((queries[row].double() @ k.T / 4).softmax(1) @ v)[None]
+    case.check(attend(queries, keys, values, replace(sequences, skips_first=True)))
+
+
 def test_twin_batches_decodes_of_very_different_lengths(device):
     case = Case([(cached, 1) for cached in (3, 2500, 0, 400, 399, 15, 16, 401, 40, 700)], device)
     case.check(paged_attention_torch(*case.inputs()))
@@ -112,6 +130,16 @@ def test_serving_shapes(device, dtype, heads, kv_heads, head_dim):
     spans = [(0, 1025), (9000, 1), (3000, 517), *((cached, 1) for cached in range(0, 2000, 97))]
     case = Case(spans, device, dtype, heads, kv_heads, head_dim)
     case.check(paged_attention_triton(*case.inputs()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("queries", [2, 4, 8])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(32, 8, 128), (16, 2, 256)])
+def test_speculative_serving_shapes(device, heads, kv_heads, head_dim, queries):
+    spans = [(9000, queries), (0, queries), (127, queries), (3000, 1)]
+    case = Case(spans, device, torch.bfloat16, heads, kv_heads, head_dim, 256)
+    *tensors, sequences = case.inputs()
+    case.check(paged_attention_triton(*tensors, replace(sequences, speculative=True)))
 
 
 @pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""The Triton kernels. Sequences with one query go to decode and merge, and the others to prefill.
+"""The Triton kernels. Sequences of at most QUERIES tokens go to decode and merge, and the others to prefill.
 
 Scores are in base 2: SCALE includes log2(e).
 """
@@ -24,6 +24,7 @@ def _attend(
     HEAD_DIM: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     KEYS: tl.constexpr,
+    first_visible: tl.tensor = None,
 ) -> tl.tuple:
     """Fold positions [start, stop) into the running softmax, whose state is (weighted values, peak, total weight).
 
@@ -41,6 +42,8 @@ def _attend(
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if last_visible is not None:
             scores = tl.where(places[None, :] <= last_visible, scores, float("-inf"))
+        if first_visible is not None:
+            scores = tl.where(places[None, :] >= first_visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
         weights = tl.exp2(scores * SCALE - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
@@ -80,6 +83,8 @@ def decode_kernel(
     LANES: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     MIN_SPLIT_KEYS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    SKIPS_FIRST: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -88,9 +93,11 @@ def decode_kernel(
     sequence, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     split, splits = tl.program_id(1), tl.num_programs(1)
     token = tl.load(query_starts + sequence)
-    if tl.load(query_starts + sequence + 1) - token != 1:
+    query_count = tl.load(query_starts + sequence + 1) - token
+    if (query_count == 0) | (query_count > QUERIES):
         return
-    length = tl.load(positions + token) + 1
+    first_position = tl.load(positions + token)
+    length = first_position + query_count
     blocks = block_table + tl.load(table_rows + token).to(tl.int64) * table_stride
     split_keys = _split_keys(length, splits, MIN_SPLIT_KEYS)
     start = split * split_keys
@@ -99,18 +106,25 @@ def decode_kernel(
     stop = tl.minimum(start + split_keys, length)
     rows = tl.arange(0, ROWS)
     lanes = tl.arange(0, LANES)[None, :]
-    mask = (rows < GROUP)[:, None] & (lanes < HEAD_DIM)
-    heads = (token.to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows
+    real = rows < query_count * GROUP
+    mask = real[:, None] & (lanes < HEAD_DIM)
+    heads = ((token + rows // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP
     q = tl.load(queries + heads[:, None] * HEAD_DIM + lanes, mask, 0)
     keys += kv_head * HEAD_DIM
     values += kv_head * HEAD_DIM
     stride: tl.constexpr = KV_HEADS * HEAD_DIM
-    state = _empty_state(ROWS, LANES)
-    state = _attend(q, state, keys, values, blocks, start, stop, stop - 1, SCALE, stride, HEAD_DIM, BLOCK_TOKENS, KEYS)
-    mixed, peak, total = state
-    places = (tl.program_id(0).to(tl.int64) * GROUP + rows) * splits + split
+    # A query that lies before this split sees one key of it, to stay finite. The merge leaves that part out.
+    last = (
+        stop - 1 if QUERIES == 1 else tl.minimum(tl.maximum(first_position + rows // GROUP, start), stop - 1)[:, None]
+    )
+    mixed, peak, total = _attend(
+        q, _empty_state(ROWS, LANES), keys, values, blocks, start, stop, last, SCALE, stride, HEAD_DIM, BLOCK_TOKENS,
+        KEYS, tl.minimum(first_position, 1) if SKIPS_FIRST else None,
+    )  # fmt: skip
+    query = (sequence * QUERIES + rows // GROUP).to(tl.int64)
+    places = ((query * KV_HEADS + kv_head) * GROUP + rows % GROUP) * splits + split
     tl.store(parts + places[:, None] * HEAD_DIM + lanes, mixed / total[:, None], mask)
-    tl.store(log_weights + places, peak + tl.log2(total), rows < GROUP)
+    tl.store(log_weights + places, peak + tl.log2(total), real)
 
 
 @triton.jit(do_not_specialize=["positions", "query_starts", "splits"])
@@ -125,16 +139,19 @@ def merge_kernel(
     LANES: tl.constexpr,
     MIN_SPLIT_KEYS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
+    QUERIES: tl.constexpr,
 ) -> None:
-    """One sequence and head: the weighted mean of its splits."""
-    sequence, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    token = tl.load(query_starts + sequence)
-    if tl.load(query_starts + sequence + 1) - token != 1:
+    """One query and head: the weighted mean of its splits."""
+    query, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    sequence, index = tl.program_id(0) // QUERIES, tl.program_id(0) % QUERIES
+    first_token = tl.load(query_starts + sequence)
+    query_count = tl.load(query_starts + sequence + 1) - first_token
+    if (index >= query_count) | (query_count > QUERIES):
         return
-    length = tl.load(positions + token) + 1
-    used = tl.cdiv(length, _split_keys(length, splits, MIN_SPLIT_KEYS))
-    log_weights += (sequence * heads + head) * splits
-    parts += (sequence * heads + head) * splits * HEAD_DIM
+    token, first_position = first_token + index, tl.load(positions + first_token)
+    used = tl.cdiv(first_position + index + 1, _split_keys(first_position + query_count, splits, MIN_SPLIT_KEYS))
+    log_weights += (query * heads + head) * splits
+    parts += (query * heads + head) * splits * HEAD_DIM
     logs = tl.load(log_weights + tl.arange(0, MAX_SPLITS), tl.arange(0, MAX_SPLITS) < used, float("-inf"))
     peak = tl.max(logs, 0)
     lanes = tl.arange(0, LANES)

@@ -15,6 +15,7 @@ MAX_SPLITS = 64
 _MIN_SPLITS = 4  # so that one long sequence in a large batch does not finish alone
 _DECODE_PROGRAMS = 1024  # enough to fill the largest GPUs about twice
 _MIN_SPLIT_KEYS = 128
+_MAX_DECODE_ROWS = 64  # a speculative step with more (token, head) pairs in a group is served as a prefill
 _HOPPER_SHARED_BYTES = 227 * 1024
 
 
@@ -93,20 +94,25 @@ def paged_attention_triton(
     }
 
     tiling = decode or decode_tiling(lanes, queries.dtype)
-    parts = queries.new_empty(count, heads, splits, head_dim, dtype=torch.float32)
-    log_weights = queries.new_empty(count, heads, splits, dtype=torch.float32)
+    split_queries = triton.next_power_of_2(sequences.max_query)
+    if not sequences.speculative or split_queries * group > _MAX_DECODE_ROWS:
+        split_queries = 1
+    parts = queries.new_empty(count, split_queries, heads, splits, head_dim, dtype=torch.float32)
+    log_weights = queries.new_empty(count, split_queries, heads, splits, dtype=torch.float32)
     decode_kernel[(count * kv_heads, splits)](
         *inputs,
         parts,
         log_weights,
         **shape,
         MIN_SPLIT_KEYS=_MIN_SPLIT_KEYS,
-        ROWS=max(tiling.rows, triton.next_power_of_2(group)),
+        QUERIES=split_queries,
+        SKIPS_FIRST=sequences.skips_first,
+        ROWS=max(tiling.rows, triton.next_power_of_2(split_queries * group)),
         KEYS=tiling.keys,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
     )
-    merge_kernel[(count, heads)](
+    merge_kernel[(count * split_queries, heads)](
         parts,
         log_weights,
         sequences.positions,
@@ -117,8 +123,9 @@ def paged_attention_triton(
         LANES=lanes,
         MIN_SPLIT_KEYS=_MIN_SPLIT_KEYS,
         MAX_SPLITS=MAX_SPLITS,
+        QUERIES=split_queries,
     )
-    if sequences.max_query > 1:
+    if sequences.max_query > split_queries:
         tiling = prefill or prefill_tiling(lanes, queries.dtype, queries.device)
         prefill_kernel[((tokens * group // tiling.rows + count) * kv_heads,)](
             *inputs,

@@ -23,4 +23,10 @@ class PagedSequences:
     positions: Tensor  # [T], consecutive within a sequence
     query_starts: Tensor  # [S + 1]
     max_query: int
+    speculative: bool = False  # every sequence has only a few queries, so its keys are split as a decode's are
+    skips_first: bool = False  # later positions do not see position 0; for steps of one query each
     gathers: list[Gather] | None = field(default=None, init=False)  # planned by the twin, at the first layer
+
+    def __post_init__(self) -> None:
+        if self.skips_first and self.max_query > 1:
+            raise ValueError("skips_first needs one query for each sequence")

@@ -58,4 +58,6 @@ def _gather(sequences: PagedSequences, spans: list[range], block_tokens: int, dt
     if len(key_positions) == tokens.shape[1]:
         return Gather(tokens.flatten(), slots, None)
     hidden = key_positions > query_positions[:, None, :, None]
+    if sequences.skips_first:
+        hidden |= (key_positions == 0) & (query_positions[:, None, :, None] > 0)
     return Gather(tokens.flatten(), slots, torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -math.inf))

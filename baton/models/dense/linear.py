@@ -11,22 +11,31 @@ from baton.models.base import ModelSource
 _TYPICAL_ROWS = 16  # a hint for oneDNN's choice of layout; any number of rows works
 
 
-class FusedLinear:
-    """Projections of one input, stacked so that a single product serves them all. `outputs` maps names to widths."""
+def read_matrix(source: ModelSource, name: str, outputs: int, inputs: int) -> Tensor:
+    return source.weights.read(f"{name}.weight", (outputs, inputs), source.dtype, std=inputs**-0.5)
 
-    def __init__(self, source: ModelSource, prefix: str, inputs: int, outputs: dict[str, int], *, bias: bool) -> None:
-        def stack(kind: str, shape: tuple[int, ...], std: float) -> Tensor:
-            names = {f"{prefix}.{name}.{kind}": width for name, width in outputs.items()}
-            return torch.cat(
-                [source.weights.read(name, (names[name], *shape), source.dtype, std=std) for name in names]
-            )
 
-        self._weight = stack("weight", (inputs,), inputs**-0.5)
-        self._bias = stack("bias", (), 0.1) if bias else None
+class Linear:
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self._weight, self._bias = weight, bias
         # A BLAS repacks the weight on every call, which is a third of a small batch's time.
-        self._prepacked = source.device.type == "cpu" and source.dtype == torch.float32 and _has_onednn()
+        self._prepacked = weight.is_cpu and weight.dtype == torch.float32 and _has_onednn()
         if self._prepacked:
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(self._weight, _TYPICAL_ROWS)
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+
+    @classmethod
+    def load(
+        cls, source: ModelSource, prefix: str, inputs: int, outputs: dict[str, int], *, bias: bool = False
+    ) -> "Linear":
+        """Projections of one input, stacked so that one product serves them all. `outputs` maps names to widths."""
+        widths = {f"{prefix}.{name}": width for name, width in outputs.items()}
+        weight = torch.cat([read_matrix(source, name, width, inputs) for name, width in widths.items()])
+        if not bias:
+            return cls(weight)
+        biases = [
+            source.weights.read(f"{name}.bias", (width,), source.dtype, std=0.1) for name, width in widths.items()
+        ]
+        return cls(weight, torch.cat(biases))
 
     def __call__(self, hidden: Tensor) -> Tensor:
         if self._prepacked:

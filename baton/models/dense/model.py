@@ -4,7 +4,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.cache.spec import CacheSpec, Field, Group
-from baton.kernels.gated_silu import gated_silu
 from baton.kernels.paged_attention import PagedSequences, paged_attention
 from baton.kernels.rms_norm import add_rms_norm, rms_norm
 from baton.kernels.rotate_and_store import HeadNorms, rotate_and_store
@@ -12,7 +11,8 @@ from baton.models.base import Model, ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.dense.config import DenseConfig, read_config
-from baton.models.dense.linear import FusedLinear
+from baton.models.dense.feed_forward import FeedForward
+from baton.models.dense.linear import Linear
 from baton.models.dense.rotary import Rotary
 from baton.models.layers.head import project_logits
 
@@ -37,10 +37,9 @@ class Layer:
         qkv_widths = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
         self.attention_norm = _read_norm(source, f"{prefix}.input_layernorm", hidden)
         self.mlp_norm = _read_norm(source, f"{prefix}.post_attention_layernorm", hidden)
-        self._qkv = FusedLinear(source, attention, hidden, qkv_widths, bias=config.has_qkv_bias)
-        self._output = FusedLinear(source, attention, query_width, {"o_proj": hidden}, bias=config.has_output_bias)
-        self._gate_up = FusedLinear(source, mlp, hidden, {"gate_proj": inner, "up_proj": inner}, bias=config.mlp_bias)
-        self._down = FusedLinear(source, mlp, inner, {"down_proj": hidden}, bias=config.mlp_bias)
+        self._qkv = Linear.load(source, attention, hidden, qkv_widths, bias=config.has_qkv_bias)
+        self._output = Linear.load(source, attention, query_width, {"o_proj": hidden}, bias=config.has_output_bias)
+        self.feed_forward = FeedForward(source, mlp, hidden, inner, bias=config.mlp_bias)
         self._head_norms = None
         if config.has_head_norms:
             query, key = (_read_norm(source, f"{attention}.{name}", head_dim) for name in ("q_norm", "k_norm"))
@@ -55,14 +54,11 @@ class Layer:
         queries = rotate_and_store(self._qkv(hidden), turns, self._head_norms, keys, values, slots)
         return self._output(paged_attention(queries, keys, values, sequences).flatten(1))
 
-    def feed_forward(self, hidden: Tensor) -> Tensor:
-        return self._down(gated_silu(self._gate_up(hidden)))
-
 
 class DenseModel(Model):
     def __init__(self, source: ModelSource, config: DenseConfig) -> None:
         self._eps = config.rms_norm_eps
-        self._rotary = Rotary(source.config, config, source.device)
+        self._rotary = Rotary(source.config, config.head_dim, config.max_position_embeddings, source.device)
         weights, tied = source.weights, config.tie_word_embeddings
         shape, std = (config.vocab_size, config.hidden_size), config.hidden_size**-0.5
         self._embedding = weights.read("model.embed_tokens.weight", shape, source.dtype, std=std)
@@ -78,7 +74,9 @@ class DenseModel(Model):
 
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
         table, slots = batch.block_tables[_GROUP], batch.slots[_GROUP]
-        sequences = PagedSequences(table, batch.rows, batch.positions, batch.query_starts, batch.max_query)
+        sequences = PagedSequences(
+            table, batch.rows, batch.positions, batch.query_starts, batch.max_query, batch.speculative
+        )
         turns = self._rotary.turns(batch.positions)
         residual = F.embedding(batch.tokens, self._embedding)
         hidden = rms_norm(residual, self._layers[0].attention_norm, self._eps)

@@ -4,11 +4,12 @@ import math
 from typing import Annotated, Any, Literal
 
 import torch
+import torch.nn.functional as F
 from msgspec import Meta, Struct
 from torch import Tensor
 
 from baton.errors import CheckpointError
-from baton.models.dense.config import DenseConfig, Size, convert
+from baton.models.dense.config import Size, convert
 
 Positive = Annotated[float, Meta(gt=0)]
 _REQUIRED = {"linear": ("factor",), "llama3": ("factor", "low_freq_factor", "high_freq_factor")}
@@ -19,7 +20,7 @@ class RopeParameters(Struct, kw_only=True):
 
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
     rope_theta: Annotated[float, Meta(gt=1)] = 10_000.0
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Annotated[float, Meta(gt=0, le=1)] = 1.0
     factor: Positive = 0.0
     original_max_position_embeddings: Size = 0
     low_freq_factor: Positive = 0.0
@@ -33,13 +34,24 @@ class RopeParameters(Struct, kw_only=True):
 
 
 class Rotary:
-    def __init__(self, raw: dict[str, Any], config: DenseConfig, device: torch.device) -> None:
-        rope = _read_parameters(raw, config)
-        frequencies = 1 / rope.rope_theta ** (torch.arange(0, config.head_dim, 2).float() / config.head_dim)
-        slowed = _slowed_share(rope, frequencies)
-        self._frequencies = (frequencies / rope.factor * slowed + frequencies * (1 - slowed)).to(device)
-        self._amplitude = torch.tensor(_amplitude(rope), device=device)
-        self.max_length = config.max_position_embeddings
+    """With `partial`, only a head's first channels may turn. The others then form pairs that stand still."""
+
+    def __init__(
+        self, raw: dict[str, Any], head_dim: int, max_positions: int, device: torch.device, *, partial: bool = False
+    ) -> None:
+        rope = _read_parameters(raw, max_positions)
+        if rope.partial_rotary_factor != 1 and not partial:
+            raise CheckpointError("config.json: partial_rotary_factor is not supported")
+        turning = int(head_dim * rope.partial_rotary_factor)
+        if turning % 2 or not turning:
+            raise CheckpointError(f"config.json: partial_rotary_factor leaves {turning} channels, which form no pairs")
+        frequencies = 1 / rope.rope_theta ** (torch.arange(0, turning, 2).float() / turning)
+        slowed, still = _slowed_share(rope, frequencies), (0, (head_dim - turning) // 2)
+        self._frequencies = F.pad(frequencies / rope.factor * slowed + frequencies * (1 - slowed), still).to(device)
+        self._amplitude = F.pad(torch.full_like(frequencies, _amplitude(rope)), still, value=1).to(device)
+        halves = [part.view(2, len(part) // 2) for part in torch.arange(head_dim).split([turning, head_dim - turning])]
+        self.channel_order = torch.cat(halves, 1).flatten().to(device)  # puts pair i at i and i + head_dim / 2
+        self.max_length = max_positions
         if rope.rope_type == "yarn":  # Qwen's configs turn YaRN on without raising max_position_embeddings
             self.max_length = max(self.max_length, int(rope.original_max_position_embeddings * rope.factor))
 
@@ -48,7 +60,7 @@ class Rotary:
         return torch.polar(self._amplitude, positions[:, None] * self._frequencies)
 
 
-def _read_parameters(raw: dict[str, Any], config: DenseConfig) -> RopeParameters:
+def _read_parameters(raw: dict[str, Any], max_positions: int) -> RopeParameters:
     key = "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
     where, given = f"config.json: {key}", raw.get(key) or {}
     if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
@@ -58,15 +70,13 @@ def _read_parameters(raw: dict[str, Any], config: DenseConfig) -> RopeParameters
     if raw.get("original_max_position_embeddings"):  # in transformers, this one key wins from the top level
         merged["original_max_position_embeddings"] = raw["original_max_position_embeddings"]
     rope = convert(merged, RopeParameters, where if given else "config.json")
-    if rope.partial_rotary_factor != 1:
-        raise CheckpointError("config.json: partial_rotary_factor is not supported")
     for name in _REQUIRED.get(rope.rope_type, ()):
         if not getattr(rope, name):
             raise CheckpointError(f"{where}: rope_type {rope.rope_type} needs {name}")
     if rope.rope_type == "llama3" and rope.high_freq_factor < rope.low_freq_factor:
         raise CheckpointError(f"{where}: high_freq_factor is below low_freq_factor")
-    rope.original_max_position_embeddings = rope.original_max_position_embeddings or config.max_position_embeddings
-    rope.factor = rope.factor or config.max_position_embeddings / rope.original_max_position_embeddings
+    rope.original_max_position_embeddings = rope.original_max_position_embeddings or max_positions
+    rope.factor = rope.factor or max_positions / rope.original_max_position_embeddings
     return rope
 
 

@@ -6,7 +6,7 @@ to what is stored there.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -39,25 +39,20 @@ class HiddenTrail:
         return cache[self.field.name][blocks, positions % size]
 
 
-@dataclass(frozen=True)
 class MtpDrafter:
     """Runs `layer` once for each draft. `Model.forward` later overwrites its rows, from the true hidden states."""
 
-    layer: DraftLayer
-    trail: HiddenTrail
-    tokens: int
-
-    @property
-    def reach(self) -> int:
-        return self.tokens
+    def __init__(self, layer: DraftLayer, trail: HiddenTrail, tokens: int) -> None:
+        self._layer, self._trail = layer, trail
+        self.tokens = self.reach = tokens
 
     def draft(self, anchors: Batch, cache: CacheTensors, choose: Choose) -> tuple[Tensor, Tensor | None]:
-        batch, hidden = anchors, self.trail.previous(anchors, cache)
+        batch, hidden = anchors, self._trail.previous(anchors, cache)
         drafts: list[Tensor] = []
         for depth in range(self.tokens):
             if drafts:
                 batch = step_on(batch, drafts[-1], cache.spec.block_tokens)
-            hidden, logits = self.layer(batch, hidden, cache)
+            hidden, logits = self._layer(batch, hidden, cache)
             drafts.append(choose(logits, depth))
         return torch.stack(drafts, 1), None
 

@@ -1,0 +1,220 @@
+"""From a layer's projection to the delta rule's inputs: convolution, SiLU, unit queries and keys, and the gates."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels import dispatch, overlap
+from baton.kernels.deltanet.step import Heads, Step, load_span
+from baton.kernels.overlap import await_inputs
+
+MAX_TAPS = 8  # with the replayed tokens, what reads a snapshot must fit a sequence's first tile
+_LONG_TILE = 32
+_NORM_EPS = tl.constexpr(1e-6)
+
+
+class Convolution(NamedTuple):
+    heads: Heads
+    taps: Tensor  # [taps, channels], oldest first
+    decay_rate: Tensor  # float32 [value heads]; a head's log decay is -decay_rate * softplus(input + decay_bias)
+    decay_bias: Tensor
+
+
+def convolve(projected: Tensor, weights: Convolution, recent: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    """By row: queries, keys and values [rows, channels], and float32 strengths and log decays [rows, 2, value heads].
+
+    `projected` is [T, inputs], and its rows may be strided. `recent` is the inputs' part of the snapshots,
+    [blocks, taps - 1 + max_drafts, inputs]. This writes it, and `step.reached`.
+    """
+    return (convolve_triton if dispatch.runs_triton(projected) else convolve_torch)(projected, weights, recent, step)
+
+
+def convolve_torch(projected: Tensor, weights: Convolution, recent: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    heads, lookback = weights.heads, len(weights.taps) - 1
+    blank = recent.new_zeros(recent.shape[1:])
+    parts = []
+    for span in step.host_spans:
+        known = (blank if span.source < 0 else recent[span.source])[: lookback + span.replayed]
+        parts += [blank[len(known) :], known, projected[span.token : span.token + span.stop - span.start]]
+    stream = torch.cat(parts)
+
+    rows: list[int] = []
+    for sequence, (span, targets) in enumerate(zip(step.host_spans, step.host_targets, strict=True)):
+        origin = span.token + (sequence + 1) * len(blank) - span.start - lookback  # of the window that ends at 0
+        rows += range(origin + span.start - step.max_drafts, origin + span.stop)
+        for index, block in targets.items():
+            end = min((index + 1) * step.block_tokens, span.stop)
+            reached = min(end, span.certain)
+            recent[block, : lookback + end - reached] = stream[origin + reached : origin + lookback + end]
+            if step.reached is not None:
+                step.reached[block] = reached
+
+    windows = torch.tensor(rows, device=stream.device)
+    channels, raw_gates = stream.float().split([heads.channels, 2 * heads.value_count], 1)
+    total = channels.new_zeros(step.row_count, heads.channels)
+    for offset, tap in enumerate(weights.taps):
+        total[: len(rows)].addcmul_(channels.index_select(0, windows + offset), tap)
+    mixed = F.silu(total)
+    directions = mixed[:, : 2 * heads.key_count * heads.key_dim].unflatten(1, (-1, heads.key_dim))
+    directions *= torch.rsqrt(directions.square().sum(2, keepdim=True) + _NORM_EPS.value)
+    directions[:, : heads.key_count] *= heads.key_dim**-0.5
+    strength, decay = raw_gates.index_select(0, windows + lookback).chunk(2, 1)
+    gates = torch.stack([strength.sigmoid(), -weights.decay_rate * F.softplus(decay + weights.decay_bias)], 1)
+    return mixed.to(projected.dtype), gates
+
+
+def convolve_triton(projected: Tensor, weights: Convolution, recent: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    heads, early = weights.heads, overlap.supported(projected.device)
+    mixed = projected.new_empty(step.row_count, heads.channels)
+    gates = projected.new_empty(step.row_count, 2, heads.value_count, dtype=torch.float32)
+    tile = triton.next_power_of_2(2 * step.max_drafts + 1) if step.is_short else _LONG_TILE
+    tiles = None if step.is_short else step.even_tiles(tile).places
+    _convolve_kernel[(len(step.spans if tiles is None else tiles) * (2 * heads.key_count + heads.value_count + 1),)](
+        projected, weights.taps, weights.decay_rate, weights.decay_bias, recent, step.reached, mixed, gates,
+        step.spans, tiles, step.block_table, step.block_table.stride(0), projected.stride(0),
+        0 if step.reached is None else step.reached.stride(0), *heads, triton.next_power_of_2(2 * heads.value_count),
+        len(weights.taps), step.max_drafts, triton.next_power_of_2(recent.shape[1]), step.block_tokens, tile, early,
+        num_warps=max(1, tile // 8), launch_pdl=early,
+    )  # fmt: skip
+    return mixed, gates
+
+
+@triton.jit
+def _inputs_at(positions: tl.tensor, columns: tl.tensor, wanted: tl.tensor, origins: tl.tuple) -> tl.tensor:
+    """[positions, columns]: from this step's projection, or from the snapshot for what came before it."""
+    new, new_stride, old, old_stride, start = origins
+    rows = tl.where(positions >= start, new + positions.to(tl.int64) * new_stride, old + positions * old_stride)
+    return tl.load(rows[:, None] + columns[None, :], wanted & (positions >= 0)[:, None], 0)
+
+
+@triton.jit
+def _activate(
+    positions: tl.tensor, columns: tl.tensor, wanted: tl.tensor, origins: tl.tuple, taps: tl.tensor,
+    TAPS: tl.constexpr, CHANNELS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    total = tl.zeros([positions.shape[0], columns.shape[0]], tl.float32)
+    for tap in tl.static_range(TAPS):
+        weight = tl.load(taps + tap * CHANNELS + columns).to(tl.float32)
+        total += _inputs_at(positions + (tap + 1 - TAPS), columns, wanted, origins).to(tl.float32) * weight[None, :]
+    return total * tl.sigmoid(total)
+
+
+@triton.jit
+def _softplus(z: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(z))
+    # log(1 + small) loses its digits as small vanishes, which is where heads with long memories work.
+    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
+    return tl.maximum(z, 0) + tl.where(small < 0.02, series, tl.log(1 + small))
+
+
+@triton.jit(do_not_specialize=["block_table", "table_stride"])
+def _convolve_kernel(
+    projected: tl.tensor,
+    taps: tl.tensor,
+    decay_rate: tl.tensor,
+    decay_bias: tl.tensor,
+    recent: tl.tensor,
+    reached: tl.tensor,
+    mixed: tl.tensor,
+    gates: tl.tensor,
+    spans: tl.tensor,
+    tiles: tl.tensor,
+    block_table: tl.tensor,
+    table_stride: tl.tensor,
+    STRIDE: tl.constexpr,
+    REACHED_STRIDE: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    GATE_LANES: tl.constexpr,
+    TAPS: tl.constexpr,
+    DRAFTS: tl.constexpr,
+    KEPT_ROWS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """One tile of tokens and one part of the columns: a query, key or value head, or all the gates."""
+    parts: tl.constexpr = 2 * KEY_HEADS + VALUE_HEADS + 1
+    channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
+    inputs: tl.constexpr = channels + 2 * VALUE_HEADS
+    block_size: tl.constexpr = (TAPS - 1 + DRAFTS) * inputs
+    sequence, part, tile = tl.program_id(0) // parts, tl.program_id(0) % parts, 0
+    await_inputs(OVERLAP)
+    if tiles is not None:
+        sequence, tile = tl.load(tiles + 2 * sequence), tl.load(tiles + 2 * sequence + 1)
+    token, start, certain, stop, replayed, source, target, table_row = load_span(spans, sequence)
+    first = start - replayed + tile * TILE
+    if (first >= stop) | (start == stop):
+        return
+    # Both are where position 0 would be, if it were counted from the snapshot's first row or the step's.
+    old = recent + source * block_size - (start - replayed - (TAPS - 1)).to(tl.int64) * inputs
+    origins = (projected + (token - start) * STRIDE, STRIDE, old, tl.full([], inputs, tl.int64), start)
+    positions = first + tl.arange(0, TILE)
+    rows = (token + (sequence + 1) * DRAFTS + (positions - start))[:, None]
+    present = (positions < stop)[:, None]
+    blocks = block_table + table_row * table_stride
+    keeping = (recent, blocks, target, first, tile, start, certain, stop)
+
+    if part < 2 * KEY_HEADS:
+        key_columns = part * KEY_DIM + tl.arange(0, KEY_DIM)
+        direction = _activate(positions, key_columns, present, origins, taps, TAPS, channels)
+        scale = tl.rsqrt(tl.sum(direction * direction, 1) + _NORM_EPS) * tl.where(part < KEY_HEADS, KEY_DIM**-0.5, 1.0)
+        tl.store(mixed + rows * channels + key_columns[None, :], direction * scale[:, None], present)
+        _keep(key_columns, origins, keeping, None, 0, inputs, TAPS, DRAFTS, KEPT_ROWS, BLOCK_TOKENS, TILE)
+    elif part < parts - 1:
+        value_columns = 2 * KEY_HEADS * KEY_DIM + (part - 2 * KEY_HEADS) * VALUE_DIM + tl.arange(0, VALUE_DIM)
+        value = _activate(positions, value_columns, present, origins, taps, TAPS, channels)
+        tl.store(mixed + rows * channels + value_columns[None, :], value, present)
+        _keep(value_columns, origins, keeping, None, 0, inputs, TAPS, DRAFTS, KEPT_ROWS, BLOCK_TOKENS, TILE)
+    else:
+        lanes = tl.arange(0, GATE_LANES)
+        real = present & (lanes < 2 * VALUE_HEADS)[None, :]
+        raw = _inputs_at(positions, channels + lanes, real, origins).to(tl.float32)
+        rate, bias = tl.load(decay_rate + lanes % VALUE_HEADS), tl.load(decay_bias + lanes % VALUE_HEADS)
+        both = tl.where(
+            (lanes < VALUE_HEADS)[None, :], tl.sigmoid(raw), -rate[None, :] * _softplus(raw + bias[None, :])
+        )
+        tl.store(gates + rows * (2 * VALUE_HEADS) + lanes[None, :], both, real)
+        _keep(
+            channels + lanes, origins, keeping, reached, REACHED_STRIDE, inputs, TAPS, DRAFTS, KEPT_ROWS, BLOCK_TOKENS,
+            TILE,
+        )  # fmt: skip
+
+
+@triton.jit
+def _keep(
+    columns: tl.tensor, origins: tl.tuple, keeping: tl.tuple, reached: tl.tensor, REACHED_STRIDE: tl.constexpr,
+    INPUTS: tl.constexpr, TAPS: tl.constexpr, DRAFTS: tl.constexpr, KEPT_ROWS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write the snapshots of the blocks whose last token is in this tile.
+
+    The sequence's first block may be the one it continues from. Only the first tile reads that, so the first tile
+    writes it, and does so last.
+    """
+    recent, blocks, target, first, tile, start, certain, stop = keeping
+    first_index, last = start // BLOCK_TOKENS, tl.minimum(first + TILE, stop)
+    index = tl.where(last == stop, (stop - 1) // BLOCK_TOKENS, last // BLOCK_TOKENS - 1)
+    lowest = tl.maximum(first // BLOCK_TOKENS, first_index + tl.minimum(tile, 1))
+    index = tl.where(tile == 0, tl.maximum(index, first_index), index)
+    kept = tl.arange(0, KEPT_ROWS)
+    while index >= lowest:
+        block = target
+        if index != first_index:
+            block = tl.load(blocks + index).to(tl.int64)
+        end = tl.minimum((index + 1) * BLOCK_TOKENS, stop)
+        state_position = tl.minimum(end, certain)
+        positions = state_position - (TAPS - 1) + kept
+        wanted = (positions < end)[:, None] & (columns < INPUTS)[None, :]
+        values = _inputs_at(positions, columns, wanted, origins)
+        tl.debug_barrier()  # other threads may still be reading these rows
+        tl.store(recent + (block * (TAPS - 1 + DRAFTS) + kept[:, None]) * INPUTS + columns[None, :], values, wanted)
+        if reached is not None:
+            tl.store(reached + block * REACHED_STRIDE, state_position)
+        index -= 1

@@ -1,0 +1,75 @@
+"""The delta rule in plain torch, which also serves on a CPU. `chunked` has the algebra.
+
+Each sequence is cut wherever it leaves a snapshot, and round r runs every sequence's piece r as one padded batch.
+"""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from baton.kernels.deltanet.step import Heads, Span, Step
+
+_LONGEST_PIECE = 32  # past this, a head that forgets quickly costs the summed log decays too many digits
+
+
+def delta_rule_torch(mixed: Tensor, gates: Tensor, heads: Heads, states: Tensor, step: Step) -> Tensor:
+    spans, size, device = step.host_spans, step.block_tokens, mixed.device
+    out = mixed.new_zeros(len(step.positions), heads.value_count, heads.value_dim)
+    pieces = {sequence: _cut(span, size) for sequence, span in enumerate(spans) if span.stop > span.start}
+    active = sorted(pieces, key=lambda sequence: -len(pieces[sequence]))  # so that those who finish come last
+    sources = torch.tensor([spans[sequence].source for sequence in active], device=device)
+    state = states.index_select(0, sources.clamp(min=0)).float()
+    state[sources < 0] = 0
+    for turn in range(len(pieces[active[0]])):
+        active = [sequence for sequence in active if turn < len(pieces[sequence])]
+        width = max(len(pieces[sequence][turn]) for sequence in active)
+        rows, saves = [], []
+        places: list[int] = []  # of the reads that are wanted, in the padded batch
+        tokens: list[int] = []
+        for place, sequence in enumerate(active):
+            span, piece = spans[sequence], pieces[sequence][turn]
+            token = span.token + piece.start - span.start
+            row, skipped = token + (sequence + 1) * step.max_drafts, max(0, span.start - piece.start)
+            rows.append([*range(row, row + len(piece))] + [-1] * (width - len(piece)))
+            places += range(place * width + skipped, place * width + len(piece))
+            tokens += range(token + skipped, token + len(piece))
+            targets = step.host_targets[sequence].items()
+            saves += [(place, block) for index, block in targets if min((index + 1) * size, span.certain) == piece.stop]
+        padded = torch.tensor(rows, device=device)
+        padding, state = (padded < 0)[:, :, None], state[: len(active)]
+        piece_gates = gates[padded].masked_fill(padding[..., None], 0)
+        reads = _run_piece(mixed[padded].float().masked_fill(padding, 0), piece_gates, heads, state)
+        out[torch.tensor(tokens, device=device)] = reads.flatten(0, 1)[torch.tensor(places, device=device)].to(
+            out.dtype
+        )
+        for place, block in saves:
+            states[block] = state[place]
+    return out
+
+
+def _cut(span: Span, block_tokens: int) -> list[range]:
+    size = min(block_tokens, _LONGEST_PIECE)
+    inner = range((span.start // size + 1) * size, span.certain, size)
+    edges = sorted({span.start - span.replayed, *inner, span.certain, span.stop})
+    return [range(*bounds) for bounds in itertools.pairwise(edges)]
+
+
+def _run_piece(mixed: Tensor, gates: Tensor, heads: Heads, state: Tensor) -> Tensor:
+    """Advance `state` [S, heads, key_dim, value_dim] in place, and return the reads [S, tokens, heads, value_dim]."""
+    key_width = heads.key_count * heads.key_dim
+    directions = mixed[..., : 2 * key_width].unflatten(2, (2, heads.key_count, -1)).permute(0, 3, 2, 1, 4).flatten(2, 3)
+    directions = directions.repeat_interleave(heads.value_count // heads.key_count, 1)  # queries, then keys
+    key = directions[:, :, mixed.shape[1] :]
+    value = mixed[..., 2 * key_width :].unflatten(2, (heads.value_count, -1)).transpose(1, 2)
+    strength, log_decay = gates.permute(2, 0, 3, 1)[..., None]
+    log_decay = log_decay.cumsum(2)
+    decay, between = log_decay.exp(), (log_decay - log_decay.mT).tril().exp().tril()
+    read, recalled = (directions @ state).chunk(2, 2)
+    scores, overlaps = (directions @ key.mT).chunk(2, 2)
+    written = strength * (value - decay * recalled)
+    if mixed.shape[1] > 1:
+        written = torch.linalg.solve_triangular(strength * between * overlaps, written, upper=False, unitriangular=True)
+    state *= decay[:, :, -1:]
+    state.flatten(0, 1).baddbmm_((key.mT * between[:, :, -1:]).flatten(0, 1), written.flatten(0, 1))
+    return (decay * read + (between * scores) @ written).transpose(1, 2)

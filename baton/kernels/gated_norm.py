@@ -1,0 +1,58 @@
+"""RMS normalisation of each head, times the SiLU of a gate. Computed in float32 and rounded once."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels import dispatch, overlap
+from baton.kernels.overlap import await_inputs
+
+_TILE_HEADS = 8
+
+
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """[T, heads * width] from x [T, heads, width] and `gate`, whose rows may be strided. The width is a power of 2."""
+    return (gated_norm_triton if dispatch.runs_triton(x) else gated_norm_torch)(x, gate, weight, eps)
+
+
+def gated_norm_torch(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    values = x.float()
+    normed = values * torch.rsqrt(values.square().mean(2, keepdim=True) + eps) * weight
+    return (normed.flatten(1) * F.silu(gate.float())).to(x.dtype)
+
+
+def gated_norm_triton(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    (tokens, heads, width), early = x.shape, overlap.supported(x.device)
+    out = x.new_empty(tokens, heads * width)
+    _gated_norm_kernel[(tokens * triton.cdiv(heads, _TILE_HEADS),)](
+        x.contiguous(), gate, weight, out, eps, gate.stride(0), heads, width, _TILE_HEADS, early,
+        num_warps=2, launch_pdl=early,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _gated_norm_kernel(
+    x: tl.tensor,
+    gate: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    tiles: tl.constexpr = (HEADS + TILE - 1) // TILE
+    token = (tl.program_id(0) // tiles).to(tl.int64)
+    heads, lanes = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, WIDTH)[None, :]
+    gain = tl.load(weight + lanes).to(tl.float32)
+    await_inputs(OVERLAP)
+    columns = heads * WIDTH + lanes
+    values = tl.load(x + token * HEADS * WIDTH + columns, heads < HEADS, 0).to(tl.float32)
+    opening = tl.load(gate + token * GATE_STRIDE + columns, heads < HEADS, 0).to(tl.float32)
+    normed = values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps) * gain
+    tl.store(out + token * HEADS * WIDTH + columns, normed * opening * tl.sigmoid(opening), heads < HEADS)

@@ -1,0 +1,82 @@
+"""Choosing each token's experts by softmax, beside shared experts behind one sigmoid gate."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels import dispatch, overlap
+from baton.kernels.overlap import await_inputs
+
+
+class Routing(NamedTuple):
+    experts: int
+    top_k: int
+    shared: int  # experts that every token visits, numbered after the others
+    normalise: bool  # the chosen experts' weights sum to 1
+
+
+def choose_experts(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Int32 experts and float32 weights [T, top_k + shared]: best first, the lower id on a tie, then the shared ones.
+
+    A row of the float32 `logits` holds each expert's, then the shared gate's, then any padding.
+    """
+    return (choose_experts_triton if dispatch.runs_triton(logits) else choose_experts_torch)(logits, routing)
+
+
+def choose_experts_torch(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    experts, top_k, shared, normalise = routing
+    chosen = logits[:, :experts].argsort(dim=1, descending=True, stable=True)[:, :top_k]
+    weights = logits.gather(1, chosen).softmax(1) if normalise else logits[:, :experts].softmax(1).gather(1, chosen)
+    always = torch.arange(experts, experts + shared, device=logits.device).expand(len(logits), -1)
+    gate = logits[:, experts, None].sigmoid().expand(-1, shared)
+    return torch.cat([chosen, always], 1).int(), torch.cat([weights, gate], 1)
+
+
+def choose_experts_triton(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    visits, early = routing.top_k + routing.shared, overlap.supported(logits.device)
+    weights = logits.new_empty(len(logits), visits)
+    chosen = torch.empty_like(weights, dtype=torch.int32)
+    _choose_kernel[(len(logits),)](
+        logits, chosen, weights, logits.stride(0), *routing, triton.next_power_of_2(routing.experts),
+        triton.next_power_of_2(visits), early, num_warps=1, launch_pdl=early,
+    )  # fmt: skip
+    return chosen, weights
+
+
+@triton.jit
+def _choose_kernel(
+    logits: tl.tensor,
+    chosen: tl.tensor,
+    weights: tl.tensor,
+    STRIDE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SHARED: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    LANES: tl.constexpr,
+    RANKS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    token, experts, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.arange(0, RANKS)
+    await_inputs(OVERLAP)
+    scores = tl.load(logits + token * STRIDE + experts, experts < EXPERTS, 0)
+    gate = tl.sigmoid(tl.load(logits + token * STRIDE + EXPERTS))
+    # Padding tokens may hold NaN, and must still name real, distinct experts.
+    scores = tl.where(experts < EXPERTS, tl.where(tl.abs(scores) < 3e38, scores, 0), -float("inf"))
+    peak = tl.max(scores)
+    total = tl.sum(tl.exp(scores - peak))
+    picks, picked = EXPERTS - TOP_K + ranks, tl.zeros([RANKS], tl.float32)
+    for rank in tl.static_range(TOP_K):
+        score = tl.max(scores)
+        best = tl.min(tl.where(scores == score, experts, LANES))
+        picks = tl.where(ranks == rank, best, picks)
+        picked = tl.where(ranks == rank, tl.exp(score - peak), picked)
+        scores = tl.where(experts == best, -float("inf"), scores)
+    if NORMALISE:
+        total = tl.sum(picked)
+    places = token * (TOP_K + SHARED) + ranks
+    tl.store(chosen + places, picks, ranks < TOP_K + SHARED)
+    tl.store(weights + places, tl.where(ranks < TOP_K, picked / total, gate), ranks < TOP_K + SHARED)

@@ -1,0 +1,43 @@
+"""The checkpoint's multi-token prediction layer. It shares the backbone's embedding and head."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.kernels.rms_norm import rms_norm
+from baton.models.batch import Batch
+from baton.models.cache_tensors import CacheTensors
+from baton.models.deltanet.attention import Attention, Places
+from baton.models.deltanet.layer import Layer
+from baton.models.deltanet.loading import Loader
+from baton.models.dense.linear import Linear
+from baton.models.dense.rotary import Rotary
+from baton.models.layers.head import project_logits
+
+
+class MtpLayer:
+    def __init__(self, loader: Loader, rotary: Rotary, embedding: Tensor, head: Tensor) -> None:
+        config, hidden = loader.config, loader.config.hidden_size
+        self._rotary, self._embedding, self._head, self._eps = rotary, embedding, head, config.rms_norm_eps
+        self._embedding_norm = loader.norm("mtp.pre_fc_norm_embedding", hidden)
+        self._hidden_norm = loader.norm("mtp.pre_fc_norm_hidden", hidden)
+        self._join = Linear(loader.matrix("mtp.fc", hidden, 2 * hidden))
+        self._attention = Attention(loader, "mtp.layers.0.self_attn", "mtp", rotary, stores_alone=True)
+        self._layer = Layer(loader, "mtp.layers.0", has_experts=config.num_experts > 0)
+        self._final_norm = loader.norm("mtp.norm", hidden)
+        self.fields = self._attention.fields
+
+    def store(self, tokens: Tensor, previous: Tensor, places: Places, cache: CacheTensors) -> None:
+        self._attention.store(self._enter(tokens, previous)[0], places, cache)
+
+    def __call__(self, batch: Batch, previous: Tensor, cache: CacheTensors) -> tuple[Tensor, Tensor]:
+        hidden, residual = self._enter(batch.tokens, previous)
+        attended = self._attention(hidden, Places.of(batch, self._rotary, skips_first=True), cache)
+        hidden, _ = self._layer.finish(attended, residual, self._final_norm)
+        return hidden, project_logits(hidden, self._head)
+
+    def _enter(self, tokens: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+        """The attention's input, and the residual stream."""
+        embedded = rms_norm(F.embedding(tokens, self._embedding), self._embedding_norm, self._eps)
+        residual = self._join(torch.cat([embedded, rms_norm(previous, self._hidden_norm, self._eps)], 1))
+        return rms_norm(residual, self._layer.input_norm, self._eps), residual

@@ -1,0 +1,28 @@
+"""A pre-norm decoder layer, around either kind of attention."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from baton.kernels.rms_norm import add_rms_norm
+from baton.models.deltanet.loading import Loader
+from baton.models.deltanet.moe import Mixture
+from baton.models.dense.feed_forward import FeedForward
+
+
+class Layer:
+    def __init__(self, loader: Loader, prefix: str, *, has_experts: bool) -> None:
+        config = loader.config
+        self.input_norm = loader.norm(f"{prefix}.input_layernorm", config.hidden_size)
+        self._mlp_norm = loader.norm(f"{prefix}.post_attention_layernorm", config.hidden_size)
+        self._eps = config.rms_norm_eps
+        self._mlp: Callable[[Tensor], Tensor] = (
+            Mixture(loader, f"{prefix}.mlp")
+            if has_experts
+            else FeedForward(loader.source, f"{prefix}.mlp", config.hidden_size, config.intermediate_size)
+        )
+
+    def finish(self, attended: Tensor, residual: Tensor, next_norm: Tensor) -> tuple[Tensor, Tensor]:
+        """Everything after attention. Returns the residual stream under `next_norm`, and the stream itself."""
+        hidden, residual = add_rms_norm(attended, residual, self._mlp_norm, self._eps)
+        return add_rms_norm(self._mlp(hidden), residual, next_norm, self._eps)

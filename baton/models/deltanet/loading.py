@@ -1,0 +1,35 @@
+"""What a layer needs to find and read its weights."""
+
+from functools import cached_property
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from baton.models.base import ModelSource
+from baton.models.deltanet.config import HybridConfig
+from baton.models.dense.linear import read_matrix
+from baton.models.weights import _shard_paths
+
+
+class Loader:
+    def __init__(self, source: ModelSource, config: HybridConfig) -> None:
+        self.source, self.config = source, config
+
+    def has(self, prefix: str) -> bool:
+        """Whether any tensor's name starts so. Releases and exporters differ in their names."""
+        return any(name.startswith(prefix) for name in self._names)
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> Tensor:
+        return read_matrix(self.source, name, outputs, inputs)
+
+    def norm(self, name: str, size: int) -> Tensor:
+        """A float32 gain. It is stored less 1, and the sum would lose bits in a 16-bit type."""
+        return 1 + self.source.weights.read(f"{name}.weight", (size,), torch.float32, std=0.1)
+
+    @cached_property
+    def _names(self) -> list[str]:
+        if self.source.settings.weights == "random":
+            fused = [f"model.layers.{index}.mlp.experts.gate_up_proj" for index in range(self.config.num_hidden_layers)]
+            return fused + ["mtp.layers.0.mlp.experts.gate_up_proj"] * self.config.mtp_num_hidden_layers
+        return [name for path in _shard_paths(self.source.folder) for name in safe_open(path, framework="pt").keys()]  # noqa: SIM118

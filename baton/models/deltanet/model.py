@@ -1,0 +1,100 @@
+"""The hybrid decoder, and its cache: a history of keys and values, and a window of snapshots."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from baton.cache.spec import CacheSpec, Field, Group
+from baton.kernels.deltanet import Step
+from baton.kernels.rms_norm import rms_norm
+from baton.models.base import Model, ModelSource
+from baton.models.batch import Batch
+from baton.models.cache_tensors import CacheTensors
+from baton.models.deltanet.attention import HISTORY, Attention, Places
+from baton.models.deltanet.config import read_config, text_section
+from baton.models.deltanet.draft_layer import MtpLayer
+from baton.models.deltanet.layer import Layer
+from baton.models.deltanet.linear_attention import LinearAttention
+from baton.models.deltanet.loading import Loader
+from baton.models.dense.rotary import Rotary
+from baton.models.layers.head import project_logits
+from baton.models.layers.mtp import DEFAULT_DRAFTS, HiddenTrail, MtpDrafter
+
+SNAPSHOTS = "snapshots"
+_REACHED = "reached"
+_DEFAULT_BLOCK_TOKENS = 256  # a released model's snapshot outweighs the history of 2,000 tokens
+
+
+def build(source: ModelSource) -> Model:
+    return HybridModel(source)
+
+
+class HybridModel(Model):
+    def __init__(self, source: ModelSource) -> None:
+        text = text_section(source.config)
+        config = read_config(text)
+        loader, block_tokens = Loader(source, config), source.settings.block_tokens or _DEFAULT_BLOCK_TOKENS
+        self._rotary = Rotary(text, config.head_dim, config.max_position_embeddings, source.device, partial=True)
+        self._eps = config.rms_norm_eps
+        self._max_drafts = source.speculation.drafts(DEFAULT_DRAFTS if loader.has("mtp.") else 0)
+        self.vocab_size, self.max_length = config.vocab_size, self._rotary.max_length
+
+        root = "model.language_model" if loader.has("model.language_model.") else "model"
+        shape = (config.vocab_size, config.hidden_size)
+        self._embedding = loader.matrix(f"{root}.embed_tokens", *shape)
+        self._mixers: list[Attention | LinearAttention] = []
+        self._layers: list[Layer] = []
+        for index, kind in enumerate(config.layer_types):
+            prefix = f"{root}.layers.{index}"
+            self._mixers.append(
+                Attention(loader, f"{prefix}.self_attn", str(index), self._rotary)
+                if kind == "full_attention"
+                else LinearAttention(loader, f"{prefix}.linear_attn", str(index), block_tokens, self._max_drafts)
+            )
+            self._layers.append(Layer(loader, prefix, has_experts=config.has_experts(index)))
+        self._final_norm = loader.norm(f"{root}.norm", config.hidden_size)
+        self._head = self._embedding if config.tie_word_embeddings else loader.matrix("lm_head", *shape)
+
+        self._mtp: MtpLayer | None = None
+        self._trail = HiddenTrail(SNAPSHOTS, (config.hidden_size,), source.dtype)
+        if source.speculation.method == "auto" and self._max_drafts:
+            self._mtp = MtpLayer(loader, self._rotary, self._embedding, self._head)
+            self.drafter = MtpDrafter(self._mtp, self._trail, self._max_drafts)
+        unused = ("model.visual.", "lm_head.weight", *(() if self._mtp else ("mtp.",)))
+        source.weights.finish(lambda name: name.startswith(unused))
+        self.cache_spec = self._declare_cache(block_tokens)
+
+    def _declare_cache(self, block_tokens: int) -> CacheSpec:
+        history = [field for mixer in self._mixers if isinstance(mixer, Attention) for field in mixer.fields]
+        snapshots = [field for mixer in self._mixers if isinstance(mixer, LinearAttention) for field in mixer.fields]
+        if self._max_drafts:  # one number, padded so that parcels are copied in 16-byte pieces
+            snapshots.append(Field(_REACHED, (4,), "int32", block_tokens))
+        if self._mtp:
+            history += self._mtp.fields
+            snapshots.append(self._trail.field)
+        groups = Group(HISTORY, "history", tuple(history)), Group(SNAPSHOTS, "window", tuple(snapshots), lookback=1)
+        return CacheSpec(block_tokens, groups)
+
+    def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
+        places = Places.of(batch, self._rotary)
+        residual = F.embedding(batch.tokens, self._embedding)
+        step = Step(
+            batch.block_tables[SNAPSHOTS],
+            batch.rows,
+            batch.positions,
+            batch.query_starts,
+            batch.max_query,
+            batch.speculative,
+            self.cache_spec.block_tokens,
+            self._max_drafts,
+            cache[_REACHED] if self._max_drafts else None,
+            residual.dtype,
+        )
+        hidden = rms_norm(residual, self._layers[0].input_norm, self._eps)
+        next_norms = [layer.input_norm for layer in self._layers[1:]] + [self._final_norm]
+        for mixer, layer, next_norm in zip(self._mixers, self._layers, next_norms, strict=True):
+            attended = mixer(hidden, places, cache) if isinstance(mixer, Attention) else mixer(hidden, step, cache)
+            hidden, residual = layer.finish(attended, residual, next_norm)
+        if self._mtp:
+            self._trail.store(hidden, batch, cache)
+            self._mtp.store(batch.tokens, self._trail.previous(batch, cache), places, cache)
+        return project_logits(hidden.index_select(0, batch.outputs), self._head)

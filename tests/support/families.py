@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from tests.support.dense_checkpoints import write_dense
+from tests.support.hybrid_checkpoints import write_hybrid
 
 V41_TINY = Path(__file__).parents[1] / "data" / "deepseek-v4.1-tiny"
 EXACT = ["model.dtype=float32", "model.kv_cache=unrounded"]
+NGRAM = "speculation.method=ngram"  # for a family without a draft model
 
 
 def _dense(model_type):
@@ -18,9 +20,10 @@ def _dense(model_type):
 
 # name -> (a function from a scratch folder to the checkpoint's folder, settings)
 FAMILIES = {
-    "llama": (_dense("llama"), []),
-    "qwen2": (_dense("qwen2"), ["model.block_tokens=8"]),
-    "qwen3": (_dense("qwen3"), []),
+    "llama": (_dense("llama"), [NGRAM]),
+    "qwen2": (_dense("qwen2"), [NGRAM, "model.block_tokens=8", "speculation.draft_tokens=7"]),
+    "qwen3": (_dense("qwen3"), [NGRAM]),
+    "qwen3.5-moe": (lambda folder: write_hybrid(folder, "qwen3_5_moe"), ["model.block_tokens=16"]),
     "deepseek-v4.1": (lambda _: V41_TINY, ["model.decoder_replay=false", "model.block_tokens=8"]),
     "deepseek-v4.1-replay": (lambda _: V41_TINY, []),
 }

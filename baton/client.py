@@ -7,8 +7,10 @@
 Requests and responses are the messages of proto/baton/v1/inference.proto.
 """
 
+import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Self, cast
 
 import grpc
@@ -23,9 +25,27 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | pb.Chat
 class Client:
     """Its methods raise RequestError, OverloadedError or UnavailableError, and BatonError for any other failure."""
 
-    def __init__(self, address: str = "127.0.0.1:50051", *, timeout: float | None = None) -> None:
-        """`timeout` is the number of seconds that one whole call may take."""
-        self._channel = grpc.insecure_channel(address, options=[("grpc.max_receive_message_length", -1)])
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        *,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        tls: bool = False,
+        ca_file: str | Path | None = None,
+    ) -> None:
+        """`timeout` is the number of seconds that one whole call may take. `api_key` defaults to BATON_API_KEY.
+
+        `tls` trusts the usual authorities. `ca_file` turns TLS on, and trusts the certificates in that PEM file.
+        """
+        options = [("grpc.max_receive_message_length", -1)]
+        if tls or ca_file:
+            credentials = grpc.ssl_channel_credentials(Path(ca_file).read_bytes() if ca_file else None)
+            self._channel = grpc.secure_channel(address, credentials, options)
+        else:
+            self._channel = grpc.insecure_channel(address, options)
+        key = (os.environ.get("BATON_API_KEY", "") if api_key is None else api_key).strip()
+        self._metadata = (("authorization", f"Bearer {key}"),) if key else ()
         self._stub = InferenceStub(self._channel)
         self._timeout = timeout
 
@@ -35,7 +55,8 @@ class Client:
         `prompt` is text, token ids, messages, or a `Chat` with tools and chat options.
         `options` are the other fields of `GenerateRequest`, such as `max_tokens` and `temperature`.
         """
-        call = self._stub.Generate(pb.GenerateRequest(**_input(prompt), **options), timeout=self._timeout)
+        request = pb.GenerateRequest(**_input(prompt), **options)
+        call = self._stub.Generate(request, timeout=self._timeout, metadata=self._metadata)
         try:
             with _baton_errors():
                 yield from call
@@ -58,7 +79,7 @@ class Client:
     def cluster(self) -> pb.GetClusterResponse:
         """The served model, its workers, and whether it is ready."""
         with _baton_errors():
-            return self._stub.GetCluster(pb.GetClusterRequest(), timeout=self._timeout)
+            return self._stub.GetCluster(pb.GetClusterRequest(), timeout=self._timeout, metadata=self._metadata)
 
     def close(self) -> None:
         self._channel.close()

@@ -9,7 +9,9 @@ from baton.chat.markers import MarkerWatch
 class Detokenizer:
     """Withholds partial characters and possible stop strings. A token's cost does not grow with the reply."""
 
-    def __init__(self, bytes_of: Mapping[int, bytes], stop: Sequence[str] = ()) -> None:
+    def __init__(self, bytes_of: Mapping[int, bytes], stop: Sequence[str] = (), min_tokens: int = 0) -> None:
+        """Stop strings do not count in the first `min_tokens` tokens."""
+        self._unwatched = min_tokens
         self._bytes_of = bytes_of
         self._stop = MarkerWatch(stop) if stop else None
         self._partial = b""
@@ -22,7 +24,9 @@ class Detokenizer:
         text, used = utf_8_decode(data, "replace", False)
         self._partial = data[used:]
         self.characters += len(text)
-        if self._stop is not None:
+        if self._unwatched:
+            self._unwatched -= 1
+        elif self._stop is not None:
             text, marker, _ = self._stop.feed(text)
             self.stopped = bool(marker)
         return text

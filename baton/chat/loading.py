@@ -5,14 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from baton.chat.conversation import ChatFormat
-from baton.chat.deepseek_v41.format import DeepSeekV41Format
+from baton.chat.deepseek.base import DeepSeekFormat
+from baton.chat.deepseek.formats import V4Format, V32Format, V41Format
+from baton.chat.deepseek.images import image_layout
+from baton.chat.image_layout import ImageLayout
 from baton.chat.template import TemplateFormat
 from baton.chat.tokenizer import Tokenizer
 from baton.errors import CheckpointError
 from baton.hub import read_json
 
 # Families that ship no template, by model_type.
-_CODED_FORMATS = {"deepseek_v41": DeepSeekV41Format, "deepseek_v41_text": DeepSeekV41Format}
+_CODED_FORMATS: dict[str, type[DeepSeekFormat]] = {
+    "deepseek_v32": V32Format,
+    "deepseek_v4": V4Format,
+    "deepseek_v41": V41Format,
+    "deepseek_v41_text": V41Format,
+}
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,7 @@ class ModelText:
     eos_token_ids: frozenset[int]
     tokenizer: Tokenizer | None = None
     chat_format: ChatFormat | None = None
+    image_layout: ImageLayout | None = None
 
 
 def load_model_text(folder: Path) -> ModelText:
@@ -32,16 +41,17 @@ def load_model_text(folder: Path) -> ModelText:
     settings = _read_optional(folder / "tokenizer_config.json")
     named_tokens = _named_tokens(_read_optional(folder / "special_tokens_map.json")) | _named_tokens(settings)
     coded_format = _CODED_FORMATS.get(str(config.get("model_type")))
-    tokenizer = Tokenizer(folder / "tokenizer.json", settings, coded_format.markers if coded_format else ())
+    tokenizer = Tokenizer(folder / "tokenizer.json", settings, (coded_format or TemplateFormat).markers)
     if "eos_token" in named_tokens and (token := tokenizer.pipeline.token_to_id(named_tokens["eos_token"])) is not None:
         eos.add(token)
 
-    chat_format: ChatFormat | None = None
     if coded_format:
-        chat_format = coded_format(tokenizer)
-    elif template := _find_template(folder, settings):
-        chat_format = TemplateFormat(*template, tokenizer, named_tokens)
-    return ModelText(frozenset(eos), tokenizer, chat_format)
+        try:
+            return ModelText(frozenset(eos), tokenizer, coded_format(tokenizer), image_layout(config, tokenizer))
+        except ValueError as error:
+            raise CheckpointError(f"{folder / 'config.json'}: in the vision settings: {error}") from error
+    templates = _find_templates(folder, settings)
+    return ModelText(frozenset(eos), tokenizer, templates and TemplateFormat(*templates, tokenizer, named_tokens))
 
 
 def _read_optional(path: Path) -> dict[str, Any]:
@@ -67,18 +77,23 @@ def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
     return {name: spelling for name, spelling in spellings.items() if isinstance(spelling, str)}
 
 
-def _find_template(folder: Path, settings: dict[str, Any]) -> tuple[str, Path] | None:
+def _find_templates(folder: Path, settings: dict[str, Any]) -> tuple[dict[str, str], Path] | None:
+    """By name, with one called "default"."""
     path = folder / "chat_template.jinja"
     if path.exists():
         try:
-            return path.read_text(encoding="utf-8-sig"), path
+            return {"default": path.read_text(encoding="utf-8-sig")}, path
         except (OSError, ValueError) as error:
             raise CheckpointError(f"cannot read {path}: {error}") from error
     path = folder / "tokenizer_config.json"
-    template = settings.get("chat_template")
-    if template is None:
+    given = settings.get("chat_template")
+    if given is None:
         return None
-    for entry in template if isinstance(template, list) else [{"name": "default", "template": template}]:
-        if isinstance(entry, dict) and entry.get("name") == "default" and isinstance(entry.get("template"), str):
-            return entry["template"], path
-    raise CheckpointError(f'{path}: chat_template must be a string, or a list with a template named "default"')
+    templates = {
+        str(entry.get("name")): entry["template"]
+        for entry in (given if isinstance(given, list) else [{"name": "default", "template": given}])
+        if isinstance(entry, dict) and isinstance(entry.get("template"), str)
+    }
+    if "default" not in templates:
+        raise CheckpointError(f'{path}: chat_template must be a string, or a list with a template named "default"')
+    return templates, path

@@ -12,8 +12,18 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from baton.chat.conversation import Conversation, Message
+from baton.chat.conversation import (
+    THINK_CLOSE,
+    THINK_OPEN,
+    CallSyntax,
+    Conversation,
+    Message,
+    Reasoning,
+    ReplyForm,
+    ToolCall,
+)
 from baton.chat.prompt_encoder import PromptEncoder
+from baton.chat.tagged_calls import CALL_CLOSE, CALL_OPEN, JsonCalls, XmlCalls
 from baton.chat.tokenizer import Tokenizer
 from baton.errors import CheckpointError, RequestError
 
@@ -52,32 +62,64 @@ def _sandbox() -> jinja2.Environment:
 
 
 class TemplateFormat:
+    markers = (THINK_OPEN, THINK_CLOSE, CALL_OPEN, CALL_CLOSE)
     part_separator = "\n"
 
-    def __init__(self, source: str, origin: Path, tokenizer: Tokenizer, named_tokens: dict[str, str]) -> None:
-        """`named_tokens` holds `bos_token` and its like."""
-        sandbox = _sandbox()
+    def __init__(
+        self, sources: dict[str, str], origin: Path, tokenizer: Tokenizer, named_tokens: dict[str, str]
+    ) -> None:
+        """`sources` has "default", and may have "tool_use". `named_tokens` holds `bos_token` and its like."""
+        sandbox, source = _sandbox(), sources["default"]
         try:
             self._template = sandbox.from_string(source)
+            self._tool_template = sandbox.from_string(sources["tool_use"]) if "tool_use" in sources else self._template
         except jinja2.TemplateSyntaxError as error:
             raise CheckpointError(f"{origin}: line {error.lineno} of the chat template: {error.message}") from error
-        self._fixed = {**named_tokens, "add_generation_prompt": True, "tools": None, "documents": None}
-        self._options = meta.find_undeclared_variables(sandbox.parse(source)) - {"messages", *self._fixed}
+        self._fixed = {**named_tokens, "add_generation_prompt": True, "documents": None}
+        self._options = meta.find_undeclared_variables(sandbox.parse(source)) - {"messages", "tools", *self._fixed}
         special = {added.content for added in tokenizer.added.values() if added.special}
         self.encoder = PromptEncoder(tokenizer, special)
+        self._may_think = THINK_OPEN in source or THINK_CLOSE in source
+        self._syntax = self._find_call_syntax()
 
     def render(self, conversation: Conversation) -> str:
-        if conversation.tools:
-            raise RequestError("tools", "this model's tool calls cannot be parsed")
+        if conversation.tools and self._syntax is None:
+            raise RequestError("tools", f"this model's chat template does not write calls as {CALL_OPEN} elements")
+        return self._render(conversation)
+
+    def reply_form(self, conversation: Conversation, rendered: str) -> ReplyForm:
+        end = rendered.rstrip()
+        reasoning: Reasoning = "none"
+        if self._may_think and not end.endswith(THINK_CLOSE):
+            reasoning = "open" if end.endswith(THINK_OPEN) else "optional"
+        return ReplyForm(reasoning, self._syntax if conversation.tools else None, conversation.functions, padded=True)
+
+    def _render(self, conversation: Conversation) -> str:
         messages = [_as_template_data(message, index) for index, message in enumerate(conversation.messages)]
-        variables = self.encoder.shield({"messages": messages, **self._chosen_options(conversation)})
+        tools = [{"type": "function", "function": function} for function in conversation.tools] or None
+        variables = self.encoder.shield({"messages": messages, "tools": tools, **self._chosen_options(conversation)})
         try:
-            return self._template.render(variables | self._fixed)
+            return (self._tool_template if tools else self._template).render(variables | self._fixed)
         except Exception as error:  # a template is a program, and may fail in any way on input it did not expect
             reason = self.encoder.unshield(str(error))
             raise RequestError("messages", f"the model's chat template refused them: {reason}") from error
 
-    def reply_parser(self, conversation: Conversation) -> None:
+    def _find_call_syntax(self) -> CallSyntax | None:
+        """The syntax that reads back a call which the template itself has written."""
+        properties = {"word": {"type": "string", "description": "Any"}}
+        parameters = {"type": "object", "properties": properties, "required": ["word"]}
+        function = {"name": "probe", "description": "Shown to the model", "parameters": parameters}
+        reply = Message("assistant", "", tool_calls=[ToolCall("probe", {"word": "text"}, "call_0")])
+        try:
+            rendered = self._render(Conversation([Message("user", "Call it."), reply], [function]))
+        except RequestError:
+            return None
+        written = rendered.rpartition(CALL_OPEN)[2].partition(CALL_CLOSE)[0]
+        for syntax in JsonCalls(), XmlCalls():
+            if "Shown to the model" in rendered and syntax.read_call(written, {}) == ToolCall(
+                "probe", {"word": "text"}
+            ):
+                return syntax
         return None
 
     def _chosen_options(self, conversation: Conversation) -> dict[str, Any]:
@@ -102,6 +144,8 @@ def _as_template_data(message: Message, index: int) -> dict[str, Any]:
         if used:
             raise RequestError(f"messages[{index}].{field}", "this model's chat format does not support it")
     data = msgspec.to_builtins(message)
+    if message.role == "developer":
+        data["role"] = "system"
     if message.tool_calls:
         data["tool_calls"] = [
             {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

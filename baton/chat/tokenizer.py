@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +55,7 @@ class Tokenizer:
         self._byte_level = "ByteLevel" in str(decoder)
         self._byte_fallback = "ByteFallback" in str(decoder)
         hidden = {token for token, added in self.added.items() if added.special and added.content not in markers}
+        self.marker_ids = {added.content: token for token, added in self.added.items() if added.content in markers}
         self.bytes_of = ByteTable(self._spell)
         self.reply_bytes_of = ByteTable(lambda token: b"" if token in hidden else self.bytes_of[token])
 
@@ -61,6 +63,11 @@ class Tokenizer:
         """Encode a raw prompt, in which the spelling of a special token is that token."""
         # Unlike `encode`, the batch call releases the GIL.
         return self.pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def offsets(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Where in `text` each token of `encode` starts."""
+        spans = self.pipeline.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets
+        return list(accumulate((start for start, _ in spans), max))  # a token added at the end claims to be at 0
 
     def decode(self, tokens: list[int]) -> str:
         return self.pipeline.decode_batch([tokens], skip_special_tokens=False)[0]

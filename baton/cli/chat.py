@@ -12,8 +12,9 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a reply mu
 
 
 def converse(url: str, system: str | None, options: dict[str, Any]) -> None:
-    with call(url, "/ready"):
-        pass
+    for path in "/ready", "/v1/models":  # the second needs the API key
+        with call(url, path):
+            pass
     interactive = sys.stdin.isatty()
     if interactive:
         import readline  # noqa: F401  (gives input() its line editing)

@@ -1,6 +1,8 @@
 """Calls a router's HTTP API."""
 
 import json
+import os
+import ssl
 import urllib.error
 import urllib.request
 from collections.abc import Iterator
@@ -19,8 +21,13 @@ class RefusedError(BatonError):
 def call(url: str, path: str, body: dict[str, Any] | None = None) -> Iterator[HTTPResponse]:
     base = url.rstrip("/").removesuffix("/v1") if "://" in url else f"http://{url}"
     data = None if body is None else json.dumps(body).encode()
+    key = os.environ.get("BATON_API_KEY", "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise BatonError("BATON_API_KEY must be printable ASCII")
     try:
         request = urllib.request.Request(base + path, data, {"Content-Type": "application/json"})
+        if key:
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
         with urllib.request.urlopen(request) as response:
             yield response
     except urllib.error.HTTPError as error:
@@ -28,7 +35,10 @@ def call(url: str, path: str, body: dict[str, Any] | None = None) -> Iterator[HT
             message = json.load(error)["error"]["message"]
         except (ValueError, LookupError, TypeError):
             message = str(error)
-        raise RefusedError(message) from error
+        raise RefusedError(f"{message}; set BATON_API_KEY" if error.code == 401 else message) from error
     except (OSError, HTTPException, ValueError) as error:
         reason = getattr(error, "reason", error)
+        if isinstance(reason, ssl.SSLCertVerificationError):
+            hint = "SSL_CERT_FILE can name the certificate to trust"
+            raise BatonError(f"the certificate of {url} is not trusted ({reason.verify_message}); {hint}") from error
         raise BatonError(f"no answer from {url} ({reason}); is `baton serve` running?") from error

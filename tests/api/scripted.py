@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import threading
 import time
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ import httpx2
 import openai
 
 from baton.client import Client
-from baton.config.schema import Config, ModelConfig, RouterConfig
+from baton.config.schema import Config, ModelConfig, RouterConfig, SecurityConfig
 from baton.errors import UnavailableError
 from baton.router.api.doors import open_doors
 from baton.router.generation import Limits, Served, Update, WorkerStatus
@@ -28,7 +29,7 @@ HANG = object()
 
 
 class ScriptedBackend:
-    """`script` lists tokens, and may end with an exception to raise or HANG. It may be a function of the generation."""
+    """`script` lists tokens, events to wait for, an exception to raise or HANG. Or it makes such a list."""
 
     def __init__(self, vocab_size):
         self.vocab_size = vocab_size
@@ -41,16 +42,21 @@ class ScriptedBackend:
         self.ready = True
         self.generations = []
         self.running = 0
+        self.tokens_sent = 0
+        self.ailment = None
 
     async def generate(self, generation):
         self.generations.append(generation)
         self.running += 1
         sampling = generation.sampling
         try:
-            tokens = []
+            tokens, of_prompt = [], logprobs_of(generation.prompt[1:], sampling.prompt_logprobs)
             for count, step in enumerate(self.script(generation) if callable(self.script) else self.script, 1):
                 if step is HANG:
                     await asyncio.Future()
+                if isinstance(step, threading.Event):
+                    await asyncio.to_thread(step.wait, 20)
+                    continue
                 if isinstance(step, Exception):
                     raise step
                 tokens.append(step)
@@ -59,8 +65,9 @@ class ScriptedBackend:
                 )
                 if finish or len(tokens) == self.tokens_per_update:
                     await asyncio.sleep(0)
-                    yield Update(tokens, logprobs_of(tokens, sampling.top_logprobs), finish, SERVED, 1)
-                    tokens = []
+                    self.tokens_sent += len(tokens)
+                    yield Update(tokens, logprobs_of(tokens, sampling.top_logprobs), finish, SERVED, 1, of_prompt)
+                    tokens, of_prompt = [], []
                 if finish:
                     return
         finally:
@@ -70,6 +77,12 @@ class ScriptedBackend:
         if not self.ready:
             raise UnavailableError("no decode worker is ready")
         return Limits(self.vocab_size, self.max_length)
+
+    def trouble(self):
+        return self.ailment if self.ready else "no decode worker is ready"
+
+    def decisions(self):
+        return [SERVED]
 
     def workers(self):
         return [WORKER]
@@ -84,28 +97,46 @@ def logprobs_of(tokens, top):
     ]
 
 
-def config_with(**router):
-    return Config(model=ModelConfig(name=MODEL), router=RouterConfig(**{"port": 0, "grpc_port": 0, **router}))
+def config_with(security=None, **router):
+    router = RouterConfig(**{"port": 0, "grpc_port": 0, **router})
+    return Config(model=ModelConfig(name=MODEL), router=router, security=SecurityConfig(**security or {}))
 
 
 @contextmanager
-def serve(folder, vocab_size):
+def serve(folder, vocab_size, **settings):
     backend = ScriptedBackend(vocab_size)
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
-    opening = open_doors(config_with(), folder, backend)
+    opening = open_doors(config_with(**settings), folder, backend)
     doors = asyncio.run_coroutine_threadsafe(opening.__aenter__(), loop).result()
     url, address = f"http://127.0.0.1:{doors.port}", f"127.0.0.1:{doors.grpc_port}"
     try:
         with httpx2.Client(base_url=url, trust_env=False, timeout=60) as http, Client(address, timeout=60) as client:
             sdk = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=http)
-            yield SimpleNamespace(backend=backend, port=doors.port, address=address, http=http, sdk=sdk, grpc=client)
+            yield SimpleNamespace(
+                backend=backend,
+                port=doors.port,
+                address=address,
+                http=http,
+                sdk=sdk,
+                grpc=client,
+                drain=lambda timeout_s: asyncio.run_coroutine_threadsafe(doors.drain(timeout_s), loop),
+            )
     finally:
         asyncio.run_coroutine_threadsafe(opening.__aexit__(None, None, None), loop).result()
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+def send(server, **body):
+    data = json.dumps({"prompt": [1], **body})
+    connection = socket.create_connection(("127.0.0.1", server.port), timeout=20)
+    connection.sendall(
+        f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
+    )
+    return connection
 
 
 def events(response):

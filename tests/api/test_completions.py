@@ -1,3 +1,5 @@
+from unittest.mock import ANY
+
 import msgspec
 import pytest
 
@@ -34,12 +36,26 @@ def test_the_sdk_gets_text_usage_and_the_report(server):
 
 
 def test_options_reach_the_backend(server):
-    options = {"temperature": 0.5, "top_p": 0.9, "top_k": 40, "seed": 11}
+    options = {"temperature": 0.5, "top_p": 0.9, "top_k": 40, "seed": 11, "min_p": 0.1, "min_tokens": 2}
+    options |= {"presence_penalty": 0.5, "frequency_penalty": -0.5, "repetition_penalty": 1.2}
     complete(
-        server, **options, max_completion_tokens=3, stop_token_ids=[9], ignore_eos=True, logprobs=2, cache_salt="s"
+        server,
+        **options,
+        max_completion_tokens=3,
+        stop_token_ids=[9],
+        ignore_eos=True,
+        logprobs=2,
+        cache_salt="s",
+        logit_bias={"7": -100, "5": 2.5},
     )
-    expected = Sampling(**options, max_tokens=3, stop_token_ids=(9,), top_logprobs=2)
-    assert server.backend.generations == [Generation([5, 6, 7], expected, "s")]
+    expected = Sampling(**options, max_tokens=3, stop_token_ids=(9,), top_logprobs=2, logit_bias=((5, 2.5), (7, -100)))
+    assert server.backend.generations == [Generation([5, 6, 7], expected, "s", request_id=ANY)]
+
+
+def test_stop_strings_wait_for_min_tokens(server):
+    server.backend.script = server.tokenizer.encode(" a b a c a")
+    assert complete(server, stop=" a", min_tokens=2)["choices"][0]["text"] == " a b"
+    assert complete(server, stop=" a", min_tokens=3)["choices"][0]["text"] == " a b a c"
 
 
 def test_null_and_neutral_values_change_nothing(server):
@@ -47,7 +63,7 @@ def test_null_and_neutral_values_change_nothing(server):
     nulls = dict.fromkeys(["temperature", "n", "logprobs", "stream", "stream_options", "suffix", "model", "future"])
     complete(server, seed=1)
     complete(server, seed=1, user="u", **neutral, **nulls)
-    assert server.backend.generations[0] == server.backend.generations[1]
+    assert server.backend.generations[0].sampling == server.backend.generations[1].sampling
 
 
 def test_the_default_length_shrinks_to_the_room_left(server):

@@ -6,10 +6,10 @@ import grpc
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from baton.chat.conversation import ToolCall
-from baton.chat.deepseek_v41.dsml import write_calls
+from baton.chat.deepseek.formats import V41Format
 from baton.errors import OverloadedError, RequestError, UnavailableError
 from baton.proto import inference_pb2 as pb
 from baton.router.api.limits import MAX_BODY_BYTES
@@ -22,14 +22,16 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def test_grpc_and_http_ask_and_answer_alike(server, prompt):
     server.backend.script = server.tokenizer.encode("One 🙂 two three four")
     options = {"temperature": 0, "top_p": 0.5, "top_k": 9, "seed": -3, "stop": ["o th"], "stop_token_ids": [7]}
-    options |= {"ignore_eos": True, "cache_salt": "s", "model": MODEL}
+    options |= {"ignore_eos": True, "cache_salt": "s", "model": MODEL, "min_p": 0.1, "min_tokens": 1}
+    options |= {"presence_penalty": 0.5, "frequency_penalty": -1, "repetition_penalty": 1.5, "logit_bias": {9: -4}}
     if prompt is HELLO:
         path, body = "/v1/chat/completions", {"messages": prompt, "logprobs": True, "top_logprobs": 1}
     else:
         path, body = "/v1/completions", {"prompt": prompt, "logprobs": 1}
     by_http = server.http.post(path, json=body | options | {"return_token_ids": True}).json()
     reply = server.grpc.generate(prompt, top_logprobs=1, **options)
-    assert server.backend.generations[0] == server.backend.generations[1]
+    over_http, over_grpc = (replace(each, request_id="") for each in server.backend.generations)
+    assert over_http == over_grpc
     assert (reply.text, reply.finish_reason) == ("One 🙂 tw", "stop")
     assert reply.token_ids == by_http["choices"][0]["token_ids"]
     assert [entry.chosen.logprob for entry in reply.logprobs] == [-token / 1024 for token in reply.token_ids]
@@ -48,7 +50,10 @@ def test_only_the_last_of_several_choices_carries_the_report(server):
 def test_tools_and_reasoning(deepseek):
     backend = deepseek.backend
     backend.max_length = 4096
-    backend.script = [*deepseek.tokenizer.encode(f"So.</think>\n\n{write_calls([ToolCall('f', {'x': 1})])}"), 1]
+    backend.script = [
+        *deepseek.tokenizer.encode(f"So.</think>\n\n{V41Format.dsml.write_calls([ToolCall('f', {'x': 1})])}"),
+        1,
+    ]
     chat = pb.Chat(messages=HELLO, tools=[pb.Tool(name="f", parameters='{"z": 1, "a": 2}')], reasoning_effort="30")
     reply = deepseek.grpc.generate(chat)
     assert (reply.reasoning_content, reply.text, reply.finish_reason) == ("So.", "", "tool_calls")
@@ -106,14 +111,17 @@ def test_closing_a_stream_stops_generation(server, n):
 
 
 def test_cluster_and_health_follow_the_backend(server):
-    assert server.grpc.cluster() == pb.GetClusterResponse(workers=[asdict(WORKER)], model=MODEL, ready=True)
+    assert server.grpc.cluster() == pb.GetClusterResponse(
+        workers=[asdict(WORKER)], model=MODEL, ready=True, decisions=[asdict(SERVED)]
+    )
     with grpc.insecure_channel(server.address) as channel:
         health = HealthStub(channel)
         changes = health.Watch(HealthCheckRequest(service="baton.v1.Inference"), timeout=20)
         assert next(changes).status == HealthCheckResponse.SERVING
-        server.backend.ready = False
+        server.backend.ailment = "the engine is wedged"
         assert next(changes).status == health.Check(HealthCheckRequest()).status == HealthCheckResponse.NOT_SERVING
-    assert not server.grpc.cluster().ready
+    cluster = server.grpc.cluster()
+    assert (cluster.ready, cluster.trouble) == (False, "the engine is wedged")
 
 
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="grpcurl is not on PATH")

@@ -1,5 +1,4 @@
 import asyncio
-import json
 import logging
 import socket
 
@@ -9,18 +8,11 @@ import pytest
 from prometheus_client import REGISTRY, Counter
 
 from baton.errors import ConfigError, OverloadedError, RequestError, UnavailableError
+from baton.proto.inference_pb2 import GenerateRequest
+from baton.proto.inference_pb2_grpc import InferenceStub
 from baton.router.api.doors import open_doors
-from tests.api.scripted import HANG, MODEL, ScriptedBackend, config_with, serve, wait_until
+from tests.api.scripted import HANG, MODEL, ScriptedBackend, config_with, send, serve, wait_until
 from tests.chat.folders import TINY
-
-
-def send(server, **body):
-    data = json.dumps({"prompt": [1], **body})
-    connection = socket.create_connection(("127.0.0.1", server.port), timeout=20)
-    connection.sendall(
-        f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n{data}".encode()
-    )
-    return connection
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -82,6 +74,8 @@ def test_a_later_failure_is_never_a_success(server, caplog, ending, message, sta
 
 def test_readiness_follows_the_backend(server):
     assert server.http.get("/ready").status_code == 200
+    server.backend.ailment = "the engine is wedged"
+    assert server.http.get("/ready").json()["error"]["message"] == "the engine is wedged"
     server.backend.ready = False
     statuses = [server.http.get(path).status_code for path in ("/health", "/ready", "/v1/models", "/v1/cluster")]
     assert statuses == [200, 503, 200, 200]
@@ -93,6 +87,7 @@ def test_the_informational_routes(server):
     assert server.sdk.models.retrieve(MODEL).id == MODEL
     (worker,) = server.http.get("/v1/cluster").json()["workers"]
     assert (worker["id"], worker["role"], worker["blocks_pinned"]) == ("d0", "decode", 3)
+    assert server.http.get("/v1/cluster").json()["decisions"][0]["reason"] == "long"
     tokenized = server.http.post("/tokenize", json={"prompt": "é 🙂<|im_end|>"}).json()
     assert (tokenized["tokens"][-1], tokenized["count"]) == (2, len(tokenized["tokens"]))
     assert server.http.post("/detokenize", json={"tokens": tokenized["tokens"]}).json() == {"prompt": "é 🙂<|im_end|>"}
@@ -111,6 +106,20 @@ def test_a_request_id_is_repeated_only_if_it_is_plain(server, stream):
 
     assert answered("job-7") == "job-7"
     assert answered("<b> x").isalnum()
+
+
+def test_the_request_id_and_trace_context_reach_the_backend(server):
+    headers = {"x-request-id": "job-7", "traceparent": f"00-{'a' * 32}-{'b' * 16}-01"}
+    server.http.post("/v1/completions", json={"prompt": [1]}, headers=headers)
+    with grpc.insecure_channel(server.address) as channel:
+        list(InferenceStub(channel).Generate(GenerateRequest(text="a"), metadata=tuple(headers.items())))
+    assert [(each.request_id, each.traceparent) for each in server.backend.generations] == [tuple(headers.values())] * 2
+
+
+def test_the_model_may_have_another_name():
+    with serve(TINY, 512, model_name="house") as server:
+        assert server.http.post("/v1/completions", json={"prompt": [1], "model": "house"}).json()["model"] == "house"
+        assert server.http.post("/v1/completions", json={"prompt": [1], "model": MODEL}).status_code == 404
 
 
 def test_a_taken_port_names_its_key(server):

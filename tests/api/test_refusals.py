@@ -26,13 +26,16 @@ def refusal(server, path, content, status=400):
 @pytest.mark.parametrize(
     ("field", "value"),
     [
-        ("frequency_penalty", 0.5),
-        ("repetition_penalty", 1.1),
-        ("logit_bias", {"5": 1}),
-        ("min_p", 0.1),
-        ("min_tokens", 2),
-        ("echo", True),
-        ("response_format", {"type": "json_object"}),
+        ("frequency_penalty", 2.5),
+        ("repetition_penalty", 0),
+        ("logit_bias", {"five": 1}),
+        ("logit_bias", {"49152": 1}),
+        ("logit_bias", dict.fromkeys(range(limits.MAX_BIASED_TOKENS + 1), 1)),
+        ("min_p", 1.1),
+        ("min_tokens", 17),
+        ("best_of", 2),
+        ("timeout", 0),
+        ("response_format", "json"),
         ("temprature", 1),
         ("temperature", float("nan")),
         ("temperature", -1),
@@ -79,18 +82,30 @@ def test_a_bad_item_of_a_prompt_list_is_named(server, prompt):
         ({"messages": [USER, {"role": "robot", "content": ""}]}, "messages[1].role"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": "\udc00"}]}, "messages[0].content"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages[0].content[0].type"),
         (
             {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
             "messages[0].tool_calls[0].function.arguments",
         ),
         ({"top_logprobs": 2}, "top_logprobs"),
-        ({"tools": [TOOL], "tool_choice": "required"}, "tool_choice"),
-        ({"tools": [TOOL], "tool_choice": TOOL}, "tool_choice"),
-        ({"tools": [TOOL], "parallel_tool_calls": False}, "parallel_tool_calls"),
+        ({"echo": True}, "echo"),
+        ({"logit_bias": {"5": 101}}, "logit_bias.5"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": "f"}, "tool_choice"),
+        ({"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "tool_choice.function.name"),
+        ({"tools": [TOOL], "tool_choice": "required", "min_tokens": 1}, "min_tokens"),
+        ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema.schema"),
         ({"tools": [TOOL, TOOL]}, "tools[1].function.name"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
-        ({"tools": [{"function": {"name": "f", "strict": True}}]}, "tools[0].function.strict"),
+        (
+            {"tools": [{"function": {"name": "f", "parameters": {"type": "array"}}}]},
+            "tools[0].function.parameters.type",
+        ),
+        (
+            {"tools": [{"function": {"name": "f", "parameters": {"required": "a"}}}]},
+            "tools[0].function.parameters.required",
+        ),
         ({"tools": [{"function": {"name": "f", "parameters": []}}]}, "tools[0].function.parameters"),
         ({"stream_options": {"usage": True}}, "stream_options.usage"),
     ],
@@ -99,7 +114,7 @@ def test_a_bad_chat_field_is_named(deepseek, body, field):
     assert refusal(deepseek, "/v1/chat/completions", {"messages": [USER], **body}) == field
 
 
-def test_a_template_refuses_tools(server):
+def test_a_template_without_a_known_call_syntax_refuses_tools(server):
     assert refusal(server, "/v1/chat/completions", {"messages": [USER], "tools": [TOOL]}) == "tools"
 
 

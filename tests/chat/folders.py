@@ -11,6 +11,21 @@ from baton.hub import model_folder
 
 TINY = Path(__file__).parents[1] / "data" / "deepseek-v4.1-tiny"
 
+JSON_CALL = """{"name": "{{ call.name }}", "arguments": {{ call.arguments | tojson }}}{{ '\\n' }}"""
+XML_CALL = """<function={{ call.name }}>
+{% for name, value in call.arguments.items() %}<parameter={{ name }}>
+{{ value | tojson if value is mapping or value is sequence and value is not string else value }}
+</parameter>
+{% endfor %}</function>
+"""
+_TOOL_TEMPLATE = """{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
+{% for message in messages %}[{{ message.role }}]{{ message.content }}
+{%- for call in message.tool_calls | map(attribute='function') %}{{ '\\n' }}<tool_call>
+CALL</tool_call>{% endfor %}{{ eos_token }}{% endfor %}[assistant]
+{%- if enable_thinking is true %}<think>
+{% elif enable_thinking is false %}<think></think>
+{% endif %}"""
+
 
 @cache
 def smollm2():
@@ -24,6 +39,19 @@ def small_folder(folder, **settings):
     defaults = json.loads((TINY / "tokenizer_config.json").read_text())
     (folder / "tokenizer_config.json").write_text(json.dumps(defaults | settings))
     return folder
+
+
+def deepseek_folder(folder, version):
+    (small_folder(folder) / "config.json").write_text(
+        json.dumps({"model_type": f"deepseek_{version.replace('.', '')}"})
+    )
+    return folder
+
+
+def tool_folder(folder, call, *, added=(), special=False):
+    """A thinking model whose template writes each call as `call` does. `added` become single tokens."""
+    declared = {str(512 + rank): {"content": content, "special": special} for rank, content in enumerate(added)}
+    return small_folder(folder, chat_template=_TOOL_TEMPLATE.replace("CALL", call), added_tokens_decoder=declared)
 
 
 def sentencepiece_folder(folder, **settings):

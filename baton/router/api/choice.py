@@ -6,12 +6,23 @@ from contextlib import aclosing
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from baton.chat.conversation import ReplyParser, ToolCall
+from baton.chat.conversation import ToolCall
 from baton.chat.detokenizer import Detokenizer
+from baton.chat.reply_parser import ReplyParser
 from baton.errors import UnavailableError
 from baton.router.generation import Backend, Generation, Served, Update
 from baton.sampling import Logprobs
+
+
+class Echo(Struct):
+    """A prompt, to be shown before its reply."""
+
+    tokens: list[int]
+    text: str
+    text_offsets: list[int]
+    logprobs: list[Logprobs] = []  # if they were asked for, one for each token but the first
 
 
 class Delta(Struct):
@@ -25,11 +36,22 @@ class Delta(Struct):
     reasoning: str = ""
     tool_calls: list[tuple[int, ToolCall]] = []  # each with its rank among the choice's calls
     finish_reason: Literal["stop", "length", "tool_calls"] | None = None
+    echo: Echo | None = None  # in a choice's first delta
+
+    def logprob_count(self) -> int:
+        entries = [*self.logprobs, *(self.echo.logprobs if self.echo else ())]
+        return len(entries) * (1 + len(entries[0].top_ids)) if entries else 0
 
 
 class Choice:
     def __init__(
-        self, index: int, generation: Generation, detokenizer: Detokenizer | None, parser: ReplyParser | None
+        self,
+        index: int,
+        generation: Generation,
+        detokenizer: Detokenizer | None,
+        parser: ReplyParser | None,
+        echo: Echo | None,
+        echo_only: bool,
     ) -> None:
         self.index = index
         self.generation = generation
@@ -39,6 +61,9 @@ class Choice:
         self._detokenizer = detokenizer
         self._parser = parser
         self._calls = 0
+        self._unsent_echo = echo
+        self._echo_only = echo_only
+        self._reply_offset = len(echo.text) if echo else 0
 
     async def deltas(self, backend: Backend) -> AsyncGenerator[Delta]:
         async with aclosing(backend.generate(self.generation)) as updates:
@@ -54,6 +79,10 @@ class Choice:
     def _digest(self, update: Update) -> Delta:
         self.served, self.cached_tokens = update.served, update.cached_tokens
         delta = Delta(self.index, update.tokens, update.logprobs, finish_reason=update.finish_reason)
+        if self._unsent_echo:
+            delta.echo, self._unsent_echo = replace(self._unsent_echo, logprobs=update.prompt_logprobs), None
+            if self._echo_only:
+                return Delta(self.index, finish_reason="length", echo=delta.echo)
         if self._detokenizer:
             self._detokenize(self._detokenizer, delta)
         if self._parser:
@@ -64,7 +93,7 @@ class Choice:
     def _detokenize(self, detokenizer: Detokenizer, delta: Delta) -> None:
         stop_token_at = len(delta.tokens) if delta.finish_reason == "stop" else 0
         for count, token in enumerate(delta.tokens, 1):
-            delta.text_offsets.append(detokenizer.characters)
+            delta.text_offsets.append(self._reply_offset + detokenizer.characters)
             if count == stop_token_at and token in self.generation.sampling.stop_token_ids:
                 break
             delta.text += detokenizer.push(token)

@@ -2,21 +2,28 @@
 
 import asyncio
 import errno
+import logging
 import os
 import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import grpc
 from aiohttp import web
 
+from baton.chat.grammar_check import GrammarChecker
 from baton.chat.loading import load_model_text
 from baton.config.schema import Config
 from baton.errors import ConfigError
+from baton.router.api.access import ApiKeys, Tls, check_exposure, load_tls
+from baton.router.api.failures import without_message
 from baton.router.api.grpc_door import grpc_server
 from baton.router.api.http_door import http_application
 from baton.router.api.service import TextService
+from baton.router.api.traffic import Traffic
 from baton.router.generation import Backend
 
 _GRACE_SECONDS = 0.5  # for requests in flight when the doors close
@@ -27,48 +34,77 @@ _BACKLOG = 2048  # benchmarks open all their connections at once
 class Doors:
     port: int
     grpc_port: int
+    _traffic: Traffic
+
+    async def drain(self, timeout_s: float) -> None:
+        """From now on fail /ready and refuse new requests. Returns when none is running, or the time is up."""
+        await self._traffic.drain(timeout_s)
 
 
 @asynccontextmanager
 async def open_doors(config: Config, folder: Path, backend: Backend) -> AsyncIterator[Doors]:
     """Serve `backend` with the tokenizer and chat format in `folder`. Raises ConfigError or CheckpointError."""
-    service = TextService(config, await asyncio.to_thread(load_model_text, folder), backend)
+    keys, tls = ApiKeys(), load_tls(config.security)
+    family, address = _resolve(config.router.host)
+    check_exposure(address, config.security, keys)
+    service = TextService(config, await asyncio.to_thread(load_model_text, folder), GrammarChecker(folder), backend)
     async with AsyncExitStack() as stack:
-        listener = stack.enter_context(_listen(config.router.host, config.router.port, "router.port"))
-        address, port = listener.getsockname()[:2]
-        grpc_port = await _open_grpc(stack, service, address, config.router.grpc_port)
-        await _open_http(stack, service, listener)
-        yield Doors(port, grpc_port)
+        stack.push_async_callback(asyncio.to_thread, service.close)
+        listener = stack.enter_context(_listen(family, address, config.router.port, "router.port"))
+        # gRPC's own error does not say why binding failed.
+        _listen(family, address, config.router.grpc_port, "router.grpc_port").close()
+        grpc_port = await _open_grpc(stack, grpc_server(service, keys), address, config.router.grpc_port, tls)
+        await _open_http(stack, http_application(service, keys), listener, tls)
+        yield Doors(listener.getsockname()[1], grpc_port, service.traffic)
 
 
-def _listen(host: str, port: int, key: str) -> socket.socket:
+def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
     try:
         # IPv4 first, so that "localhost" is 127.0.0.1.
-        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        family, _, _, _, address = min(socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM))
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"router.host: cannot resolve {host!r}: {error}") from error
+    return family, str(address[0])
+
+
+def _listen(family: socket.AddressFamily, address: str, port: int, key: str) -> socket.socket:
     try:
-        return socket.create_server(address, family=family)
+        return socket.create_server((address, port), family=family)
     except OSError as error:
         at_fault = key if error.errno in (errno.EADDRINUSE, errno.EACCES) else "router.host"
-        raise ConfigError(f"{at_fault}: cannot listen on {host}:{port}: {os.strerror(error.errno or 0)}") from error
+        raise ConfigError(f"{at_fault}: cannot listen on {address}:{port}: {os.strerror(error.errno or 0)}") from error
 
 
-async def _open_http(stack: AsyncExitStack, service: TextService, listener: socket.socket) -> None:
+class _DiscreetLog(logging.LoggerAdapter):
+    """aiohttp's errors quote the bytes that it could not parse, which may be a prompt or a key."""
+
+    def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
+        error = kwargs.pop("exc_info", None)
+        if isinstance(error, BaseException):
+            msg = f"{msg}: {without_message(error).replace('%', '%%')}"
+        return msg, kwargs
+
+
+async def _open_http(
+    stack: AsyncExitStack, application: web.Application, listener: socket.socket, tls: Tls | None
+) -> None:
     # Handler cancellation is what ends generation when a client leaves while nothing is being written.
     runner = web.AppRunner(
-        http_application(service), handler_cancellation=True, access_log=None, shutdown_timeout=_GRACE_SECONDS
+        application,
+        handler_cancellation=True,
+        access_log=None,
+        logger=_DiscreetLog(logging.getLogger(__name__)),
+        shutdown_timeout=_GRACE_SECONDS,
     )
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
-    await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+    await web.SockSite(runner, listener, backlog=_BACKLOG, ssl_context=tls.http if tls else None).start()
 
 
-async def _open_grpc(stack: AsyncExitStack, service: TextService, address: str, port: int) -> int:
-    _listen(address, port, "router.grpc_port").close()  # gRPC's own error does not say why binding failed
-    server = grpc_server(service)
+async def _open_grpc(stack: AsyncExitStack, server: grpc.aio.Server, address: str, port: int, tls: Tls | None) -> int:
+    target = f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
     try:
-        bound = server.add_insecure_port(f"[{address}]:{port}" if ":" in address else f"{address}:{port}")
+        bound = server.add_secure_port(target, tls.grpc) if tls else server.add_insecure_port(target)
     except RuntimeError as error:
         raise ConfigError(f"router.grpc_port: cannot listen on {address}:{port}") from error
     await server.start()

@@ -1,11 +1,12 @@
 """What each door tells a client about an error."""
 
 import logging
+import traceback
 from typing import NamedTuple
 
 from grpc import StatusCode
 
-from baton.errors import OverloadedError, RequestError, UnavailableError
+from baton.errors import BatonError, OverloadedError, RequestError, UnavailableError
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +19,14 @@ class UnknownModelError(RequestError):
 
 class TooLargeError(RequestError):
     """The request's body is over the limit."""
+
+
+class UnauthenticatedError(BatonError):
+    """The request has no valid API key."""
+
+
+class DeadlineError(BatonError):
+    """The request's time is up."""
 
 
 class Failure(NamedTuple):
@@ -37,6 +46,8 @@ _FAILURES = {
     UnknownModelError: Failure(404, StatusCode.NOT_FOUND, "invalid_request_error", "model_not_found"),
     TooLargeError: Failure(413, StatusCode.RESOURCE_EXHAUSTED, "invalid_request_error", "request_too_large"),
     RequestError: Failure(400, StatusCode.INVALID_ARGUMENT, "invalid_request_error"),
+    UnauthenticatedError: Failure(401, StatusCode.UNAUTHENTICATED, "invalid_request_error", "invalid_api_key"),
+    DeadlineError: Failure(504, StatusCode.DEADLINE_EXCEEDED, "server_error", "timeout"),
     OverloadedError: Failure(429, StatusCode.RESOURCE_EXHAUSTED, "rate_limit_error", "overloaded"),
     UnavailableError: Failure(503, StatusCode.UNAVAILABLE, "server_error", "unavailable"),
 }
@@ -47,5 +58,10 @@ def explain(error: Exception, request_id: str) -> Failure:
     for kind, failure in _FAILURES.items():
         if isinstance(error, kind):
             return failure._replace(message=str(error), field=error.field if isinstance(error, RequestError) else None)
-    logger.error("request %s failed", request_id, exc_info=error)
+    logger.error("request %s failed: %s", request_id, without_message(error))
     return Failure(500, StatusCode.INTERNAL, "server_error", message=f"internal error; see {request_id} in the log")
+
+
+def without_message(error: BaseException) -> str:
+    """An error's type and traceback. Its message may quote a prompt, and so stays out of the log."""
+    return f"{type(error).__name__}\n{''.join(traceback.format_tb(error.__traceback__)).rstrip()}"

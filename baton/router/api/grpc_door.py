@@ -1,7 +1,9 @@
 """The gRPC services: inference, health and reflection."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import grpc
@@ -12,12 +14,13 @@ from msgspec.structs import asdict
 
 from baton.proto import inference_pb2 as pb
 from baton.proto import inference_pb2_grpc
-from baton.router.api import request_ids
-from baton.router.api.failures import RETRY_AFTER_SECONDS, explain
+from baton.router.api.access import ApiKeys
+from baton.router.api.failures import RETRY_AFTER_SECONDS, UnauthenticatedError, explain
 from baton.router.api.grpc_messages import read_request, write_delta
 from baton.router.api.limits import MAX_BODY_BYTES
-from baton.router.api.service import TextService, prepare
+from baton.router.api.service import TextService
 from baton.router.api.token_names import TokenNames
+from baton.router.api.traffic import REQUEST_ID, RESPONSES, Visit, off_loop_if_large
 
 _INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
@@ -25,13 +28,38 @@ _HEALTH_POLL_SECONDS = 0.2
 _MAX_DETAILS = 512  # characters; clients drop a status whose metadata exceeds 8 KiB
 
 
-def grpc_server(service: TextService) -> grpc.aio.Server:
-    # With SO_REUSEPORT, a second server on the same port would silently take half the calls.
-    server = grpc.aio.server(options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)])
+def grpc_server(service: TextService, keys: ApiKeys) -> grpc.aio.Server:
+    server = grpc.aio.server(
+        interceptors=[_KeyCheck(keys)] if keys.required else [],
+        # With SO_REUSEPORT, a second server on the same port would silently take half the calls.
+        options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)],
+    )
     inference_pb2_grpc.add_InferenceServicer_to_server(_Inference(service), server)
     health_pb2_grpc.add_HealthServicer_to_server(_Health(service), server)
     reflection.enable_server_reflection([_INFERENCE, _HEALTH, reflection.SERVICE_NAME], server)
     return server
+
+
+class _KeyCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, keys: ApiKeys) -> None:
+        self._keys = keys
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
+        if not handler_call_details.method.startswith(f"/{_HEALTH}/"):
+            try:
+                self._keys.check(dict(handler_call_details.invocation_metadata).get("authorization"))
+            except UnauthenticatedError as error:
+                return grpc.stream_stream_rpc_method_handler(partial(_turn_away, str(error)))
+        return await continuation(handler_call_details)
+
+
+async def _turn_away(reason: str, requests: Any, context: ServicerContext) -> None:
+    _count("unknown", grpc.StatusCode.UNAUTHENTICATED)
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
+
+
+def _count(method: str, status: grpc.StatusCode) -> None:
+    RESPONSES.labels("grpc", method, status.name).inc()
 
 
 class _Inference(inference_pb2_grpc.InferenceServicer):
@@ -40,35 +68,66 @@ class _Inference(inference_pb2_grpc.InferenceServicer):
         self._names = TokenNames(service.tokenizer)
 
     async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
-        offered = next((value for key, value in context.invocation_metadata() or () if key == request_ids.HEADER), None)
-        request_id = request_ids.request_id(offered)
-        await context.send_initial_metadata([(request_ids.HEADER, request_id)])
+        visit = Visit(dict(context.invocation_metadata() or ()))
+        visit.size = request.ByteSize()
+        await context.send_initial_metadata([(REQUEST_ID, visit.request_id)])
+        status = None
         try:
-            await self._generate(request, context)
+            async with self._service.traffic.admit(visit):
+                await self._generate(request, context, visit)
+            status = grpc.StatusCode.OK
+        except _ClientLeftError:
+            pass
         except Exception as error:
-            failure = explain(error, request_id)
+            failure = explain(error, visit.request_id)
+            status = failure.grpc_status
             trailers = (("retry-after", RETRY_AFTER_SECONDS),) if failure.is_temporary else ()
-            await context.abort(failure.grpc_status, failure.message[:_MAX_DETAILS], trailers)
+            await context.abort(status, failure.message[:_MAX_DETAILS], trailers)
+        finally:
+            _count("Generate", status or _why_it_left(context))
 
     async def GetCluster(self, request: pb.GetClusterRequest, context: ServicerContext) -> pb.GetClusterResponse:
         service = self._service
-        workers = [pb.Worker(**asdict(worker)) for worker in service.backend.workers()]
-        return pb.GetClusterResponse(workers=workers, model=service.model_name, ready=service.is_ready())
+        trouble = service.trouble()
+        _count("GetCluster", grpc.StatusCode.OK)
+        return pb.GetClusterResponse(
+            workers=[pb.Worker(**asdict(worker)) for worker in service.backend.workers()],
+            decisions=[pb.Served(**asdict(served)) for served in service.backend.decisions()],
+            model=service.model_name,
+            ready=trouble is None,
+            trouble=trouble,
+        )
 
-    async def _generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
-        reply = await prepare(lambda: read_request(request, self._service), request.ByteSize())
+    async def _generate(self, request: pb.GenerateRequest, context: ServicerContext, visit: Visit) -> None:
+        reply = await read_request(request, self._service, visit)
         unfinished = len(reply.choices)
         async with aclosing(reply.deltas()) as deltas:
             async for delta in deltas:
-                response = write_delta(delta, self._names)
+                if delta.echo:
+                    response = await off_loop_if_large(partial(write_delta, delta, self._names), delta.logprob_count())
+                else:
+                    response = write_delta(delta, self._names)
                 unfinished -= delta.finish_reason is not None
                 if not unfinished:
+                    visit.answered()
                     response.usage.CopyFrom(pb.Usage(**asdict(reply.usage())))
                     response.baton.CopyFrom(pb.Served(**asdict(reply.served)))
                 try:
                     await context.write(response)
                 except (grpc.aio.BaseError, asyncio.InvalidStateError):
-                    return  # the client has left
+                    raise _ClientLeftError from None
+
+
+class _ClientLeftError(Exception):
+    pass
+
+
+def _why_it_left(context: ServicerContext) -> grpc.StatusCode:
+    """gRPC cancels the handler in both cases. A client's clock runs a little ahead, since it started first."""
+    remaining = context.time_remaining()
+    return (
+        grpc.StatusCode.DEADLINE_EXCEEDED if remaining is not None and remaining < 0.05 else grpc.StatusCode.CANCELLED
+    )
 
 
 class _Health(health_pb2_grpc.HealthServicer):
@@ -92,4 +151,4 @@ class _Health(health_pb2_grpc.HealthServicer):
     def _status(self, name: str) -> str:
         if name not in ("", _INFERENCE):
             return "SERVICE_UNKNOWN"
-        return "SERVING" if self._service.is_ready() else "NOT_SERVING"
+        return "NOT_SERVING" if self._service.trouble() else "SERVING"

@@ -1,6 +1,8 @@
 """Translates between protobuf messages and the text layer."""
 
+import base64
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from baton.errors import RequestError
@@ -11,50 +13,79 @@ from baton.router.api.json_input import read_object
 from baton.router.api.reply import Reply
 from baton.router.api.service import TextService
 from baton.router.api.token_names import TokenNames
+from baton.router.api.traffic import Visit
+from baton.sampling import Logprobs
 
 
-def read_request(request: pb.GenerateRequest, service: TextService) -> Reply:
+async def read_request(request: pb.GenerateRequest, service: TextService, visit: Visit) -> Reply:
     """Restate the request as its HTTP twin, so that one reader checks both."""
-    body: dict[str, Any] = {
-        field.name: list(value) if field.is_repeated else value for field, value in request.ListFields()
-    }
     kind = request.WhichOneof("input")
     if kind is None:
         raise RequestError("input", "one of text, token_ids and chat is required")
-    del body[kind]
+    fields = await visit.work(lambda: Fields(_body(request, kind)))
     if kind == "chat":
-        return service.chat(Fields(body | _chat_fields(request.chat) | {"logprobs": "top_logprobs" in body}))
-    body["prompt"] = request.text if kind == "text" else list(request.token_ids.ids)
-    body["logprobs"] = body.pop("top_logprobs", None)
+        return await service.chat(fields, visit)
     try:
-        return service.completion(Fields(body))
+        return await service.completion(fields, visit)
     except RequestError as error:
         if field := {"prompt": kind, "logprobs": "top_logprobs"}.get(error.field):
             raise RequestError(field, str(error).partition(": ")[2]) from None
         raise
 
 
+def _body(request: pb.GenerateRequest, kind: str) -> dict[str, Any]:
+    body: dict[str, Any] = {
+        field.name: list(value) if field.is_repeated else value for field, value in request.ListFields()
+    }
+    del body[kind]
+    body["logit_bias"] = {str(token): bias for token, bias in request.logit_bias.items()}
+    if schema := body.pop("json_schema", ""):
+        described = {"schema": read_object(schema.encode(), "json_schema")}
+        body["response_format"] = {"type": "json_schema", "json_schema": described}
+    if kind == "chat":
+        return body | _chat_fields(request.chat) | {"logprobs": "top_logprobs" in body}
+    body["prompt"] = request.text if kind == "text" else list(request.token_ids.ids)
+    body["logprobs"] = body.pop("top_logprobs", None)
+    return body
+
+
 def _chat_fields(chat: pb.Chat) -> dict[str, Any]:
     effort = chat.reasoning_effort
+    named = chat.WhichOneof("choice") == "call_tool"
     return {
-        "messages": [_message_fields(message) for message in chat.messages],
+        "messages": [_message_fields(message, index) for index, message in enumerate(chat.messages)],
         "tools": [_tool_fields(tool, index) for index, tool in enumerate(chat.tools)],
+        "tool_choice": {"function": {"name": chat.call_tool}} if named else chat.tool_choice or None,
+        "parallel_tool_calls": chat.parallel_tool_calls if chat.HasField("parallel_tool_calls") else None,
         "reasoning_effort": int(effort) if effort.isdecimal() and len(effort) <= 3 else effort or None,
         "chat_template_kwargs": _optional_object(chat.chat_template_kwargs, "chat_template_kwargs"),
     }
 
 
-def _message_fields(message: pb.Message) -> dict[str, Any]:
+def _message_fields(message: pb.Message, index: int) -> dict[str, Any]:
+    if message.content and message.parts:
+        raise RequestError(f"messages[{index}].parts", "cannot be used together with content")
     calls = [
         {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}} for call in message.tool_calls
     ]
-    given = {field.name: value for field, value in message.ListFields()}
-    return given | {"content": message.content, "tool_calls": calls}
+    given = {field.name: value for field, value in message.ListFields() if field.name != "parts"}
+    return given | {"content": list(map(_part_fields, message.parts)) or message.content, "tool_calls": calls}
+
+
+def _part_fields(part: pb.Part) -> dict[str, Any]:
+    match part.WhichOneof("part"):
+        case "image":
+            return {"type": "image_url", "image_url": f"data:;base64,{base64.b64encode(part.image).decode()}"}
+        case "image_url":
+            return {"type": "image_url", "image_url": part.image_url}
+        case _:
+            return {"type": "text", "text": part.text}
 
 
 def _tool_fields(tool: pb.Tool, index: int) -> dict[str, Any]:
     parameters = _optional_object(tool.parameters, f"tools[{index}].parameters")
-    return {"function": {"name": tool.name, "description": tool.description or None, "parameters": parameters}}
+    function = {"name": tool.name, "description": tool.description or None, "parameters": parameters}
+    return {"function": function | {"strict": tool.strict}}
 
 
 def _optional_object(text: str, field: str) -> dict[str, Any] | None:
@@ -62,19 +93,32 @@ def _optional_object(text: str, field: str) -> dict[str, Any] | None:
 
 
 def write_delta(delta: Delta, names: TokenNames) -> pb.GenerateResponse:
-    response = pb.GenerateResponse(
-        index=delta.index,
-        text=delta.text,
-        reasoning_content=delta.reasoning,
-        token_ids=delta.tokens,
-        finish_reason=delta.finish_reason,
-    )
+    # Assigning to fields, and only to those in use, costs a fraction of what keyword arguments do.
+    response = pb.GenerateResponse()
+    response.text = delta.text
+    response.token_ids.extend(delta.tokens)
+    if delta.index:
+        response.index = delta.index
+    if delta.reasoning:
+        response.reasoning_content = delta.reasoning
+    if delta.finish_reason:
+        response.finish_reason = delta.finish_reason
     for _, call in delta.tool_calls:
         response.tool_calls.add(id=call.id, name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False))
-    for token, entry in zip(delta.tokens, delta.logprobs, strict=False):  # none, unless they were asked for
+    if delta.logprobs:
+        response.logprobs.extend(_token_logprobs(delta.tokens, delta.logprobs, names))
+    if echo := delta.echo:
+        response.text = echo.text + delta.text
+        response.prompt_token_ids.extend(echo.tokens)
+        if echo.logprobs:
+            response.prompt_logprobs.extend(_token_logprobs(echo.tokens[1:], echo.logprobs, names))
+    return response
+
+
+def _token_logprobs(tokens: list[int], entries: list[Logprobs], names: TokenNames) -> Iterator[pb.TokenLogprobs]:
+    for token, entry in zip(tokens, entries, strict=True):
         chosen, *top = (
             pb.Candidate(token_id=candidate, token=names.name(candidate), logprob=value)
             for candidate, value in zip([token, *entry.top_ids], [entry.chosen, *entry.top_values], strict=True)
         )
-        response.logprobs.add(chosen=chosen, top=top)
-    return response
+        yield pb.TokenLogprobs(chosen=chosen, top=top)

@@ -1,47 +1,50 @@
 """The HTTP routes."""
 
+import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 from grpc import StatusCode
 from prometheus_client import REGISTRY
 from prometheus_client.exposition import choose_encoder
 
-from baton.errors import RequestError
-from baton.router.api import request_ids
+from baton.errors import RequestError, UnavailableError
+from baton.router.api.access import ApiKeys
+from baton.router.api.choice import Delta
 from baton.router.api.failures import RETRY_AFTER_SECONDS, Failure, TooLargeError, explain
 from baton.router.api.fields import Fields
 from baton.router.api.json_input import read_object
 from baton.router.api.limits import MAX_BODY_BYTES
 from baton.router.api.openai_shapes import ChatShape, CompletionShape, Json, Shape, error_body
-from baton.router.api.service import TextService, prepare
+from baton.router.api.service import TextService
+from baton.router.api.traffic import REQUEST_ID, RESPONSES, Visit, off_loop_if_large
 
-T = TypeVar("T")
-
-_request_id: ContextVar[str] = ContextVar("request_id")
+_visit: ContextVar[Visit] = ContextVar("visit")
+_OPEN_ROUTES = ("/health", "/ready")
+_CLIENT_LEFT = 499  # as nginx counts it
 _encode = msgspec.json.Encoder().encode
 _STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-def http_application(service: TextService) -> web.Application:
+def http_application(service: TextService, keys: ApiKeys) -> web.Application:
     routes = _Routes(service)
-    application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_answer_errors])
+    application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_attendant(keys)])
     application.add_routes(
         [
-            web.post("/v1/completions", routes.completions),
-            web.post("/v1/chat/completions", routes.chat_completions),
+            web.post("/v1/completions", partial(routes.generate, CompletionShape)),
+            web.post("/v1/chat/completions", partial(routes.generate, ChatShape)),
             web.get("/v1/models", routes.models),
             web.get("/v1/models/{name:.+}", routes.model),
             web.get("/v1/cluster", routes.cluster),
-            web.post("/tokenize", routes.tokenize),
-            web.post("/detokenize", routes.detokenize),
+            web.post("/tokenize", partial(routes.convert, service.tokenize)),
+            web.post("/detokenize", partial(routes.convert, service.detokenize)),
             web.get("/health", routes.health),
             web.get("/ready", routes.ready),
             web.get("/metrics", routes.metrics),
@@ -55,17 +58,32 @@ class _Routes:
         self._service = service
         self._started = int(time.time())
 
-    async def completions(self, request: web.Request) -> web.StreamResponse:
-        return await _generate(request, await _read(request, partial(CompletionShape, service=self._service)))
+    async def generate(self, shape_type: type[Shape], request: web.Request) -> web.StreamResponse:
+        service, visit = self._service, _visit.get()
+        response = web.StreamResponse(headers={**_STREAM_HEADERS, REQUEST_ID: visit.request_id})
+        try:
+            async with service.traffic.admit(visit):
+                fields = await _read(request, visit)
+                shape = shape_type(fields, service)
+                await shape.read_reply(fields, service, visit)
+                if not shape.stream:
+                    return await _send_whole(request, shape, visit)
+                await _stream(request, response, shape, visit)
+        except _ClientLeftError:
+            raise
+        except Exception as error:
+            if not response.prepared:  # a refusal can still have its own status
+                raise
+            failure = explain(error, visit.request_id)
+            visit.late_status = failure.http_status
+            with suppress(_ClientLeftError):
+                await _send(request, response, _event(error_body(failure)))
+        return response
 
-    async def chat_completions(self, request: web.Request) -> web.StreamResponse:
-        return await _generate(request, await _read(request, partial(ChatShape, service=self._service)))
-
-    async def tokenize(self, request: web.Request) -> web.Response:
-        return _json(await _read(request, self._service.tokenize))
-
-    async def detokenize(self, request: web.Request) -> web.Response:
-        return _json(await _read(request, self._service.detokenize))
+    async def convert(self, convert: Callable[[Fields, Visit], Awaitable[Json]], request: web.Request) -> web.Response:
+        visit = _visit.get()
+        async with self._service.traffic.admit(visit):
+            return _json(await convert(await _read(request, visit), visit))
 
     async def models(self, request: web.Request) -> web.Response:
         return _json({"object": "list", "data": [self._model_card()]})
@@ -75,13 +93,15 @@ class _Routes:
         return _json(self._model_card())
 
     async def cluster(self, request: web.Request) -> web.Response:
-        return _json({"workers": self._service.backend.workers()})
+        backend = self._service.backend
+        return _json({"workers": backend.workers(), "decisions": backend.decisions()})
 
     async def health(self, request: web.Request) -> web.Response:
         return _json({"status": "alive"})
 
     async def ready(self, request: web.Request) -> web.Response:
-        self._service.backend.limits()
+        if trouble := self._service.trouble():
+            raise UnavailableError(trouble)
         return _json({"status": "ready"})
 
     async def metrics(self, request: web.Request) -> web.Response:
@@ -90,11 +110,14 @@ class _Routes:
 
     def _model_card(self) -> Json:
         service = self._service
-        card = {"id": service.model_name, "object": "model", "created": self._started, "owned_by": "baton"}
-        return card | {"max_model_len": service.backend.limits().max_length if service.is_ready() else None}
+        card: Json = {"id": service.model_name, "object": "model", "created": self._started, "owned_by": "baton"}
+        try:
+            return card | {"max_model_len": service.backend.limits().max_length}
+        except UnavailableError:
+            return card | {"max_model_len": None}
 
 
-async def _read(request: web.Request, interpret: Callable[[Fields], T]) -> T:
+async def _read(request: web.Request, visit: Visit) -> Fields:
     too_large = TooLargeError("body", f"is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB")
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_large
@@ -104,27 +127,37 @@ async def _read(request: web.Request, interpret: Callable[[Fields], T]) -> T:
         raise too_large from None
     except (web.RequestPayloadError, ConnectionError):
         raise RequestError("body", "is cut short, or is not encoded as its headers say") from None
-    return await prepare(lambda: interpret(Fields(read_object(body))), len(body))
+    visit.size = len(body)
+    return await visit.work(lambda: Fields(read_object(body)))
 
 
-async def _generate(request: web.Request, shape: Shape) -> web.StreamResponse:
-    if not shape.stream:
-        return _json(shape.whole(await shape.reply.whole()))
-    response = web.StreamResponse(headers={**_STREAM_HEADERS, request_ids.HEADER: _request_id.get()})
-    with suppress(_ClientLeftError):
-        try:
-            async with aclosing(shape.reply.deltas()) as deltas:
-                async for delta in deltas:
-                    await _send(request, response, b"".join(map(_event, shape.chunks(delta))))
-        except _ClientLeftError:
-            raise
-        except Exception as error:
-            if not response.prepared:  # a refusal can still have its own status
-                raise
-            await _send(request, response, _event(error_body(explain(error, _request_id.get()))))
-        else:
-            await _send(request, response, b"data: [DONE]\n\n")
+async def _send_whole(request: web.Request, shape: Shape, visit: Visit) -> web.StreamResponse:
+    """Sent from here, so that draining waits for it."""
+    totals = await shape.reply.whole()
+    visit.answered()
+    body = await off_loop_if_large(lambda: _encode(shape.whole(totals)), sum(map(Delta.logprob_count, totals)))
+    response = web.Response(body=body, content_type="application/json", headers={REQUEST_ID: visit.request_id})
+    try:
+        await response.prepare(request)
+        await response.write_eof()
+    except ConnectionError:
+        raise _ClientLeftError from None
     return response
+
+
+async def _stream(request: web.Request, response: web.StreamResponse, shape: Shape, visit: Visit) -> None:
+    def events(delta: Delta) -> bytes:
+        return b"".join(map(_event, shape.chunks(delta)))
+
+    async with aclosing(shape.reply.deltas()) as deltas:
+        async for delta in deltas:
+            if delta.echo:
+                data = await off_loop_if_large(partial(events, delta), delta.logprob_count())
+            else:
+                data = events(delta)
+            await _send(request, response, data)
+    visit.answered()
+    await _send(request, response, b"data: [DONE]\n\n")
 
 
 class _ClientLeftError(Exception):
@@ -132,6 +165,7 @@ class _ClientLeftError(Exception):
 
 
 async def _send(request: web.Request, response: web.StreamResponse, data: bytes) -> None:
+    """Waits while the client is behind, so that a slow reader's reply is not buffered here."""
     try:
         if not response.prepared:
             await response.prepare(request)
@@ -148,22 +182,47 @@ def _json(body: Any, status: int = 200) -> web.Response:
     return web.Response(body=_encode(body), status=status, content_type="application/json")
 
 
-@web.middleware
-async def _answer_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    _request_id.set(request_ids.request_id(request.headers.get(request_ids.HEADER)))
-    try:
-        response = await handler(request)
-    except web.HTTPException as error:  # no such route or method
+def _attendant(keys: ApiKeys) -> Middleware:
+    """Names each request, checks its key, answers its errors and counts its outcome."""
+
+    @web.middleware
+    async def attend(request: web.Request, handler: Handler) -> web.StreamResponse:
+        visit = Visit(request.headers)
+        _visit.set(visit)
+        resource = request.match_info.route.resource
+        route = resource.canonical if resource else "unknown"
+        try:
+            if route not in _OPEN_ROUTES:
+                keys.check(request.headers.get("Authorization"))
+            response = await handler(request)
+        except asyncio.CancelledError:
+            RESPONSES.labels("http", route, _CLIENT_LEFT).inc()
+            raise
+        except _ClientLeftError:
+            response = web.Response(status=_CLIENT_LEFT)
+        except Exception as error:
+            response = _refusal(request, error, visit)
+        if not response.prepared:
+            response.headers[REQUEST_ID] = visit.request_id
+        RESPONSES.labels("http", route, visit.late_status or response.status).inc()
+        return response
+
+    return attend
+
+
+def _refusal(request: web.Request, error: Exception, visit: Visit) -> web.Response:
+    headers = {}
+    if isinstance(error, web.HTTPException):  # no such route or method
         message = f"{request.method} {request.rel_url.raw_path}: {error.reason}"
         failure = Failure(error.status, StatusCode.UNIMPLEMENTED, "invalid_request_error", message=message)
-        response = _json(error_body(failure), error.status)
         if "Allow" in error.headers:
-            response.headers["Allow"] = error.headers["Allow"]
-    except Exception as error:
-        failure = explain(error, _request_id.get())
-        response = _json(error_body(failure), failure.http_status)
-        if failure.is_temporary:
-            response.headers["Retry-After"] = RETRY_AFTER_SECONDS
-    if not response.prepared:
-        response.headers[request_ids.HEADER] = _request_id.get()
+            headers["Allow"] = error.headers["Allow"]
+    else:
+        failure = explain(error, visit.request_id)
+    if failure.is_temporary:
+        headers["Retry-After"] = RETRY_AFTER_SECONDS
+    if failure.http_status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    response = _json(error_body(failure), failure.http_status)
+    response.headers.update(headers)
     return response

@@ -12,6 +12,8 @@ from baton.router.api.fields import Fields
 from baton.router.api.reply import Reply
 from baton.router.api.service import TextService
 from baton.router.api.token_names import TokenNames
+from baton.router.api.traffic import Visit
+from baton.sampling import Logprobs
 
 Json = dict[str, Any]
 
@@ -28,6 +30,7 @@ class Shape(ABC):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    reply: Reply
 
     def __init__(self, request: Fields, service: TextService) -> None:
         self.stream: bool = request.take("stream", bool, False)
@@ -37,9 +40,6 @@ class Shape(ABC):
         stream_options.finish({"include_obfuscation": False})
         self._token_ids = request.take("return_token_ids", bool, False)
         self._names = TokenNames(service.tokenizer, as_ids=request.take("return_tokens_as_token_ids", bool, False))
-        self.reply = self._read_reply(request, service)
-        self._logprobs_wanted = self.reply.choices[0].generation.sampling.top_logprobs is not None
-        self._unfinished = len(self.reply.choices)
         self._begun: set[int] = set()
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
@@ -47,6 +47,11 @@ class Shape(ABC):
             "created": int(time.time()),
             "model": service.model_name,
         }
+
+    async def read_reply(self, request: Fields, service: TextService, visit: Visit) -> None:
+        self.reply = await self._read_reply(request, service, visit)
+        self._logprobs_wanted = self.reply.choices[0].generation.sampling.top_logprobs is not None
+        self._unfinished = len(self.reply.choices)
 
     def whole(self, totals: list[Delta]) -> Json:
         choices = [self._choice(total) for total in totals]
@@ -84,7 +89,7 @@ class Shape(ABC):
         }
 
     @abstractmethod
-    def _read_reply(self, request: Fields, service: TextService) -> Reply: ...
+    async def _read_reply(self, request: Fields, service: TextService, visit: Visit) -> Reply: ...
 
     @abstractmethod
     def _content(self, delta: Delta) -> Json: ...
@@ -97,24 +102,31 @@ class CompletionShape(Shape):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def _read_reply(self, request: Fields, service: TextService) -> Reply:
-        return service.completion(request)
+    async def _read_reply(self, request: Fields, service: TextService, visit: Visit) -> Reply:
+        return await service.completion(request, visit)
 
     def _content(self, delta: Delta) -> Json:
-        return {"text": delta.text}
+        return {"text": delta.echo.text + delta.text if delta.echo else delta.text}
 
     def _logprobs(self, delta: Delta) -> Json:
-        name = self._names.name
-        candidates = (
-            zip([*entry.top_ids, token], [*entry.top_values, entry.chosen], strict=True)
-            for token, entry in zip(delta.tokens, delta.logprobs, strict=True)
-        )
+        tokens, offsets = delta.tokens, delta.text_offsets or [0] * len(delta.tokens)
+        entries: list[Logprobs | None] = [*delta.logprobs]
+        if echo := delta.echo:  # nothing predicts a prompt's first token
+            tokens, offsets, entries = (
+                echo.tokens + tokens,
+                echo.text_offsets + offsets,
+                [None, *echo.logprobs, *entries],
+            )
         return {
-            "tokens": [name(token) for token in delta.tokens],
-            "token_logprobs": [max(entry.chosen, _IMPOSSIBLE) for entry in delta.logprobs],
-            "top_logprobs": [{name(token): max(value, _IMPOSSIBLE) for token, value in pairs} for pairs in candidates],
-            "text_offset": delta.text_offsets or [0] * len(delta.tokens),
+            "tokens": [self._names.name(token) for token in tokens],
+            "token_logprobs": [entry and max(entry.chosen, _IMPOSSIBLE) for entry in entries],
+            "top_logprobs": [entry and self._top(token, entry) for token, entry in zip(tokens, entries, strict=True)],
+            "text_offset": offsets,
         }
+
+    def _top(self, token: int, entry: Logprobs) -> Json:
+        pairs = zip([*entry.top_ids, token], [*entry.top_values, entry.chosen], strict=True)
+        return {self._names.name(candidate): max(value, _IMPOSSIBLE) for candidate, value in pairs}
 
 
 class ChatShape(Shape):
@@ -122,8 +134,8 @@ class ChatShape(Shape):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _read_reply(self, request: Fields, service: TextService) -> Reply:
-        return service.chat(request)
+    async def _read_reply(self, request: Fields, service: TextService, visit: Visit) -> Reply:
+        return await service.chat(request, visit)
 
     def _content(self, delta: Delta) -> Json:
         message: Json = {"content": delta.text}

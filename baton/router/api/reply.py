@@ -51,6 +51,7 @@ class Reply:
                 total.logprobs += delta.logprobs
                 total.text_offsets += delta.text_offsets
                 total.tool_calls += delta.tool_calls
+                total.echo = total.echo or delta.echo
                 total.finish_reason = delta.finish_reason
                 texts[delta.index].append(delta.text)
                 reasonings[delta.index].append(delta.reasoning)

@@ -2,60 +2,109 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
-from typing import Any, TypeVar
+from typing import Any
 
-from baton.chat.conversation import ChatFormat, Conversation, ReplyParser
+from baton.chat.conversation import ReplyForm
 from baton.chat.detokenizer import Detokenizer
+from baton.chat.grammar_check import GrammarChecker
+from baton.chat.lark import GrammarError
 from baton.chat.loading import ModelText
-from baton.chat.tokenizer import Tokenizer
+from baton.chat.reply_grammar import Demands, reply_grammar
+from baton.chat.reply_parser import ReplyParser
 from baton.config.schema import Config
-from baton.errors import RequestError, UnavailableError
-from baton.router.api.chat_input import read_conversation
+from baton.errors import RequestError
+from baton.router.api.chat_input import ChatInput, read_chat
 from baton.router.api.choice import Choice
+from baton.router.api.demands import read_response_format
 from baton.router.api.failures import UnknownModelError
 from baton.router.api.fields import Fields
-from baton.router.api.limits import MAX_CHOICES
+from baton.router.api.image_sources import ImageFetcher
+from baton.router.api.limits import MAX_CHOICES, MAX_IMAGE_COPIES
 from baton.router.api.options import NEUTRAL, Options, check_token_ids, read_options
+from baton.router.api.prompts import Prompt, PromptMaker
 from baton.router.api.reply import Reply
+from baton.router.api.traffic import DRAINING, Traffic, Visit
 from baton.router.generation import Backend, Generation, Limits
 
-T = TypeVar("T")
-
 _COMPLETION_TOKENS = 16  # OpenAI's default
-_INLINE_BYTES = 2048  # about a millisecond of tokenising
-
-
-async def prepare(work: Callable[[], T], request_bytes: int) -> T:
-    """Do the work of reading a request, in a thread if it is long enough to hold up other streams."""
-    return work() if request_bytes <= _INLINE_BYTES else await asyncio.to_thread(work)
 
 
 class TextService:
     """Each method reads the fields that the door has left, and refuses any that remain."""
 
-    def __init__(self, config: Config, text: ModelText, backend: Backend) -> None:
-        self.model_name = config.model.name
+    def __init__(self, config: Config, text: ModelText, checker: GrammarChecker, backend: Backend) -> None:
+        self.model_name = config.router.model_name or config.model.name
         self.tokenizer = text.tokenizer
         self.backend = backend
-        self._text = text
+        self.traffic = Traffic(config.router.request_timeout_s)
+        self._eos_token_ids = text.eos_token_ids
         self._max_top_logprobs = config.router.max_top_logprobs
+        self._prompts = PromptMaker(text)
+        self._checker = checker
+        self._fetcher = ImageFetcher(config.security.image_hosts)
+        # Threads of their own bound the memory that these take, and leave the shared ones to text.
+        self._image_threads = ThreadPoolExecutor(4, "images")
+        self._grammar_thread = ThreadPoolExecutor(1, "grammars")
 
-    def is_ready(self) -> bool:
-        try:
-            self.backend.limits()
-        except UnavailableError:
-            return False
-        return True
+    def close(self) -> None:
+        self._image_threads.shutdown(cancel_futures=True)
+        self._grammar_thread.shutdown(cancel_futures=True)
+        self._checker.close()
+
+    def trouble(self) -> str | None:
+        return DRAINING if self.traffic.draining else self.backend.trouble()
 
     def check_model(self, name: str | None) -> None:
         if name and name not in (self.model_name, PurePath(self.model_name).name):
             raise UnknownModelError("model", f"this server has only {self.model_name}")
 
-    def completion(self, request: Fields) -> Reply:
-        limits = self._begin(request)
+    async def completion(self, request: Fields, visit: Visit) -> Reply:
+        limits = self._begin(request, visit)
         options = read_options(request, limits, self._max_top_logprobs, chat=False)
+        demands = Demands(read_response_format(request))
+        prompts = await visit.work(lambda: self._read_prompts(request, options, limits))
+        grammar = await self._grammar(ReplyForm(), demands, options, limits)
+        return self._reply(prompts, options, grammar, limits, _COMPLETION_TOKENS, visit)
+
+    async def chat(self, request: Fields, visit: Visit) -> Reply:
+        limits = self._begin(request, visit)
+        options = read_options(request, limits, self._max_top_logprobs, chat=True)
+        chat = await visit.work(lambda: self._read_chat(request))
+        if len(chat.images) * options.n > MAX_IMAGE_COPIES:
+            raise RequestError("n", f"n times the number of images must be at most {MAX_IMAGE_COPIES}")
+        prompt = await self._chat_prompt(chat, limits, visit)
+        grammar = await self._grammar(prompt.form, chat.demands, options, limits)
+        return self._reply([prompt], options, grammar, limits, limits.max_length, visit)
+
+    async def tokenize(self, request: Fields, visit: Visit) -> dict[str, Any]:
+        limits = self._begin(request, visit)
+        if "messages" in request:
+            prompt = await self._chat_prompt(await visit.work(lambda: self._read_chat(request)), limits, visit)
+        else:
+            text, add_special_tokens = request.require("prompt", str), request.take("add_special_tokens", bool, True)
+            request.finish()
+            prompt = await visit.work(lambda: self._prompts.plain(text, "prompt", limits, add_special_tokens))
+        return {"tokens": prompt.tokens, "count": len(prompt.tokens), "max_model_len": limits.max_length}
+
+    async def detokenize(self, request: Fields, visit: Visit) -> dict[str, Any]:
+        limits = self._begin(request, visit)
+
+        def decode() -> str:
+            tokens = request.require("tokens", list[int])
+            request.finish()
+            check_token_ids(tokens, limits, "tokens")
+            return self._prompts.tokenizer_for("tokens").decode(tokens)
+
+        return {"prompt": await visit.work(decode)}
+
+    def _begin(self, request: Fields, visit: Visit) -> Limits:
+        visit.read_timeout(request)
+        self.check_model(request.take("model", str))
+        return self.backend.limits()
+
+    def _read_prompts(self, request: Fields, options: Options, limits: Limits) -> list[Prompt]:
         given = request.require("prompt", str | list)
         add_special_tokens = request.take("add_special_tokens", bool, True)
         request.finish(NEUTRAL)
@@ -63,94 +112,66 @@ class TextService:
         if several and len(given) * options.n > MAX_CHOICES:
             raise RequestError("prompt", f"n times the number of prompts must be at most {MAX_CHOICES}")
         named = {f"prompt[{index}]": prompt for index, prompt in enumerate(given)} if several else {"prompt": given}
-        choices: list[Choice] = []
-        for field in named:
-            prompt = Fields({field: named[field]}).require(field, str | list[int])
-            if isinstance(prompt, str):
-                prompt = self._encode_text(prompt, field, limits, add_special_tokens)
-            for generation in self._generations(prompt, field, options, limits, _COMPLETION_TOKENS):
-                choices.append(self._choice(len(choices), generation, options, None))
-        return Reply(self.backend, choices, options.n)
-
-    def chat(self, request: Fields) -> Reply:
-        limits = self._begin(request)
-        options = read_options(request, limits, self._max_top_logprobs, chat=True)
-        chat_format, conversation, prompt = self._encode_chat(request, limits)
-        choices = [
-            self._choice(index, generation, options, chat_format.reply_parser(conversation))
-            for index, generation in enumerate(
-                self._generations(prompt, "messages", options, limits, limits.max_length)
-            )
-        ]
-        return Reply(self.backend, choices, options.n)
-
-    def tokenize(self, request: Fields) -> dict[str, Any]:
-        limits = self._begin(request)
-        if "messages" in request:
-            _, _, tokens = self._encode_chat(request, limits)
-        else:
-            text, add_special_tokens = request.require("prompt", str), request.take("add_special_tokens", bool, True)
-            request.finish()
-            tokens = self._encode_text(text, "prompt", limits, add_special_tokens)
-        return {"tokens": tokens, "count": len(tokens), "max_model_len": limits.max_length}
-
-    def detokenize(self, request: Fields) -> dict[str, Any]:
-        limits = self._begin(request)
-        tokens = request.require("tokens", list[int])
-        request.finish()
-        check_token_ids(tokens, limits, "tokens")
-        return {"prompt": self._tokenizer_for("tokens").decode(tokens)}
-
-    def _begin(self, request: Fields) -> Limits:
-        self.check_model(request.take("model", str))
-        return self.backend.limits()
-
-    def _tokenizer_for(self, field: str) -> Tokenizer:
-        if self.tokenizer is None:
-            raise RequestError(field, "this model has no tokenizer.json, so it takes and gives only token ids")
-        return self.tokenizer
-
-    def _check_text_length(self, text: str, field: str, limits: Limits) -> None:
-        """Spares tokenising what could not fit even as the vocabulary's longest token, repeated."""
-        if len(text) > limits.max_length * self._tokenizer_for(field).longest_token:
-            problem = f"{len(text)} characters cannot fit the maximum context length of {limits.max_length} tokens"
-            raise RequestError(field, problem)
-
-    def _encode_text(self, text: str, field: str, limits: Limits, add_special_tokens: bool) -> list[int]:
-        self._check_text_length(text, field, limits)
-        return self._tokenizer_for(field).encode(text, add_special_tokens=add_special_tokens)
-
-    def _encode_chat(self, request: Fields, limits: Limits) -> tuple[ChatFormat, Conversation, list[int]]:
-        self._tokenizer_for("messages")
-        chat_format = self._text.chat_format
-        if chat_format is None:
-            raise RequestError("messages", "this model has no chat template; send a prompt to /v1/completions")
-        conversation = read_conversation(request, chat_format.part_separator)
-        request.finish(NEUTRAL | {"add_special_tokens": False})
-        rendered = chat_format.render(conversation)
-        self._check_text_length(chat_format.encoder.unshield(rendered), "messages", limits)
-        return chat_format, conversation, chat_format.encoder.encode(rendered)
-
-    def _generations(
-        self, prompt: list[int], field: str, options: Options, limits: Limits, default_max_tokens: int
-    ) -> list[Generation]:
-        room = limits.max_length - len(prompt)
-        context = f"the maximum context length is {limits.max_length} tokens and the prompt has {len(prompt)}"
-        if not prompt:
-            raise RequestError(field, "is empty")
-        if room < 1:
-            raise RequestError(field, f"{context}, which leaves no room for a reply")
-        if options.max_tokens and options.max_tokens > room:
-            raise RequestError(options.max_tokens_field, f"{context}, which leaves room for {room}")
-        check_token_ids(prompt, limits, field)
-        max_tokens = options.max_tokens or min(default_max_tokens, room)
-        seed = secrets.randbits(63) if options.seed is None else options.seed
+        items = Fields(named)
         return [
-            Generation(prompt, options.sampling(max_tokens, seed, choice, self._text.eos_token_ids), options.cache_salt)
-            for choice in range(options.n)
+            self._prompts.plain(items.require(field, str | list[int]), field, limits, add_special_tokens, options.echo)
+            for field in named
         ]
 
-    def _choice(self, index: int, generation: Generation, options: Options, parser: ReplyParser | None) -> Choice:
-        tokenizer = self._tokenizer_for("stop") if options.stop else self.tokenizer
-        detokenizer = Detokenizer(tokenizer.reply_bytes_of, options.stop) if tokenizer else None
-        return Choice(index, generation, detokenizer, parser)
+    def _read_chat(self, request: Fields) -> ChatInput:
+        chat = read_chat(request, self._prompts.chat_format().part_separator)
+        request.finish(NEUTRAL | {"add_special_tokens": False, "echo": False})
+        return chat
+
+    async def _chat_prompt(self, chat: ChatInput, limits: Limits, visit: Visit) -> Prompt:
+        prompt, sources = await visit.work(lambda: self._prompts.chat(chat.conversation, chat.images, limits))
+        if not sources:
+            return prompt
+        fetched = await self._fetcher.fetch(sources)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(
+            self._image_threads, self._prompts.with_images, prompt, sources, fetched, limits
+        )
+
+    async def _grammar(self, form: ReplyForm, demands: Demands, options: Options, limits: Limits) -> str:
+        if demands.schema is not None and not demands.must_call:
+            field = "response_format"
+        elif form.syntax and demands.bind_calls:
+            field = "tools"
+        else:
+            return ""
+        # Both can bar the end of the reply when the grammar allows nothing else.
+        for name, used in ("ignore_eos", options.ignore_eos), ("min_tokens", options.sampling.min_tokens):
+            if used:
+                raise RequestError(name, f"cannot be used when {field} constrains the reply")
+
+        def checked_grammar() -> str:
+            grammar = reply_grammar(form, demands, self._checker.start(limits.vocab_size))
+            self._checker.check(grammar)
+            return grammar
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._grammar_thread, checked_grammar)
+        except GrammarError as error:
+            raise RequestError(field, str(error)) from None
+
+    def _reply(
+        self, prompts: list[Prompt], options: Options, grammar: str, limits: Limits, default_tokens: int, visit: Visit
+    ) -> Reply:
+        tokenizer = self._prompts.tokenizer_for("stop") if options.stop else self.tokenizer
+        choices: list[Choice] = []
+        for prompt in prompts:
+            max_tokens = options.reply_length(len(prompt.tokens), prompt.field, limits, default_tokens)
+            seed = secrets.randbits(63) if options.seed is None else options.seed
+            has_structure = prompt.form.reasoning != "none" or prompt.form.syntax is not None
+            for rank in range(options.n):
+                sampling = options.choice_sampling(max_tokens, seed, rank, self._eos_token_ids, grammar)
+                generation = Generation(
+                    prompt.tokens, sampling, options.cache_salt, prompt.images, visit.request_id, visit.traceparent
+                )
+                detokenizer = (
+                    Detokenizer(tokenizer.reply_bytes_of, options.stop, sampling.min_tokens) if tokenizer else None
+                )
+                parser = ReplyParser(prompt.form) if has_structure else None
+                choices.append(Choice(len(choices), generation, detokenizer, parser, prompt.echo, not max_tokens))
+        return Reply(self.backend, choices, options.n)

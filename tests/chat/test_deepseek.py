@@ -1,20 +1,16 @@
 import json
-import random
 
 import pytest
 
-from baton.chat.conversation import Conversation, Message, Parsed, ToolCall
-from baton.chat.deepseek_v41.dsml import write_calls
-from baton.chat.deepseek_v41.parser import DeepSeekV41Parser
+from baton.chat.conversation import Conversation, Message, ToolCall
+from baton.chat.deepseek.wording import V4_HIGH_EFFORT, V4_MAX_EFFORT
 from baton.chat.loading import load_model_text
 from baton.errors import RequestError
-from baton.router.api.chat_input import read_conversation
+from baton.router.api.chat_input import read_chat
 from baton.router.api.fields import Fields
-from tests.chat.folders import TINY
+from tests.chat.folders import TINY, deepseek_folder
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
-CALLS = [ToolCall("find", {"text": ' a "b"\n<c> ', "limit": 3, "by": {"é": [True, None]}}), ToolCall("now", {})]
-BLOCK = write_calls(CALLS)
 
 
 @pytest.fixture(scope="module")
@@ -26,22 +22,22 @@ def render(text, messages, **conversation):
     return text.chat_format.encoder.unshield(text.chat_format.render(Conversation(messages, **conversation)))
 
 
-@pytest.mark.parametrize("checkpoint", ["deepseek-v4.1-tiny", "deepseek-v4.1-mini"])
-@pytest.mark.parametrize(("case", "thinking"), [(1, True), (3, False), (4, False)])
-def test_the_published_vectors(reference_data, checkpoint, case, thinking):
-    text, vectors = (
-        load_model_text(reference_data / "golden" / checkpoint),
-        reference_data / "models/data/encoding/v4.1",
-    )
-    given = json.loads((vectors / f"test_input_{case}.json").read_text())
+@pytest.mark.parametrize(
+    ("version", "case", "thinking"),
+    [("v4.1", "_1", True), ("v4.1", "_3", False), ("v4.1", "_4", False), ("v3.2", "", True)]
+    + [("v4", f"_{case}", case < 4) for case in range(1, 5)],
+)
+def test_the_published_vectors(reference_data, tmp_path, version, case, thinking):
+    text = load_model_text(deepseek_folder(tmp_path, version))
+    vectors = reference_data / "models/data/encoding" / version
+    given = json.loads((vectors / f"test_input{case}.json").read_text())
     body = given if isinstance(given, dict) else {"messages": given}
     for message in body["messages"]:
         message.pop("mask", None)  # for training
-    conversation = read_conversation(Fields(body | {"chat_template_kwargs": {"thinking": thinking}}), "\n\n")
+    conversation = read_chat(Fields(body | {"chat_template_kwargs": {"thinking": thinking}}), "\n\n").conversation
     # The vectors end with a finished reply, after which we open the next.
-    expected = (
-        (vectors / f"test_output_{case}.txt").read_text() + "<｜Assistant｜>" + ("<think>" if thinking else "</think>")
-    )
+    published = (vectors / f"test_output{case}.txt").read_text().removesuffix("\n")
+    expected = published + "<｜Assistant｜>" + ("<think>" if thinking else "</think>")
     rendered = text.chat_format.render(conversation)
     assert rendered == expected
     assert text.chat_format.encoder.encode(rendered) == text.tokenizer.encode(expected)
@@ -93,7 +89,10 @@ def test_bad_settings_are_named(text, settings, field):
     assert refusal.value.field == field
 
 
-def test_no_part_of_a_conversation_can_spell_a_control_token(text):
+@pytest.mark.parametrize("version", ["v3.2", "v4", "v4.1"])
+def test_no_part_of_a_conversation_can_spell_a_control_token(tmp_path, version):
+    text = load_model_text(deepseek_folder(tmp_path, version))
+
     def controls(words):
         call = ToolCall(words, {words: words, "list": [words]})
         reply = Message("assistant", words, reasoning_content=words, tool_calls=[call])
@@ -106,62 +105,21 @@ def test_no_part_of_a_conversation_can_spell_a_control_token(text):
     assert controls("".join(added.content for added in text.tokenizer.added.values())) == controls("harmless")
 
 
-def parse(reply, cuts, *, thinking=False, tools=True):
-    parser, total = DeepSeekV41Parser(thinking=thinking, tools=tools), Parsed()
-    for start, end in zip([0, *cuts], [*cuts, None], strict=True):
-        parsed = parser.feed(reply[start:end], last=end is None)
-        total.content += parsed.content
-        total.reasoning += parsed.reasoning
-        total.tool_calls += parsed.tool_calls
-    return total
+def test_v4_has_fixed_words_for_effort_and_v32_has_none(tmp_path):
+    question = [Message("user", "a")]
+    v4 = load_model_text(deepseek_folder(tmp_path, "v4"))
+    for effort, words in (None, ""), ("medium", ""), ("high", V4_HIGH_EFFORT), ("max", V4_MAX_EFFORT):
+        assert render(v4, question, reasoning_effort=effort) == f"{BOS}{words}<｜User｜>a<｜Assistant｜><think>"
+    v32 = load_model_text(deepseek_folder(tmp_path, "v3.2"))
+    for text, effort in (v4, 50), (v32, "high"):
+        assert render(text, question, reasoning_effort="none") == f"{BOS}<｜User｜>a<｜Assistant｜></think>"
+        with pytest.raises(RequestError, match="reasoning_effort"):
+            render(text, question, reasoning_effort=effort)
 
 
-def parse_however_cut(reply, **mode):
-    whole = parse(reply, [], **mode)
-    for cuts in [range(len(reply)), *([cut] for cut in range(len(reply) + 1))]:
-        assert parse(reply, cuts, **mode) == whole
-    return whole
-
-
-def test_a_reply_is_taken_apart():
-    assert parse_however_cut(f"so</think>Wait.\n\n{BLOCK}", thinking=True) == Parsed("Wait.", "so", CALLS)
-    assert parse_however_cut(f"{BLOCK} done") == Parsed(" done", "", CALLS)
-    assert parse_however_cut("cut off </thi", thinking=True) == Parsed("", "cut off </thi")
-    assert parse_however_cut(f"a</think>\n\n{BLOCK}", tools=False) == Parsed(f"a</think>\n\n{BLOCK}")
-
-
-@pytest.mark.parametrize(
-    "block",
-    [
-        BLOCK[:60],
-        BLOCK.replace(">3<", ">three<"),
-        BLOCK.replace(">3<", ">NaN<"),
-        BLOCK.replace('name="limit"', 'name="text"'),
-        BLOCK.replace(' string="true"', ""),
-        BLOCK.replace("</｜DSML｜ parameter>", "", 1),
-        BLOCK.replace('name="find"', "find"),
-        "<｜DSML｜ calls>\n</｜DSML｜ calls>",
-        "<｜DSML｜ cal",
-    ],
-)
-def test_a_malformed_call_comes_back_as_text(block):
-    assert parse_however_cut(f"Wait.\n\n{block}") == Parsed(f"Wait.\n\n{block}")
-
-
-def test_a_good_call_survives_a_later_bad_one():
-    reply = BLOCK.replace('name="now"', "now")
-    assert parse_however_cut(reply) == Parsed(reply[reply.index("\n<｜DSML｜ invoke now") :], "", CALLS[:1])
-
-
-def test_damaged_replies_parse_alike_however_cut_and_lose_nothing():
-    rng, intact = random.Random(0), f"a\n\n{BLOCK}\n\n{BLOCK}b"
-    without_calls = 0
-    for _ in range(1000):
-        start, end = sorted(rng.sample(range(len(intact)), 2))
-        reply = intact[:start] + rng.choice(["", "<", "\n\n", "</｜DSML｜ calls>"]) + intact[rng.choice([end, -1]) :]
-        whole = parse(reply, [])
-        assert parse(reply, sorted(rng.choices(range(len(reply)), k=20))) == whole
-        if not whole.tool_calls:
-            without_calls += 1
-            assert whole.content == reply
-    assert without_calls > 100
+def test_v32_goes_on_thinking_after_results(tmp_path):
+    text = load_model_text(deepseek_folder(tmp_path, "v3.2"))
+    messages = [Message("user", "a"), Message("assistant", "", tool_calls=[ToolCall("f", {})]), Message("tool", "1")]
+    rendered = render(text, messages)
+    assert rendered.endswith(f"{EOS}\n\n<function_results>\n<result>1</result>\n</function_results>\n\n<think>")
+    assert text.chat_format.reply_form(Conversation(messages), rendered).reasoning == "open"

@@ -1,0 +1,69 @@
+"""Writes grammars in llguidance's dialect of Lark. Each method returns an expression for use in a rule."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+MAX_GRAMMAR_CHARACTERS = 2**20
+
+_ANYTHING = "/(?s:.*)/"
+# Given free whitespace, a weak model can pad its JSON until the token limit.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class GrammarError(ValueError):
+    """The message is written for the user."""
+
+
+def any_of(expressions: Iterable[str]) -> str:
+    return f"({' | '.join(expressions)})"
+
+
+class Lark:
+    def __init__(self, special_tokens: Mapping[str, int]) -> None:
+        """`special_tokens` are those that llguidance matches only by id, and never as text."""
+        self._special_tokens = special_tokens
+        self._special = re.compile(f"({'|'.join(map(re.escape, special_tokens)) or '(?!)'})")
+        self._names: dict[str, str] = {}
+        self._characters = 0
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *(name + definition for definition, name in self._names.items())])
+
+    def rule(self, body: str) -> str:
+        return self._define("rule", f": {body}")
+
+    def text(self, text: str) -> str:
+        """Exactly this text, in ordinary tokens."""
+        return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
+
+    def markup(self, text: str) -> str:
+        """Exactly this text, with special tokens where it spells them."""
+        pieces = enumerate(self._special.split(text))
+        return " ".join(f"<[{self._special_tokens[piece]}]>" if odd % 2 else self.text(piece) for odd, piece in pieces)
+
+    def text_without(self, marker: str) -> str:
+        return self._define("TEXT", f": {_ANYTHING} & ~({_ANYTHING} {self.text(marker)} {_ANYTHING})")
+
+    def text_through(self, marker: str, after: str = "") -> str:
+        """Any text up to the first `marker`, and the marker. The text must end with `after`."""
+        before, *rest = self._special.split(marker, maxsplit=1)
+        # One lexeme, since the lexer does not give back what a lexeme has taken.
+        head = f"{self.text_without(marker)} {self.text(after + before)}"
+        if not rest:
+            return self._define("rule", f"[lazy]: {head}")
+        return " ".join([self._define("TEXT", f": {head}"), self.markup("".join(rest))])
+
+    def json(self, schema: dict[str, Any], strict: bool) -> str:
+        """Unless `strict`, keywords that llguidance cannot enforce are passed over."""
+        options = _JSON_LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}")
+
+    def _define(self, kind: str, definition: str) -> str:
+        if definition not in self._names:
+            self._characters += len(definition)
+            if self._characters > MAX_GRAMMAR_CHARACTERS:
+                raise GrammarError(f"its grammar is over the limit of {MAX_GRAMMAR_CHARACTERS} characters")
+            self._names[definition] = f"{kind}_{len(self._names)}"
+        return self._names[definition]

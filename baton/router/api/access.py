@@ -1,0 +1,90 @@
+"""Who may come in: API keys, TLS, and the rule for listening beyond loopback."""
+
+import hashlib
+import hmac
+import ipaddress
+import os
+import re
+import ssl
+from codecs import BOM_UTF8
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import grpc
+
+from baton.config.schema import SecurityConfig
+from baton.errors import ConfigError
+from baton.router.api.failures import UnauthenticatedError
+
+KEYS_VARIABLE = "BATON_API_KEYS"
+
+
+class ApiKeys:
+    """With no keys in the environment, everyone is let in."""
+
+    def __init__(self) -> None:
+        given = os.environ.get(KEYS_VARIABLE, "").strip()
+        keys = [key.strip() for key in given.split(",") if key.strip()]
+        if (given and not keys) or not all(re.fullmatch(r"[!-~]+", key) for key in keys):
+            raise ConfigError(f"{KEYS_VARIABLE}: must be keys of printable ASCII without spaces, separated by commas")
+        self._digests = [_digest(key) for key in keys]
+        self.required = bool(keys)
+
+    def check(self, authorization: object) -> None:
+        if not self.required:
+            return
+        scheme, _, key = (authorization if isinstance(authorization, str) else "").partition(" ")
+        if scheme.lower() != "bearer":
+            raise UnauthenticatedError('an API key is required, as "Authorization: Bearer KEY"')
+        offered = _digest(key.strip())
+        if not sum(hmac.compare_digest(offered, digest) for digest in self._digests):
+            raise UnauthenticatedError("the API key is not valid")
+
+
+def _digest(key: str) -> bytes:
+    """Of one length for every key, so that the time of a comparison tells nothing."""
+    return hashlib.sha256(key.encode(errors="surrogatepass")).digest()
+
+
+class Tls(NamedTuple):
+    http: ssl.SSLContext
+    grpc: grpc.ServerCredentials
+
+
+def load_tls(security: SecurityConfig) -> Tls | None:
+    if not security.tls_cert and not security.tls_key:
+        return None
+    if not security.tls_cert or not security.tls_key:
+        raise ConfigError("security.tls_cert and security.tls_key must be set together")
+    chain_path, key_path = Path(security.tls_cert).expanduser(), Path(security.tls_key).expanduser()
+    chain, key = _read_pem(chain_path, "security.tls_cert"), _read_pem(key_path, "security.tls_key")
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(chain_path, key_path, _refuse_password)
+    except ssl.SSLError as error:
+        problem = f"are not a PEM certificate and its key ({error.reason or error})"
+        raise ConfigError(f"security.tls_cert and security.tls_key {problem}") from error
+    return Tls(context, grpc.ssl_server_credentials([(key, chain)]))
+
+
+def _read_pem(path: Path, setting: str) -> bytes:
+    try:
+        return path.read_bytes().removeprefix(BOM_UTF8)
+    except OSError as error:
+        raise ConfigError(f"{setting}: cannot read {path}: {error.strerror}") from error
+
+
+def _refuse_password() -> NoReturn:
+    raise ConfigError("security.tls_key: is encrypted, and must not be")
+
+
+def check_exposure(address: str, security: SecurityConfig, keys: ApiKeys) -> None:
+    """`address` is what router.host resolves to."""
+    if security.allow_insecure or ipaddress.ip_address(address).is_loopback:
+        return
+    guards = {f"API keys ({KEYS_VARIABLE})": keys.required, "TLS (security.tls_cert, tls_key)": security.tls_cert}
+    if missing := [guard for guard, present in guards.items() if not present]:
+        raise ConfigError(
+            f"router.host: listening on {address} needs {' and '.join(missing)}; "
+            "set security.allow_insecure to do without"
+        )

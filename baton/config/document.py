@@ -36,16 +36,18 @@ def read_document(path: Path) -> dict[str, Entry]:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from error
     if len(content) > MAX_FILE_BYTES:
         raise ConfigError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, too large for a file of settings")
-    text = content.decode(json.detect_encoding(content), "replace").expandtabs()  # JSON is YAML, but for its tabs
+    text = content.decode(json.detect_encoding(content), "replace")
+    spaced = text.expandtabs().replace("\N{NO-BREAK SPACE}", " ")  # JSON has tabs, and web pages no-break spaces
     try:
-        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if node.tag != _NULL]
+        documents = [node for node in yaml.compose_all(spaced, yaml.SafeLoader) if node.tag != _NULL]
         if len(documents) > 1:
             raise ConfigError(f"{_where(path, documents[1])}: a second document starts here; remove the `---` above it")
         return _Tree(path).entry(documents[0], documents[0]).children("the file") if documents else {}
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise ConfigError(f"{path}{line}: not valid YAML: {error.problem}{context}") from error
+        tabs = "; indent with spaces or with tabs, not both" if "\n\t" in text and "\n " in text else ""
+        raise ConfigError(f"{path}{line}: not valid YAML or JSON: {error.problem}{context}{tabs}") from error
     except yaml.YAMLError as error:
         raise ConfigError(f"{path} is not text: {str(error).splitlines()[0]}") from error
     except RecursionError as error:

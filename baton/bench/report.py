@@ -18,7 +18,7 @@ class Run(Struct, frozen=True, kw_only=True):
     workload: str
     rate: float | None  # offered, in requests per second
     planned: int  # requests; more than were sent if the run was cut short
-    ideal_hit_rate: float
+    ideal_hit_rate: float  # of the requests sent
     cut_short: str  # why, if it was
     settings: dict[str, str]
     targets: Targets
@@ -43,7 +43,7 @@ class Run(Struct, frozen=True, kw_only=True):
             workload=workload.name,
             rate=workload.rate,
             planned=len(workload.requests),
-            ideal_hit_rate=workload.ideal_hit_rate(),
+            ideal_hit_rate=workload.first(max(1, len(recording.records))).ideal_hit_rate(),
             cut_short=cut_short,
             settings=settings,
             targets=targets,

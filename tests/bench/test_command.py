@@ -134,11 +134,11 @@ def test_a_run_cut_short_writes_what_it_measured(server, bench, ending):
         return await (asyncio.Future() if body["max_tokens"] == 99 else answer(request, body))
 
     def end(process):
-        wait_until(lambda: len(server.bodies) == 3)
+        wait_until(lambda: len(server.bodies) >= 3)
         server.stop() if ending == "server" else process.send_signal(getattr(signal, ending))
 
     server.reply = reply
-    result = bench(server.url, trace=[(0, 3), (700, 99), (1500 if ending == "server" else 1e6, 3)], meanwhile=end)
+    result = bench(server.url, trace=[(0, 3), (700, 99), (1500 if ending == "server" else 1e6, 99)], meanwhile=end)
     (run,) = result.runs
     outcomes = [record.outcome for record in run.records]
     if ending == "server":

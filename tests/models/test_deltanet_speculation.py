@@ -8,7 +8,7 @@ import torch
 
 from baton.config.schema import SpeculationConfig
 from tests.support.direct import DirectRunner
-from tests.support.hybrid_checkpoints import write_hybrid
+from tests.support.hybrid_checkpoints import SMALLEST, write_hybrid
 from tests.support.hybrid_models import DraftOracle, load, prompt
 
 BLOCK = 8
@@ -106,14 +106,7 @@ def test_a_full_block_with_pending_drafts_is_shared_and_never_written(oracle, de
 
 
 def test_triton_path_drafts_and_rolls_back(tmp_path, device, triton_path):
-    small = {"num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 3, "linear_num_key_heads": 1}
-    small |= {
-        "linear_num_value_heads": 2,
-        "linear_value_head_dim": 16,
-        "num_attention_heads": 2,
-        "num_key_value_heads": 1,
-    }
-    oracle, text = DraftOracle(write_hybrid(tmp_path, "qwen3_5_moe", **small)), prompt(12)
+    oracle, text = DraftOracle(write_hybrid(tmp_path, "qwen3_5_moe", **SMALLEST)), prompt(12)
     runner, expected = start(oracle, device, draft_tokens=2), oracle.logits(text)
     assert_close(runner.step({0: text[:6]}), expected[:6])
     assert_close(runner.step({0: [*text[6:8], 0]}, speculative=True)[:2], expected[6:8])

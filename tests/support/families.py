@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tests.support.dense_checkpoints import write_dense
-from tests.support.hybrid_checkpoints import write_hybrid
+from tests.support.hybrid_checkpoints import SMALLEST, write_hybrid
 
 V41_TINY = Path(__file__).parents[1] / "data" / "deepseek-v4.1-tiny"
 EXACT = ["model.dtype=float32", "model.kv_cache=unrounded"]
@@ -23,7 +23,7 @@ FAMILIES = {
     "llama": (_dense("llama"), [NGRAM]),
     "qwen2": (_dense("qwen2"), [NGRAM, "model.block_tokens=8", "speculation.draft_tokens=7"]),
     "qwen3": (_dense("qwen3"), [NGRAM]),
-    "qwen3.5-moe": (lambda folder: write_hybrid(folder, "qwen3_5_moe"), ["model.block_tokens=16"]),
+    "qwen3.5-moe": (lambda folder: write_hybrid(folder, "qwen3_5_moe", **SMALLEST), ["model.block_tokens=16"]),
     "deepseek-v4.1": (lambda _: V41_TINY, ["model.decoder_replay=false", "model.block_tokens=8"]),
     "deepseek-v4.1-replay": (lambda _: V41_TINY, []),
 }

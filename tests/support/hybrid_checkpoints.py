@@ -36,6 +36,16 @@ DENSE = {"model_type": "qwen3_5_text", "intermediate_size": 256, "rope_parameter
 MOE = {"model_type": "qwen3_5_moe_text", **EXPERTS, "rope_parameters": ROPE}
 NEXT = {"model_type": "qwen3_next", **EXPERTS, "rope_theta": 10_000_000, "partial_rotary_factor": 0.25}
 BY_TYPE = {"qwen3_5": DENSE, "qwen3_5_text": DENSE, "qwen3_5_moe": MOE, "qwen3_5_moe_text": MOE, "qwen3_next": NEXT}
+SMALLEST = {  # one layer of each kind
+    "num_hidden_layers": 2,
+    "full_attention_interval": 2,
+    "num_experts": 3,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_value_head_dim": 16,
+}
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 128}
 
 

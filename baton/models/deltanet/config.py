@@ -66,8 +66,9 @@ def text_section(raw: dict[str, Any]) -> dict[str, Any]:
     text = raw.get("text_config") or raw
     if not isinstance(text, dict):
         raise CheckpointError("config.json: text_config must be an object")
-    outer = {key: raw[key] for key in ("model_type", "tie_word_embeddings", "quantization_config") if raw.get(key)}
-    return {"partial_rotary_factor": 0.25} | text | outer
+    outer = {key: raw.get(key) for key in ("model_type", "tie_word_embeddings", "quantization_config")}
+    given = {key: value for part in (text, outer) for key, value in part.items() if value is not None}
+    return {"partial_rotary_factor": 0.25} | given
 
 
 def read_config(text: dict[str, Any]) -> HybridConfig:

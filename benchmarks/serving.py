@@ -9,7 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Awaitable, Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import aiohttp
 
@@ -18,7 +20,14 @@ from baton.config.load import load_config
 from benchmarks.v41_slice import DECODE_STEP_BYTES, write_slice
 
 CONTEXT = 8192
+REPLY = 400
 FREE_PORTS = ["router.port=0", "router.grpc_port=0", "router.worker_port=0"]
+
+
+class Stream(NamedTuple):
+    sent: float
+    arrivals: list[float]  # of each token
+    acceptance_length: float
 
 
 class Load:
@@ -29,59 +38,80 @@ class Load:
     def prompt(self, length: int) -> list[int]:
         return self._random.choices(range(10, 100_000), k=length)
 
-    async def arrivals(self, prompt: list[int], tokens: int, route: str) -> list[float]:
-        """When the request was sent, and then when each token came."""
+    async def stream(self, prompt: list[int], tokens: int, route: str) -> Stream:
         options = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, "return_token_ids": True, "stream": True}
         body = json.dumps({"prompt": prompt} | options)
-        times = [time.perf_counter()]
+        sent, arrivals = time.perf_counter(), []
         async with self._session.post("/v1/completions", data=body) as response:
             response.raise_for_status()
             async for line in response.content:
                 if line.startswith(b"data: {"):
                     chunk = json.loads(line.removeprefix(b"data: "))
-                    times += [time.perf_counter()] * len(chunk["choices"][0]["token_ids"])
+                    arrivals += [time.perf_counter()] * len(chunk["choices"][0]["token_ids"])
         if chunk["baton"]["route"] != route:
             raise RuntimeError(f"expected the {route} route: {chunk['baton']}")
-        return times
+        return Stream(sent, arrivals, chunk["baton"]["acceptance_length"] or 1)
 
     async def first_token_seconds(self, prompt: list[int]) -> float:
-        sent, first = await self.arrivals(prompt, 1, "remote")
-        return first - sent
+        stream = await self.stream(prompt, 1, "remote")
+        return stream.arrivals[0] - stream.sent
 
-    async def step_seconds(self, prompts: list[list[int]], tokens: int = 256) -> float:
-        """The mean time between tokens while all the prompts, which the decode worker has cached, are decoding."""
-        streams = await asyncio.gather(*(self.arrivals(prompt, tokens, "local") for prompt in prompts))
-        start, stop = max(times[8] for times in streams), min(times[-8] for times in streams)
-        return (stop - start) * len(prompts) / sum(start < when <= stop for times in streams for when in times)
-
-
-async def prefill(load: Load, bandwidth: float) -> None:
-    seconds = statistics.median([await load.first_token_seconds(load.prompt(CONTEXT)) for _ in range(7)])
-    print(f"prefill at 8k: {CONTEXT / seconds:,.0f} tokens/s ({seconds * 1e3:.0f} ms to the first token)")
-
-
-async def decode(load: Load, bandwidth: float) -> None:
-    prompts = [load.prompt(CONTEXT) for _ in range(max(DECODE_STEP_BYTES))]
-    await asyncio.gather(*map(load.first_token_seconds, prompts))
-    for batch, size in DECODE_STEP_BYTES.items():
-        step, floor = await load.step_seconds(prompts[:batch]), size / bandwidth
-        print(
-            f"decode at 8k, batch {batch}: {step * 1e3:.2f} ms, {step / floor:.2f}× the floor of {floor * 1e3:.2f} ms"
-        )
+    async def decode(self, batch: int, context: int = CONTEXT) -> tuple[float, float]:
+        """Seconds per token of each stream while all of a batch are decoding, and the mean acceptance length."""
+        prompts = [self.prompt(context) for _ in range(batch)]
+        first_tokens = await asyncio.gather(*map(self.first_token_seconds, prompts))
+        if context > CONTEXT:
+            print(f"{context:,} tokens: {first_tokens[0]:.1f} s to the first token")
+        streams = await asyncio.gather(*(self.stream(prompt, REPLY, "local") for prompt in prompts))
+        start, stop = max(each.arrivals[16] for each in streams), min(each.arrivals[-16] for each in streams)
+        tokens = sum(start < when <= stop for each in streams for when in each.arrivals)
+        return (stop - start) * batch / tokens, statistics.mean(each.acceptance_length for each in streams)
 
 
-async def long(load: Load, bandwidth: float) -> None:
-    steps = []
-    for length in (CONTEXT, 1_000_000):
-        prompt = load.prompt(length)
-        seconds = await load.first_token_seconds(prompt)
-        steps.append(await load.step_seconds([prompt]))
-    print(
-        f"1M tokens: {seconds:.1f} s to the first token; decode {steps[1] * 1e3:.2f} ms, {steps[1] / steps[0]:.2f}× 8k"
-    )
+async def prefill(load: Load) -> float:
+    return CONTEXT / statistics.median([await load.first_token_seconds(load.prompt(CONTEXT)) for _ in range(7)])
 
 
-PARTS = {part.__name__: part for part in (prefill, decode, long)}
+async def step_of_1(load: Load) -> float:
+    seconds_per_token, acceptance_length = await load.decode(1)
+    return seconds_per_token * acceptance_length
+
+
+async def token_of_64(load: Load) -> float:
+    return (await load.decode(64))[0]
+
+
+async def step_at_1m(load: Load) -> float:
+    return (await load.decode(1, 1_000_000))[0]
+
+
+PLAIN = ("speculation.method=none",)
+EVERY_LAYER = (*PLAIN, "model.decoder_replay=false", "decode.max_running=1")
+ALL_DRAFTS = ("speculation.shorten=false", "decode.max_running=1")
+DEFAULTS = ()
+Measurement = tuple[tuple[str, ...], Callable[[Load], Awaitable[float]]]
+PARTS: dict[str, list[Measurement]] = {
+    "prefill": [(PLAIN, prefill), (EVERY_LAYER, prefill)],
+    "decode": [(PLAIN, step_of_1), (PLAIN, token_of_64)],
+    "speculation": [(PLAIN, step_of_1), (ALL_DRAFTS, step_of_1), (PLAIN, token_of_64), (DEFAULTS, token_of_64)],
+    "long": [(PLAIN, step_of_1), (PLAIN, step_at_1m)],
+}
+
+
+def report(part: str, figures: list[float], bandwidth: float) -> None:
+    match part, figures:
+        case "prefill", [replayed, whole]:
+            print(f"prefill at 8k, every layer: {whole:,.0f} tokens/s")
+            print(f"prefill at 8k, decoder replay: {replayed:,.0f} tokens/s, {replayed / whole:.2f}×")
+        case "decode", steps:
+            for (batch, size), step in zip(DECODE_STEP_BYTES.items(), steps, strict=True):
+                floor = size / bandwidth
+                print(f"decode at 8k, batch {batch}: {step * 1e3:.2f} ms, {step / floor:.2f}× {floor * 1e3:.2f} ms")
+        case "speculation", [plain, drafted, plain_64, drafted_64]:
+            print(f"drafting and verifying five tokens, batch 1: {drafted * 1e3:.2f} ms, {drafted / plain:.2f} steps")
+            print(f"useless drafts, batch 64: {plain_64 / drafted_64:.1%} of plain throughput")
+        case "long", [short, long]:
+            print(f"decode at 1M, batch 1: {long * 1e3:.2f} ms, {long / short:.2f}× the step at 8k")
 
 
 def describe_card() -> tuple[str, float]:
@@ -91,12 +121,11 @@ def describe_card() -> tuple[str, float]:
     return name, float(bandwidth)
 
 
-async def measure(url: str, parts: list[str], bandwidth: float) -> None:
+async def measure(url: str, wanted: list[Measurement]) -> dict[Measurement, float]:
     headers, timeout = {"Content-Type": "application/json"}, aiohttp.ClientTimeout()
     async with aiohttp.ClientSession(url, headers=headers, timeout=timeout) as session:
         load = Load(session)
-        for part in parts:
-            await PARTS[part](load, bandwidth)
+        return {measurement: await measurement[1](load) for measurement in wanted}
 
 
 def main() -> None:
@@ -105,15 +134,21 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", dest="settings")
     arguments = parser.parse_args()
     card, bandwidth = describe_card()
-    print(f"{card}, reading {bandwidth / 1e12:.2f} TB/s; random weights; {' '.join(arguments.settings) or 'defaults'}")
+    print(f"{card}, reading {bandwidth / 1e12:.2f} TB/s; random weights")
+    unreported, figures = list(arguments.parts), {}
+    wanted = list(dict.fromkeys(measurement for part in unreported for measurement in PARTS[part]))
     with tempfile.TemporaryDirectory() as folder:
         write_slice(Path(folder))
-        settings = [f"model.name={folder}", "model.weights=random", *FREE_PORTS, *arguments.settings]
-        with LocalCluster(load_config(overrides=settings)) as cluster:
-            started = time.perf_counter()
-            cluster.start()
-            print(f"ready in {time.perf_counter() - started:.0f} s")
-            asyncio.run(measure(cluster.url, arguments.parts, bandwidth))
+        for scenario in dict.fromkeys(settings for settings, _ in wanted):
+            settings = [f"model.name={folder}", "model.weights=random", *FREE_PORTS, *scenario, *arguments.settings]
+            with LocalCluster(load_config(overrides=settings)) as cluster:
+                started = time.perf_counter()
+                cluster.start()
+                print(f"ready in {time.perf_counter() - started:.0f} s with {' '.join(scenario) or 'the defaults'}")
+                figures |= asyncio.run(measure(cluster.url, [each for each in wanted if each[0] == scenario]))
+            for part in [part for part in unreported if set(PARTS[part]) <= set(figures)]:
+                report(part, [figures[each] for each in PARTS[part]], bandwidth)
+                unreported.remove(part)
 
 
 if __name__ == "__main__":

@@ -1,28 +1,32 @@
 """What every family in `FAMILIES` must do: give the result of an uninterrupted run, however it is served."""
 
-import itertools
 import random
 
 import pytest
 import torch
 
 from baton.config.load import load_config
+from baton.engine.throttle import widths
 from baton.models.registry import load_model
 from baton.sampling import Sampling
 from tests.support.direct import DirectRunner
 from tests.support.families import EXACT, FAMILIES
 from tests.support.in_process import SMALL, InProcessCluster, reply
+from tests.support.oracle import Oracle, force_widths
 
 CHUNK = 23
 REPLY = 18  # crosses a block, so every prompt length puts some boundary inside the reply
 GREEDY = Sampling(max_tokens=REPLY, top_logprobs=4)
-FEATURES = ("chunked", "hit", "preempted", "transferred")
+FEATURES = ("chunked", "hit", "preempted", "transferred", "drafted")
+# None, each alone, all but each, and all: any two, three or four features meet in one of these.
+COMBINATIONS = [(), *((each,) for each in FEATURES), *(FEATURES[:n] + FEATURES[n + 1 :] for n in range(6))]
 
 
 class Family:
     def __init__(self, folder, settings):
         self.settings = [f"model.name={folder}", *EXACT, *SMALL, *settings]
-        self.loaded = load_model(load_config(overrides=self.settings).model)
+        config = load_config(overrides=self.settings)
+        self.loaded = load_model(config.model, config.speculation)
         self.spec = spec = self.loaded.model.cache_spec
         block = spec.block_tokens
         edges = {2, CHUNK, 2 * CHUNK, block, 2 * block, 4 * block, spec.replay_tail + 2 * block}
@@ -30,7 +34,8 @@ class Family:
         edges |= {field.tokens_per_row for group in spec.groups for field in group.fields}
         lengths = sorted({edge + step for edge in edges for step in (-1, 0, 1)} - {0})
         self.prompts = [self.tokens(length, seed=length) for length in lengths]
-        self.expected = self.uninterrupted(self.prompts)
+        self.drafts = []  # of the checkpoint's draft model, after each reply token
+        self.expected = self.uninterrupted(self.prompts, drafts=self.drafts)
 
     def tokens(self, count, seed):
         return random.Random(seed).choices(range(3, 500), k=count)
@@ -38,14 +43,30 @@ class Family:
     def cluster(self, *settings):
         return InProcessCluster(self.loaded, load_config(overrides=[*self.settings, *settings]))
 
-    def uninterrupted(self, prompts, steps=REPLY):
+    def uninterrupted(self, prompts, steps=REPLY, drafts=None):
         """Log-probabilities [prompts, steps, vocabulary] of greedy decoding, without the engine."""
         direct = DirectRunner(self.loaded.model, self.loaded.device, sequences=len(prompts))
         direct.floors = [self.spec.replay_floor(len(prompt)) for prompt in prompts]
         logits = [torch.stack([direct.step({row: prompt})[-1] for row, prompt in enumerate(prompts)])]
         while len(logits) < steps:
-            logits.append(direct.step({row: [token] for row, token in enumerate(logits[-1].argmax(-1).tolist())}))
+            anchors = dict(enumerate(logits[-1].argmax(-1).tolist()))
+            if drafts is not None and self.loaded.model.drafter:
+                drafts.append(direct.draft(anchors)[0].tolist())
+            logits.append(direct.step({row: [token] for row, token in anchors.items()}))
         return torch.stack(logits, 1).log_softmax(-1).cpu()
+
+    def oracle(self, worker, accepted):
+        replies = self.expected.argmax(-1).tolist()
+        return Oracle(worker, [prompt + reply for prompt, reply in zip(self.prompts, replies, strict=True)], accepted)
+
+    def assert_own_drafts(self, oracle):
+        """Wrong draft state never changes the output, so compare the drafts themselves."""
+        own = oracle.own_drafts.tolist()
+        for number, prompt in enumerate(self.prompts):
+            made = {step: each for step in range(REPLY - 1) if (each := own[number][len(prompt) + step])[0] >= 0}
+            assert made, f"prompt of {len(prompt)} tokens"
+            if self.drafts:
+                assert made == {step: self.drafts[step][number] for step in made}, f"prompt of {len(prompt)} tokens"
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -62,11 +83,7 @@ def assert_equal(requests, expected):
         assert (served - logprobs.topk(4).values).abs().max() <= 1e-4, where
 
 
-@pytest.mark.parametrize(
-    "features",
-    [each for size in range(len(FEATURES) + 1) for each in itertools.combinations(FEATURES, size)],
-    ids=lambda features: "+".join(features) or "plain",
-)
+@pytest.mark.parametrize("features", COMBINATIONS, ids=lambda features: "+".join(features) or "plain")
 def test_equals_an_uninterrupted_run(family, features):
     remote = "transferred" in features
     settings = [f"policy.type=always_{'remote' if remote else 'local'}", f"prefill.workers={int(remote)}"]
@@ -78,13 +95,17 @@ def test_equals_an_uninterrupted_run(family, features):
         for name, worker in cluster.workers.items():
 
             def is_due(sequence, name=name):
-                prompt_length = sequence.holding.prompt_length
-                turn = prompt_length // 2 if name == "prefill-0" else prompt_length + prompt_length % (REPLY - 4) - 1
+                prompt_length = sequence.prompt_length
+                turn = prompt_length // 2 if name == "prefill-0" else prompt_length + prompt_length % (REPLY - 9) - 1
                 return (name, sequence.request) not in preempted and sequence.computed >= max(turn, 1)
 
             preempted.update((name, sequence.request) for sequence in cluster.preempt(worker, is_due))
 
     with family.cluster(*settings) as cluster:
+        decode, drafts = cluster.workers["decode-0"], family.loaded.drafts
+        if "drafted" in features:
+            oracle = family.oracle(decode, lambda text, position: (text + position) % (drafts + 1))
+        force_widths(decode, *(reversed(widths(drafts, shorten=True)) if "drafted" in features else [0]))
         if "hit" in features:  # some whole, and some that diverge shortly before the end
             earlier = [prompt if len(prompt) % 2 else prompt[:-5] + [2] * 9 for prompt in family.prompts]
             cluster.generate(earlier, Sampling(max_tokens=1))
@@ -94,10 +115,37 @@ def test_equals_an_uninterrupted_run(family, features):
         assert_equal(requests, family.expected)
         cluster.assert_nothing_held()
 
+    if "drafted" in features:
+        family.assert_own_drafts(oracle)
+    assert any((request.served.acceptance_length or 0) > 2 for request in requests) == ("drafted" in features)
     assert {request.served.route for request in requests} == {"remote" if remote else "local"}
     assert all(bool(request.served.transferred_bytes) == remote for request in requests)
     assert any(request.cached_tokens for request in requests) == ("hit" in features)
     assert sum(name == "decode-0" for name, _ in preempted) == (len(requests) if "preempted" in features else 0)
+
+
+@pytest.mark.parametrize("pattern", ["none", "all", "every prefix"])
+def test_forced_acceptance_leaves_the_output_and_a_valid_prefix(family, pattern):
+    drafts, count = family.loaded.drafts, len(family.prompts)
+    accepted = {
+        "none": lambda text, position: text * 0,
+        "all": lambda text, position: text * 0 + drafts,
+        "every prefix": lambda text, position: text % (drafts + 1),
+    }[pattern]
+    with family.cluster("prefill.workers=0") as cluster:
+        oracle = family.oracle(cluster.workers["decode-0"], accepted)
+        force_widths(cluster.workers["decode-0"], drafts)
+        requests = cluster.generate(family.prompts, GREEDY)
+        # Most replies end inside a round. What was published of them must be right all the same.
+        follow_ups = [request.job.tokens + family.tokens(2, seed=0) for request in requests[-4:]]
+        after = cluster.generate(follow_ups, Sampling(max_tokens=1, top_logprobs=4))
+        cluster.assert_nothing_held()
+    assert_equal(requests, family.expected)
+    assert_equal(after, family.uninterrupted(follow_ups, 1))
+    assert all(request.cached_tokens for request in after)
+    family.assert_own_drafts(oracle)
+    rounds = [-(-(REPLY - 1) // (1 + each)) for each in accepted(torch.arange(count), None).tolist()]
+    assert [request._rounds for request in requests] == rounds
 
 
 @pytest.mark.parametrize("policy", ["always_local", "always_remote"])
@@ -134,6 +182,7 @@ def test_seeded_sampling_is_the_same_by_every_route(family):
     sampling = Sampling(max_tokens=12, temperature=1.5, top_k=50, top_p=0.95, seed=7)
     prompts = family.prompts[-3:]
     with family.cluster("prefill.workers=0") as cluster:
+        force_widths(cluster.workers["decode-0"], 0)
         alone = [reply(cluster.generate([prompt], sampling)[0]) for prompt in prompts]
         reseeded = cluster.generate(prompts, Sampling(max_tokens=12, temperature=1.5, seed=8))
     with family.cluster("policy.type=always_remote", "decode.workers=2") as cluster:

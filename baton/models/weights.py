@@ -54,9 +54,6 @@ class Weights(Protocol):
     def finish(self, unused: Callable[[str], bool]) -> None:
         """Refuse any tensor that was not read, unless `unused` accepts its name."""
 
-    def digest(self) -> str:
-        """A hash of everything read."""
-
     def digests(self) -> dict[str, str]:
         """A hash of each tensor read, by name. A layer's experts share one name, with `*` for their number."""
 
@@ -101,9 +98,6 @@ class Checkpoint:
         if extra:
             more = f" (and {len(extra) - 1} more)" if len(extra) > 1 else ""
             raise CheckpointError(f"tensor {extra[0]}{more} has no place in the model that config.json describes")
-
-    def digest(self) -> str:
-        return xxhash.xxh3_128_hexdigest(b"".join(name.encode() + part for name, part in sorted(self._digests.items())))
 
     def digests(self) -> dict[str, str]:
         hashes: dict[str, xxhash.xxh3_64] = {}
@@ -183,9 +177,6 @@ class RandomWeights:
 
     def finish(self, unused: Callable[[str], bool]) -> None:
         pass
-
-    def digest(self) -> str:
-        return f"random, drawn on {self._device.type}"
 
     def digests(self) -> dict[str, str]:
         return {"random weights": f"drawn on {self._device.type}"}

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from baton.config.schema import ModelConfig
 from baton.errors import CheckpointError
+from baton.kernels import index_logits
 from baton.kernels.rms_norm import rms_norm_torch
 from baton.models.base import ModelSource
 from baton.models.deepseek_v41 import cache_layout, indexer
@@ -72,12 +73,13 @@ def test_ragged_steps_match_the_reference(device):
         assert_matches_trace(runner.step(spans), [position for span in spans.values() for position in span])
 
 
-def test_triton_kernels_continue_from_the_twins_cache(device, request):
+def test_triton_kernels_continue_from_the_twins_cache(device, request, monkeypatch):
     runner = DirectRunner(Sublayers(device, (2, 6, 8)), device)
     runner.step({0: range(45), 1: range(2)})
     request.getfixturevalue("triton_path")
     assert_matches_trace(runner.step({0: [45, 46, 47], 1: [2]}), [45, 46, 47, 2])
-    assert_matches_trace(runner.step({0: [48], 1: [3]}), [48, 3])
+    monkeypatch.delattr(index_logits, "_run_logits_kernel")  # too slow for steps that decode or verify
+    assert_matches_trace(runner.step({0: [48], 1: [3, 4]}, speculative=True), [48, 3, 4])
 
 
 def test_scoring_in_tiles_changes_nothing(device, monkeypatch):

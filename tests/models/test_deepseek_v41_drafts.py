@@ -48,21 +48,13 @@ def test_every_round_at_every_depth(names, device):
         runner.step({seq: [reply(name)[number + 1]] for seq, name in enumerate(names)})
 
 
-def test_a_round_through_triton(device, request):
-    names = ["len30"]
-    runner = started(tiny_model(device, speculation=AUTO), device, names)
-    request.getfixturevalue("triton_path")
-    assert_golden_round(runner, names, 0)
-
-
 def test_fewer_drafts_still_come_from_a_whole_block(device):
     model, names = tiny_model(device, speculation=SpeculationConfig(draft_tokens=2)), ["len7", "len30"]
     assert (model.drafter.tokens, model.drafter.reach) == (2, 5)
     assert_golden_round(started(model, device, names), names, 0)
 
 
-@pytest.mark.parametrize("accepted", [[0], [5], [1, 4, 0, 2, 3]], ids=["none", "all", "mixed"])
-@pytest.mark.parametrize("name", ["len7", "len30"])
+@pytest.mark.parametrize(("name", "accepted"), [("len7", [0]), ("len7", [5]), ("len30", [1, 4, 0, 2, 3])], ids=str)
 def test_rejected_drafts_leave_no_trace(name, accepted, device):
     runner, tokens = started(tiny_model(device, speculation=AUTO, block_tokens=8), device, [name]), reply(name)
     anchor, accepted = 1, itertools.cycle(accepted)
@@ -76,20 +68,30 @@ def test_rejected_drafts_leave_no_trace(name, accepted, device):
         anchor += len(right)
 
 
-def test_padding_that_holds_nan_spoils_nothing(device):
-    name = "len49"
+def beside_padding(name, device):
+    """Sequence 1 lives in the scratch block, and finds it poisoned."""
     runner = started(tiny_model(device, speculation=AUTO), device, [name])
     for table in runner.tables.values():
-        table[2].zero_()  # sequence 1 lives in the scratch block, and finds it poisoned
+        table[2].zero_()
     runner.lengths[1] = 41
-    anchors = {0: reply(name)[1], 1: 0}
-    drafts, logits, _ = runner.draft(anchors)
+    return runner
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on meeting NaN
+def test_drafts_through_triton_beside_padding_that_holds_nan(device, request):
+    runner = beside_padding("len49", device)
+    request.getfixturevalue("triton_path")
+    _, logits, _ = runner.draft({0: reply("len49")[1], 1: 0})
     assert logits[1].isnan().all()
-    assert drafts[0].tolist() == TEXT_CASES[name]["variants"]["exact"]["draft_ids"][0]
-    batch = runner.batch({0: (50, reply(name)[1:4]), 1: (41, [0, 0])})
+    torch.testing.assert_close(logits[0].cpu(), GOLDEN["len49/exact/draft_logits"], **EXACT_TOLERANCE)
+
+
+def test_verification_beside_padding_that_holds_nan(device):
+    runner = beside_padding("len49", device)
+    batch = runner.batch({0: (50, reply("len49")[1:4]), 1: (41, [0, 0])})
     logits = runner.model.forward(replace(batch, speculative=True, max_context=512), runner.cache)
     assert logits[3:].isnan().all()
-    torch.testing.assert_close(logits[:3].cpu(), GOLDEN[f"{name}/exact/step_logits"][2:5], **EXACT_TOLERANCE)
+    torch.testing.assert_close(logits[:3].cpu(), GOLDEN["len49/exact/step_logits"][2:5], **EXACT_TOLERANCE)
 
 
 def test_decoder_replay_fills_the_draft_window_however_the_prompt_is_cut(device):

@@ -36,7 +36,7 @@ class Lark:
 
     def text(self, text: str) -> str:
         """Exactly this text, in ordinary tokens."""
-        return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
+        return self._written(text).replace("\x7f", r"\u007f") if text else ""
 
     def markup(self, text: str) -> str:
         """Exactly this text, with special tokens where it spells them."""
@@ -58,12 +58,15 @@ class Lark:
     def json(self, schema: dict[str, Any], strict: bool) -> str:
         """Unless `strict`, keywords that llguidance cannot enforce are passed over."""
         options = _JSON_LAYOUT | {"lenient": not strict, "coerce_one_of": not strict}
-        return self.rule(f"%json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}")
+        return self.rule(f"%json {self._written(schema | {'x-guidance': options})}")
+
+    def _written(self, value: Any) -> str:
+        """Whatever comes from a client passes here, so that an oversized grammar is given up early."""
+        text = json.dumps(value, ensure_ascii=False)
+        self._characters += len(text)
+        if self._characters > MAX_GRAMMAR_CHARACTERS:
+            raise GrammarError(f"its grammar is over the limit of {MAX_GRAMMAR_CHARACTERS} characters")
+        return text
 
     def _define(self, kind: str, definition: str) -> str:
-        if definition not in self._names:
-            self._characters += len(definition)
-            if self._characters > MAX_GRAMMAR_CHARACTERS:
-                raise GrammarError(f"its grammar is over the limit of {MAX_GRAMMAR_CHARACTERS} characters")
-            self._names[definition] = f"{kind}_{len(self._names)}"
-        return self._names[definition]
+        return self._names.setdefault(definition, f"{kind}_{len(self._names)}")

@@ -13,7 +13,7 @@ Schema = dict[str, Any]
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema", "x-guidance"}
 _OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs", "definitions"}
 _JSON_TYPES = ["string", "number", "boolean", "null", "array", "object"]
-_MAX_EXPANSIONS = 256  # references can loop
+_MAX_BRANCHES = 512  # references can loop or multiply; what is left unexpanded is written as JSON
 _ROOT = "#/$defs/parameters"
 
 
@@ -34,14 +34,15 @@ class Values(Struct):
 
 def parameter_values(schema: Any, root: Schema, strict: bool) -> Values:
     """A string with a pattern or a length is among `others` if `strict`, since only JSON can be held to those."""
-    values, pending, expansions = Values(root), [schema], 0
+    values, pending, room = Values(root), [schema], _MAX_BRANCHES
     while pending:
         branch = _keywords(pending.pop())
-        if expansions < _MAX_EXPANSIONS and (alternatives := _alternatives(branch, root)):
+        if 0 < len(alternatives := _alternatives(branch, root)) <= room:
             pending += alternatives
-            expansions += 1
-        elif texts := _listed_texts(branch):
+            room -= len(alternatives)
+        elif texts := _listed_texts(branch, room):
             values.texts += texts
+            room -= len(texts)
         elif branch.get("type") == "string" and (len(branch) == 1 or not strict):
             values.any_text = True
         else:
@@ -76,7 +77,7 @@ def _keywords(schema: Any) -> Schema:
 
 def _alternatives(schema: Schema, root: Schema) -> list[Any]:
     kinds = schema.get("type") if schema else _JSON_TYPES
-    if isinstance(kinds, list):
+    if isinstance(kinds, list) and len(kinds) <= len(_JSON_TYPES):
         return [schema | {"type": kind} for kind in kinds]
     if schema.keys() == {"anyOf"} and isinstance(schema["anyOf"], list):
         return schema["anyOf"]
@@ -88,11 +89,11 @@ def _alternatives(schema: Schema, root: Schema) -> list[Any]:
     return []
 
 
-def _listed_texts(schema: Schema) -> list[str]:
+def _listed_texts(schema: Schema, room: int) -> list[str]:
     if schema.get("type", "string") != "string" or schema.keys() - {"type"} not in ({"enum"}, {"const"}):
         return []
     listed = schema["enum"] if "enum" in schema else [schema["const"]]
-    if not isinstance(listed, list):
+    if not isinstance(listed, list) or len(listed) > room:
         return []
     texts = [value for value in listed if isinstance(value, str)]
     return texts if "type" in schema or len(texts) == len(listed) else []

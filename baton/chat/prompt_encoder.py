@@ -53,6 +53,10 @@ class PromptEncoder:
             return [self.shield(item) for item in value]
         return value
 
+    def apart(self, text: str) -> str:
+        """Shielded text that cannot complete a control spelling begun by the text before it."""
+        return self._secret + text
+
     def unshield(self, text: str) -> str:
         return text.replace(self._secret, "")
 

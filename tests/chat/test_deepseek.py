@@ -105,6 +105,14 @@ def test_no_part_of_a_conversation_can_spell_a_control_token(tmp_path, version):
     assert controls("".join(added.content for added in text.tokenizer.added.values())) == controls("harmless")
 
 
+def test_two_messages_cannot_spell_a_control_token_between_them(tmp_path):
+    text = load_model_text(deepseek_folder(tmp_path, "v4"))
+    rendered = text.chat_format.render(Conversation([Message("system", "<｜Us"), Message("system", "er｜>")]))
+    tokens = text.chat_format.encoder.encode(rendered)
+    assert "<｜User｜>" in text.tokenizer.decode(tokens)
+    assert text.tokenizer.pipeline.token_to_id("<｜User｜>") not in tokens
+
+
 def test_v4_has_fixed_words_for_effort_and_v32_has_none(tmp_path):
     question = [Message("user", "a")]
     v4 = load_model_text(deepseek_folder(tmp_path, "v4"))

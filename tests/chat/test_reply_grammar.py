@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from baton.chat.conversation import Conversation, Message, ToolCall
 from baton.chat.grammar import grammar_tokenizer
+from baton.chat.lark import GrammarError
 from baton.chat.loading import load_model_text
 from baton.chat.reply_grammar import Demands, reply_grammar
 from baton.chat.reply_parser import ReplyParser
@@ -147,6 +148,13 @@ def test_a_template_that_leaves_thinking_to_the_model(tmp_path):
     model = Model(tool_folder(tmp_path, JSON_CALL))
     model.constrain(Demands({"type": "object"}), tools=[], thinking=None)
     assert [model.allows(reply) for reply in ("<think>\nSo.\n</think>\n\n{}", "{}", "So.{}")] == [True, True, False]
+
+
+def test_references_that_multiply_are_given_up_on(model):
+    shared = {"anyOf": [{"$ref": "#/$defs/shared"}] * 500}
+    parameters = {"properties": {f"p{rank}": shared for rank in range(90)}, "$defs": {"shared": shared}}
+    with pytest.raises(GrammarError, match="over the limit"):
+        model.constrain(Demands(must_call=True), [{"name": "f", "parameters": parameters}])
 
 
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(model):

@@ -48,7 +48,8 @@ class DeepSeekFormat(ABC):
                 parts.append(self._reply_header(previous, thinks))
                 if thinks and not previous.task:
                     parts += [message.reasoning_content, THINK_CLOSE]
-            parts.append(self._body(message))
+            bare = index and message.role == "system" and not self.system_header
+            parts.append(self.encoder.apart(self._body(message)) if bare else self._body(message))
         parts.append(self._reply_header(messages[-1], thinking.enabled))
         return "".join(parts)
 

@@ -93,7 +93,7 @@ def _optional_object(text: str, field: str) -> dict[str, Any] | None:
 
 
 def write_delta(delta: Delta, names: TokenNames) -> pb.GenerateResponse:
-    # Assigning to fields, and only to those in use, costs a fraction of what keyword arguments do.
+    # Assigning to fields, and only to those in use, is cheaper than keyword arguments.
     response = pb.GenerateResponse()
     response.text = delta.text
     response.token_ids.extend(delta.tokens)

@@ -73,6 +73,7 @@ class RouterConfig(Section, frozen=True):
     grpc_port: Port = 50051
     worker_host: str = "127.0.0.1"  # where the router listens for workers, and where they look for it
     worker_port: Port = 7410
+    addresses: str = ""  # the routers that workers join instead: host or host:port, with commas
     max_top_logprobs: Count = 20
     model_name: str = ""  # what clients call the model, if not model.name
     request_timeout_s: Seconds | None = None
@@ -92,6 +93,7 @@ class PolicyConfig(Section, frozen=True):
     type: Literal["threshold", "always_remote", "always_local"] = "threshold"
     max_local_prefill_tokens: Count = 512
     remote_without_match: bool = False  # under threshold, a prompt with nothing cached goes remote however short
+    file: str = ""  # the router follows edits to this file's policy; --config sets it
 
 
 class TransferConfig(Section, frozen=True):
@@ -99,6 +101,7 @@ class TransferConfig(Section, frozen=True):
     parcel_kib: Positive = 32 * 1024
     staging_parcels: Positive = 8
     timeout_s: Seconds = 8.0  # for one read, and for a silent peer
+    min_gb_per_s: Annotated[float, Meta(ge=0)] = 0.0  # a worker that measures a slower link refuses to serve
 
 
 class Config(Section, frozen=True):

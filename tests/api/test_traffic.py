@@ -147,7 +147,7 @@ def test_prompts_stay_out_of_the_log(server, caplog):
     with pytest.raises(BatonError, match="INTERNAL"):
         server.grpc.generate(prompt)
     with socket.create_connection(("127.0.0.1", server.port), timeout=20) as connection:
-        connection.sendall(f"POST /v1/completions HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n{prompt}\r\n".encode())
+        connection.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\n{prompt}\r\n\r\n".encode())
         assert b" 400 " in connection.recv(100)
     assert caplog.text.count("failed: ValueError") == 2
     assert "Error handling request" in caplog.text

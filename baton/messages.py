@@ -1,7 +1,7 @@
 """What routers and workers say to each other. A frame is a MessagePack list of these, in order.
 
 A request id names one placement on a decode worker. A transfer id names one attempt at a hand-off. Neither is reused,
-so a message that names an unknown one is late, and is ignored.
+so a message that names an unknown one is late, and is ignored. An id's high bits are its router's random tag.
 """
 
 from msgspec import Struct, msgpack
@@ -11,6 +11,8 @@ from baton.cache.spec import CacheSpec
 from baton.config.schema import Role
 from baton.images import Image
 from baton.sampling import FinishReason, Logprobs, Sample, Sampling
+
+ID_BITS = 40
 
 
 class Message(Struct, tag=True, array_like=True):
@@ -91,7 +93,7 @@ class Register(Message):
 
 
 class CacheEvents(Message):
-    """Numbered from 1 within one registration. A snapshot replaces all that came before."""
+    """Numbered one after another. A snapshot replaces all that came before."""
 
     number: int
     snapshot: bool
@@ -127,7 +129,7 @@ class Tokens(Message):
 
 
 class GrammarFailed(Message):
-    key: int  # a request id or a transfer id
+    request: int  # from a prefill worker, the transfer id
     reason: str
 
 
@@ -156,6 +158,12 @@ class Refuse(Message):
 
 class Drained(Message):
     """The draining worker has no request left, and will get none."""
+
+
+class RouterGone(Message):
+    """From the worker's own switchboard: drop that router's requests."""
+
+    tag: int
 
 
 class SendSnapshot(Message):
@@ -224,6 +232,7 @@ ToWorker = (
     Ping
     | Refuse
     | Drained
+    | RouterGone
     | SendSnapshot
     | PeerJoined
     | PeerLeft
@@ -236,6 +245,13 @@ ToWorker = (
     | Offer
     | Acknowledge
 )
+
+
+def router_tag(message: ToRouter) -> int | None:
+    """Of the router that a message is for; None if it is for all."""
+    key = getattr(message, "request", None) or getattr(message, "transfer", None)
+    return key and key >> ID_BITS
+
 
 encode = msgpack.Encoder().encode
 decode_to_router = msgpack.Decoder(list[ToRouter]).decode

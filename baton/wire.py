@@ -21,16 +21,16 @@ def address(host: str, port: int) -> str:
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
-def configure(link: zmq.Socket[Any], config: Config) -> None:
+def configure(link: zmq.Socket[Any], config: Config, host: str) -> None:
     timeout_s = config.transfer.timeout_s
     link.linger = 0
-    link.ipv6 = ":" in config.router.worker_host
+    link.ipv6 = ":" in host
     # A dropped message would lose tokens, so the queues have no limit of their own. What bounds them is the cap on
     # requests, and the heartbeat: ZMQ's own thread answers it, so it tells a frozen peer from a busy one.
     link.sndhwm = link.rcvhwm = 0
     link.heartbeat_ivl = max(1, int(timeout_s * 1000 / 10))
     link.heartbeat_timeout = link.handshake_ivl = link.connect_timeout = int(timeout_s * 1000)
-    if secret := cluster_secret(config):
+    if secret := cluster_secret(config, host):
         # CurveZMQ never sends the server's public key, and no handshake succeeds without it.
         private_key = _router_key(secret)
         if link.type == zmq.ROUTER:
@@ -40,15 +40,13 @@ def configure(link: zmq.Socket[Any], config: Config) -> None:
             link.curve_publickey, link.curve_secretkey = zmq.curve_keypair()
 
 
-def cluster_secret(config: Config) -> str:
+def cluster_secret(config: Config, host: str) -> str:
     """Empty if there is none and none is needed."""
-    secret, host = os.environ.get(SECRET_VARIABLE, "").strip(), config.router.worker_host
+    secret = os.environ.get(SECRET_VARIABLE, "").strip()
     if secret and len(secret) < _SHORTEST_SECRET:
         raise ConfigError(f"{SECRET_VARIABLE} must have at least {_SHORTEST_SECRET} characters")
     if not secret and not config.security.allow_insecure and not _is_loopback(host):
-        raise ConfigError(
-            f"router.worker_host {host} is not loopback: set {SECRET_VARIABLE} or security.allow_insecure"
-        )
+        raise ConfigError(f"the router's host {host} is not loopback: set {SECRET_VARIABLE} or security.allow_insecure")
     return secret
 
 

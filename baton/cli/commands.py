@@ -50,12 +50,13 @@ def configured(run: Callable[[Config], None]) -> None:
             "router.port": port,
             "router.grpc_port": grpc_port,
         }
+        followed = [override("policy.file", str(config.absolute()))] if config and config.is_file() else []
         overrides = [override(key, value) for key, value in flags.items() if value is not None]
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter(f"%(asctime)s {run.__name__:7} %(message)s", "%H:%M:%S"))
         logging.getLogger("baton").addHandler(handler)
         logging.getLogger("baton").setLevel(logging.INFO)
-        run(load_config(config, [*(settings or []), *overrides]))
+        run(load_config(config, [*followed, *(settings or []), *overrides]))
 
 
 @configured
@@ -93,11 +94,11 @@ def decode(config: Config) -> None:
 
 
 @app.command()
-def status(url: Url = _DEFAULT_URL) -> None:
-    """Show a running cluster's workers."""
-    from baton.cli.status import show_status
+def status(url: Url = _DEFAULT_URL, watch: Annotated[bool, typer.Option(help="Keep it up to date.")] = False) -> None:
+    """Show a running cluster's workers, links and latest routing decisions."""
+    from baton.cli.status import show_status, watch_status
 
-    show_status(url)
+    (watch_status if watch else show_status)(url)
 
 
 @app.command()

@@ -1,26 +1,55 @@
 """`baton status`."""
 
 import json
+import time
+from contextlib import suppress
+from typing import Any
 
-from rich.console import Console
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
 from baton.cli.http import call
+from baton.errors import BatonError
 
-_COLUMNS = ("id", "state", "host", "pid", "requests", "blocks_pinned", "transport")
+_WORKER_COLUMNS = ("id", "state", "host", "pid", "requests", "blocks_pinned", "cache_usage", "transport")
+_DECISION_COLUMNS = ("route", "reason", "uncached_tokens", "transferred_bytes", "prefill_worker", "decode_worker")
+_DECISIONS_SHOWN = 10
 
 
 def show_status(url: str) -> None:
+    Console().print(_status(url))
+
+
+def watch_status(url: str) -> None:
+    with suppress(KeyboardInterrupt), Live(_status(url), auto_refresh=False) as live:
+        while True:
+            time.sleep(1)
+            try:
+                live.update(_status(url), refresh=True)
+            except BatonError as error:  # the router may be restarting
+                live.update(Text(str(error)), refresh=True)
+
+
+def _status(url: str) -> RenderableType:
     with call(url, "/v1/cluster") as response:
-        workers = json.load(response)["workers"]
-    if not workers:
-        print("The router is up, and no worker has joined it.")
-        return
-    table = Table(box=None, pad_edge=False)
-    for column in _COLUMNS:
-        table.add_column(column.replace("_", " "), no_wrap=column == "id", overflow="fold")
-    for worker in workers:
+        cluster = json.load(response)
+    if not cluster["workers"]:
+        return "The router is up, and no worker has joined it."
+    for worker in cluster["workers"]:
         worker["state"] = worker.get("loading") or worker["state"]
-        table.add_row(*(Text(str(worker[column])) for column in _COLUMNS))
-    Console().print(table)
+        worker["cache_usage"] = f"{worker['cache_usage']:.0%}"
+    workers = _table(_WORKER_COLUMNS, cluster["workers"])
+    if not cluster["decisions"]:
+        return workers
+    return Group(workers, "\nLatest requests", _table(_DECISION_COLUMNS, cluster["decisions"][:_DECISIONS_SHOWN]))
+
+
+def _table(columns: tuple[str, ...], rows: list[dict[str, Any]]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    for column in columns:
+        table.add_column(column.replace("_", " "), no_wrap=column in ("id", "state", "route"), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text("" if row[column] is None else str(row[column])) for column in columns))
+    return table

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import signal
+import ssl
 import subprocess
 import sys
 import time
@@ -22,7 +23,6 @@ logger = logging.getLogger(__name__)
 _PR_SET_PDEATHSIG = 1
 _STOP_GRACE_S = 5
 _MAX_RESTART_DELAY_S = 30
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def die_with_parent(parent: int) -> None:
@@ -75,7 +75,7 @@ class LocalCluster:
         self._serving = False
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.config.router.host, self.config.router.host)
         self.host = f"[{host}]" if ":" in host else host
-        self.url = f"http://{self.host}:{self.config.router.port}"
+        self.url = f"{'https' if config.security.tls_cert else 'http'}://{self.host}:{self.config.router.port}"
 
     def __enter__(self) -> Self:
         return self
@@ -93,7 +93,7 @@ class LocalCluster:
         self._stop_router(signal.SIGTERM, self.config.router.drain_s + _STOP_GRACE_S)
 
     def start(self, on_progress: Callable[[list[dict[str, Any]]], None] = lambda workers: None) -> None:
-        """Returns once every worker is ready. `on_progress` is given the entries of /v1/cluster meanwhile."""
+        """Returns once every worker is ready and every link measured. `on_progress` is given /v1/cluster's workers."""
         for component, config in [("router", self.config), *self._planned]:
             self._children.append(_Child(component, config))
         while True:
@@ -102,7 +102,7 @@ class LocalCluster:
                     raise BatonError(f"{child.obituary()} while starting")
             workers = self._workers()
             on_progress(workers)
-            if sum(worker["state"] == "ready" for worker in workers) >= len(self._planned):
+            if self._is_complete(workers):
                 self._serving = True
                 return
             time.sleep(0.1)
@@ -119,6 +119,13 @@ class LocalCluster:
         for worker in workers:
             worker.keep_alive()
 
+    def _is_complete(self, workers: list[dict[str, Any]]) -> bool:
+        speeds = [speed for worker in workers for speed in worker["links"].values()]
+        if self.config.transfer.min_gb_per_s and 0 in speeds:
+            raise BatonError(f"a link is slower than transfer.min_gb_per_s, {self.config.transfer.min_gb_per_s}")
+        ready = sum(worker["state"] == "ready" for worker in workers)
+        return ready >= len(self._planned) and len(speeds) >= self.config.prefill.workers * self.config.decode.workers
+
     def _stop_router(self, number: signal.Signals, timeout_s: float) -> None:
         router = self._children[0].process
         router.send_signal(number)
@@ -126,8 +133,14 @@ class LocalCluster:
             router.wait(timeout_s)
 
     def _workers(self) -> list[dict[str, Any]]:
+        # The router is our own child, and its certificate need not name this address.
+        trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(0, trusting))
+        keys = os.environ.get("BATON_API_KEYS", "").replace(",", " ").split()
+        opener.addheaders = [("Authorization", f"Bearer {key}") for key in keys[:1]]
         try:
-            with _DIRECT.open(f"{self.url}/v1/cluster", timeout=5) as response:
+            with opener.open(f"{self.url}/v1/cluster", timeout=5) as response:
                 return list(json.load(response)["workers"])
         except OSError:
             return []  # the router is not listening yet

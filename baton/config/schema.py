@@ -101,7 +101,7 @@ class TransferConfig(Section, frozen=True):
     parcel_kib: Positive = 32 * 1024
     staging_parcels: Positive = 8
     timeout_s: Seconds = 8.0  # for one read, and for a silent peer
-    min_gb_per_s: Annotated[float, Meta(ge=0)] = 0.0  # a worker that measures a slower link refuses to serve
+    min_gb_per_s: Annotated[float, Meta(ge=0)] = 0.0  # a slower link counts as broken
 
 
 class Config(Section, frozen=True):

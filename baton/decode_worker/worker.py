@@ -23,7 +23,7 @@ class DecodeWorker(Worker):
         super().__init__(identity, loaded, config, report)
         self._reader = Reader(self._agent, loaded.device)
         self._receiver = Receiver(self.cache, self.staging, self._reader, config.transfer.timeout_s)
-        self._links = LinkMonitor(self._reader, self.staging, config.transfer.timeout_s)
+        self._links = LinkMonitor(self._reader, self.staging, config.transfer)
         self._replays_tails = config.model.replay_on_generation
 
     @property
@@ -85,14 +85,9 @@ class DecodeWorker(Worker):
                     self._outbox.append(outcome)
         return bool(outcomes)
 
-    def _forget_requests(self) -> None:
-        for request in list(self._sequences):
-            self._cancel(request)
-        self._links.remove_all()
-
-    def _cancel(self, request: int) -> None:
-        self._receiver.cancel(request)
-        self._end(request)
+    def _cancel(self, key: int) -> None:
+        self._receiver.cancel(key)
+        self._end(key)
 
     def _receiving(self, request: int) -> Sequence | None:
         sequence = self._sequences.get(request)

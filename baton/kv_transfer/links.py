@@ -5,12 +5,14 @@ import time
 from concurrent.futures import Future
 from dataclasses import dataclass
 
+from baton.config.schema import TransferConfig
 from baton.kv_transfer.reader import Reader
 from baton.kv_transfer.staging import Staging
 from baton.messages import Endpoint
 
 logger = logging.getLogger(__name__)
 _PROBE_INTERVAL_S = 1.0
+_SLOW_LINK_INTERVAL_S = 30.0
 _SMALL_PROBE_BYTES = 256
 
 
@@ -24,11 +26,11 @@ class _Link:
 class LinkMonitor:
     """A new or broken link is timed with a whole parcel. A working one is only touched."""
 
-    def __init__(self, reader: Reader, staging: Staging, timeout_s: float) -> None:
+    def __init__(self, reader: Reader, staging: Staging, settings: TransferConfig) -> None:
         self.speeds: dict[str, float] = {}  # bytes a second, once known; 0 while the link is broken
         self._reader = reader
         self._staging = staging
-        self._timeout_s = timeout_s
+        self._settings = settings
         self._links: dict[str, _Link] = {}
 
     def add(self, peer: str, endpoint: Endpoint) -> None:
@@ -40,30 +42,31 @@ class LinkMonitor:
         self._links.pop(peer, None)
         self.speeds.pop(peer, None)
 
-    def remove_all(self) -> None:
-        for peer in list(self._links):
-            self.remove(peer)
-
     def advance(self) -> None:
         now = time.monotonic()
         for peer, link in self._links.items():
             if link.probe is None:
                 if now >= link.due:
-                    link.probe, link.due = self._probe(peer, link), now + self._timeout_s
+                    link.probe, link.due = self._probe(peer, link), now + self._settings.timeout_s
             elif link.probe.done() or now > link.due:
-                self._judge(peer, link, link.probe)
-                link.probe, link.due = None, now + _PROBE_INTERVAL_S
+                link.probe, link.due = None, now + self._judge(peer, link, link.probe)
 
     def _probe(self, peer: str, link: _Link) -> Future[float]:
         if self.speeds.get(peer):
             return self._reader.read(peer, 0, self._staging.probe_slot, _SMALL_PROBE_BYTES)
         return self._reader.measure(peer, self._staging.probe_slot, link.parcel_bytes)
 
-    def _judge(self, peer: str, link: _Link, probe: Future[float]) -> None:
+    def _judge(self, peer: str, link: _Link, probe: Future[float]) -> float:
+        """Returns the time until the next probe."""
         if not probe.done() or probe.exception():
             if self.speeds.get(peer) != 0:
                 logger.warning("cannot read from %s: %s", peer, probe.exception() if probe.done() else "timed out")
             self._reader.reset(peer)
             self.speeds[peer] = 0
         elif not self.speeds.get(peer):
-            self.speeds[peer] = link.parcel_bytes / probe.result()
+            speed = self.speeds[peer] = link.parcel_bytes / probe.result()
+            if speed < self._settings.min_gb_per_s * 1e9:
+                logger.error("reads from %s run at %.2f GB/s, below transfer.min_gb_per_s", peer, speed / 1e9)
+                self.speeds[peer] = 0
+                return _SLOW_LINK_INTERVAL_S
+        return _PROBE_INTERVAL_S

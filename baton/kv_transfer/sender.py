@@ -45,6 +45,10 @@ class Sender:
     def busy(self) -> bool:
         return bool(self._packing)
 
+    @property
+    def transfers(self) -> set[int]:
+        return set(self._shipments)
+
     def open(self, transfer: int, peer: str, position: int, wanted: BlockIndices, parcel_bytes: int) -> None:
         self._shipments[transfer] = _Shipment(
             peer,
@@ -86,10 +90,6 @@ class Sender:
             for slot in shipment.slots.values():
                 self._staging.give_back(slot)
             self._unpin({name: [block for _, block in pairs] for name, pairs in shipment.collected.items()})
-
-    def cancel_all(self) -> None:
-        for transfer in list(self._shipments):
-            self.cancel(transfer)
 
     def advance(self) -> list[Offer]:
         """Start what packing there is room for, and return the offers of the parcels that are ready."""

@@ -35,8 +35,7 @@ class PrefillWorker(Worker):
             case m.Acknowledge(transfer, part):
                 self._sender.acknowledge(transfer, part)
             case m.CancelPrefill(transfer):
-                self._end(transfer)
-                self._sender.cancel(transfer)
+                self._cancel(transfer)
 
     def _collect(self, sequence: Sequence) -> None:
         self._sender.collect(sequence.request, sequence.holding, sequence.computed)
@@ -52,7 +51,9 @@ class PrefillWorker(Worker):
         self._outbox += offers
         return bool(offers)
 
-    def _forget_requests(self) -> None:
-        for transfer in list(self._sequences):
-            self._end(transfer)
-        self._sender.cancel_all()
+    def _keys(self) -> set[int]:
+        return self._sender.transfers  # which outlast their sequences
+
+    def _cancel(self, key: int) -> None:
+        self._end(key)
+        self._sender.cancel(key)

@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-import random
+import secrets
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from itertools import count
 
 from baton import messages as m
-from baton.config.schema import Config
+from baton.config.schema import Config, PolicyConfig
 from baton.errors import BatonError, OverloadedError, RequestError, UnavailableError
 from baton.router import metrics
 from baton.router.generation import Generation, Limits, Served, Update, WorkerStatus
@@ -28,12 +28,12 @@ class Router:
     """Knows workers by their links, and nothing of sockets."""
 
     def __init__(self, config: Config, send: Send, on_end: Callable[[Request], None] = lambda request: None) -> None:
-        self.policy = config.policy
+        self._policy = config.policy
         self.members = Members()
         self._wait_for_worker_s = config.router.wait_for_worker_s
         self._send = send
         self._on_end = on_end
-        self._ids = count(random.getrandbits(62))
+        self._ids = count((secrets.randbits(23) << m.ID_BITS) + 1)
         self._requests: dict[int, Request] = {}
         self._transfers: dict[int, Request] = {}
         self._stranded: dict[Request, float] = {}  # without a decode worker, until this time
@@ -63,6 +63,9 @@ class Router:
         if request.decode:
             self._send(request.decode.link, m.Cancel(request.id))
         self._end(request)
+
+    def set_policy(self, policy: PolicyConfig) -> None:
+        self._policy = policy
 
     def limits(self) -> Limits:
         decoders = self._decoders()
@@ -179,7 +182,7 @@ class Router:
         decode, uncached = self.members.choose(candidates, job, request.hashes)
         request.id, request.decode, request.admission = next(self._ids), decode, None
         request.predicted_cached = len(job.tokens) - uncached
-        request.rule = rule_for(self.policy)
+        request.rule = rule_for(self._policy)
         if job.sampling.prompt_logprobs is not None:
             request.rule = Rule(None, "prompt_logprobs")
         elif request.rule.bypass and not self.members.prefillers(decode, job):

@@ -62,6 +62,7 @@ class WorkerStatus(Struct, kw_only=True):
     blocks_pinned: int
     transport: str
     cache_usage: float = 0.0  # the share of its history pool that is pinned
+    links: dict[str, float] = {}  # bytes a second from each peer; 0 while the link is broken
     loading: str | None = None  # what a loading worker is doing, such as "reading weights 40%"
 
 

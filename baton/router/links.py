@@ -24,7 +24,7 @@ class WorkerLinks:
     def __init__(self, config: Config) -> None:
         host, port = config.router.worker_host, config.router.worker_port
         self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
-        wire.configure(self._socket, config)
+        wire.configure(self._socket, config, host)
         self._socket.router_mandatory = True
         try:
             self._socket.bind(wire.address(host, port))

@@ -127,6 +127,7 @@ class Members:
                 requests=member.requests,
                 blocks_pinned=member.status.blocks_pinned,
                 transport=member.transport,
+                links=member.status.links,
                 cache_usage=member.status.cache_usage,
             )
             for member in self.by_link.values()

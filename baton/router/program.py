@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import signal
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
@@ -15,6 +16,7 @@ from baton.router.api.doors import open_doors
 from baton.router.core import Router
 from baton.router.links import WorkerLinks
 from baton.router.metrics import WorkerGauges
+from baton.router.policy_file import PolicyFile
 from baton.router.tracing import Tracer
 
 logger = logging.getLogger(__name__)
@@ -34,7 +36,7 @@ async def _serve(config: Config) -> None:
         else:
             router = Router(config, links.send)
         REGISTRY.register(WorkerGauges(router.members))
-        relaying = asyncio.create_task(links.run(router.on_message, router.on_link_lost, router.tick))
+        relaying = asyncio.create_task(links.run(router.on_message, router.on_link_lost, _ticker(router, config)))
         stack.callback(relaying.cancel)
         interrupted, terminated = _on_signal(signal.SIGINT), _on_signal(signal.SIGTERM)
         async with open_doors(config, folder, router) as doors:
@@ -45,6 +47,20 @@ async def _serve(config: Config) -> None:
                 await _first(relaying, interrupted, asyncio.create_task(doors.drain(config.router.drain_s)))
         if relaying.done():
             relaying.result()  # raises what ended it
+
+
+def _ticker(router: Router, config: Config) -> Callable[[], None]:
+    if not config.policy.file:
+        return router.tick
+    followed = PolicyFile(config.policy)
+    router.set_policy(followed.policy)
+
+    def tick() -> None:
+        if followed.refresh():
+            router.set_policy(followed.policy)
+        router.tick()
+
+    return tick
 
 
 def _on_signal(number: int) -> asyncio.Task[Any]:

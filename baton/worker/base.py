@@ -1,5 +1,6 @@
 """The part of a worker that does not depend on its role. Messages go in, messages come out, and nothing waits."""
 
+import logging
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from baton.errors import ConfigError
 from baton.kv_transfer.agent import Agent
 from baton.kv_transfer.staging import Staging, staging_bytes
 from baton.models.registry import LoadedModel
+
+logger = logging.getLogger(__name__)
 
 
 class Worker(ABC):
@@ -35,17 +38,16 @@ class Worker(ABC):
         self._endpoint = self._agent.endpoint(self.staging.slot_bytes)
         self._sequences: dict[int, Sequence] = {}
         self._outbox: list[m.ToRouter] = []
-        self._event_number = 0
-        self._status: m.Status | None = None
+        self._event_number = 1
+        self._status = m.Status()
 
     @property
     def busy(self) -> bool:
         """Whether the device or a transfer is at work, so that `advance` will soon have something to do."""
         return self.engine.busy
 
-    def register(self) -> None:
-        """Start afresh with a router: forget every request, and announce this worker and its cache."""
-        self._forget_requests()
+    def introduction(self) -> list[m.ToRouter]:
+        """What a router must be told when it connects."""
         registration = m.Register(
             identity=self.identity,
             fingerprint=self._loaded.fingerprint,
@@ -56,15 +58,17 @@ class Worker(ABC):
             max_waiting=self._settings.max_waiting,
             endpoint=self._endpoint,
         )
-        self._outbox, self._event_number, self._status = [registration], 0, None
-        self._report_cache(snapshot=True)
+        return [registration, self._snapshot(), self._status]
 
     def handle(self, message: m.ToWorker) -> None:
         match message:
             case m.Refuse(reason):
                 raise ConfigError(f"the router refused this worker: {reason}")
             case m.SendSnapshot():
-                self._report_cache(snapshot=True)
+                self._event_number += 1
+                self._outbox.append(self._snapshot())
+            case m.RouterGone(tag):
+                self._drop_requests(tag)
             case _:
                 self._handle(message)
 
@@ -77,7 +81,7 @@ class Worker(ABC):
 
     def take_messages(self) -> list[m.ToRouter]:
         """Everything since the last call. It travels as one frame, so a request's end arrives with its cache events."""
-        self._report_cache(snapshot=False)
+        self._report_cache_changes()
         scheduler, cache = self.scheduler, self.cache
         load = len(scheduler.waiting), len(scheduler.running) + len(scheduler.receiving), scheduler.preemptions
         status = m.Status(cache.pinned, cache.usage, *load, self._link_speeds())
@@ -109,18 +113,28 @@ class Worker(ABC):
                 self._on_event(event)
         return bool(events)
 
-    def _report_cache(self, *, snapshot: bool) -> None:
+    def _drop_requests(self, tag: int) -> None:
+        if orphans := [key for key in self._keys() if key >> m.ID_BITS == tag]:
+            logger.warning("lost a router; dropping its %d requests", len(orphans))
+        for key in orphans:
+            self._cancel(key)
+
+    def _keys(self) -> set[int]:
+        return set(self._sequences)
+
+    def _snapshot(self) -> m.CacheEvents:
+        stored = {name: pool.published() for name, pool in self.cache.pools.items()}
+        return m.CacheEvents(self._event_number, True, stored, {})
+
+    def _report_cache_changes(self) -> None:
         stored, evicted = {}, {}
         for name, pool in self.cache.pools.items():
-            changes = pool.take_changes()
-            if snapshot:
-                stored[name] = pool.published()
-            elif changes:
+            if changes := pool.take_changes():
                 stored[name] = [block_hash for block_hash, present in changes.items() if present]
                 evicted[name] = [block_hash for block_hash, present in changes.items() if not present]
         if stored:
             self._event_number += 1
-            self._outbox.append(m.CacheEvents(self._event_number, snapshot, stored, evicted))
+            self._outbox.append(m.CacheEvents(self._event_number, False, stored, evicted))
 
     def _link_speeds(self) -> dict[str, float]:
         return {}
@@ -135,4 +149,4 @@ class Worker(ABC):
     def _advance_transfers(self) -> bool: ...
 
     @abstractmethod
-    def _forget_requests(self) -> None: ...
+    def _cancel(self, key: int) -> None: ...

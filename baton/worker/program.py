@@ -15,13 +15,12 @@ from baton import messages as m
 from baton.config.schema import Config, Role
 from baton.models.registry import load_model
 from baton.worker.base import Worker
-from baton.worker.link import LinkLostError, RouterLink
+from baton.worker.switchboard import Switchboard
 
 logger = logging.getLogger(__name__)
 _BUSY_WAIT_S = 50e-6
 _IDLE_WAIT_S = 0.1
 _REPORT_INTERVAL_S = 0.2
-_ROUTER_SILENCE_S = 2  # it pings several times a second
 
 
 def run_worker(kind: type[Worker], role: Role, config: Config) -> None:
@@ -30,8 +29,8 @@ def run_worker(kind: type[Worker], role: Role, config: Config) -> None:
         torch.set_num_threads(settings.threads)
     sys.setswitchinterval(2e-4)  # the reader thread should not wait long for the interpreter
     identity = m.Identity(f"{role}-{os.urandom(3).hex()}", role, socket.gethostname(), os.getpid())
-    link = RouterLink(config)
-    report = _Reporter(identity, link)
+    routers = Switchboard(config)
+    report = _Reporter(identity, routers)
     report("fetching the model")
     loaded = load_model(
         config.model,
@@ -44,11 +43,11 @@ def run_worker(kind: type[Worker], role: Role, config: Config) -> None:
     logger.info("%s is ready on %s, with room for %d tokens", identity.id, loaded.device, worker.cache.history_tokens)
     gc.freeze()  # or a full collection would walk the whole model between two steps
     try:
-        _serve(worker, link, _Watchdog(settings.stall_s), _Drain(config.router.drain_s))
+        _serve(worker, routers, _Watchdog(settings.stall_s), _Drain(config.router.drain_s))
     finally:
         faulthandler.cancel_dump_traceback_later()
         worker.close()
-        link.close()
+        routers.close()
 
 
 class _Watchdog:
@@ -70,43 +69,26 @@ class _Drain:
     def __init__(self, drain_s: float) -> None:
         self.deadline: float | None = None
         self._drain_s = drain_s
-        self._last_heard = time.monotonic()
         signal.signal(signal.SIGTERM, self._begin)
-
-    def is_over(self, received: list[m.ToWorker]) -> bool:
-        now = time.monotonic()
-        if received:
-            self._last_heard = now
-        if self.deadline is None:
-            return False
-        return now > min(self.deadline, self._last_heard + _ROUTER_SILENCE_S) or m.Drained() in received
 
     def _begin(self, *_: object) -> None:
         self.deadline = self.deadline or time.monotonic() + self._drain_s
 
 
-def _serve(worker: Worker, link: RouterLink, watchdog: _Watchdog, drain: _Drain) -> None:
-    worker.register()
-    wait, announced_drain = 0.0, False
+def _serve(worker: Worker, routers: Switchboard, watchdog: _Watchdog, drain: _Drain) -> None:
+    farewell: list[m.ToRouter] = []
+    routers.greet(lambda: worker.introduction() + farewell)
+    wait = 0.0
     while True:
-        outgoing = worker.take_messages()
-        if drain.deadline and not announced_drain:
+        if outgoing := worker.take_messages():
+            routers.send(outgoing)
+        if drain.deadline and not farewell:
             logger.info("draining")
-            outgoing.append(m.Draining())
-            announced_drain = True
-        if outgoing:
-            link.send(outgoing)
-        try:
-            received = link.receive(wait)
-        except LinkLostError as error:
-            if drain.deadline:
-                return
-            logger.warning("%s", error)
-            worker.register()
-            received = []
-        if drain.is_over(received):
+            farewell.append(m.Draining())
+            routers.send(farewell)
+        if drain.deadline and (routers.has_drained or time.monotonic() > drain.deadline):
             return
-        for message in received:
+        for message in routers.receive(wait):
             worker.handle(message)
         progressed = worker.advance()
         if progressed or not worker.engine.busy:
@@ -117,13 +99,14 @@ def _serve(worker: Worker, link: RouterLink, watchdog: _Watchdog, drain: _Drain)
 class _Reporter:
     """Tells the router how loading goes: each new activity, and progress within one a few times a second."""
 
-    def __init__(self, identity: m.Identity, link: RouterLink) -> None:
+    def __init__(self, identity: m.Identity, routers: Switchboard) -> None:
         self._identity = identity
-        self._link = link
+        self._routers = routers
         self._last = "", 0.0
 
     def __call__(self, activity: str) -> None:
         verb, now = activity.partition(" ")[0], time.monotonic()
         if verb != self._last[0] or now - self._last[1] > _REPORT_INTERVAL_S:
             self._last = verb, now
-            self._link.send([m.Loading(self._identity, activity)])
+            self._routers.greet(lambda: [m.Loading(self._identity, activity)])
+            self._routers.receive(0)  # which notices new connections

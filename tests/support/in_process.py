@@ -39,7 +39,8 @@ class InProcessCluster:
                 )
                 _poison_unused_blocks(worker)
                 _finish_steps_late(worker)
-                worker.register()
+                for message in worker.introduction():
+                    self.router.on_message(name.encode(), message)
         self.tick()
 
     def __enter__(self):

@@ -11,7 +11,9 @@ from baton.cluster.local import LocalCluster
 from baton.config.load import load_config
 
 FREE_PORTS = ["router.port=0", "router.grpc_port=0", "router.worker_port=0"]
-MODEST = [f"{role}.{key}" for role in ("prefill", "decode") for key in ("cache_tokens=32768", "max_running=16")]
+MODEST = [
+    f"{role}.{key}" for role in ("prefill", "decode") for key in ("cache_tokens=32768", "max_running=16", "threads=1")
+]
 
 
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -49,7 +49,7 @@ class LinkMonitor:
                 if now >= link.due:
                     link.probe, link.due = self._probe(peer, link), now + self._settings.timeout_s
             elif link.probe.done() or now > link.due:
-                link.probe, link.due = None, now + self._judge(peer, link, link.probe)
+                link.due, link.probe = now + self._judge(peer, link, link.probe), None
 
     def _probe(self, peer: str, link: _Link) -> Future[float]:
         if self.speeds.get(peer):

@@ -234,7 +234,14 @@ class GetClusterResponse(_message.Message):
     def __init__(self, workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., model: _Optional[str] = ..., ready: _Optional[bool] = ..., trouble: _Optional[str] = ..., decisions: _Optional[_Iterable[_Union[Served, _Mapping]]] = ...) -> None: ...
 
 class Worker(_message.Message):
-    __slots__ = ("id", "role", "state", "host", "pid", "requests", "blocks_pinned", "transport", "loading", "cache_usage")
+    __slots__ = ("id", "role", "state", "host", "pid", "requests", "blocks_pinned", "transport", "loading", "cache_usage", "links")
+    class LinksEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -245,6 +252,7 @@ class Worker(_message.Message):
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     LOADING_FIELD_NUMBER: _ClassVar[int]
     CACHE_USAGE_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -255,4 +263,5 @@ class Worker(_message.Message):
     transport: str
     loading: str
     cache_usage: float
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., requests: _Optional[int] = ..., blocks_pinned: _Optional[int] = ..., transport: _Optional[str] = ..., loading: _Optional[str] = ..., cache_usage: _Optional[float] = ...) -> None: ...
+    links: _containers.ScalarMap[str, float]
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., requests: _Optional[int] = ..., blocks_pinned: _Optional[int] = ..., transport: _Optional[str] = ..., loading: _Optional[str] = ..., cache_usage: _Optional[float] = ..., links: _Optional[_Mapping[str, float]] = ...) -> None: ...

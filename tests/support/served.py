@@ -7,6 +7,8 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from baton.cluster.local import LocalCluster
 from baton.config.load import load_config
 
@@ -20,10 +22,9 @@ DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 class Served:
-    def __init__(self, cluster):
-        self.cluster = cluster
-        self.config = cluster.config
-        self.url = cluster.url
+    def __init__(self, url, config):
+        self.url = url
+        self.config = config
 
     def open(self, path, body=None):
         """The response, whatever its status."""
@@ -57,6 +58,13 @@ class Served:
     def workers(self, role=None):
         return [each for each in self.call("/v1/cluster")["workers"] if role in (None, each["role"])]
 
+    def metric(self, name, **labels):
+        """The sum of its samples that have these labels."""
+        with self.open("/metrics") as response:
+            families = list(text_string_to_metric_families(response.read().decode()))
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
     def wait_until_idle(self):
         wait_until(lambda: all(each["requests"] == each["blocks_pinned"] == 0 for each in self.workers()))
 
@@ -81,4 +89,4 @@ def serve(model, *settings):
     config = load_config(overrides=[f"model.name={model}", *FREE_PORTS, *MODEST, *settings])
     with LocalCluster(config) as cluster:
         cluster.start()
-        yield Served(cluster)
+        yield Served(cluster.url, cluster.config)

@@ -53,6 +53,19 @@ class Bypass(Struct, frozen=True):
         return length - cached <= self.limit and (cached > 0 or not self.needs_match)
 
 
+class Pace(Struct, frozen=True, array_like=True):
+    """How long a worker's steps take when they hold prompt tokens. Each term is in seconds."""
+
+    step_s: float
+    token_s: float  # for each prompt token
+    pair_s: float  # and for each position before it
+    decode_s: float  # for each sequence that decodes in the same step
+    error: float = 0.0  # by how much this has been off lately, as a share
+
+    def token_s_at(self, position: float) -> float:
+        return self.token_s + self.pair_s * position
+
+
 # Between the two workers of a hand-off, by way of the router.
 
 

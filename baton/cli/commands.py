@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from baton.cli.bench import bench
+from baton.cli.measure import measure
 from baton.config.json_schema import json_schema
 from baton.config.load import load_config, override
 from baton.config.schema import Config
@@ -115,6 +116,7 @@ def chat(
 
 
 app.command()(bench)
+app.command()(measure)
 
 
 @app.command()

@@ -2,7 +2,9 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 
+from baton.engine.pace import PaceMeter, StepShape
 from baton.engine.plan import Plan
 from baton.engine.runner import Runner
 from baton.engine.sampler import PendingStep
@@ -14,6 +16,8 @@ class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner, throttle: Throttle, *, overlap: bool) -> None:
         self.scheduler = scheduler
         self.runner = runner
+        self.meter = PaceMeter()
+        self.on_step: Callable[[StepShape], None] = lambda shape: None
         self._throttle = throttle
         self._overlap = overlap
         self._launched: deque[tuple[Plan, PendingStep]] = deque()
@@ -39,7 +43,10 @@ class Engine:
         outcome, began, self._step_began = step.result(), self._step_began, time.perf_counter()
         if plan.is_decode:
             self._throttle.record(plan.width, outcome.samples, self._step_began - began)
+        shape = StepShape.of(plan)
+        self.meter.record(shape, self._step_began - began)
         self.scheduler.commit(plan, outcome)
+        self.on_step(shape)
 
     def _width(self) -> int:
         return self._throttle.width(sum(sequence.is_decoding for sequence in self.scheduler.running))

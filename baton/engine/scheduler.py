@@ -28,7 +28,7 @@ class Scheduler:
         self.receiving: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0
-        self._step_tokens = step_tokens
+        self.step_tokens = step_tokens
         self._draft_reach = draft_reach
         self._drafted_last = False
         self._free_rows = list(range(max_running, 0, -1))
@@ -96,7 +96,7 @@ class Scheduler:
                 return None  # their blocks cannot be taken, and they may free some
             self._evict_one()
         if prefills:
-            chunks += self._admit(self._step_tokens - sum(map(self._cost, chunks)))
+            chunks += self._admit(self.step_tokens - sum(map(self._cost, chunks)))
         if not chunks:
             return None
         plan = Plan(chunks, [], [], all(chunk.sequence.is_decoding for chunk in chunks), width)
@@ -116,7 +116,7 @@ class Scheduler:
         """Decodes, then prefills while the step has room. None if a sequence found no block."""
         sequences = [each for each in self.running if decodes and each.is_decoding]
         sequences += [each for each in self.running if prefills and not each.is_decoding]
-        chunks, budget = [], self._step_tokens
+        chunks, budget = [], self.step_tokens
         for sequence in sequences:
             if chunk := self._next_chunk(sequence, budget, self._draft_reach if width else 0):
                 if not self.cache.extend(sequence.holding, chunk.start + chunk.reach):
@@ -132,7 +132,7 @@ class Scheduler:
         if start >= known:
             return Chunk(sequence, start, [ON_DEVICE], samples=True, reach=reach or 1)
         if sequence.scores_prompt:
-            budget = min(budget, max(1, budget * _SCORED_PER_STEP // self._step_tokens))
+            budget = min(budget, max(1, budget * _SCORED_PER_STEP // self.step_tokens))
         stop = min(start + budget, sequence.pause_at or known)
         for image in sequence.images:
             if image.indivisible and image.start < stop < image.stop:
@@ -140,7 +140,7 @@ class Scheduler:
         return Chunk(sequence, start, sequence.tokens[start:stop], stop == known, reach or stop - start)
 
     def _cost(self, chunk: Chunk) -> int:
-        return max(len(chunk.tokens), chunk.scored * self._step_tokens // _SCORED_PER_STEP)
+        return max(len(chunk.tokens), chunk.scored * self.step_tokens // _SCORED_PER_STEP)
 
     def _evict_one(self) -> None:
         if self.receiving:

@@ -1,0 +1,59 @@
+"""`baton measure`."""
+
+import gc
+import os
+import platform
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from baton.config.load import as_overrides, load_config, override
+from baton.errors import BatonError
+
+
+def measure(
+    model: Annotated[str | None, typer.Argument(help="A hub name or a folder.", show_default=False)] = None,
+    out: Annotated[Path, typer.Option(help="The file to write.")] = Path("costs.json"),
+    context: Annotated[int | None, typer.Option(help="The longest to time; by default 16 steps' worth.", min=1)] = None,
+    config: Annotated[Path | None, typer.Option(help="A file of settings. The decode worker's apply.")] = None,
+    settings: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
+) -> None:
+    """Time a model's steps on this machine, without speculation, for `baton simulate`."""
+    named = [override("model.name", model)] if model else []
+    chosen = load_config(config, [*(settings or []), *named, "speculation.method=none"])
+    if out.exists() or not os.access(out.parent, os.W_OK):
+        raise BatonError(f"{out} exists; choose another name" if out.exists() else f"cannot write in {out.parent}")
+
+    import torch
+
+    from baton.bench.simulation.costs import Costs, StepTimes
+    from baton.engine.startup import build_engine
+    from baton.engine.survey import METHOD, Survey
+    from baton.models.registry import load_model
+
+    worker = chosen.decode
+    if worker.threads:
+        torch.set_num_threads(worker.threads)
+    loaded = load_model(chosen.model, chosen.speculation, gpu=worker.gpu or 0)
+    engine = build_engine(loaded, worker, report=lambda activity: None)
+    gc.freeze()  # as a worker does
+    scheduler = engine.scheduler
+    survey = Survey(engine, loaded.model.vocab_size, context or 16 * scheduler.step_tokens)
+    cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
+    costs = Costs(
+        model=Path(chosen.model.name).name,
+        device=torch.cuda.get_device_name(loaded.device) if loaded.device.type == "cuda" else cpu,
+        method=METHOD,
+        settings=[each for each in as_overrides(chosen) if not each.startswith("model.name=")],
+        max_length=scheduler.max_length,
+        step_tokens=scheduler.step_tokens,
+        block_counts={name: pool.capacity + 1 for name, pool in scheduler.cache.pools.items()},
+        cache_spec=scheduler.cache.spec,
+        timings=survey.run(worker.max_running, lambda activity: print(activity, file=sys.stderr)),
+    )
+    costs.write(out)
+    print(
+        f"wrote {len(costs.timings)} timings to {out}; the fit is off by {StepTimes(costs).mean_error:.1%} on average"
+    )

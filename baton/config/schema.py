@@ -65,6 +65,7 @@ class WorkerConfig(Section, frozen=True):
     overlap: bool = True
     cuda_graphs: bool = True
     stall_s: Seconds = 120.0  # a worker that finishes no step for this long prints its stack and exits
+    heartbeat_file: str = ""  # for probes: made once the worker serves, and touched every tenth of stall_s
 
 
 class RouterConfig(Section, frozen=True):
@@ -104,6 +105,12 @@ class TransferConfig(Section, frozen=True):
     min_gb_per_s: Annotated[float, Meta(ge=0)] = 0.0  # a slower link counts as broken
 
 
+class RayConfig(Section, frozen=True):
+    address: str = ""  # the head's host:port; without one, `baton up` starts Ray on this machine
+    name: str = "baton"  # tells apart the clusters on one Ray
+    routers: Positive = 1
+
+
 class Config(Section, frozen=True):
     model: ModelConfig = field(default_factory=ModelConfig)
     speculation: SpeculationConfig = field(default_factory=SpeculationConfig)
@@ -113,6 +120,7 @@ class Config(Section, frozen=True):
     prefill: WorkerConfig = field(default_factory=WorkerConfig)
     decode: WorkerConfig = field(default_factory=WorkerConfig)
     transfer: TransferConfig = field(default_factory=TransferConfig)
+    ray: RayConfig = field(default_factory=RayConfig)
 
     def __post_init__(self) -> None:
         if self.model.replay_on_generation and not self.model.decoder_replay:

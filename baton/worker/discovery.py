@@ -4,6 +4,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from baton.config.schema import RouterConfig
@@ -18,12 +19,19 @@ class RouterFinder:
 
     def __init__(self, settings: RouterConfig) -> None:
         self.addresses: frozenset[Address] = frozenset()
-        names = [
-            _parse(entry.strip(), settings.worker_port) for entry in settings.addresses.split(",") if entry.strip()
-        ]
+        self._settings = settings
         self._found: dict[Address, set[Address]] = {}
-        arguments = (names or [(settings.worker_host, settings.worker_port)],)
-        threading.Thread(target=self._run, args=arguments, name="router-finder", daemon=True).start()
+        threading.Thread(target=self._run, args=(self._names(),), name="router-finder", daemon=True).start()
+
+    def _names(self) -> list[Address]:
+        listed, port = self._settings.addresses, self._settings.worker_port
+        if listed.startswith("/"):
+            try:
+                listed = Path(listed).read_text("utf-8-sig", "replace")
+            except OSError as error:
+                raise ConfigError(f"router.addresses: cannot read {listed}: {error.strerror}") from error
+        names = [_parse(entry.strip(), port) for entry in ",".join(listed.splitlines()).split(",") if entry.strip()]
+        return names if names or self._settings.addresses else [(self._settings.worker_host, port)]
 
     def _run(self, names: list[Address]) -> None:
         while True:
@@ -32,8 +40,10 @@ class RouterFinder:
                     answers = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
                     family = min(answer[0] for answer in answers)  # one router may have an address in each
                     self._found[host, port] = {(str(each[4][0]), port) for each in answers if each[0] == family}
-            self.addresses = frozenset().union(*self._found.values())
+            self.addresses = frozenset().union(*(self._found.get(name, ()) for name in names))
             time.sleep(_LOOKUP_INTERVAL_S)
+            with suppress(ConfigError):  # the last good list stands
+                names = self._names()
 
 
 def _parse(entry: str, default_port: int) -> Address:

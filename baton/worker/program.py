@@ -8,11 +8,13 @@ import signal
 import socket
 import sys
 import time
+from pathlib import Path
 
 import torch
 
 from baton import messages as m
 from baton.config.schema import Config, Role
+from baton.errors import ConfigError
 from baton.models.registry import load_model
 from baton.worker.base import Worker
 from baton.worker.switchboard import Switchboard
@@ -43,7 +45,7 @@ def run_worker(kind: type[Worker], role: Role, config: Config) -> None:
     logger.info("%s is ready on %s, with room for %d tokens", identity.id, loaded.device, worker.cache.history_tokens)
     gc.freeze()  # or a full collection would walk the whole model between two steps
     try:
-        _serve(worker, routers, _Watchdog(settings.stall_s), _Drain(config.router.drain_s))
+        _serve(worker, routers, _Watchdog(settings.stall_s, settings.heartbeat_file), _Drain(config.router.drain_s))
     finally:
         faulthandler.cancel_dump_traceback_later()
         worker.close()
@@ -53,14 +55,20 @@ def run_worker(kind: type[Worker], role: Role, config: Config) -> None:
 class _Watchdog:
     """Ends a wedged process, from a thread that needs no interpreter, so that its requests move and it is restarted."""
 
-    def __init__(self, stall_s: float) -> None:
+    def __init__(self, stall_s: float, heartbeat_file: str) -> None:
         self._stall_s = stall_s
+        self._heartbeat_file = heartbeat_file
         self._next_feed = 0.0
 
     def feed(self) -> None:
         if (now := time.monotonic()) > self._next_feed:  # each feed starts a thread
             self._next_feed = now + self._stall_s / 10
             faulthandler.dump_traceback_later(self._stall_s * 1.1, exit=True)
+            if self._heartbeat_file:
+                try:
+                    Path(self._heartbeat_file).touch()
+                except OSError as error:
+                    raise ConfigError(f"cannot touch the heartbeat_file {error.filename}: {error.strerror}") from error
 
 
 class _Drain:

@@ -4,7 +4,8 @@ A request id names one placement on a decode worker. A transfer id names one att
 so a message that names an unknown one is late, and is ignored. An id's high bits are its router's random tag.
 """
 
-from msgspec import Struct, msgpack
+import xxhash
+from msgspec import Struct, msgpack, structs
 
 from baton.cache.manager import BlockIndices
 from baton.cache.spec import CacheSpec
@@ -75,10 +76,13 @@ class Offer(Message):
     transfer: int
     part: int
     blocks: BlockIndices
-    checksums: list[int]
+    checksums: list[int]  # of each segment, and then of the header
     offset: int  # in the sender's staging buffer
     last: bool
     first_token: Sample | None  # on the last parcel, if the hand-off reaches the last token
+
+    def header_checksum(self) -> int:
+        return xxhash.xxh3_64_intdigest(encode(structs.replace(self, checksums=[])))
 
 
 class Acknowledge(Message):

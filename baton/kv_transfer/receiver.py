@@ -95,7 +95,7 @@ class Receiver:
             blocks = {}
         size = sum(self._staging.segment_bytes(name, len(ids)) for name, ids in blocks.items())
         ends_early = offer.last and any(delivery.missing.values())
-        if ends_early or not 0 < size <= self._staging.slot_bytes:
+        if offer.checksums[-1:] != [offer.header_checksum()] or ends_early or not 0 < size <= self._staging.slot_bytes:
             self._staging.give_back(slot)
             self._fail(offer.transfer, "bad_offer")
             return
@@ -123,7 +123,7 @@ class Receiver:
                 return False
             for name, block in self._each(parcel.blocks):
                 self._cache.pools[name].unpin(block)
-            if parcel.checksums.result() != parcel.offer.checksums:
+            if parcel.checksums.result() != parcel.offer.checksums[:-1]:
                 self._fail(transfer, "checksum_mismatch")
             elif transfer in self._deliveries:
                 self._accept(parcel)

@@ -101,7 +101,7 @@ class Sender:
             offer, blocks, checksums = self._packing.popleft()
             self._unpin(blocks)
             if offer.transfer in self._shipments:
-                offer.checksums = checksums.result()
+                offer.checksums = [*checksums.result(), offer.header_checksum()]
                 self._shipments[offer.transfer].slots[offer.part] = offer.offset
                 offers.append(offer)
             else:

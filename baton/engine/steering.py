@@ -44,8 +44,8 @@ class Steering:
         matcher = self._matcher.deep_copy() if self._matcher and drafts else self._matcher
         nudges = [self._nudge(self._reply, self._matcher)]
         for count, draft in enumerate(drafts, 1):
-            if matcher and not matcher.try_consume_tokens([draft]):
-                matcher = None  # this draft will be rejected, and the rest with it
+            if matcher and (draft in self._sampling.stop_token_ids or not matcher.try_consume_tokens([draft])):
+                matcher = None  # no token after this draft will be kept
             nudges.append(self._nudge(self._reply + Counter(drafts[:count]), matcher))
         return nudges
 

@@ -17,6 +17,7 @@ from baton.models.deepseek_v41.model import build
 from baton.models.weights import Checkpoint
 from benchmarks.v41_slice import slice_config
 from tests.support.direct import DirectRunner
+from tests.support.nvfp4 import convert_to_nvfp4
 from tests.support.v41_tiny import EXACT_TOLERANCE, GOLDEN, TEXT_CASES, TINY, load_exact
 
 CPU = torch.device("cpu")
@@ -160,18 +161,7 @@ def test_digests_name_the_tensor_that_differs(folder):
 
 
 def test_an_nvfp4_conversion_gives_the_same_tokens(folder, device, caplog):
-    tensors, config = load_file(TINY / "model.safetensors"), read_config(TINY)
-    for name in [name[:-6] for name in tensors if re.fullmatch(r"layers\..+\.experts\..+\.scale", name)]:
-        scales = tensors.pop(f"{name}.scale").float().repeat_interleave(2, 1)
-        factor = scales.max() / 256
-        tensors[f"{name}.weight"] = tensors[f"{name}.weight"].view(torch.uint8)
-        tensors[f"{name}.weight_scale"] = (scales / factor).to(torch.float8_e4m3fn)
-        tensors[f"{name}.weight_scale_2"] = factor.view(1) if name.endswith("w2") else factor  # scalars come both ways
-        tensors[f"{name}.input_scale"] = torch.tensor(0.01)
-    config["quantization_config"] |= {"moe_quant_algo": "NVFP4", "group_size": 16, "ignore": ["mtp.*", "head"]}
-    save_file(tensors, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(config))
-
+    convert_to_nvfp4(folder)
     case, runner = TEXT_CASES["len30"], DirectRunner(load_exact(folder, device, SpeculationConfig()).model, device)
     reply = case["variants"]["exact"]["greedy_ids"]
     logits = runner.step({0: case["prompt_ids"] + reply[:-1]})[-16:].cpu()

@@ -9,11 +9,15 @@ if not torch.cuda.is_available():
     torch.set_num_threads(1)  # tests run side by side, with workers of their own
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        # Tests that share a costly fixture run in one process.
+        family = item.callspec.params.get("family") if hasattr(item, "callspec") else None
+        group = "lab" if "shared_lab" in item.fixturenames else f"{item.path.stem}-{family}"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(scope="session")

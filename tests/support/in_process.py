@@ -9,7 +9,9 @@ from collections import defaultdict
 import torch
 
 from baton import messages
+from baton.config.load import load_config
 from baton.decode_worker.worker import DecodeWorker
+from baton.models.registry import load_model
 from baton.prefill_worker.worker import PrefillWorker
 from baton.router.core import Router
 from baton.router.generation import Generation
@@ -103,6 +105,14 @@ class InProcessCluster:
             assert (worker.cache.pinned, worker.staging.leased) == (0, 0), name
         assert all(status.requests == status.blocks_pinned == 0 for status in self.router.workers())
         assert not any(member.queued_tokens for member in self.router.members.by_link.values())
+
+
+def start_cluster(*settings):
+    """With the models that worker programs would load for these settings."""
+    config = load_config(overrides=[*SMALL, *settings])
+    whole = load_model(config.model, config.speculation)
+    half = config.model.replay_on_generation and load_model(config.model, config.speculation, encoder_only=True)
+    return InProcessCluster(whole, config, half)
 
 
 def reply(request):

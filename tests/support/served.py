@@ -1,5 +1,6 @@
 """A cluster of real processes, and an HTTP client for it."""
 
+import http.client
 import json
 import time
 import urllib.error
@@ -26,10 +27,10 @@ class Served:
         self.url = url
         self.config = config
 
-    def open(self, path, body=None):
+    def open(self, path, body=None, headers=()):
         """The response, whatever its status."""
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json", **dict(headers)})
         try:
             return DIRECT.open(request, timeout=300)
         except urllib.error.HTTPError as response:
@@ -47,6 +48,10 @@ class Served:
     def complete_all(self, prompts, **options):
         with ThreadPoolExecutor(16) as pool:
             return list(pool.map(lambda prompt: self.complete(prompt, **options), prompts))
+
+    def send(self, prompt, **options):
+        """Start a request, to be read or abandoned later."""
+        return Pending(self.url, _greedy(prompt, options))
 
     def stream(self, prompt, **options):
         with self.open("/v1/completions", _greedy(prompt, options | {"stream": True})) as response:
@@ -67,6 +72,26 @@ class Served:
 
     def wait_until_idle(self):
         wait_until(lambda: all(each["requests"] == each["blocks_pinned"] == 0 for each in self.workers()))
+
+
+class Pending:
+    def __init__(self, url, body):
+        self._connection = http.client.HTTPConnection(url.removeprefix("http://"), timeout=300)
+        self._connection.request("POST", "/v1/completions", json.dumps(body), {"Content-Type": "application/json"})
+
+    def leave(self):
+        self._connection.close()
+
+    def result(self, status=200):
+        """The response's JSON or, if it was streamed, the list of its events."""
+        with self._connection.getresponse() as response:
+            self.headers, body = response.headers, response.read().decode()
+        self.leave()
+        assert status in (None, response.status), body
+        self.status = response.status
+        if not body.startswith("data: "):
+            return json.loads(body)
+        return [json.loads(event[6:]) for event in body.split("\n\n") if event.startswith("data: {")]
 
 
 def _greedy(prompt, options):

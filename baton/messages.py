@@ -67,7 +67,16 @@ class Pace(Struct, frozen=True, array_like=True):
         return self.token_s + self.pair_s * position
 
 
-# Between the two workers of a hand-off, by way of the router.
+class Pull(Struct, frozen=True):
+    """An invitation to fetch the state at `position` from the decode worker, and compute only the rest."""
+
+    transfer: int
+    endpoint: Endpoint
+    position: int
+    limit: int  # with an uncached suffix of at most this, it is not worth it
+
+
+# Between the two workers of a hand-off or a pull, by way of the router.
 
 
 class Offer(Message):
@@ -107,6 +116,7 @@ class Register(Message):
     max_running: int
     max_waiting: int
     endpoint: Endpoint
+    step_tokens: int = 8192
 
 
 class CacheEvents(Message):
@@ -125,6 +135,10 @@ class Status(Message):
     running: int = 0
     preemptions: int = 0
     links: dict[str, float] = {}  # bytes a second from each peer; 0 while the link is broken
+    queued_tokens: int = 0  # of prompts that it has yet to compute
+    decode_step_s: float = 0.0
+    pace: Pace | None = None
+    newest: dict[int, int] = {}  # by router tag: the last request or transfer that these figures include
 
 
 class Draining(Message):
@@ -136,6 +150,7 @@ class Admitted(Message):
     cached_tokens: int
     wanted: BlockIndices | None  # set if the bypass does not apply: the worker now waits for these blocks
     handoff_at: int
+    lendable: int = 0  # the prefix whose state a prefill worker could pull
 
 
 class Tokens(Message):
@@ -160,6 +175,21 @@ class HandoffFailed(Message):
 
     request: int
     reason: str
+
+
+class Borrow(Message):
+    """The prefill worker has made room for these blocks of a pull."""
+
+    transfer: int
+    wanted: BlockIndices
+
+
+class PullEnded(Message):
+    """From the prefill worker, or from a decode worker that cannot lend."""
+
+    transfer: int
+    transferred_bytes: int
+    failure: str = ""
 
 
 # From the router to a worker.
@@ -200,6 +230,7 @@ class Generate(Message):
     request: int
     job: Job
     bypass: Bypass | None  # None computes any prompt
+    chunk_tokens: int | None = None  # the most of the prompt in a step, while the worker has other requests
 
 
 class Expect(Message):
@@ -211,11 +242,20 @@ class Expect(Message):
 
 
 class RunLocally(Message):
-    request: int
+    request: int  # to a prefill worker that is pulling, the transfer id of the hand-off
 
 
 class Cancel(Message):
+    request: int  # or the transfer id of a pull
+
+
+class Lend(Message):
+    """Offer these cached blocks of a request's prompt."""
+
+    transfer: int
     request: int
+    wanted: BlockIndices
+    parcel_bytes: int
 
 
 class Prefill(Message):
@@ -225,6 +265,7 @@ class Prefill(Message):
     wanted: BlockIndices
     peer: str
     parcel_bytes: int  # the most that the receiver can take at once
+    pull: Pull | None = None
 
 
 class CancelPrefill(Message):
@@ -242,6 +283,8 @@ ToRouter = (
     | GrammarFailed
     | HandoffDone
     | HandoffFailed
+    | Borrow
+    | PullEnded
     | Offer
     | Acknowledge
 )
@@ -257,6 +300,7 @@ ToWorker = (
     | Expect
     | RunLocally
     | Cancel
+    | Lend
     | Prefill
     | CancelPrefill
     | Offer

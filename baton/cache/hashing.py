@@ -1,6 +1,7 @@
 """Chained block hashes: equal in every process, and infeasible to collide on purpose."""
 
 from array import array
+from collections.abc import Sequence
 from hashlib import sha256
 
 from baton.images import Image
@@ -34,6 +35,15 @@ class BlockHashes:
                     block += image.start.to_bytes(8) + image.digest
             hashes.append(sha256((hashes[-1] if hashes else self._root) + block).digest()[:_HASH_BYTES])
         return hashes[index]
+
+    def span(self, start: int, stop: int) -> list[bytes]:
+        if stop > len(self._hashes):
+            self[stop - 1]
+        return self._hashes[start:stop]
+
+    def adopt(self, known: Sequence[bytes]) -> None:
+        """Take the first blocks' hashes as given."""
+        self._hashes = list(known)
 
     def splits_image(self, position: int) -> bool:
         return any(image.indivisible and image.start < position < image.stop for image in self._images)

@@ -53,6 +53,16 @@ class CacheManager:
 
         return next(match_prefix(self.spec, holding.hashes, len(holding.tokens), holding.prompt_length, holders))[1]
 
+    def find(self, hashes: BlockHashes, indices: BlockIndices) -> dict[str, dict[int, int]]:
+        """The cached blocks at these places, by group and index. Empty unless all are cached."""
+        found: dict[str, dict[int, int]] = {}
+        for name, places in indices.items():
+            for index in places:
+                if (block := self.pools[name].lookup(hashes[index])) is None:
+                    return {}
+                found.setdefault(name, {})[index] = block
+        return found
+
     def resume(self, holding: Holding, match: Match, spare: int) -> bool:
         """Pin a match, and history for all known tokens, if that leaves `spare` blocks in every pool."""
         spec = self.spec

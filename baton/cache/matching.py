@@ -28,10 +28,10 @@ def match_prefix(
     windows = [group for group in spec.groups if group.retention == "window" and spec.is_shared(group)]
 
     holding = [caches]  # holding[n]: the caches with the first n blocks of history
-    for index in range((length - 1) // size):
-        remaining = holding[-1]
+    remaining = caches
+    for block_hash in hashes.span(0, (length - 1) // size):
         for name in histories:
-            remaining &= holders(name, hashes[index])
+            remaining &= holders(name, block_hash)
         if not remaining:
             break
         holding.append(remaining)

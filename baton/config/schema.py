@@ -91,9 +91,13 @@ class SecurityConfig(Section, frozen=True):
 
 
 class PolicyConfig(Section, frozen=True):
-    type: Literal["threshold", "always_remote", "always_local"] = "threshold"
+    type: Literal["threshold", "adaptive", "always_remote", "always_local", "plugin"] = "threshold"
     max_local_prefill_tokens: Count = 512
     remote_without_match: bool = False  # under threshold, a prompt with nothing cached goes remote however short
+    first_token_ms: Annotated[float, Meta(gt=0)] = 2000.0  # the targets of adaptive
+    gap_ms: Annotated[float, Meta(gt=0)] = 50.0
+    plugin: str = ""  # package.module:Class, for that type
+    pull: Literal["auto", "always", "never"] = "auto"  # whether prefill workers fetch what decode workers have cached
     file: str = ""  # the router follows edits to this file's policy; --config sets it
 
 

@@ -8,12 +8,13 @@ from baton.config.schema import Config
 from baton.engine.plan import Event, Revoked, Sampled, Started
 from baton.engine.sequence import Sequence, State
 from baton.kv_transfer.links import LinkMonitor
-from baton.kv_transfer.reader import Reader
-from baton.kv_transfer.receiver import Delivered, Failed, Receiver
+from baton.kv_transfer.receiver import Delivered, Failed
 from baton.models.registry import LoadedModel
 from baton.worker.base import Worker
 
 logger = logging.getLogger(__name__)
+# All pulls share one peer's quota of staging. The rest is left for receiving, so two workers never wait on each other.
+_BORROWERS = "borrowers"
 
 
 class DecodeWorker(Worker):
@@ -21,25 +22,18 @@ class DecodeWorker(Worker):
         self, identity: m.Identity, loaded: LoadedModel, config: Config, report: Callable[[str], None]
     ) -> None:
         super().__init__(identity, loaded, config, report)
-        self._reader = Reader(self._agent, loaded.device)
-        self._receiver = Receiver(self.cache, self.staging, self._reader, config.transfer.timeout_s)
         self._links = LinkMonitor(self._reader, self.staging, config.transfer)
         self._replays_tails = config.model.replay_on_generation
-
-    @property
-    def busy(self) -> bool:
-        return super().busy or self._receiver.busy
-
-    def close(self) -> None:
-        self._reader.close()
+        self._can_lend = config.transfer.staging_parcels > 1
 
     def _handle(self, message: m.ToWorker) -> None:
         match message:
-            case m.Generate(request, job, bypass):
-                submitted = self._submit(request, job)
-                submitted.bypass = bypass
+            case m.Generate(request, job, bypass, chunk_tokens):
+                submitted = self._new_sequence(request, job)
+                submitted.bypass, submitted.chunk_tokens = bypass, chunk_tokens
                 if self._replays_tails:
                     submitted.handoff_at = submitted.replay_floor
+                self.scheduler.add(submitted)
             case m.Expect(request, transfer, peer) if sequence := self._receiving(request):
                 self._receiver.expect(transfer, request, peer, sequence.holding, sequence.wanted)
             case m.Offer():
@@ -47,6 +41,10 @@ class DecodeWorker(Worker):
             case m.RunLocally(request) if sequence := self._receiving(request):
                 self._receiver.cancel(request)
                 self.scheduler.recompute(sequence)
+            case m.Lend(transfer) if not self._lend(message):
+                self._outbox.append(m.PullEnded(transfer, 0, "not_lent"))
+            case m.Acknowledge(transfer, part):
+                self._sender.acknowledge(transfer, part)
             case m.Cancel(request):
                 self._cancel(request)
             case m.PeerJoined(peer, endpoint):
@@ -59,7 +57,9 @@ class DecodeWorker(Worker):
             case Started(sequence):
                 wanted = sequence.wanted if sequence.state is State.RECEIVING else None
                 cached = sequence.holding.match.cached
-                self._outbox.append(m.Admitted(sequence.request, cached, wanted, sequence.handoff_at))
+                self._outbox.append(
+                    m.Admitted(sequence.request, cached, wanted, sequence.handoff_at, sequence.lendable)
+                )
             case Revoked(sequence):
                 self._receiver.cancel(sequence.request)
                 self._outbox.append(m.HandoffFailed(sequence.request, "reservation_revoked"))
@@ -83,10 +83,21 @@ class DecodeWorker(Worker):
                     self.scheduler.recompute(self._sequences[request])
                 case m.Acknowledge():
                     self._outbox.append(outcome)
-        return bool(outcomes)
+        offers = self._sender.advance()
+        self._outbox += offers
+        return bool(outcomes or offers)
+
+    def _lend(self, order: m.Lend) -> bool:
+        """History is pinned by the request's reservation, but a window may have been evicted since."""
+        sequence = self._receiving(order.request)
+        blocks = sequence and self._can_lend and self.cache.find(sequence.holding.hashes, order.wanted)
+        if blocks:
+            self._sender.ship(order.transfer, _BORROWERS, blocks, order.parcel_bytes)
+        return bool(blocks)
 
     def _cancel(self, key: int) -> None:
         self._receiver.cancel(key)
+        self._sender.cancel(key)
         self._end(key)
 
     def _receiving(self, request: int) -> Sequence | None:

@@ -35,7 +35,18 @@ class Scheduler:
         self._steps_in_flight = 0
         self._events: list[Event] = []
 
+    @property
+    def queued_tokens(self) -> int:
+        """Of prompts that are still to be computed here."""
+        waiting = sum(each.expected_tokens for each in self.waiting)
+        receiving = sum(len(each.tokens) - each.handoff_at for each in self.receiving)
+        return waiting + receiving + sum(len(each.tokens) - 1 - each.computed for each in self.running)
+
     def add(self, sequence: Sequence) -> None:
+        match = self._match(sequence)
+        sequence.expects_peer = self._should_receive(sequence, match)
+        done = sequence.handoff_at if sequence.expects_peer else match.resumable
+        sequence.expected_tokens = len(sequence.tokens) - done
         self.waiting.append(sequence)
 
     def end(self, sequence: Sequence) -> None:
@@ -57,6 +68,7 @@ class Scheduler:
         self._queue_of(sequence).remove(sequence)
         self._release(sequence)
         sequence.state, sequence.bypass = State.WAITING, None
+        sequence.expects_peer, sequence.expected_tokens = False, len(sequence.tokens)
         sequence.prompt_logprobs = []
         self.waiting.appendleft(sequence)
 
@@ -96,7 +108,7 @@ class Scheduler:
                 return None  # their blocks cannot be taken, and they may free some
             self._evict_one()
         if prefills:
-            chunks += self._admit(self.step_tokens - sum(map(self._cost, chunks)))
+            chunks += self._admit(chunks)
         if not chunks:
             return None
         plan = Plan(chunks, [], [], all(chunk.sequence.is_decoding for chunk in chunks), width)
@@ -116,9 +128,11 @@ class Scheduler:
         """Decodes, then prefills while the step has room. None if a sequence found no block."""
         sequences = [each for each in self.running if decodes and each.is_decoding]
         sequences += [each for each in self.running if prefills and not each.is_decoding]
-        chunks, budget = [], self.step_tokens
+        chunks: list[Chunk] = []
+        budget = self.step_tokens
         for sequence in sequences:
-            if chunk := self._next_chunk(sequence, budget, self._draft_reach if width else 0):
+            allowed = self._paced(sequence, budget, chunks)
+            if chunk := self._next_chunk(sequence, allowed, self._draft_reach if width else 0):
                 if not self.cache.extend(sequence.holding, chunk.start + chunk.reach):
                     return None
                 chunks.append(chunk)
@@ -139,6 +153,16 @@ class Scheduler:
                 stop = image.start if image.start > start else image.stop  # the latter overruns the budget
         return Chunk(sequence, start, sequence.tokens[start:stop], stop == known, reach or stop - start)
 
+    def _paced(self, sequence: Sequence, budget: int, chunks: list[Chunk]) -> int:
+        """A sequence with `chunk_tokens` gets only what the step's other prompts leave of that."""
+        if sequence.chunk_tokens is None or sequence.is_decoding:
+            return budget
+        if len(self.running) + len(self.receiving) == (sequence.state is State.RUNNING):
+            return budget
+        taken = [chunk for chunk in chunks if not chunk.sequence.is_decoding]
+        smallest = min(each.chunk_tokens or budget for each in (sequence, *(chunk.sequence for chunk in taken)))
+        return min(budget, smallest - sum(len(chunk.tokens) for chunk in taken))
+
     def _cost(self, chunk: Chunk) -> int:
         return max(len(chunk.tokens), chunk.scored * self.step_tokens // _SCORED_PER_STEP)
 
@@ -150,25 +174,48 @@ class Scheduler:
             self.preemptions += 1
             self.recompute(self.running[-1])
 
-    def _admit(self, budget: int) -> list[Chunk]:
-        chunks = []
-        while self.waiting and self._free_rows:
-            sequence = self.waiting[0]
-            if budget <= 0 and sequence.bypass is None:
-                break
-            match = NO_MATCH if sequence.scores_prompt else self.cache.match(sequence.holding)
-            if self._should_receive(sequence, match):
+    def _admit(self, planned: list[Chunk]) -> list[Chunk]:
+        """In order, but past those that wait only for room in a step or for another's prefix."""
+        chunks: list[Chunk] = []
+        budget, place, step_is_full = self.step_tokens - sum(map(self._cost, planned)), 0, False
+        while place < len(self.waiting) and self._free_rows:
+            sequence = self.waiting[place]
+            allowed = 0 if step_is_full else self._paced(sequence, budget, planned + chunks)
+            if allowed <= 0 and not sequence.expects_peer:
+                place, step_is_full = place + 1, True
+                continue
+            match = self._match(sequence)
+            sequence.expects_peer = self._should_receive(sequence, match)
+            if self._follows_another(sequence, match) or (allowed <= 0 and not sequence.expects_peer):
+                place += 1
+                continue
+            if sequence.expects_peer:
                 if not self._reserve(sequence, match):
                     break
-            elif chunk := self._resume(sequence, match, budget):
+            elif chunk := self._resume(sequence, match, allowed):
                 chunks.append(chunk)
                 budget -= self._cost(chunk)
             else:
                 break
-            self.waiting.popleft()
+            del self.waiting[place]
             sequence.row = self._free_rows.pop()
             self._events.append(Started(sequence))
         return chunks
+
+    def _match(self, sequence: Sequence) -> Match:
+        return NO_MATCH if sequence.scores_prompt else self.cache.match(sequence.holding)
+
+    def _follows_another(self, sequence: Sequence, match: Match) -> bool:
+        """Whether a running sequence is about to publish the next block that this one could use."""
+        spec = self.cache.spec
+        index, stop = match.held // spec.block_tokens, match.held + spec.block_tokens
+        if sequence.scores_prompt or stop > spec.restart_limit(len(sequence.tokens), sequence.prompt_length):
+            return False
+        wanted = sequence.holding.hashes[index]
+        return any(
+            other.computed < stop <= other.prompt_length and other.holding.hashes[index] == wanted
+            for other in self.running
+        )
 
     def _should_receive(self, sequence: Sequence, match: Match) -> bool:
         if sequence.bypass is None or sequence.bypass.applies(len(sequence.tokens), match.cached):
@@ -182,6 +229,7 @@ class Scheduler:
         wanted = self.cache.reserve(sequence.holding, match, sequence.handoff_at, self._spare_blocks())
         if wanted is not None:
             sequence.state, sequence.wanted = State.RECEIVING, wanted
+            sequence.lendable = 0 if match.window_floor else match.resumable
             self.receiving.append(sequence)
         return wanted is not None
 

@@ -34,6 +34,10 @@ class Sequence:
         self.holding = Holding(spec, job.tokens, job.prompt_length, job.cache_salt, job.images)
         self.bypass: Bypass | None = None  # when to compute the prompt here rather than reserve for it; None is always
         self.handoff_at = len(job.tokens)  # short of the last token, a hand-off brings no sample
+        self.chunk_tokens: int | None = None  # the most of its prompt in a step, unless it is alone
+        self.expects_peer = False  # while waiting: whether it would be received, going by its match on arrival
+        self.expected_tokens = 0  # while waiting: how many would be computed here, likewise
+        self.lendable = 0  # while receiving: the prefix that was cached whole, windows included
         self.pause_at: int | None = None  # end here, without sampling
         self.state = State.WAITING
         self.row = 0  # in the device's tables; 0 is for padding

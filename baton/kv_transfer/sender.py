@@ -58,6 +58,15 @@ class Sender:
             collected={name: deque() for name in wanted},
         )
 
+    def ship(self, transfer: int, peer: str, blocks: dict[str, dict[int, int]], parcel_bytes: int) -> None:
+        """Send blocks that are already final. They are given by group, then by index."""
+        self.open(transfer, peer, 0, {name: [] for name in blocks}, parcel_bytes)
+        for name, places in blocks.items():
+            for index, block in places.items():
+                self._cache.pools[name].pin(block)
+                self._shipments[transfer].collected[name].append((index, block))
+        self.finish(transfer, None)
+
     def collect(self, transfer: int, holding: Holding, computed: int) -> None:
         """Take hold of the wanted blocks that are final: full ones of history, and at the end all the rest."""
         shipment, spec = self._shipments[transfer], self._cache.spec

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from baton import messages as m
 from baton.config.schema import Config
-from baton.engine.plan import Event, Paused, Sampled
-from baton.engine.sequence import Sequence
-from baton.kv_transfer.sender import Sender
+from baton.engine.plan import Event, Paused, Revoked, Sampled, Started
+from baton.engine.sequence import Sequence, State
 from baton.models.registry import LoadedModel
+from baton.prefill_worker.pulls import Pulls
 from baton.worker.base import Worker
 
 
@@ -18,20 +18,25 @@ class PrefillWorker(Worker):
         self, identity: m.Identity, loaded: LoadedModel, config: Config, report: Callable[[str], None]
     ) -> None:
         super().__init__(identity, loaded, config, report)
-        self._sender = Sender(self.cache, self.staging)
-
-    @property
-    def busy(self) -> bool:
-        return super().busy or self._sender.busy
+        self._pulls = Pulls(self.scheduler, self._receiver, self._reader)
 
     def _handle(self, message: m.ToWorker) -> None:
         match message:
-            case m.Prefill(transfer, job, position, wanted, peer, parcel_bytes):
+            case m.Prefill(transfer, job, position, wanted, peer, parcel_bytes, pull):
                 self._sender.open(transfer, peer, position, wanted, parcel_bytes)
-                sequence = self._submit(transfer, job)
+                sequence = self._new_sequence(transfer, job)
                 sequence.end = len(job.tokens) + 1
                 sequence.pause_at = position if position < len(job.tokens) else None
                 sequence.on_computed = self._collect
+                if pull:
+                    self._pulls.plan(sequence, pull, peer)
+                self.scheduler.add(sequence)
+            case m.Offer():
+                self._receiver.offer(message)
+            case m.RunLocally(transfer):
+                self._pulls.give_up(transfer)
+            case m.PeerLeft(peer):
+                self._pulls.forget_peer(peer)
             case m.Acknowledge(transfer, part):
                 self._sender.acknowledge(transfer, part)
             case m.CancelPrefill(transfer):
@@ -41,19 +46,23 @@ class PrefillWorker(Worker):
         self._sender.collect(sequence.request, sequence.holding, sequence.computed)
 
     def _on_event(self, event: Event) -> None:
-        if isinstance(event, Sampled | Paused):
-            transfer = event.sequence.request
-            self._sender.finish(transfer, event.sample if isinstance(event, Sampled) else None)
-            self._end(transfer)
+        key = event.sequence.request
+        match event:
+            case Started(sequence) if sequence.state is State.RECEIVING:
+                self._outbox.append(self._pulls.begin(sequence))
+            case Revoked():
+                self._outbox += self._pulls.give_up(key, "reservation_revoked")
+            case Sampled() | Paused():
+                self._sender.finish(key, event.sample if isinstance(event, Sampled) else None)
+                self._pulls.forget(key)
+                self._end(key)
 
     def _advance_transfers(self) -> bool:
-        offers = self._sender.advance()
-        self._outbox += offers
-        return bool(offers)
-
-    def _keys(self) -> set[int]:
-        return self._sender.transfers  # which outlast their sequences
+        news = self._pulls.advance() + self._sender.advance()
+        self._outbox += news
+        return bool(news)
 
     def _cancel(self, key: int) -> None:
+        self._pulls.forget(key)
         self._end(key)
         self._sender.cancel(key)

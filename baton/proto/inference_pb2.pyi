@@ -196,7 +196,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Served(_message.Message):
-    __slots__ = ("route", "reason", "uncached_tokens", "transferred_bytes", "prefill_worker", "decode_worker", "migrations", "acceptance_length")
+    __slots__ = ("route", "reason", "uncached_tokens", "transferred_bytes", "prefill_worker", "decode_worker", "migrations", "acceptance_length", "pulled_bytes", "local_limit", "estimated_local_s", "estimated_remote_s")
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     UNCACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -205,6 +205,10 @@ class Served(_message.Message):
     DECODE_WORKER_FIELD_NUMBER: _ClassVar[int]
     MIGRATIONS_FIELD_NUMBER: _ClassVar[int]
     ACCEPTANCE_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    PULLED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    ESTIMATED_LOCAL_S_FIELD_NUMBER: _ClassVar[int]
+    ESTIMATED_REMOTE_S_FIELD_NUMBER: _ClassVar[int]
     route: str
     reason: str
     uncached_tokens: int
@@ -213,7 +217,11 @@ class Served(_message.Message):
     decode_worker: str
     migrations: int
     acceptance_length: float
-    def __init__(self, route: _Optional[str] = ..., reason: _Optional[str] = ..., uncached_tokens: _Optional[int] = ..., transferred_bytes: _Optional[int] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., migrations: _Optional[int] = ..., acceptance_length: _Optional[float] = ...) -> None: ...
+    pulled_bytes: int
+    local_limit: int
+    estimated_local_s: float
+    estimated_remote_s: float
+    def __init__(self, route: _Optional[str] = ..., reason: _Optional[str] = ..., uncached_tokens: _Optional[int] = ..., transferred_bytes: _Optional[int] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., migrations: _Optional[int] = ..., acceptance_length: _Optional[float] = ..., pulled_bytes: _Optional[int] = ..., local_limit: _Optional[int] = ..., estimated_local_s: _Optional[float] = ..., estimated_remote_s: _Optional[float] = ...) -> None: ...
 
 class GetClusterRequest(_message.Message):
     __slots__ = ()

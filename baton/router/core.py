@@ -5,20 +5,22 @@ import logging
 import secrets
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from itertools import count
 
 from baton import messages as m
 from baton.config.schema import Config, PolicyConfig
-from baton.errors import BatonError, OverloadedError, RequestError, UnavailableError
+from baton.errors import BatonError, ConfigError, OverloadedError, RequestError, UnavailableError
 from baton.router import metrics
+from baton.router.choice import choose_decode, choose_prefill, situation
 from baton.router.generation import Generation, Limits, Served, Update, WorkerStatus
+from baton.router.handoffs import Handoffs, Send
 from baton.router.members import Member, Members
-from baton.router.policy import Rule, rule_for
-from baton.router.request import Handoff, Request
+from baton.router.policies import load_policy
+from baton.router.policy import Rule
+from baton.router.request import Request
 
 logger = logging.getLogger(__name__)
-Send = Callable[[bytes, m.ToWorker], None]
 # A request that was on this many workers of a role when they died may be what killed them.
 _MAX_WORKERS_LOST = 2
 _BLOCKS_HASHED_AT_ONCE = 256  # a millisecond or two
@@ -27,15 +29,23 @@ _BLOCKS_HASHED_AT_ONCE = 256  # a millisecond or two
 class Router:
     """Knows workers by their links, and nothing of sockets."""
 
-    def __init__(self, config: Config, send: Send, on_end: Callable[[Request], None] = lambda request: None) -> None:
-        self._policy = config.policy
+    def __init__(
+        self,
+        config: Config,
+        send: Send,
+        on_end: Callable[[Request], None] = lambda request: None,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._policy = load_policy(config.policy)
+        self._clock = clock
         self.members = Members()
         self._wait_for_worker_s = config.router.wait_for_worker_s
         self._send = send
         self._on_end = on_end
-        self._ids = count((secrets.randbits(23) << m.ID_BITS) + 1)
+        self._tag = secrets.randbits(23)
+        self._ids = count((self._tag << m.ID_BITS) + 1)
         self._requests: dict[int, Request] = {}
-        self._transfers: dict[int, Request] = {}
+        self._handoffs = Handoffs(self.members, send, self._ids)
         self._stranded: dict[Request, float] = {}  # without a decode worker, until this time
         self._decisions: deque[Served] = deque(maxlen=16)
 
@@ -54,8 +64,10 @@ class Router:
         finally:
             self.cancel(request)
 
-    def submit(self, generation: Generation) -> Request:
+    def submit(self, generation: Generation, hashes: Sequence[bytes] = ()) -> Request:
+        """`hashes` are those of the prompt's blocks, if the caller has them."""
         request = self._new_request(generation)
+        request.hashes.adopt(hashes)
         self._place(request)
         return request
 
@@ -65,7 +77,10 @@ class Router:
         self._end(request)
 
     def set_policy(self, policy: PolicyConfig) -> None:
-        self._policy = policy
+        try:
+            self._policy = load_policy(policy)
+        except ConfigError as error:
+            logger.error("kept the policy as it was: %s", error)
 
     def limits(self) -> Limits:
         decoders = self._decoders()
@@ -83,7 +98,7 @@ class Router:
     def tick(self) -> None:
         """Call it a few times a second."""
         for request, deadline in list(self._stranded.items()):
-            if time.monotonic() > deadline:
+            if self._clock() > deadline:
                 self._end(request, UnavailableError("the decode worker was lost, and no other took the request"))
         for member in self.members.by_link.values():
             if member.draining and not member.requests:
@@ -99,7 +114,7 @@ class Router:
             case m.Register():
                 self._on_register(link, message)
             case m.Status() if member:
-                member.status = message
+                member.report(message, self._tag)
             case m.Draining() if member:
                 member.draining = True
             case m.CacheEvents() if member:
@@ -108,19 +123,14 @@ class Router:
                     self._send(link, m.SendSnapshot())
             case m.Admitted(request_id) if request := self._requests.get(request_id):
                 self._on_admitted(request, message)
-            case m.Offer(transfer) if (request := self._transfers.get(transfer)) and request.decode:
-                request.mark("first_offer")
-                if message.last:
-                    request.mark("prefilled")
-                self._send(request.decode.link, message)
-            case m.Acknowledge(transfer) if (request := self._transfers.get(transfer)) and request.handoff:
-                self._send(request.handoff.prefill.link, message)
+            case m.Offer() | m.Acknowledge() | m.Borrow() | m.PullEnded():
+                self._handoffs.relay(message)
             case m.HandoffDone(request_id, size) if request := self._requests.get(request_id):
                 self._on_handoff_done(request, size)
             case m.HandoffFailed(request_id, reason) if request := self._requests.get(request_id):
-                self._end_handoff(request)
+                self._handoffs.end(request)
                 self._fall_back(request, reason)
-            case m.GrammarFailed(key, reason) if request := self._requests.get(key) or self._transfers.get(key):
+            case m.GrammarFailed(key, reason) if request := self._requests.get(key) or self._handoffs.requests.get(key):
                 request.fail(RequestError("response_format", f"the grammar could not be followed: {reason}"))
                 self.cancel(request)
 
@@ -131,15 +141,14 @@ class Router:
             return
         logger.log(logging.INFO if member.draining else logging.WARNING, "%s has gone", member.id)
         self.members.remove(member)
-        if member.role == "prefill":
-            for decode in self.members.of_role("decode"):
-                self._send(decode.link, m.PeerLeft(member.id))
+        for peer in self.members.of_role("decode" if member.role == "prefill" else "prefill"):
+            self._send(peer.link, m.PeerLeft(member.id))
         for request in list(self._requests.values()):
             if request.decode is member:
                 request.decodes_lost += not member.draining
                 self._migrate(request)
             elif request.handoff and request.handoff.prefill is member:
-                self._end_handoff(request)
+                self._handoffs.end(request)
                 request.prefills_lost += not member.draining
                 self._start_handoff(request, "prefill_worker_lost")
         self._place_stranded()
@@ -154,10 +163,9 @@ class Router:
             return
         joined = self.members.add(link, info)
         logger.info("%s joined", joined.id)
-        for decode in self.members.of_role("decode"):
-            for prefill in self.members.of_role("prefill"):
-                if joined in (decode, prefill):
-                    self._send(decode.link, m.PeerJoined(prefill.id, prefill.info.endpoint))
+        for peer in self.members.of_role("decode" if joined.role == "prefill" else "prefill"):
+            prefill, decode = (joined, peer) if joined.role == "prefill" else (peer, joined)
+            self._send(decode.link, m.PeerJoined(prefill.id, prefill.info.endpoint))
         self._place_stranded()
 
     def _decoders(self) -> list[Member]:
@@ -166,7 +174,7 @@ class Router:
         raise UnavailableError("no decode worker is ready")
 
     def _new_request(self, generation: Generation) -> Request:
-        return Request(generation, self._decoders()[0].info.cache_spec.block_tokens)
+        return Request(generation, self._decoders()[0].info.cache_spec.block_tokens, self._clock)
 
     def _place(self, request: Request) -> None:
         job = request.job
@@ -179,24 +187,45 @@ class Router:
         candidates = [member for member in fitting if member.has_room or request.served.migrations]
         if not candidates:
             raise OverloadedError("every decode worker's queue is full")
-        decode, uncached = self.members.choose(candidates, job, request.hashes)
+        cached, known = self._cached(request, candidates[0]), len(job.tokens)
+        decode = choose_decode(candidates, known, cached)
         request.id, request.decode, request.admission = next(self._ids), decode, None
-        request.predicted_cached = len(job.tokens) - uncached
-        request.rule = rule_for(self._policy)
-        if job.sampling.prompt_logprobs is not None:
-            request.rule = Rule(None, "prompt_logprobs")
-        elif request.rule.bypass and not self.members.prefillers(decode, job):
-            request.rule = Rule(None, "no_prefill_worker")
+        request.predicted_cached = have = cached.get(decode.id, 0)
         request.served.decode_worker = decode.id
-        decode.requests += 1
+        request.rule = self._rule(request, decode, cached)
+        bypass = request.rule.bypass
+        if bypass is None or bypass.applies(known, have):
+            self.members.assign(decode, request.id, known - have, request.blocks_from(have))
+        else:
+            self.members.assign(decode, request.id, 0, [])
         self._requests[request.id] = request
-        self._send(decode.link, m.Generate(request.id, job, request.rule.bypass))
+        self._send(decode.link, m.Generate(request.id, job, bypass, request.rule.chunk_tokens))
+
+    def _cached(self, request: Request, decode: Member) -> dict[str, int]:
+        job, spec = request.job, decode.info.cache_spec
+        return self.members.index.cached_tokens(spec, request.hashes, len(job.tokens), job.prompt_length)
+
+    def _rule(self, request: Request, decode: Member, cached: dict[str, int]) -> Rule:
+        job, settings = request.job, self._policy.settings
+        if job.sampling.prompt_logprobs is not None:
+            return Rule(None, "prompt_logprobs")
+        if not (prefillers := self.members.prefillers(decode, job)):
+            return Rule(None, "always_local" if settings.type == "always_local" else "no_prefill_worker")
+        length, have = len(job.tokens), request.predicted_cached
+        seen = situation(
+            length, length - have, decode, choose_prefill(prefillers, length, cached, decode, have, settings)
+        )
+        rule, served = self._policy.rule(seen), request.served
+        if not request.has_output:
+            served.local_limit = rule.limit
+            served.estimated_local_s, served.estimated_remote_s = seen.local_s(rule.chunk_tokens), seen.remote_s()
+        return rule
 
     def _unplace(self, request: Request) -> None:
         if request.decode:
-            self._end_handoff(request)
+            self._handoffs.end(request)
             del self._requests[request.id]
-            request.decode.requests -= 1
+            self.members.release(request.decode, request.id)
             request.decode = None
 
     def _end(self, request: Request, error: BatonError | None = None) -> None:
@@ -216,7 +245,7 @@ class Router:
             self._end(request, UnavailableError(f"{_MAX_WORKERS_LOST} decode workers were lost while serving it"))
         else:
             request.served.migrations += 1
-            self._stranded[request] = time.monotonic() + self._wait_for_worker_s
+            self._stranded[request] = self._clock() + self._wait_for_worker_s
 
     def _place_stranded(self) -> None:
         for request in list(self._stranded):
@@ -236,9 +265,10 @@ class Router:
             served = request.served
             served.uncached_tokens = request.job.prompt_length - admitted.cached_tokens
             served.route, served.prefill_worker = "local", None
-            served.reason = request.rule.local_reason if admitted.wanted is None else request.rule.remote_reason
+            served.reason = request.rule.reason(served.uncached_tokens, is_local=admitted.wanted is None)
         request.admission = admitted
-        if admitted.wanted is not None:
+        if admitted.wanted is not None and request.decode:
+            self.members.retract(request.decode, request.id)
             self._start_handoff(request, "no_prefill_worker")
 
     def _start_handoff(self, request: Request, reason_if_not: str) -> None:
@@ -249,28 +279,14 @@ class Router:
             self._send(decode.link, m.RunLocally(request.id))
             self._fall_back(request, reason_if_not)
             return
-        prefill, uncached = self.members.choose(candidates, request.job, request.hashes)
-        transfer = next(self._ids)
-        request.handoff = Handoff(transfer, prefill, uncached)
-        prefill.requests += 1
-        prefill.queued_tokens += uncached
-        self._transfers[transfer] = request
-        self._send(decode.link, m.Expect(request.id, transfer, prefill.id))
-        receiver = decode.id, decode.info.endpoint.parcel_bytes
-        self._send(prefill.link, m.Prefill(transfer, request.job, admission.handoff_at, admission.wanted, *receiver))
+        length, cached = len(request.job.tokens), self._cached(request, decode)
+        choice = choose_prefill(candidates, length, cached, decode, admission.lendable, self._policy.settings)
+        self._handoffs.start(request, choice)
         if not request.has_output:
-            request.served.prefill_worker = prefill.id
-
-    def _end_handoff(self, request: Request) -> None:
-        if handoff := request.handoff:
-            request.handoff = None
-            del self._transfers[handoff.transfer]
-            handoff.prefill.requests -= 1
-            handoff.prefill.queued_tokens -= handoff.predicted_tokens
-            self._send(handoff.prefill.link, m.CancelPrefill(handoff.transfer))
+            request.served.prefill_worker = choice.member.id
 
     def _on_handoff_done(self, request: Request, size: int) -> None:
-        self._end_handoff(request)
+        self._handoffs.end(request)
         request.served.transferred_bytes += size
         metrics.TRANSFERRED_BYTES.inc(size)
         if not request.has_output:
@@ -283,13 +299,15 @@ class Router:
             request.served.reason, request.served.prefill_worker = reason, None
 
     def _on_tokens(self, request: Request, step: m.Tokens) -> None:
-        now = time.monotonic()
+        now = self._clock()
         if request.has_output:
             metrics.INTER_TOKEN.observe(now - request.last_step)
         else:
             request.mark("prefilled")
             metrics.count_first_token(request, request.mark("first_token"))
             self._decisions.appendleft(request.served)
+        if request.decode and request.id in request.decode.promises:
+            self.members.retract(request.decode, request.id)
         if step.sample.drafted:
             metrics.count_round(step.sample)
         request.last_step = now

@@ -32,6 +32,10 @@ class Served(Struct, kw_only=True):
     decode_worker: str = ""
     migrations: int = 0
     acceptance_length: float | None = None
+    pulled_bytes: int = 0  # from the decode worker to the prefill worker
+    local_limit: int | None = None  # the longest uncached suffix that the policy would have run locally; None is any
+    estimated_local_s: float | None = None  # to the first token by each route, once workers have measured their pace
+    estimated_remote_s: float | None = None
 
 
 class Update(Struct):

@@ -1,42 +1,55 @@
-"""The workers that a router knows, and its choice among them."""
+"""The workers that a router knows, and their load."""
 
-from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 from baton import messages as m
-from baton.cache.hashing import BlockHashes
 from baton.config.schema import Role
 from baton.router.generation import WorkerStatus
 from baton.router.index import PrefixIndex
-
-# A decode worker with the whole prompt cached wins until it has this many more requests than one with nothing.
-_AFFINITY_REQUESTS = 16
+from baton.router.situation import Load
 
 
-@dataclass(eq=False)
 class Member:
-    """A registered worker."""
+    """A registered worker. Its load is what it last reported, plus what this router has sent it since."""
 
-    link: bytes
-    info: m.Register
-    status: m.Status = field(default_factory=m.Status)
-    draining: bool = False
-    requests: int = 0
-    queued_tokens: int = 0  # on a prefill worker: the uncached tokens of its requests, as predicted
-    last_chosen: int = 0
+    def __init__(self, link: bytes, info: m.Register) -> None:
+        self.link, self.info = link, info
+        self.id, self.role = info.identity.id, info.identity.role
+        self.status = m.Status()
+        self.draining = False
+        self.requests = 0  # from this router
+        self.last_chosen = 0
+        self.unreported: dict[int, int] = {}  # by request or transfer id: the tokens that it is expected to compute
+        self.promises: dict[int, list[bytes]] = {}  # likewise: the blocks
+        spec = info.cache_spec
+        histories = [group for group in spec.groups if group.retention == "history"]
+        self.token_bytes = sum(map(spec.block_bytes, histories)) / spec.block_tokens
+        self.window_bytes = sum(  # about what a transfer carries besides history
+            spec.block_bytes(group) * (1 + spec.blocks_for(group.lookback))
+            for group in spec.groups
+            if group.retention == "window"
+        )
+        self.recount()
 
-    @property
-    def id(self) -> str:
-        return self.info.identity.id
+    def recount(self) -> None:
+        """These are stored, since every decision reads them of every worker."""
+        status, info = self.status, self.info
+        self.load = max(self.requests, status.waiting + status.running + len(self.unreported))
+        self.queued_tokens = status.queued_tokens + sum(self.unreported.values())
+        self.is_full = self.load >= info.max_running
+        self.has_room = self.load < info.max_running + info.max_waiting
 
-    @property
-    def role(self) -> Role:
-        return self.info.identity.role
+    def report(self, status: m.Status, tag: int) -> None:
+        self.status = status
+        if self.unreported:
+            newest = status.newest.get(tag, 0)
+            self.unreported = {key: tokens for key, tokens in self.unreported.items() if key > newest}
+        self.recount()
 
-    @property
-    def has_room(self) -> bool:
-        return self.requests < self.info.max_running + self.info.max_waiting
+    def describe(self, peer: "Member") -> Load:
+        info, status, pace = self.info, self.status, self.status.pace or peer.status.pace
+        return Load(self.load, info.max_running, self.queued_tokens, info.step_tokens, status.decode_step_s, pace)
 
     @property
     def transport(self) -> str:
@@ -53,20 +66,22 @@ class Members:
         self.index = PrefixIndex()
         self.by_link: dict[bytes, Member] = {}
         self.loading: dict[bytes, m.Loading] = {}
+        self._by_role: dict[Role, list[Member]] = {"prefill": [], "decode": []}
         self._choices = count(1)
 
     def of_role(self, role: Role) -> list[Member]:
-        return [member for member in self.by_link.values() if member.role == role]
+        return self._by_role[role]
 
     def serving(self, role: Role) -> list[Member]:
         return [member for member in self.of_role(role) if not member.draining]
 
     def prefillers(self, decode: Member, job: m.Job) -> list[Member]:
         """The prefill workers that could take this job, and that `decode` can read from."""
+        length, speed = len(job.tokens), decode.status.links.get
         return [
             member
-            for member in self.serving("prefill")
-            if member.has_room and len(job.tokens) < member.info.max_length and decode.reaches(member)
+            for member in self.of_role("prefill")
+            if member.has_room and not member.draining and length < member.info.max_length and speed(member.id) != 0
         ]
 
     def trouble(self) -> str | None:
@@ -93,28 +108,32 @@ class Members:
 
     def add(self, link: bytes, info: m.Register) -> Member:
         member = self.by_link[link] = Member(link, info)
+        self._by_role[member.role].append(member)
         self.index.add(member.id)
         return member
 
     def remove(self, member: Member) -> None:
         del self.by_link[member.link]
+        self._by_role[member.role].remove(member)
         self.index.remove(member.id)
 
-    def choose(self, candidates: list[Member], job: m.Job, hashes: BlockHashes) -> tuple[Member, int]:
-        """The best of some workers of one role, and the tokens it is expected to lack. Ties take turns."""
-        length, spec = len(job.tokens), candidates[0].info.cache_spec
-        cached = self.index.cached_tokens(spec, hashes, length, job.prompt_length, [each.id for each in candidates])
+    def assign(self, member: Member, key: int, tokens: int, blocks: list[bytes]) -> None:
+        """It is being sent a request or a transfer, for which it will compute these."""
+        member.requests += 1
+        member.last_chosen = next(self._choices)
+        member.unreported[key], member.promises[key] = tokens, blocks
+        member.recount()
+        self.index.promise(member.id, blocks)
 
-        def cost(option: tuple[Member, int]) -> tuple[bool, float, int]:
-            member, uncached = option
-            if member.role == "prefill":
-                return False, uncached + member.queued_tokens, member.last_chosen
-            must_queue = member.requests >= member.info.max_running
-            return must_queue, uncached / length + member.requests / _AFFINITY_REQUESTS, member.last_chosen
+    def retract(self, member: Member, key: int) -> None:
+        """The promised blocks have been computed, or will not be."""
+        self.index.retract(member.id, member.promises.pop(key, []))
 
-        chosen = min(zip(candidates, (length - tokens for tokens in cached), strict=True), key=cost)
-        chosen[0].last_chosen = next(self._choices)
-        return chosen
+    def release(self, member: Member, key: int) -> None:
+        self.retract(member, key)
+        member.requests -= 1
+        member.unreported.pop(key, None)
+        member.recount()
 
     def statuses(self) -> list[WorkerStatus]:
         def status(who: m.Identity, **details: Any) -> WorkerStatus:

@@ -24,6 +24,14 @@ TRANSFER = Histogram("baton_transfer_seconds", "From a hand-off's last offer to 
 TRANSFERRED_BYTES = Counter("baton_transferred_bytes", "KV moved by completed hand-offs")
 FAILED_HANDOFFS = Counter("baton_failed_handoffs", "Hand-offs that were retried or computed locally", ["reason"])
 MISPREDICTIONS = Counter("baton_mispredicted_hits", "Requests whose decode worker had less cached than the index said")
+PREDICTION_RATIO = Histogram(
+    "baton_prediction_ratio",
+    "A first token's real time over its estimate",
+    ["route"],
+    buckets=(0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4, 8),
+)
+PULLS = Counter("baton_pulls", "Prefixes that a prefill worker asked a decode worker for", ["outcome"])
+PULLED_BYTES = Counter("baton_pulled_bytes", "KV moved by completed pulls")
 MIGRATIONS = Counter("baton_migrations", "Requests moved off a lost decode worker")
 DRAFT_ROUNDS = Counter("baton_draft_rounds", "Rounds in which a request had drafts verified")
 DRAFT_TOKENS = Counter("baton_draft_tokens", "Drafts verified")
@@ -34,10 +42,13 @@ ACCEPTANCE_LENGTH = Histogram(
 
 
 def count_first_token(request: Request, now: float) -> None:
-    FIRST_TOKEN.observe(now - request.times["routed"])
+    served, seconds = request.served, now - request.times["routed"]
+    FIRST_TOKEN.observe(seconds)
+    if estimate := served.estimated_local_s if served.route == "local" else served.estimated_remote_s:
+        PREDICTION_RATIO.labels(served.route).observe(seconds / estimate)
     PROMPT_TOKENS.inc(request.job.prompt_length)
-    UNCACHED_TOKENS.observe(request.served.uncached_tokens)
-    REQUESTS.labels(request.served.route, request.served.reason).inc()
+    UNCACHED_TOKENS.observe(served.uncached_tokens)
+    REQUESTS.labels(served.route, served.reason).inc()
 
 
 def count_round(sample: Sample) -> None:
@@ -62,6 +73,7 @@ class WorkerGauges(Collector):
         for name, meaning in (
             ("waiting", "Requests queued on a worker"),
             ("running", "Requests that a worker has admitted"),
+            ("queued_tokens", "Prompt tokens that a worker has yet to compute"),
             ("cache_usage", "The share of a worker's history pool that is pinned"),
             ("preemptions", "Requests that a worker has preempted since it started"),
         ):

@@ -1,7 +1,7 @@
 """One request's state in the router."""
 
 import asyncio
-import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from msgspec import structs
@@ -19,11 +19,11 @@ from baton.sampling import FinishReason, Logprobs
 class Handoff:
     transfer: int
     prefill: Member
-    predicted_tokens: int
+    pull: int | None = None  # its transfer id, while one is offered or under way
 
 
 class Request:
-    def __init__(self, generation: Generation, block_tokens: int) -> None:
+    def __init__(self, generation: Generation, block_tokens: int, clock: Callable[[], float]) -> None:
         prompt, salt, images = generation.prompt, generation.cache_salt, generation.images
         self.generation = generation
         self.job = m.Job(list(prompt), len(prompt), generation.sampling, salt, images)
@@ -32,18 +32,20 @@ class Request:
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
         self.error: BatonError | None = None
-        self.times = {"routed": time.monotonic()}  # when each stage was first reached
+        self.times = {"routed": clock()}  # when each stage was first reached
         self.last_step = 0.0
         self.decodes_lost = 0
         self.prefills_lost = 0
         # The current placement:
         self.id = 0
         self.decode: Member | None = None
-        self.rule = Rule(None, "")
+        self.rule = Rule(None)
         self.predicted_cached = 0
         self.admission: m.Admitted | None = None
         self.handoff: Handoff | None = None
 
+        self._clock = clock
+        self._block_tokens = block_tokens
         self._delivered = len(prompt)
         self._logprobs: list[Logprobs] = []
         self._prompt_logprobs: list[Logprobs] = []
@@ -54,8 +56,11 @@ class Request:
     def has_output(self) -> bool:
         return len(self.job.tokens) > self.job.prompt_length
 
+    def blocks_from(self, position: int) -> list[bytes]:
+        return self.hashes.span(position // self._block_tokens, self.hashes.full_blocks)
+
     def mark(self, stage: str) -> float:
-        return self.times.setdefault(stage, time.monotonic())
+        return self.times.setdefault(stage, self._clock())
 
     def add(self, step: m.Tokens) -> None:
         sample = step.sample

@@ -13,8 +13,12 @@ from baton.engine.startup import build_engine
 from baton.engine.steering import SteeringFactory
 from baton.errors import ConfigError
 from baton.kv_transfer.agent import Agent
+from baton.kv_transfer.reader import Reader
+from baton.kv_transfer.receiver import Receiver
+from baton.kv_transfer.sender import Sender
 from baton.kv_transfer.staging import Staging, staging_bytes
 from baton.models.registry import LoadedModel
+from baton.worker.reports import Reports
 
 logger = logging.getLogger(__name__)
 
@@ -36,15 +40,17 @@ class Worker(ABC):
         self.staging = Staging(self.engine.runner.cache, config.transfer, loaded.device)
         self._agent = Agent(f"{identity.id}-{uuid.uuid4().hex}", self.staging.buffer, config.transfer.interfaces)
         self._endpoint = self._agent.endpoint(self.staging.slot_bytes)
+        self._reader = Reader(self._agent, loaded.device)
+        self._receiver = Receiver(self.cache, self.staging, self._reader, config.transfer.timeout_s)
+        self._sender = Sender(self.cache, self.staging)
         self._sequences: dict[int, Sequence] = {}
         self._outbox: list[m.ToRouter] = []
-        self._event_number = 1
-        self._status = m.Status()
+        self._reports = Reports(self.scheduler, self.engine.meter)
 
     @property
     def busy(self) -> bool:
         """Whether the device or a transfer is at work, so that `advance` will soon have something to do."""
-        return self.engine.busy
+        return self.engine.busy or self._receiver.busy or self._sender.busy
 
     def introduction(self) -> list[m.ToRouter]:
         """What a router must be told when it connects."""
@@ -57,17 +63,18 @@ class Worker(ABC):
             max_running=self._settings.max_running,
             max_waiting=self._settings.max_waiting,
             endpoint=self._endpoint,
+            step_tokens=self.scheduler.step_tokens,
         )
-        return [registration, self._snapshot(), self._status]
+        return [registration, self._reports.snapshot(), self._reports.status]
 
     def handle(self, message: m.ToWorker) -> None:
         match message:
             case m.Refuse(reason):
                 raise ConfigError(f"the router refused this worker: {reason}")
             case m.SendSnapshot():
-                self._event_number += 1
-                self._outbox.append(self._snapshot())
+                self._outbox.append(self._reports.snapshot(is_news=True))
             case m.RouterGone(tag):
+                self._reports.forget_router(tag)
                 self._drop_requests(tag)
             case _:
                 self._handle(message)
@@ -81,23 +88,16 @@ class Worker(ABC):
 
     def take_messages(self) -> list[m.ToRouter]:
         """Everything since the last call. It travels as one frame, so a request's end arrives with its cache events."""
-        self._report_cache_changes()
-        scheduler, cache = self.scheduler, self.cache
-        load = len(scheduler.waiting), len(scheduler.running) + len(scheduler.receiving), scheduler.preemptions
-        status = m.Status(cache.pinned, cache.usage, *load, self._link_speeds())
-        if status != self._status:
-            self._status = status
-            self._outbox.append(status)
-        outbox, self._outbox = self._outbox, []
+        outbox, self._outbox = self._outbox + self._reports.news(self._link_speeds()), []
         return outbox
 
-    def close(self) -> None:  # noqa: B027
-        """Stop any thread that the role started."""
+    def close(self) -> None:
+        self._reader.close()
 
-    def _submit(self, key: int, job: m.Job) -> Sequence:
+    def _new_sequence(self, key: int, job: m.Job) -> Sequence:
         sequence = Sequence(self.cache.spec, key, job, self._steering_for(job))
         self._sequences[key] = sequence
-        self.scheduler.add(sequence)
+        self._reports.note_arrival(key)
         return sequence
 
     def _end(self, key: int) -> None:
@@ -114,27 +114,10 @@ class Worker(ABC):
         return bool(events)
 
     def _drop_requests(self, tag: int) -> None:
-        if orphans := [key for key in self._keys() if key >> m.ID_BITS == tag]:
+        if orphans := [key for key in {*self._sequences, *self._sender.transfers} if key >> m.ID_BITS == tag]:
             logger.warning("lost a router; dropping its %d requests", len(orphans))
         for key in orphans:
             self._cancel(key)
-
-    def _keys(self) -> set[int]:
-        return set(self._sequences)
-
-    def _snapshot(self) -> m.CacheEvents:
-        stored = {name: pool.published() for name, pool in self.cache.pools.items()}
-        return m.CacheEvents(self._event_number, True, stored, {})
-
-    def _report_cache_changes(self) -> None:
-        stored, evicted = {}, {}
-        for name, pool in self.cache.pools.items():
-            if changes := pool.take_changes():
-                stored[name] = [block_hash for block_hash, present in changes.items() if present]
-                evicted[name] = [block_hash for block_hash, present in changes.items() if not present]
-        if stored:
-            self._event_number += 1
-            self._outbox.append(m.CacheEvents(self._event_number, False, stored, evicted))
 
     def _link_speeds(self) -> dict[str, float]:
         return {}

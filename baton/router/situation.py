@@ -1,0 +1,50 @@
+"""What a policy knows when it decides, and the first-token times that follow from it."""
+
+import math
+from typing import NamedTuple
+
+from baton.messages import Pace
+
+
+class Load(NamedTuple):
+    """One worker, without the request that is being placed."""
+
+    requests: int  # from every router
+    max_running: int
+    queued_tokens: int  # of prompts that it has yet to compute
+    step_tokens: int  # the most in one step
+    decode_step_s: float  # of a step without a prompt; 0 until measured
+    pace: Pace | None  # of steps with one: its own, or the other worker's until it has measured that
+
+
+class Situation(NamedTuple):
+    """The workers are those that the router would choose, and the matches are its predictions."""
+
+    length: int
+    uncached: int  # on the decode worker
+    decode: Load
+    prefill: Load
+    prefill_work: int  # tokens that the prefill worker would compute; a pull counts as those that take as long
+    transfer_s: float
+
+    def local_s(self, chunk_tokens: int | None = None) -> float | None:
+        """None until a worker has measured its pace."""
+        decode = self.decode
+        if decode.pace is None:
+            return None
+        chunk = chunk_tokens if chunk_tokens and decode.requests else decode.step_tokens
+        beside = min(decode.requests, decode.max_running)
+        under_way = decode.decode_step_s if beside else 0
+        return under_way + self._compute_s(decode.pace, decode.queued_tokens, self.uncached, chunk, beside)
+
+    def remote_s(self) -> float | None:
+        prefill = self.prefill
+        if prefill.pace is None:
+            return None
+        compute_s = self._compute_s(prefill.pace, prefill.queued_tokens, self.prefill_work, prefill.step_tokens, 0)
+        return compute_s + self.transfer_s
+
+    def _compute_s(self, pace: Pace, queued: int, tokens: int, chunk: int, beside: int) -> float:
+        steps = math.ceil((queued + tokens) / chunk)
+        token_s = pace.token_s_at(self.length - min(tokens, self.length) / 2)
+        return steps * (pace.step_s + beside * pace.decode_s) + (queued + tokens) * token_s

@@ -1,0 +1,54 @@
+"""What a worker tells its routers about its cache and its load."""
+
+from baton import messages as m
+from baton.engine.pace import PaceMeter
+from baton.engine.scheduler import Scheduler
+
+
+class Reports:
+    def __init__(self, scheduler: Scheduler, meter: PaceMeter) -> None:
+        self.status = m.Status()  # as last reported
+        self._scheduler = scheduler
+        self._meter = meter
+        self._event_number = 1
+        self._newest: dict[int, int] = {}
+
+    def note_arrival(self, key: int) -> None:
+        self._newest = self._newest | {key >> m.ID_BITS: key}
+
+    def forget_router(self, tag: int) -> None:
+        self._newest = {each: key for each, key in self._newest.items() if each != tag}
+
+    def snapshot(self, *, is_news: bool = False) -> m.CacheEvents:
+        """One that goes to every router takes a number of its own."""
+        self._event_number += is_news
+        stored = {name: pool.published() for name, pool in self._scheduler.cache.pools.items()}
+        return m.CacheEvents(self._event_number, True, stored, {})
+
+    def news(self, links: dict[str, float]) -> list[m.ToRouter]:
+        scheduler, cache = self._scheduler, self._scheduler.cache
+        news: list[m.ToRouter] = []
+        stored, evicted = {}, {}
+        for name, pool in cache.pools.items():
+            if changes := pool.take_changes():
+                stored[name] = [block_hash for block_hash, present in changes.items() if present]
+                evicted[name] = [block_hash for block_hash, present in changes.items() if not present]
+        if stored:
+            self._event_number += 1
+            news.append(m.CacheEvents(self._event_number, False, stored, evicted))
+        status = m.Status(
+            blocks_pinned=cache.pinned,
+            cache_usage=cache.usage,
+            waiting=len(scheduler.waiting),
+            running=len(scheduler.running) + len(scheduler.receiving),
+            preemptions=scheduler.preemptions,
+            links=links,
+            queued_tokens=scheduler.queued_tokens,
+            decode_step_s=self._meter.decode_step_s,
+            pace=self._meter.pace,
+            newest=self._newest,
+        )
+        if status != self.status:
+            self.status = status
+            news.append(status)
+        return news

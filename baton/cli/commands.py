@@ -10,7 +10,9 @@ from typing import Annotated
 import typer
 
 from baton.cli.bench import bench
+from baton.cli.doctor import doctor
 from baton.cli.measure import measure
+from baton.cli.on_ray import down, up
 from baton.config.json_schema import json_schema
 from baton.config.load import load_config, override
 from baton.config.schema import Config
@@ -115,6 +117,9 @@ def chat(
     converse(url, system, {"temperature": temperature, "max_tokens": max_tokens})
 
 
+app.command()(up)
+app.command()(down)
+app.command()(doctor)
 app.command()(bench)
 app.command()(measure)
 

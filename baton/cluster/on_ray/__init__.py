@@ -1,0 +1,1 @@
+"""Runs the ordinary router and worker programs on a Ray cluster."""

@@ -1,0 +1,132 @@
+"""The Ray actor that runs one router or worker as its child."""
+
+import json
+import os
+import socket
+import ssl
+import subprocess
+import sys
+import tempfile
+import threading
+import urllib.request
+from collections import deque
+from dataclasses import dataclass, field
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+import ray
+from msgspec.structs import replace
+
+from baton.cluster.on_ray.placement import Kind
+from baton.config.schema import Config, TransferConfig
+
+_ANY_HOST = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+@dataclass
+class Report:
+    host: str
+    pid: int
+    url: str = ""  # of a router
+    workers: list[dict[str, Any]] | None = None  # as a router that answers lists them
+    obituary: str = ""
+    last_lines: list[str] = field(default_factory=list)
+
+
+class Keeper:
+    """The child dies with it. Secrets come from the node's own environment, and never pass through Ray."""
+
+    def __init__(self, kind: Kind, address: str) -> None:
+        self._kind, self._address = kind, address
+        # Beside Ray's logs, since an actor that is killed cannot clean up.
+        session = ray._private.worker.global_worker.node.get_session_dir_path()
+        folder = Path(tempfile.mkdtemp(prefix=f"baton-{kind}-", dir=session))
+        self._settings_file, self._routers_file = folder / "settings.json", folder / "routers"
+        self._process: subprocess.Popen[str] | None = None
+        self._last_lines: deque[str] = deque(maxlen=12)
+        self._relay = threading.Thread(target=self._relay_log, daemon=True)
+
+    def tend(self, config: Config, routers: list[str], stop: bool) -> Report:
+        """The first call starts the child. Later ones pass on the policy and the routers' addresses."""
+        _write(self._settings_file, msgspec.json.encode(self._for_this_node(config)))
+        _write(self._routers_file, "\n".join(map(_bracketed, routers)).encode())
+        process = self._process or self._start()
+        if stop:
+            process.terminate()
+        report = Report(socket.gethostname(), process.pid)
+        if (code := process.poll()) is not None:
+            self._relay.join(1)
+            report.obituary = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+            report.last_lines = list(self._last_lines)
+        elif self._kind == "router":
+            host = config.router.host
+            report.url = _url(config, self._address if host in _ANY_HOST else host)
+            report.workers = _ask_for_workers(_url(config, _ANY_HOST.get(host, host)))
+        return report
+
+    def _for_this_node(self, config: Config) -> Config:
+        transfer = config.transfer
+        if transfer.interfaces == TransferConfig().interfaces:
+            transfer = replace(transfer, interfaces=_interface_of(self._address) or transfer.interfaces)
+        return replace(
+            config,
+            router=replace(config.router, worker_host=self._address, addresses=str(self._routers_file)),
+            policy=replace(config.policy, file=""),
+            prefill=replace(config.prefill, threads=config.prefill.threads or 1),
+            decode=replace(config.decode, threads=config.decode.threads or 1),
+            transfer=transfer,
+        )
+
+    def _start(self) -> subprocess.Popen[str]:
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", "baton", self._kind, f"--parent={os.getpid()}", f"--config={self._settings_file}"],
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            errors="replace",
+            env=os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"},
+        )
+        self._relay.start()
+        return self._process
+
+    def _relay_log(self) -> None:
+        assert self._process and self._process.stderr
+        for line in self._process.stderr:
+            self._last_lines.append(line.rstrip())
+            print(line, end="", file=sys.stderr, flush=True)
+
+
+def _write(path: Path, content: bytes) -> None:
+    if not path.exists() or path.read_bytes() != content:
+        draft = path.with_suffix(".new")
+        draft.write_bytes(content)
+        draft.replace(path)
+
+
+def _interface_of(address: str) -> str | None:
+    devices = psutil.net_if_addrs().items()
+    return next((name for name, bound in devices if any(each.address == address for each in bound)), None)
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+def _url(config: Config, host: str) -> str:
+    return f"{'https' if config.security.tls_cert else 'http'}://{_bracketed(host)}:{config.router.port}"
+
+
+def _ask_for_workers(url: str) -> list[dict[str, Any]] | None:
+    # The router is our own child, and its certificate need not name this address.
+    trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(0, trusting))
+    keys = os.environ.get("BATON_API_KEYS", "").replace(",", " ").split()
+    opener.addheaders = [("Authorization", f"Bearer {key}") for key in keys[:1]]
+    try:
+        with opener.open(f"{url}/v1/cluster", timeout=5) as response:
+            return list(json.load(response)["workers"])
+    except (OSError, HTTPException):
+        return None

@@ -1,0 +1,181 @@
+"""The Ray actor that keeps a cluster as its file describes it. Everything that it starts ends with it."""
+
+import asyncio
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray._private.state import available_resources_per_node
+
+from baton.cluster.on_ray.member import Member
+from baton.cluster.on_ray.placement import KINDS, Demand, Kind, Node, check_change
+from baton.config.schema import Config
+
+HEAD = "node:__internal_head__"
+_TICK_S = 0.25
+_MAX_RESTART_DELAY_S = 30
+
+
+@dataclass
+class Progress:
+    is_complete: bool
+    states: list[str]  # a line for each router and worker
+    urls: list[str]
+    failure: str  # a broken link, or the latest start that failed since the file was applied
+
+
+def survey_nodes() -> list[Node]:
+    """With the room that nobody uses."""
+    free = available_resources_per_node()
+    return [
+        Node(node["NodeID"], node["NodeManagerAddress"], HEAD in node["Resources"], free.get(node["NodeID"], {}))
+        for node in ray.nodes()
+        if node["Alive"]
+    ]
+
+
+def demand_of(config: Config) -> Demand:
+    return Demand(config, has_gpus="GPU" in ray.cluster_resources())
+
+
+class Supervisor:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._demand = demand_of(config)
+        self._members: list[Member] = []
+        self._failure = ""
+        self._failed_starts: Counter[Kind] = Counter()
+        self._start_after: dict[Kind, float] = dict.fromkeys(KINDS, 0)
+        self._broken_since: dict[tuple[Member, str], float] = {}
+        self._is_closing = False
+        self._loop = asyncio.get_event_loop().create_task(self._run())
+
+    async def apply(self, config: Config) -> None:
+        check_change(self._config, config)
+        demand = Demand(config, has_gpus="GPU" in self._demand.resources["decode"])
+        demand.check(self._nodes())
+        self._config, self._demand, self._failure = config, demand, ""
+        self._start_after = dict.fromkeys(KINDS, 0)
+
+    async def progress(self) -> Progress:
+        if self._loop.done():
+            self._loop.result()  # raises what ended it
+        states = {member: self._state(member) for member in self._members}
+        counts = Counter(member.kind for member in self._members)
+        unplaced = [kind for kind in KINDS if counts[kind] < self._demand.counts[kind]]
+        return Progress(
+            is_complete=counts == Counter(self._demand.counts) and set(states.values()) == {"ready"},
+            states=[f"{member}: {state}" for member, state in states.items()]
+            + [f"waiting for room for a {kind}" for kind in unplaced],
+            urls=[router.report.url for router in self._staying("router") if router.report],
+            failure=self._failure or self._lasting_break(),
+        )
+
+    async def drain(self) -> None:
+        """Routers go first, while the workers that their requests need are still kept alive."""
+        self._is_closing = True
+        for router in self._staying("router"):
+            router.drain(self._config.router.drain_s)
+        while any(member.kind == "router" for member in self._members) and not self._loop.done():
+            await asyncio.sleep(_TICK_S)
+        self._loop.cancel()
+        for member in self._members:
+            member.release()
+
+    async def _run(self) -> None:
+        while True:
+            nodes = self._nodes()
+            self._tend({node.id for node in nodes})
+            for kind in KINDS:
+                if kind != "router" or not self._is_closing:
+                    self._scale(kind, nodes)
+            await asyncio.sleep(_TICK_S)
+
+    def _tend(self, live_nodes: set[str]) -> None:
+        routers = [router.address for router in self._staying("router")]
+        for member in list(self._members):
+            member.tend(self._config, routers)
+            if member.node_id not in live_nodes:
+                self._bury(member, "lost its node")
+            elif member.obituary:
+                self._bury(member, member.obituary)
+                if not member.has_served and not member.is_leaving:
+                    self._on_failed_start(member)
+            elif not member.has_served and self._state(member) == "ready":
+                member.has_served = True
+                self._failed_starts[member.kind] = 0
+
+    def _bury(self, member: Member, obituary: str) -> None:
+        print(f"{member} {obituary}", file=sys.stderr, flush=True)
+        self._members.remove(member)
+        member.release()
+
+    def _on_failed_start(self, member: Member) -> None:
+        last_lines = member.report.last_lines if member.report else []
+        self._failure = "\n  ".join([f"{member} {member.obituary} while starting", *last_lines])
+        self._start_after[member.kind] = time.monotonic() + min(
+            2 ** self._failed_starts[member.kind], _MAX_RESTART_DELAY_S
+        )
+        self._failed_starts[member.kind] += 1
+
+    def _scale(self, kind: Kind, nodes: list[Node]) -> None:
+        staying, wanted = self._staying(kind), self._demand.counts[kind]
+        if len(staying) > wanted:
+            crowding = Counter(member.node_id for member in staying)
+            surplus = max(reversed(staying), key=lambda member: (not member.has_served, crowding[member.node_id]))
+            surplus.drain(self._config.router.drain_s)
+        elif time.monotonic() >= self._start_after[kind]:
+            for _ in range(wanted - len(staying)):
+                if node := self._demand.place(kind, nodes):
+                    self._members.append(Member(kind, node, self._demand.resources[kind]))
+
+    def _staying(self, kind: Kind) -> list[Member]:
+        return [member for member in self._members if member.kind == kind and not member.is_leaving]
+
+    def _nodes(self) -> list[Node]:
+        nodes = survey_nodes()
+        totals = {node["NodeID"]: node["Resources"] for node in ray.nodes()}
+        for node in nodes:
+            node.tenants.update(member.kind for member in self._members if member.node_id == node.id)
+            for name in ("CPU", "GPU"):
+                held = sum(count * self._demand.resources[kind].get(name, 0) for kind, count in node.tenants.items())
+                # Ray's count of what is free lags behind our own placements.
+                node.room[name] = min(node.room.get(name, 0) + held, totals[node.id].get(name, 0))
+        return nodes
+
+    def _state(self, member: Member) -> str:
+        if member.is_leaving:
+            return "draining"
+        if member.kind == "router":
+            return "ready" if member.report and member.report.workers is not None else "starting"
+        for listed in (listings := self._listings(member)) or [None]:
+            if listed is None:
+                return "joining the routers" if any(listings) else "starting"
+            if listed["state"] != "ready":
+                return str(listed.get("loading") or listed["state"])
+            if member.kind == "decode" and not self._has_links(listed):
+                return "measuring its links"
+        return "ready"
+
+    def _listings(self, worker: Member) -> list[dict[str, Any] | None]:
+        """What each router says of this worker."""
+        identity = worker.report and (worker.report.host, worker.report.pid)
+        lists = [(router.report and router.report.workers) or [] for router in self._staying("router")]
+        return [next((each for each in listed if (each["host"], each["pid"]) == identity), None) for listed in lists]
+
+    def _has_links(self, listed: dict[str, Any]) -> bool:
+        return sum(map(bool, listed["links"].values())) >= len(self._staying("prefill"))
+
+    def _lasting_break(self) -> str:
+        """A link also breaks for a while when its prefill worker is lost."""
+        decoders = [(each, listed) for each in self._staying("decode") for listed in self._listings(each) if listed]
+        broken = {(each, peer) for each, listed in decoders for peer, speed in listed["links"].items() if not speed}
+        now = time.monotonic()
+        self._broken_since = {link: self._broken_since.get(link, now) for link in broken}
+        for (worker, peer), since in self._broken_since.items():
+            if now - since > 2 * self._config.transfer.timeout_s:
+                return f"{worker} cannot read from {peer}, or is slower at it than transfer.min_gb_per_s"
+        return ""

@@ -1,0 +1,37 @@
+{{- define "baton.workerPods" -}}
+matchLabels: {{- include "baton.selector" . | nindent 2 }}
+matchExpressions:
+  - {key: app.kubernetes.io/component, operator: In, values: [prefill, decode]}
+{{- end }}
+{{- if .Values.networkPolicy.enabled -}}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "baton.name" . }}-router
+  labels: {{- include "baton.labels" . | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "baton.selector" . | nindent 6 }}
+      app.kubernetes.io/component: router
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: http}, {port: grpc}]
+      from: {{ toJson .Values.networkPolicy.clients }}
+    - ports: [{port: workers}]
+      from:
+        - podSelector: {{- include "baton.workerPods" . | nindent 12 }}
+---
+# NIXL has no authentication, and UCX listens on ports of its own choice. Only this keeps others from the KV.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ include "baton.name" . }}-workers
+  labels: {{- include "baton.labels" . | nindent 4 }}
+spec:
+  podSelector: {{- include "baton.workerPods" . | nindent 4 }}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector: {{- include "baton.workerPods" . | nindent 12 }}
+{{- end }}

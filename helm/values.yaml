@@ -1,0 +1,80 @@
+# docs/deployment.md explains these, and values.schema.json checks them.
+image:
+  repository: baton  # built from the Dockerfile, and pushed where the nodes can pull it
+  tag: ""  # the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name, or a folder under /mnt/models
+  volume: {}  # any volume source, mounted read-only at /mnt/models
+  cacheVolume: {}  # any volume source, for hub downloads and compiled kernels; an emptyDir without one
+  hubTokenSecret: ""  # a Secret whose key `token` is a hub token
+
+secrets:
+  existing: ""  # a Secret with the keys cluster-secret, api-keys and, for the ServiceMonitor, metrics-key
+  clusterSecret: ""  # or give the values here
+  apiKeys: []
+
+tlsSecret: ""  # a kubernetes.io/tls Secret, for HTTP and gRPC
+allowInsecure: false  # do without TLS or API keys, as behind a gateway that has its own
+
+policy: {}  # the `policy` section of docs/configuration.md; edits need no restart
+settings: {}  # its other sections; edits replace the pods
+
+router:
+  replicas: 2
+  serviceType: ClusterIP
+  startupSeconds: 300
+  resources:
+    requests: {cpu: "1", memory: 1Gi}
+  env: []
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+prefill:
+  replicas: 1
+  gpuResource: nvidia.com/gpu  # a worker takes one; empty serves on the CPU
+  rdmaResource: ""  # such as rdma/hca_shared_devices_a
+  startupSeconds: 1800  # to fetch and load the model
+  resources:
+    requests: {cpu: "4", memory: 16Gi}
+  env: []
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+decode:
+  replicas: 2
+  gpuResource: nvidia.com/gpu
+  rdmaResource: ""
+  startupSeconds: 1800
+  resources:
+    requests: {cpu: "4", memory: 16Gi}
+  env: []
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1  # of each pool
+
+networkPolicy:
+  enabled: true
+  clients: []  # NetworkPolicy peers that may call the API, Prometheus included; empty admits all
+
+serviceMonitor:
+  enabled: false
+  interval: 15s
+  labels: {}
+  tlsConfig: {}  # how Prometheus trusts tlsSecret
+
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"  # what Grafana's sidecar looks for

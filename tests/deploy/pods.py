@@ -1,0 +1,81 @@
+"""Stands in for the kubelet and the cluster's DNS: runs a rendered pod as a process, on a node of its own."""
+
+import base64
+import shlex
+import ssl
+import subprocess
+import urllib.request
+from contextlib import suppress
+
+from tests.deploy.chart import pod_of, selects
+
+_PRIVATE = ("/mnt", "/var/tmp", "/etc/hosts")  # the paths in which a pod differs from this machine
+
+
+class Pod:
+    def __init__(self, hosts, role, manifests, outside, root):
+        """`outside` has the {file name: bytes} of each Secret and claim that the chart does not make."""
+        self._hosts, self._role, self._outside, self.root = hosts, role, outside, root
+        self._spec = pod_of(manifests, role)["spec"]
+        (self.container,) = self._spec["containers"]
+        for folder in ("var/tmp", "etc"):
+            (root / folder).mkdir(parents=True)
+        (root / "etc/hosts").write_text("127.0.0.1 localhost\n" + "".join(self._names(manifests)))
+        self.update_volumes(manifests)
+        environment = {each["name"]: self._variable(each, manifests) for each in self.container["env"]}
+        command = self._inside([*self.container["command"], *self.container["args"]])
+        self.process = hosts.start(role, *command, log=root / "log", environment=environment)
+
+    def update_volumes(self, manifests):
+        volumes = {volume["name"]: volume for volume in self._spec["volumes"]}
+        for mount in self.container["volumeMounts"]:
+            assert "subPath" not in mount
+            for name, content in self._files(volumes[mount["name"]], manifests).items():
+                path = self.root / mount["mountPath"].lstrip("/") / name
+                path.parent.mkdir(parents=True, exist_ok=True)
+                (self.root / "draft").write_bytes(content)
+                (self.root / "draft").replace(path)
+
+    def passes(self, name):
+        assert self.process.poll() is None, (self.root / "log").read_text()
+        probe = self.container[f"{name}Probe"]
+        if "exec" in probe:
+            command = self._hosts.command(self._role, *self._inside(probe["exec"]["command"]))
+            return subprocess.run(command, capture_output=True).returncode == 0
+        get = probe["httpGet"]
+        url = f"{get['scheme'].lower()}://{self._hosts.addresses[self._role]}:{self.port(get['port'])}{get['path']}"
+        unverified = urllib.request.HTTPSHandler(context=ssl._create_unverified_context())  # as the kubelet's is
+        with suppress(OSError), urllib.request.build_opener(urllib.request.ProxyHandler({}), unverified).open(url):
+            return True
+        return False
+
+    def port(self, name):
+        return next(port["containerPort"] for port in self.container["ports"] if port["name"] == name)
+
+    def _inside(self, command):
+        binds = [shlex.join(["mount", "--bind", f"{self.root}{path}", path]) for path in _PRIVATE]
+        return ["unshare", "--mount", "sh", "-c", " && ".join([*binds, 'exec "$@"']), "sh", *command]
+
+    def _names(self, manifests):
+        """No pod is ready yet, so a headless service lists its pods only if it says to."""
+        for (kind, name), service in manifests.items():
+            spec = service.get("spec", {})
+            if kind == "Service" and spec.get("clusterIP") == "None" and spec.get("publishNotReadyAddresses"):
+                for role, address in self._hosts.addresses.items():
+                    if selects({"matchLabels": spec["selector"]}, pod_of(manifests, role)):
+                        yield f"{address} {name}.serving.svc\n"
+
+    def _variable(self, variable, manifests):
+        if "value" in variable:
+            return variable["value"]
+        source = variable["valueFrom"]["secretKeyRef"]
+        return base64.b64decode(manifests["Secret", source["name"]]["data"][source["key"]]).decode()
+
+    def _files(self, volume, manifests):
+        match volume:
+            case {"configMap": {"name": name}}:
+                return {file: text.encode() for file, text in manifests["ConfigMap", name]["data"].items()}
+            case {"secret": {"secretName": name}} | {"persistentVolumeClaim": {"claimName": name}}:
+                return self._outside[name]
+        assert "emptyDir" in volume
+        return {}

@@ -1,0 +1,163 @@
+"""The chart's manifests, as helm and a real API server judge them."""
+
+import json
+import ssl
+import urllib.request
+from contextlib import suppress
+
+import pytest
+
+from baton.config.load import load_config
+from tests.deploy.chart import CHART, LEAST, MOST, SECRETS, helm, make_certificate, pod_of, render, selects
+from tests.deploy.hosts import Hosts
+from tests.support.needs import need_program
+from tests.support.served import wait_until
+
+ROLES = ("router", "prefill", "decode")
+API = "https://127.0.0.1:6443"
+SERVICE_MONITORS = {  # with no schema: only the Prometheus operator knows its fields
+    "apiVersion": "apiextensions.k8s.io/v1",
+    "kind": "CustomResourceDefinition",
+    "metadata": {"name": "servicemonitors.monitoring.coreos.com"},
+    "spec": {
+        "group": "monitoring.coreos.com",
+        "scope": "Namespaced",
+        "names": {"kind": "ServiceMonitor", "plural": "servicemonitors"},
+        "versions": [
+            {
+                "name": "v1",
+                "served": True,
+                "storage": True,
+                "schema": {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}},
+            }
+        ],
+    },
+}
+
+
+@pytest.mark.parametrize("values", [LEAST, MOST], ids=["least", "most"])
+def test_it_lints(values):
+    linted = helm("lint", "--strict", values=values)
+    assert linted.returncode == 0, linted.stdout
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"secrets": SECRETS}, "set tlsSecret"),
+        ({"allowInsecure": True}, "secrets.clusterSecret"),
+        ({"tlsSecret": "tls", "secrets": LEAST["secrets"]}, "secrets.apiKeys"),
+        (LEAST | {"secrets": {"clusterSecret": "short"}}, "clusterSecret"),
+        (LEAST | {"secrets": SECRETS | {"apiKeys": ["two,keys"]}}, "apiKeys"),
+        (LEAST | {"decode": {"replica": 2}}, "replica"),
+        (LEAST | {"decode": {"replicas": 0}}, "replicas"),
+        (LEAST | {"settings": {"policy": {"type": "always_local"}}}, "policy"),
+        (LEAST | {"settings": {"decode": {"workers": 4}}}, "workers"),
+    ],
+)
+def test_bad_values_are_refused_by_name(values, cause):
+    rendered = helm("template", "baton", values=values)
+    assert rendered.returncode
+    assert cause in rendered.stderr
+
+
+def test_values_reach_the_settings_and_the_pods(tmp_path):
+    manifests = render(MOST)
+    for name in ("settings", "policy"):
+        (tmp_path / name).write_text(manifests["ConfigMap", f"baton-{name}"]["data"][f"{name}.yaml"])
+    config = load_config(tmp_path / "settings")
+    assert (config.model.name, config.router.port, config.transfer.interfaces) == ("/mnt/models/big", 8443, "all")
+    assert load_config(tmp_path / "policy").policy.max_local_prefill_tokens == 2_000_000
+    assert manifests["Service", "baton"]["spec"]["ports"][0]["port"] == 8443
+    limits = pod_of(manifests, "decode")["spec"]["containers"][0]["resources"]["limits"]
+    assert limits == {"nvidia.com/gpu": 1, "rdma/hca": 1, "memory": "64Gi"}
+    for role in ROLES:
+        assert pod_of(manifests, role)["spec"]["terminationGracePeriodSeconds"] > config.router.drain_s + 5
+
+
+def test_settings_replace_the_pods_and_the_policy_does_not():
+    changes = ({}, {"policy": {"type": "always_local"}}, {"settings": {"decode": {"max_running": 8}}})
+    before, new_policy, new_settings = (render(LEAST | change) for change in changes)
+    for role in ROLES:
+        assert pod_of(new_policy, role) == pod_of(before, role) != pod_of(new_settings, role)
+
+
+def test_only_a_releases_workers_reach_its_workers_and_the_routers_port_for_them():
+    manifests = render(MOST)
+    pods = {role: pod_of(manifests, role) for role in ROLES}
+    labels = pods["decode"]["metadata"]["labels"] | {"app.kubernetes.io/instance": "another"}
+    pods["stranger"] = {"metadata": {"labels": labels}}
+
+    def admitted(role, port):
+        policies = [each["spec"] for (kind, _), each in manifests.items() if kind == "NetworkPolicy"]
+        (policy,) = (each for each in policies if selects(each["podSelector"], pods[role]))
+        (rule,) = (each for each in policy["ingress"] if "ports" not in each or {"port": port} in each["ports"])
+        (peer,) = rule["from"]
+        assert set(peer) == {"podSelector"}
+        return {name for name, pod in pods.items() if selects(peer["podSelector"], pod)}
+
+    assert admitted("prefill", 1) == admitted("decode", 1) == admitted("router", "workers") == {"prefill", "decode"}
+
+
+def test_an_api_server_accepts_it(namespaces, tmp_path):
+    for program in ("helm", "etcd", "kube-apiserver"):
+        need_program(program)
+    certificate, key = make_certificate(tmp_path, "127.0.0.1")
+    (tmp_path / "tokens").write_text("test-token,tester,1,system:masters\n")
+    kubeconfig = {
+        "clusters": [{"name": "test", "cluster": {"server": API, "certificate-authority": str(certificate)}}],
+        "users": [{"name": "test", "user": {"token": "test-token"}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "current-context": "test",
+    }
+    (tmp_path / "kubeconfig").write_text(json.dumps(kubeconfig))
+    (tmp_path / "kubeconfig").chmod(0o600)
+    trusting = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=certificate))
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), trusting)
+
+    def call(path, body=None):
+        headers = {"Authorization": "Bearer test-token", "Content-Type": "application/json"}
+        request = urllib.request.Request(API + path, body and json.dumps(body).encode(), headers)
+        try:
+            return opener.open(request, timeout=60).read().decode()
+        except urllib.error.HTTPError as error:
+            raise OSError(error.read().decode()) from None
+
+    def answers(path):
+        assert server.poll() is None, (tmp_path / "api.log").read_text()
+        with suppress(OSError):
+            return call(path)
+
+    environment = {"KUBECONFIG": str(tmp_path / "kubeconfig"), "KUBECACHEDIR": str(tmp_path / "cache")}
+    with Hosts("control", environment=environment) as hosts, hosts.inside("control"):
+        hosts.start("control", "etcd", f"--data-dir={tmp_path / 'etcd'}", log=tmp_path / "etcd.log")
+        server = hosts.start(
+            "control",
+            "kube-apiserver",
+            "--etcd-servers=http://127.0.0.1:2379",
+            "--bind-address=127.0.0.1",
+            f"--advertise-address={hosts.addresses['control']}",
+            "--service-cluster-ip-range=10.78.0.0/24",
+            "--service-account-issuer=test",
+            "--disable-admission-plugins=ServiceAccount",  # no controller runs to make one
+            f"--token-auth-file={tmp_path / 'tokens'}",
+            f"--tls-cert-file={certificate}",
+            f"--service-account-key-file={certificate}",
+            f"--tls-private-key-file={key}",
+            f"--service-account-signing-key-file={key}",
+            log=tmp_path / "api.log",
+        )
+        wait_until(lambda: answers("/readyz"))
+        call("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", SERVICE_MONITORS)
+        wait_until(lambda: answers("/apis/monitoring.coreos.com/v1/servicemonitors"))
+        restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
+        for namespace, values, labels in (("least", LEAST, restricted), ("most", MOST, {})):
+            call("/api/v1/namespaces", {"metadata": {"name": namespace, "labels": labels}})
+            install = ["helm", "install", "baton", CHART, f"--namespace={namespace}", "--values=-"]
+            assert "STATUS: deployed" in hosts.run("control", *install, input=json.dumps(values))
+            deployments = json.loads(call(f"/apis/apps/v1/namespaces/{namespace}/deployments"))["items"]
+            assert len(deployments) == len(ROLES)
+            for deployment in deployments:  # a pod faces checks that its template does not
+                pod = deployment["spec"]["template"]
+                pod["metadata"]["name"] = deployment["metadata"]["name"]
+                call(f"/api/v1/namespaces/{namespace}/pods?fieldValidation=Strict", pod)

@@ -1,9 +1,14 @@
-"""Serves the V4.1 slice with a worker of each role, and times it at the client: python -m benchmarks.serving"""
+"""Serves a slice with a worker of each role, and times it at the client: python -m benchmarks.serving
+
+Every prompt comes by the remote route. Decoding is timed on its repeat, which takes the local one.
+"""
 
 import argparse
 import asyncio
+import importlib
 import json
 import random
+import re
 import statistics
 import subprocess
 import sys
@@ -17,10 +22,10 @@ import aiohttp
 
 from baton.cluster.local import LocalCluster
 from baton.config.load import load_config
-from benchmarks.v41_slice import DECODE_STEP_BYTES, write_slice
 
 CONTEXT = 8192
 REPLY = 400
+SLICES = sorted(path.stem.removesuffix("_slice") for path in Path(__file__).parent.glob("*_slice.py"))
 FREE_PORTS = ["router.port=0", "router.grpc_port=0", "router.worker_port=0"]
 
 
@@ -37,6 +42,10 @@ class Load:
 
     def prompt(self, length: int) -> list[int]:
         return self._random.choices(range(10, 100_000), k=length)
+
+    async def metrics(self) -> str:
+        async with self._session.get("/metrics") as response:
+            return await response.text()
 
     async def stream(self, prompt: list[int], tokens: int, route: str) -> Stream:
         options = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, "return_token_ids": True, "stream": True}
@@ -81,6 +90,20 @@ async def token_of_64(load: Load) -> float:
     return (await load.decode(64))[0]
 
 
+async def end_of_handoff(load: Load) -> float:
+    """The mean time from the last parcel's offer until the router hears that the request can decode."""
+
+    async def totals() -> list[float]:
+        metrics = await load.metrics()
+        return [float(re.findall(rf"baton_transfer_seconds_{each} (.+)", metrics)[0]) for each in ("sum", "count")]
+
+    before = await totals()
+    for _ in range(3):
+        await load.first_token_seconds(load.prompt(65536))
+    seconds, count = (now - then for now, then in zip(await totals(), before, strict=True))
+    return seconds / count
+
+
 async def step_at_1m(load: Load) -> float:
     return (await load.decode(1, 1_000_000))[0]
 
@@ -91,25 +114,29 @@ ALL_DRAFTS = ("speculation.shorten=false", "decode.max_running=1")
 DEFAULTS = ()
 Measurement = tuple[tuple[str, ...], Callable[[Load], Awaitable[float]]]
 PARTS: dict[str, list[Measurement]] = {
-    "prefill": [(PLAIN, prefill), (EVERY_LAYER, prefill)],
+    "prefill": [(PLAIN, prefill)],
+    "replay": [(PLAIN, prefill), (EVERY_LAYER, prefill)],
     "decode": [(PLAIN, step_of_1), (PLAIN, token_of_64)],
     "speculation": [(PLAIN, step_of_1), (ALL_DRAFTS, step_of_1), (PLAIN, token_of_64), (DEFAULTS, token_of_64)],
+    "handoff": [(PLAIN, end_of_handoff)],
     "long": [(PLAIN, step_of_1), (PLAIN, step_at_1m)],
 }
 
 
-def report(part: str, figures: list[float], bandwidth: float) -> None:
+def report(part: str, figures: list[float], floors: dict[int, float]) -> None:
     match part, figures:
-        case "prefill", [replayed, whole]:
-            print(f"prefill at 8k, every layer: {whole:,.0f} tokens/s")
-            print(f"prefill at 8k, decoder replay: {replayed:,.0f} tokens/s, {replayed / whole:.2f}×")
+        case "prefill", [rate]:
+            print(f"prefill at 8k: {rate:,.0f} tokens/s")
+        case "replay", [replayed, whole]:
+            print(f"prefill at 8k, every layer: {whole:,.0f} tokens/s; decoder replay gives {replayed / whole:.2f}×")
         case "decode", steps:
-            for (batch, size), step in zip(DECODE_STEP_BYTES.items(), steps, strict=True):
-                floor = size / bandwidth
+            for (batch, floor), step in zip(floors.items(), steps, strict=True):
                 print(f"decode at 8k, batch {batch}: {step * 1e3:.2f} ms, {step / floor:.2f}× {floor * 1e3:.2f} ms")
         case "speculation", [plain, drafted, plain_64, drafted_64]:
             print(f"drafting and verifying five tokens, batch 1: {drafted * 1e3:.2f} ms, {drafted / plain:.2f} steps")
             print(f"useless drafts, batch 64: {plain_64 / drafted_64:.1%} of plain throughput")
+        case "handoff", [seconds]:
+            print(f"hand-off at 64k, from the last offer: {seconds * 1e3:.2f} ms")
         case "long", [short, long]:
             print(f"decode at 1M, batch 1: {long * 1e3:.2f} ms, {long / short:.2f}× the step at 8k")
 
@@ -130,24 +157,28 @@ async def measure(url: str, wanted: list[Measurement]) -> dict[Measurement, floa
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default all for v41, else prefill and decode")
+    parser.add_argument("--slice", choices=SLICES, default="v41")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", dest="settings")
     arguments = parser.parse_args()
     card, bandwidth = describe_card()
     print(f"{card}, reading {bandwidth / 1e12:.2f} TB/s; random weights")
-    unreported, figures = list(arguments.parts), {}
+    model = importlib.import_module(f"benchmarks.{arguments.slice}_slice")
+    floors = {batch: size / bandwidth for batch, size in model.DECODE_STEP_BYTES.items()}
+    unreported, figures = arguments.parts or list(PARTS if arguments.slice == "v41" else ["prefill", "decode"]), {}
     wanted = list(dict.fromkeys(measurement for part in unreported for measurement in PARTS[part]))
     with tempfile.TemporaryDirectory() as folder:
-        write_slice(Path(folder))
+        model.write_slice(Path(folder))
         for scenario in dict.fromkeys(settings for settings, _ in wanted):
-            settings = [f"model.name={folder}", "model.weights=random", *FREE_PORTS, *scenario, *arguments.settings]
+            settings = [f"model.name={folder}", "model.weights=random", "policy.type=threshold", *FREE_PORTS]
+            settings += [*scenario, *arguments.settings]
             with LocalCluster(load_config(overrides=settings)) as cluster:
                 started = time.perf_counter()
                 cluster.start()
                 print(f"ready in {time.perf_counter() - started:.0f} s with {' '.join(scenario) or 'the defaults'}")
                 figures |= asyncio.run(measure(cluster.url, [each for each in wanted if each[0] == scenario]))
             for part in [part for part in unreported if set(PARTS[part]) <= set(figures)]:
-                report(part, [figures[each] for each in PARTS[part]], bandwidth)
+                report(part, [figures[each] for each in PARTS[part]], floors)
                 unreported.remove(part)
 
 

@@ -9,6 +9,10 @@ if not torch.cuda.is_available():
     torch.set_num_threads(1)  # tests run side by side, with workers of their own
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="use every prompt of the reference sets, as a GPU does")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -24,6 +28,11 @@ def pytest_collection_modifyitems(items):
 def device():
     """The GPU if there is one. Otherwise the CPU, where Triton kernels run in the interpreter."""
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="session")
+def thorough(request):
+    return request.config.getoption("thorough") or torch.cuda.is_available()
 
 
 @pytest.fixture(scope="session")

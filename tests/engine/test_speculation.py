@@ -35,10 +35,9 @@ def test_acceptance_length_at_16_requests_after_a_hand_off_and_after_a_prefix_hi
             assert pooled_length(requests) == pytest.approx(reference["acceptance_length"], rel=0.03)
 
 
-def test_acceptance_length_alone(mini, device):
-    """Prompt by prompt. A CPU has time for only a few."""
+def test_acceptance_length_alone(mini, thorough):
     settings, prompts, reference = mini
-    count = len(prompts) if device.type == "cuda" else 3
+    count = len(prompts) if thorough else 3
     with start_cluster(*settings, "prefill.workers=0") as cluster:
         requests = [cluster.generate([prompt], Sampling(max_tokens=64))[0] for prompt in prompts[:count]]
     print("alone", pooled_length(requests))

@@ -13,6 +13,7 @@ from baton.cli.bench import bench
 from baton.cli.doctor import doctor
 from baton.cli.measure import measure
 from baton.cli.on_ray import down, up
+from baton.cli.simulate import simulate
 from baton.config.json_schema import json_schema
 from baton.config.load import load_config, override
 from baton.config.schema import Config
@@ -122,6 +123,7 @@ app.command()(down)
 app.command()(doctor)
 app.command()(bench)
 app.command()(measure)
+app.command()(simulate)
 
 
 @app.command()
@@ -132,6 +134,7 @@ def schema() -> None:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # unwinds, so that clean-up runs
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job inherits "ignore"
     try:
         app(prog_name="baton")
     except BatonError as error:

@@ -33,6 +33,7 @@ def run_worker(kind: type[Worker], role: Role, config: Config) -> None:
     identity = m.Identity(f"{role}-{os.urandom(3).hex()}", role, socket.gethostname(), os.getpid())
     routers = Switchboard(config)
     report = _Reporter(identity, routers)
+    routers.wait_for_a_router(1)  # so that it hears of a long download
     report("fetching the model")
     loaded = load_model(
         config.model,

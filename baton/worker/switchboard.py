@@ -32,6 +32,11 @@ class Switchboard:
         """Whether no router has a request here, or will send one."""
         return all(link.has_drained for link in self._links.values() if link.is_up)
 
+    def wait_for_a_router(self, timeout_s: float) -> None:
+        deadline = time.monotonic() + timeout_s
+        while time.monotonic() < deadline and not any(link.is_up for link in self._links.values()):
+            self.receive(0.01)
+
     def greet(self, greeting: Callable[[], list[m.ToRouter]]) -> None:
         """Tell this to the routers that are there, and to each that connects from now on."""
         self._greeting = greeting

@@ -62,6 +62,7 @@ class Pace(Struct, frozen=True, array_like=True):
     pair_s: float  # and for each position before it
     decode_s: float  # for each sequence that decodes in the same step
     error: float = 0.0  # by how much this has been off lately, as a share
+    shortest_s: float = 0.0  # of the steps measured that also sampled; below it the terms are a guess
 
     def token_s_at(self, position: float) -> float:
         return self.token_s + self.pair_s * position
@@ -139,6 +140,7 @@ class Status(Message):
     decode_step_s: float = 0.0
     pace: Pace | None = None
     newest: dict[int, int] = {}  # by router tag: the last request or transfer that these figures include
+    yielding_tokens: int = 0  # the part of `queued_tokens` that lets other prompts go first
 
 
 class Draining(Message):
@@ -266,6 +268,7 @@ class Prefill(Message):
     peer: str
     parcel_bytes: int  # the most that the receiver can take at once
     pull: Pull | None = None
+    yields: bool = False  # to prompts that do not
 
 
 class CancelPrefill(Message):

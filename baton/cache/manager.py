@@ -1,6 +1,6 @@
 """Gives sequences their blocks in every group, as the cache declaration requires."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from baton.cache.hashing import BlockHashes
 from baton.cache.matching import NO_MATCH, Match, match_prefix
@@ -48,8 +48,8 @@ class CacheManager:
         return min(self.pools[group.name].capacity for group in self._histories) * self.spec.block_tokens
 
     def match(self, holding: Holding) -> Match:
-        def holders(group: str, block_hash: bytes) -> int:
-            return self.pools[group].lookup(block_hash) is not None
+        def holders(group: str, hashes: list[bytes]) -> Iterator[bool]:
+            return self.pools[group].has(hashes)
 
         return next(match_prefix(self.spec, holding.hashes, len(holding.tokens), holding.prompt_length, holders))[1]
 
@@ -115,10 +115,12 @@ class CacheManager:
             return
         previous, holding.complete = holding.complete, complete
         for group in self.spec.groups:
-            blocks = holding.blocks[group.name]
-            for index in range(previous, complete):
-                if index in blocks and self._is_shareable(holding, group, index):
-                    self.pools[group.name].publish(blocks[index], holding.hashes[index])
+            blocks, pool = holding.blocks[group.name], self.pools[group.name]
+            shareable = self._shareable(holding, group)
+            first = max(previous, shareable.start)
+            for index, block_hash in enumerate(holding.hashes.span(first, shareable.stop), first):
+                if index in blocks:
+                    pool.publish(blocks[index], block_hash)
             if group.retention == "window":
                 first = self.spec.retained(group, position, len(holding.tokens)).start
                 self._let_go(holding, group, [index for index in blocks if index < first])
@@ -134,9 +136,9 @@ class CacheManager:
         every_block = range(self.spec.blocks_for(len(holding.tokens)))
         return {group: every_block if group.retention == "history" else of_window(group) for group in self.spec.groups}
 
-    def _is_shareable(self, holding: Holding, group: Group, index: int) -> bool:
+    def _shareable(self, holding: Holding, group: Group) -> range:
         first = holding.match.window_floor // self.spec.block_tokens if group.retention == "window" else 0
-        return group.name in self._shared and first <= index < holding.complete
+        return range(first, holding.complete if group.name in self._shared else 0)
 
     def _claim(
         self, holding: Holding, ranges: dict[Group, range], reuse_below: dict[Group, int], spare: int
@@ -165,14 +167,16 @@ class CacheManager:
         return {name: [index for index, block in places.items() if block is None] for name, places in found.items()}
 
     def _let_go(self, holding: Holding, group: Group, indices: list[int]) -> None:
-        spec, pool = self.spec, self.pools[group.name]
-        # Windows worth keeping: where follow-up turns diverge, and where this prompt left an earlier one.
-        anchors = [spec.anchor(holding.prompt_length), holding.match.held, holding.match.resumable]
-        anchors.append(spec.anchor(len(holding.tokens)))
-        favoured = [spec.needed(group, anchor) for anchor in anchors] if group.retention == "window" else []
+        spec, pool, blocks = self.spec, self.pools[group.name], holding.blocks[group.name]
+        shareable, favoured = self._shareable(holding, group), set()
+        if indices and shareable and group.retention == "window":
+            # Windows worth keeping: where follow-up turns diverge, and where this prompt left an earlier one.
+            anchors = [spec.anchor(holding.prompt_length), holding.match.held, holding.match.resumable]
+            anchors.append(spec.anchor(len(holding.tokens)))
+            favoured = {index for anchor in anchors for index in spec.needed(group, anchor)}
         for index in indices:
-            block = holding.blocks[group.name].pop(index)
-            if self._is_shareable(holding, group, index):
+            block = blocks.pop(index)
+            if index in shareable and (index in favoured or not pool.is_published(block)):
                 # Again, since a twin that was published first may have been evicted by now.
-                pool.publish(block, holding.hashes[index], evict_last=any(index in span for span in favoured))
+                pool.publish(block, holding.hashes[index], evict_last=index in favoured)
             pool.unpin(block)

@@ -1,12 +1,16 @@
 """How much of a token list is cached. A worker asks about its own pools; the router, about many workers at once."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
+from itertools import accumulate, groupby, takewhile
+from operator import and_
 from typing import NamedTuple
 
 from baton.cache.hashing import BlockHashes
 from baton.cache.spec import CacheSpec
 
-Holders = Callable[[str, bytes], int]  # (group, block hash) -> a bit for each cache that has the block
+# (group, block hashes) -> for each block, a bit for each cache that has it. Lazily, since a walk may stop early.
+Holders = Callable[[str, list[bytes]], Iterable[int]]
 
 
 class Match(NamedTuple):
@@ -27,33 +31,29 @@ def match_prefix(
     histories = [group.name for group in spec.groups if group.retention == "history"]
     windows = [group for group in spec.groups if group.retention == "window" and spec.is_shared(group)]
 
-    holding = [caches]  # holding[n]: the caches with the first n blocks of history
-    remaining = caches
-    for block_hash in hashes.span(0, (length - 1) // size):
-        for name in histories:
-            remaining &= holders(name, block_hash)
-        if not remaining:
-            break
-        holding.append(remaining)
-    by_held = [
-        (blocks * size, exactly)
-        for blocks, (these, longer) in enumerate(zip(holding, [*holding[1:], 0], strict=True))
-        if (exactly := these & ~longer)
-    ]
+    known = hashes.span(0, (length - 1) // size)
+    with_history = holders(histories[0], known)
+    for name in histories[1:]:
+        with_history = map(and_, with_history, holders(name, known))
+    # holding[n]: the caches with the first n blocks of history
+    holding = list(takewhile(bool, accumulate(with_history, and_, initial=caches)))
+    by_held, longer, blocks = [], 0, len(holding) - 1
+    for these, run in groupby(reversed(holding)):
+        by_held.append((blocks * size, these & ~longer))
+        longer, blocks = these, blocks - len(list(run))
 
     limit = spec.restart_limit(length, prompt_length)
-    for blocks in range(min(len(holding) - 1, limit // size), -1, -1):
+    blocks = limit // size + 1
+    while caches:
+        blocks = min(blocks - 1, next(held for held, exactly in by_held if exactly & caches) // size)
         resuming = 0 if hashes.splits_image(blocks * size) else holding[blocks] & caches
         for group in windows if resuming else ():
-            for index in spec.needed(group, blocks * size):
-                resuming &= holders(group.name, hashes[index])
-        if resuming:
-            for held, exactly in by_held:
-                if resuming & exactly:
-                    yield resuming & exactly, _best_match(spec, held, blocks * size, limit)
-            caches &= ~resuming
-            if not caches:
-                return
+            needed = known[spec.needed(group, blocks * size).start : blocks]
+            resuming = reduce(and_, holders(group.name, needed), resuming)
+        for held, exactly in by_held if resuming else ():
+            if resuming & exactly:
+                yield resuming & exactly, _best_match(spec, held, blocks * size, limit)
+        caches &= ~resuming
 
 
 def _best_match(spec: CacheSpec, held: int, with_windows: int, limit: int) -> Match:

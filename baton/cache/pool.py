@@ -1,6 +1,7 @@
 """The blocks of one cache group."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
 
 SCRATCH_BLOCK = 0
 
@@ -30,8 +31,14 @@ class BlockPool:
     def lookup(self, block_hash: bytes) -> int | None:
         return self._block_of.get(block_hash)
 
+    def has(self, hashes: list[bytes]) -> Iterator[bool]:
+        return map(self._block_of.__contains__, hashes)
+
     def is_pinned(self, block: int) -> bool:
         return block in self._pins
+
+    def is_published(self, block: int) -> bool:
+        return block in self._hash_of
 
     def is_free(self, block: int) -> bool:
         return block != SCRATCH_BLOCK and block not in self._pins and block not in self._hash_of
@@ -55,13 +62,12 @@ class BlockPool:
         self._pins[block] = self._pins.get(block, 0) + 1
 
     def unpin(self, block: int) -> None:
-        self._pins[block] -= 1
-        if not self._pins[block]:
-            del self._pins[block]
-            if block in self._hash_of:
-                self._queue_of(block)[block] = None
-            else:
-                self._free.append(block)
+        if pins := self._pins.pop(block) - 1:
+            self._pins[block] = pins
+        elif block in self._hash_of:
+            self._queue_of(block)[block] = None
+        else:
+            self._free.append(block)
 
     def publish(self, block: int, block_hash: bytes, *, evict_last: bool = False) -> None:
         """Make a pinned, complete block findable. If another has this content, that one counts as just used."""
@@ -69,6 +75,8 @@ class BlockPool:
         if published not in self._hash_of:
             self._hash_of[block] = block_hash
             self._changes[block_hash] = True
+        if published == block and not evict_last:
+            return
         self.pin(published)
         if evict_last:
             self._favoured.add(published)

@@ -1,5 +1,6 @@
 """What a step holds, and how long a worker finds that such steps take."""
 
+import math
 from operator import mul
 from typing import NamedTuple, Self
 
@@ -44,10 +45,12 @@ class PaceMeter:
     def __init__(self) -> None:
         self.pace: Pace | None = None
         self.decode_step_s = 0.0
+        self._shortest_s = math.inf
         self._forget()
 
     def record(self, shape: StepShape, seconds: float, steps: int = 1) -> None:
         if shape.tokens:
+            self._shortest_s = min(self._shortest_s, seconds if shape.samples else math.inf)
             self._fit([shape.tokens, 1, shape.pairs, shape.decodes], max(seconds, 1e-6))
             self._decoded_s = 0.0
             return
@@ -63,6 +66,7 @@ class PaceMeter:
         self._sums = [0.0] * 4
         self._terms = [0.0] * 4
         self._steps = 0
+        self._shortest_s = math.inf
         self._error = self._decoded_s = 0.0
 
     def _fit(self, amounts: list[int], seconds: float) -> None:
@@ -82,4 +86,4 @@ class PaceMeter:
                     terms[index] = max(0.0, terms[index] + (self._sums[index] - sum(map(mul, row, terms))) / row[index])
         if self._steps >= _STEPS_NEEDED:
             token_s, step_s, pair_s, decode_s = terms
-            self.pace = Pace(step_s, token_s, pair_s, decode_s, self._error)
+            self.pace = Pace(step_s, token_s, pair_s, decode_s, self._error, self._shortest_s)

@@ -1,7 +1,7 @@
 """Decides what each step computes. Deals in integers only."""
 
 from collections import deque
-from itertools import islice
+from itertools import chain, islice
 
 from msgspec.structs import replace
 
@@ -16,7 +16,7 @@ _SCORED_PER_STEP = 256  # each such token takes a row of logits
 
 
 class Scheduler:
-    """First come, first served. One step may be planned while the one before it is still running."""
+    """First come, first served, but for prompts that yield. A step may be planned while the last one runs."""
 
     def __init__(
         self, cache: CacheManager, max_running: int, step_tokens: int, max_length: int, draft_reach: int = 0
@@ -35,19 +35,22 @@ class Scheduler:
         self._steps_in_flight = 0
         self._events: list[Event] = []
 
-    @property
-    def queued_tokens(self) -> int:
-        """Of prompts that are still to be computed here."""
-        waiting = sum(each.expected_tokens for each in self.waiting)
-        receiving = sum(len(each.tokens) - each.handoff_at for each in self.receiving)
-        return waiting + receiving + sum(len(each.tokens) - 1 - each.computed for each in self.running)
+    def queued_tokens(self) -> tuple[int, int]:
+        """Of prompts that are still to be computed here: all, and those that yield."""
+        totals = [0, 0]
+        for sequence in chain(self.waiting, self.receiving, self.running):
+            totals[sequence.yields] += sequence.tokens_to_compute
+        return sum(totals), totals[True]
 
     def add(self, sequence: Sequence) -> None:
         match = self._match(sequence)
         sequence.expects_peer = self._should_receive(sequence, match)
         done = sequence.handoff_at if sequence.expects_peer else match.resumable
         sequence.expected_tokens = len(sequence.tokens) - done
-        self.waiting.append(sequence)
+        place = len(self.waiting)
+        while place and self.waiting[place - 1].yields and not sequence.yields:
+            place -= 1
+        self.waiting.insert(place, sequence)
 
     def end(self, sequence: Sequence) -> None:
         """Finish or cancel a sequence, whatever its state."""
@@ -127,7 +130,8 @@ class Scheduler:
     def _continue_running(self, decodes: bool, prefills: bool, width: int) -> list[Chunk] | None:
         """Decodes, then prefills while the step has room. None if a sequence found no block."""
         sequences = [each for each in self.running if decodes and each.is_decoding]
-        sequences += [each for each in self.running if prefills and not each.is_decoding]
+        prompts = [each for each in self.running if prefills and not each.is_decoding]
+        sequences += sorted(prompts, key=lambda each: each.yields)
         chunks: list[Chunk] = []
         budget = self.step_tokens
         for sequence in sequences:
@@ -154,7 +158,10 @@ class Scheduler:
         return Chunk(sequence, start, sequence.tokens[start:stop], stop == known, reach or stop - start)
 
     def _paced(self, sequence: Sequence, budget: int, chunks: list[Chunk]) -> int:
-        """A sequence with `chunk_tokens` gets only what the step's other prompts leave of that."""
+        """How much of what is left of a step a sequence may take."""
+        if sequence.yields and sequence.state is State.RUNNING:
+            claimed = sum(each.expected_tokens for each in self.waiting if not each.yields)
+            return min(budget, max(budget - claimed, self.cache.spec.block_tokens))  # they may not fit until it ends
         if sequence.chunk_tokens is None or sequence.is_decoding:
             return budget
         if len(self.running) + len(self.receiving) == (sequence.state is State.RUNNING):
@@ -229,6 +236,7 @@ class Scheduler:
         wanted = self.cache.reserve(sequence.holding, match, sequence.handoff_at, self._spare_blocks())
         if wanted is not None:
             sequence.state, sequence.wanted = State.RECEIVING, wanted
+            sequence.expected_tokens = len(sequence.tokens) - sequence.handoff_at
             sequence.lendable = 0 if match.window_floor else match.resumable
             self.receiving.append(sequence)
         return wanted is not None

@@ -35,8 +35,9 @@ class Sequence:
         self.bypass: Bypass | None = None  # when to compute the prompt here rather than reserve for it; None is always
         self.handoff_at = len(job.tokens)  # short of the last token, a hand-off brings no sample
         self.chunk_tokens: int | None = None  # the most of its prompt in a step, unless it is alone
+        self.yields = False  # prompts that do not are computed first
         self.expects_peer = False  # while waiting: whether it would be received, going by its match on arrival
-        self.expected_tokens = 0  # while waiting: how many would be computed here, likewise
+        self.expected_tokens = 0  # until it runs: how many would be computed here, likewise
         self.lendable = 0  # while receiving: the prefix that was cached whole, windows included
         self.pause_at: int | None = None  # end here, without sampling
         self.state = State.WAITING
@@ -51,6 +52,12 @@ class Sequence:
     @property
     def next_position(self) -> int:
         return self.computed + self.in_flight
+
+    @property
+    def tokens_to_compute(self) -> int:
+        if self.state is State.RUNNING:
+            return len(self.tokens) - 1 - self.computed
+        return self.expected_tokens
 
     @property
     def is_decoding(self) -> bool:

@@ -22,10 +22,10 @@ class PrefillWorker(Worker):
 
     def _handle(self, message: m.ToWorker) -> None:
         match message:
-            case m.Prefill(transfer, job, position, wanted, peer, parcel_bytes, pull):
+            case m.Prefill(transfer, job, position, wanted, peer, parcel_bytes, pull, yields):
                 self._sender.open(transfer, peer, position, wanted, parcel_bytes)
                 sequence = self._new_sequence(transfer, job)
-                sequence.end = len(job.tokens) + 1
+                sequence.end, sequence.yields = len(job.tokens) + 1, yields
                 sequence.pause_at = position if position < len(job.tokens) else None
                 sequence.on_computed = self._collect
                 if pull:

@@ -1,41 +1,77 @@
 """The policy that sets each request's limit from what the workers have measured."""
 
+import math
+
 from baton.messages import Pace
 from baton.router.policy import Policy, Rule
-from baton.router.situation import Situation
+from baton.router.situation import Situation, Stream
 
-_HEADROOM = 0.1  # of the gap target, for the work between steps and for delivery, which workers do not time
+_HEADROOM = 0.1  # of a target, for the work between steps and for delivery, which workers do not time
 _SMALLEST_CHUNK = 16
+_GAPS_PER_STALL = 100  # the gap target is for a request's 99th percentile
+_PATIENCE = 4  # first-token targets' worth of backlog, past which prefill workers count as overrun
 
 
 class Adaptive(Policy):
-    """A decode worker takes what it can answer sooner, in chunks that keep its other streams within the gap target."""
+    """A decode worker takes what it can answer sooner, as long as its other requests stay within their targets.
+
+    A prompt that would miss the first-token target anyway lets those that can still meet it go first.
+    """
 
     def rule(self, situation: Situation) -> Rule:
-        decode, remote_s = situation.decode, situation.remote_s()
-        if decode.pace is None or remote_s is None:
-            return Rule(self.settings.max_local_prefill_tokens, "unmeasured", "unmeasured")
-        chunk = self._chunk_tokens(situation, decode.pace)
-        if chunk is None and decode.requests:
-            return Rule(0, "nothing_to_transfer", "protects_streams")
-        one_step = chunk if chunk and decode.requests else decode.step_tokens
-        harmless = max(0, one_step - decode.queued_tokens)
-        limit = max(harmless, self._sooner_up_to(situation, decode.pace, one_step, remote_s))
-        local_reason = "short_suffix" if situation.uncached <= harmless else "sooner_locally"
-        return Rule(limit, local_reason, "long_suffix", chunk_tokens=chunk)
+        decode, prefill, remote_s = situation.decode, situation.prefill, situation.remote_s()
+        if decode.pace is None or prefill.pace is None or remote_s is None:
+            return Rule(0 if decode.requests else self.settings.max_local_prefill_tokens, "unmeasured", "unmeasured")
+        is_late = remote_s > _safely_within(self.settings.first_token_ms, prefill.pace)
+        backlog_s = prefill.backlog_tokens * prefill.pace.token_s_at(situation.length / 2)
+        chunk = self._unnoticed_chunk(situation, decode.pace)
+        step = chunk if chunk and decode.requests else decode.step_tokens
+        step_s = _step_s(situation, decode.pace, step)
 
-    def _chunk_tokens(self, situation: Situation, pace: Pace) -> int | None:
-        """The most that a step can hold within the gap target. None if a prompt would break a target that is met."""
-        decode, gap_s = situation.decode, self.settings.gap_ms / 1000
-        if decode.decode_step_s > gap_s:
-            return decode.step_tokens
-        allowed_s = gap_s * (1 - _HEADROOM) / (1 + 2 * pace.error)
-        spare_s = allowed_s - pace.step_s - min(decode.requests, decode.max_running) * pace.decode_s
-        tokens = min(int(spare_s / max(pace.token_s_at(situation.length), 1e-9)), decode.step_tokens)
-        return tokens if tokens >= _SMALLEST_CHUNK else None
+        # How many steps the decode worker may spend on prompts, those that it already has included.
+        harmless, sooner = 1 if chunk or not decode.requests else 0, remote_s / step_s
+        if is_late and backlog_s * 1000 > _PATIENCE * self.settings.first_token_ms:
+            steps, reason = max(sooner, backlog_s / step_s), "prefill_overrun"
+        elif chunk:
+            steps, reason = sooner, "sooner_locally"
+        elif is_late:  # a stall may also meet a request that is yet to come, so it is risked only to rescue this one
+            in_time = int(_safely_within(self.settings.first_token_ms, decode.pace) / step_s)
+            steps, reason = min(in_time, self._stalls_to_spare(situation.streams())), "sooner_locally"
+        else:
+            steps, reason = 0, "short_suffix"
+        taken = decode.queued_tokens / step if chunk else math.ceil(decode.queued_tokens / step)
+        limit, needed = max(0, int((max(harmless, steps) - taken) * step)), taken + situation.uncached / step
 
-    def _sooner_up_to(self, situation: Situation, pace: Pace, chunk: int, remote_s: float) -> int:
+        remote_reason = "late_anyway" if is_late else "protects_streams" if needed <= max(1, sooner) else "long_suffix"
+        local_reason = "short_suffix" if needed <= harmless else reason
+        return Rule(limit, local_reason, remote_reason, chunk_tokens=chunk, yields=is_late)
+
+    def _unnoticed_chunk(self, situation: Situation, pace: Pace) -> int | None:
+        """The most that a step can hold within the gap target. None if any prompt would stall the streams."""
         decode = situation.decode
-        step_s = pace.step_s + min(decode.requests, decode.max_running) * pace.decode_s
-        token_s = max(pace.token_s_at(situation.length - situation.uncached / 2) + step_s / chunk, 1e-9)
-        return max(0, int(remote_s / token_s) - decode.queued_tokens)
+        if decode.decode_step_s * 1000 > self.settings.gap_ms:
+            return decode.step_tokens  # the target is missed anyway
+        allowed_s = _safely_within(self.settings.gap_ms, pace)
+        spare_s = allowed_s - _step_s(situation, pace, 0)
+        tokens = min(int(spare_s / max(pace.token_s_at(situation.length), 1e-9)), decode.step_tokens)
+        return tokens if tokens >= _SMALLEST_CHUNK and pace.shortest_s <= allowed_s else None
+
+    def _stalls_to_spare(self, streams: list[Stream]) -> float:
+        """How many slow steps would push no stream past a target that it can still meet."""
+        spares = (
+            ((stream.reply_tokens - 1) // _GAPS_PER_STALL - stream.stalls, stream.tokens_left)
+            for stream in streams
+            if stream.first_token_s * 1000 <= self.settings.first_token_ms
+        )
+        return min((spare for spare, tokens_left in spares if 0 <= spare < tokens_left), default=math.inf)
+
+
+def _safely_within(target_ms: float, pace: Pace) -> float:
+    """The longest estimate, in seconds, that is still likely to meet a target."""
+    return target_ms / 1000 * (1 - _HEADROOM) / (1 + 2 * pace.error)
+
+
+def _step_s(situation: Situation, pace: Pace, tokens: int) -> float:
+    beside = min(situation.decode.requests, situation.decode.max_running)
+    token_s = pace.token_s_at(situation.length - situation.uncached / 2)
+    return max(pace.step_s + beside * pace.decode_s + tokens * token_s, 1e-6)

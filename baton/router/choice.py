@@ -1,10 +1,14 @@
 """Which worker of each role a request goes to. Costs are in tokens, and ties take turns."""
 
+from collections.abc import Callable
+from itertools import filterfalse
+from operator import attrgetter
 from typing import NamedTuple
 
 from baton.config.schema import PolicyConfig
+from baton.router.index import Cached
 from baton.router.members import Member
-from baton.router.situation import Situation
+from baton.router.situation import Situation, Stream
 
 # A decode worker with the whole prompt cached wins until it has this many more requests than one with nothing.
 _AFFINITY_REQUESTS = 16
@@ -19,40 +23,54 @@ class PrefillChoice(NamedTuple):
     pull_limit: int | None  # if set, the worker should pull unless its uncached suffix is within this
 
 
-def choose_decode(candidates: list[Member], length: int, cached: dict[str, int]) -> Member:
-    per_request, matched = length / _AFFINITY_REQUESTS, cached.get
+def choose_decode(candidates: list[Member], length: int, cached: Cached) -> Member:
+    per_request, matched, usual = length / _AFFINITY_REQUESTS, cached.others.get, cached.usual
     costs = [
-        (each.is_full, each.queued_tokens + each.load * per_request - matched(each.id, 0), each.last_chosen)
+        (each.is_full, each.queued_tokens + each.load * per_request - matched(each.id, usual), each.last_chosen)
         for each in candidates
     ]
     return candidates[costs.index(min(costs))]
 
 
 def choose_prefill(
-    candidates: list[Member], length: int, cached: dict[str, int], decode: Member, lendable: int, policy: PolicyConfig
+    candidates: list[Member],
+    length: int,
+    cached: Cached,
+    decode: Member,
+    lendable: int,
+    policy: PolicyConfig,
+    *,
+    yields: bool = False,
 ) -> PrefillChoice:
     """`lendable` is the prefix whose state the decode worker could lend."""
     worthwhile, fixed, share = _pull_terms(candidates, decode, lendable, policy)
-    pulls_below, matched = lendable - worthwhile, cached.get
+    pulls_below = lendable - worthwhile
 
     def work(have: int) -> float:
         return length - lendable + fixed + share * (lendable - have) if have < pulls_below else length - have
 
-    matches = [matched(each.id, 0) for each in candidates]
-    works = {have: work(have) for have in set(matches)}
-    costs = [
-        (each.queued_tokens + _WORK_WEIGHT * works[have], -have, each.last_chosen)
-        for each, have in zip(candidates, matches, strict=True)
-    ]
-    best = costs.index(min(costs))
-    have = matches[best]
-    return PrefillChoice(candidates[best], have, int(works[have]), length - pulls_below if have < pulls_below else None)
+    # Of those with the usual match, only the least busy can win.
+    queue = attrgetter("queued_tokens" if yields else "tokens_ahead", "last_chosen")
+    finalists = [each for each in candidates if each.id in cached.others]
+    if len(finalists) < len(candidates):
+        finalists.append(min(filterfalse(set(finalists).__contains__, candidates), key=queue))
+
+    def cost(member: Member) -> tuple[float, int, int]:
+        have, (queued, last_chosen) = cached.on(member.id), queue(member)
+        return queued + _WORK_WEIGHT * work(have), -have, last_chosen
+
+    best = min(finalists, key=cost)
+    have = cached.on(best.id)
+    return PrefillChoice(best, have, int(work(have)), length - pulls_below if have < pulls_below else None)
 
 
-def situation(length: int, uncached: int, decode: Member, choice: PrefillChoice) -> Situation:
+def situation(
+    length: int, uncached: int, decode: Member, choice: PrefillChoice, streams: Callable[[], list[Stream]]
+) -> Situation:
     prefill, speed = choice.member, decode.status.links.get(choice.member.id)
     transfer_s = (decode.window_bytes + uncached * decode.token_bytes) / speed if speed else 0.0
-    return Situation(length, uncached, decode.describe(prefill), prefill.describe(decode), choice.work, transfer_s)
+    loads = decode.describe(prefill), prefill.describe(decode)
+    return Situation(length, uncached, *loads, choice.work, transfer_s, streams)
 
 
 def _pull_terms(

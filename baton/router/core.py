@@ -15,10 +15,12 @@ from baton.router import metrics
 from baton.router.choice import choose_decode, choose_prefill, situation
 from baton.router.generation import Generation, Limits, Served, Update, WorkerStatus
 from baton.router.handoffs import Handoffs, Send
+from baton.router.index import Cached
 from baton.router.members import Member, Members
 from baton.router.policies import load_policy
 from baton.router.policy import Rule
 from baton.router.request import Request
+from baton.router.streams import Streams
 
 logger = logging.getLogger(__name__)
 # A request that was on this many workers of a role when they died may be what killed them.
@@ -46,6 +48,7 @@ class Router:
         self._ids = count((self._tag << m.ID_BITS) + 1)
         self._requests: dict[int, Request] = {}
         self._handoffs = Handoffs(self.members, send, self._ids)
+        self._streams = Streams()
         self._stranded: dict[Request, float] = {}  # without a decode worker, until this time
         self._decisions: deque[Served] = deque(maxlen=16)
 
@@ -190,7 +193,7 @@ class Router:
         cached, known = self._cached(request, candidates[0]), len(job.tokens)
         decode = choose_decode(candidates, known, cached)
         request.id, request.decode, request.admission = next(self._ids), decode, None
-        request.predicted_cached = have = cached.get(decode.id, 0)
+        request.predicted_cached = have = cached.on(decode.id)
         request.served.decode_worker = decode.id
         request.rule = self._rule(request, decode, cached)
         bypass = request.rule.bypass
@@ -199,22 +202,22 @@ class Router:
         else:
             self.members.assign(decode, request.id, 0, [])
         self._requests[request.id] = request
+        self._streams.add(decode, request)
         self._send(decode.link, m.Generate(request.id, job, bypass, request.rule.chunk_tokens))
 
-    def _cached(self, request: Request, decode: Member) -> dict[str, int]:
+    def _cached(self, request: Request, decode: Member) -> Cached:
         job, spec = request.job, decode.info.cache_spec
         return self.members.index.cached_tokens(spec, request.hashes, len(job.tokens), job.prompt_length)
 
-    def _rule(self, request: Request, decode: Member, cached: dict[str, int]) -> Rule:
+    def _rule(self, request: Request, decode: Member, cached: Cached) -> Rule:
         job, settings = request.job, self._policy.settings
         if job.sampling.prompt_logprobs is not None:
             return Rule(None, "prompt_logprobs")
         if not (prefillers := self.members.prefillers(decode, job)):
             return Rule(None, "always_local" if settings.type == "always_local" else "no_prefill_worker")
         length, have = len(job.tokens), request.predicted_cached
-        seen = situation(
-            length, length - have, decode, choose_prefill(prefillers, length, cached, decode, have, settings)
-        )
+        choice = choose_prefill(prefillers, length, cached, decode, have, settings)
+        seen = situation(length, length - have, decode, choice, lambda: self._streams.describe(decode))
         rule, served = self._policy.rule(seen), request.served
         if not request.has_output:
             served.local_limit = rule.limit
@@ -225,6 +228,7 @@ class Router:
         if request.decode:
             self._handoffs.end(request)
             del self._requests[request.id]
+            self._streams.remove(request.decode, request)
             self.members.release(request.decode, request.id)
             request.decode = None
 
@@ -279,8 +283,10 @@ class Router:
             self._send(decode.link, m.RunLocally(request.id))
             self._fall_back(request, reason_if_not)
             return
-        length, cached = len(request.job.tokens), self._cached(request, decode)
-        choice = choose_prefill(candidates, length, cached, decode, admission.lendable, self._policy.settings)
+        length, cached, settings = len(request.job.tokens), self._cached(request, decode), self._policy.settings
+        choice = choose_prefill(
+            candidates, length, cached, decode, admission.lendable, settings, yields=request.rule.yields
+        )
         self._handoffs.start(request, choice)
         if not request.has_output:
             request.served.prefill_worker = choice.member.id
@@ -301,7 +307,9 @@ class Router:
     def _on_tokens(self, request: Request, step: m.Tokens) -> None:
         now = self._clock()
         if request.has_output:
-            metrics.INTER_TOKEN.observe(now - request.last_step)
+            gap_s = (now - request.last_step) / max(1, len(step.sample.tokens) - step.sample.accepted)
+            metrics.INTER_TOKEN.observe(gap_s)
+            request.stalls += gap_s * 1000 > self._policy.settings.gap_ms
         else:
             request.mark("prefilled")
             metrics.count_first_token(request, request.mark("first_token"))

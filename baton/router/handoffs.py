@@ -23,7 +23,8 @@ class Handoffs:
         assert decode and admission and admission.wanted is not None
         handoff = request.handoff = Handoff(next(self._ids), prefill)
         self.requests[handoff.transfer] = request
-        self._members.assign(prefill, handoff.transfer, choice.work, request.blocks_from(choice.cached))
+        yields = request.rule.yields
+        self._members.assign(prefill, handoff.transfer, choice.work, request.blocks_from(choice.cached), yields=yields)
         pull = None
         if choice.pull_limit is not None:
             handoff.pull = next(self._ids)
@@ -31,7 +32,7 @@ class Handoffs:
             pull = m.Pull(handoff.pull, decode.info.endpoint, admission.lendable, choice.pull_limit)
         self._send(decode.link, m.Expect(request.id, handoff.transfer, prefill.id))
         parcels = admission.handoff_at, admission.wanted, decode.id, decode.info.endpoint.parcel_bytes
-        self._send(prefill.link, m.Prefill(handoff.transfer, request.job, *parcels, pull))
+        self._send(prefill.link, m.Prefill(handoff.transfer, request.job, *parcels, pull, yields))
 
     def end(self, request: Request) -> None:
         if handoff := request.handoff:

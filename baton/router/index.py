@@ -1,13 +1,26 @@
 """Which worker holds which blocks, as far as their event streams have told. It only ever predicts."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import repeat
+from operator import or_
+from typing import NamedTuple
 
 from baton.cache.hashing import BlockHashes
 from baton.cache.matching import match_prefix
 from baton.cache.spec import CacheSpec
 from baton.messages import CacheEvents
+
+
+class Cached(NamedTuple):
+    """How many tokens of a prompt each worker has."""
+
+    usual: int
+    others: dict[str, int]
+
+    def on(self, worker: str) -> int:
+        return self.others.get(worker, self.usual)
 
 
 @dataclass
@@ -72,20 +85,21 @@ class PrefixIndex:
         if stream := self._streams.get(worker):
             _drop(self._promised, hashes, stream)
 
-    def cached_tokens(self, spec: CacheSpec, hashes: BlockHashes, length: int, prompt_length: int) -> dict[str, int]:
-        """For each worker that has any."""
-        by_group, promised = self._holders, self._promised.get
+    def cached_tokens(self, spec: CacheSpec, hashes: BlockHashes, length: int, prompt_length: int) -> Cached:
+        def holders(group: str, blocks: list[bytes]) -> Iterator[int]:
+            return map(
+                or_, map(self._holders[group].get, blocks, repeat(0)), map(self._promised.get, blocks, repeat(0))
+            )
 
-        def holders(group: str, block_hash: bytes) -> int:
-            return by_group[group].get(block_hash, 0) | promised(block_hash, 0)
-
-        cached = {}
-        for which, match in match_prefix(spec, hashes, length, prompt_length, holders, self._everyone):
-            while which and match.cached:
+        matches = match_prefix(spec, hashes, length, prompt_length, holders, self._everyone)
+        parts = sorted((which.bit_count(), which, match.cached) for which, match in matches)
+        usual, others = parts.pop()[2] if parts else 0, {}
+        for _, which, cached in parts:
+            while which:
                 place = which.bit_length()
-                cached[self._workers[place]] = match.cached
+                others[self._workers[place]] = cached
                 which ^= 1 << place - 1
-        return cached
+        return Cached(usual, others)
 
     def _clear(self, stream: _Stream) -> None:
         for group, blocks in stream.blocks.items():
@@ -95,9 +109,9 @@ class PrefixIndex:
 
 def _store(holders: dict[bytes, int], hashes: list[bytes], stream: _Stream) -> None:
     bit = stream.bit
-    for block_hash in hashes:
-        others = holders.get(block_hash)
-        holders[block_hash] = others | bit if others else bit  # most blocks have one holder, and share its integer
+    shared = {block_hash: holders[block_hash] | bit for block_hash in filter(holders.__contains__, hashes)}
+    holders.update(dict.fromkeys(hashes, bit))  # most blocks have one holder, and share its integer
+    holders.update(shared)
 
 
 def _drop(holders: dict[bytes, int], hashes: Iterable[bytes], stream: _Stream) -> None:

@@ -20,8 +20,8 @@ class Member:
         self.draining = False
         self.requests = 0  # from this router
         self.last_chosen = 0
-        self.unreported: dict[int, int] = {}  # by request or transfer id: the tokens that it is expected to compute
-        self.promises: dict[int, list[bytes]] = {}  # likewise: the blocks
+        self.unreported: dict[int, tuple[int, bool]] = {}  # by request or transfer id: tokens, and if they yield
+        self.promises: dict[int, list[bytes]] = {}  # likewise: the blocks that it will compute
         spec = info.cache_spec
         histories = [group for group in spec.groups if group.retention == "history"]
         self.token_bytes = sum(map(spec.block_bytes, histories)) / spec.block_tokens
@@ -36,7 +36,9 @@ class Member:
         """These are stored, since every decision reads them of every worker."""
         status, info = self.status, self.info
         self.load = max(self.requests, status.waiting + status.running + len(self.unreported))
-        self.queued_tokens = status.queued_tokens + sum(self.unreported.values())
+        self.queued_tokens = status.queued_tokens + sum(tokens for tokens, _ in self.unreported.values())
+        yielding = status.yielding_tokens + sum(tokens for tokens, yields in self.unreported.values() if yields)
+        self.tokens_ahead = self.queued_tokens - max(0, yielding - info.step_tokens)  # a step of them may have begun
         self.is_full = self.load >= info.max_running
         self.has_room = self.load < info.max_running + info.max_waiting
 
@@ -44,12 +46,13 @@ class Member:
         self.status = status
         if self.unreported:
             newest = status.newest.get(tag, 0)
-            self.unreported = {key: tokens for key, tokens in self.unreported.items() if key > newest}
+            self.unreported = {key: work for key, work in self.unreported.items() if key > newest}
         self.recount()
 
     def describe(self, peer: "Member") -> Load:
         info, status, pace = self.info, self.status, self.status.pace or peer.status.pace
-        return Load(self.load, info.max_running, self.queued_tokens, info.step_tokens, status.decode_step_s, pace)
+        tokens = self.tokens_ahead, self.queued_tokens, info.step_tokens
+        return Load(self.load, info.max_running, *tokens, status.decode_step_s, pace)
 
     @property
     def transport(self) -> str:
@@ -117,11 +120,11 @@ class Members:
         self._by_role[member.role].remove(member)
         self.index.remove(member.id)
 
-    def assign(self, member: Member, key: int, tokens: int, blocks: list[bytes]) -> None:
+    def assign(self, member: Member, key: int, tokens: int, blocks: list[bytes], *, yields: bool = False) -> None:
         """It is being sent a request or a transfer, for which it will compute these."""
         member.requests += 1
         member.last_chosen = next(self._choices)
-        member.unreported[key], member.promises[key] = tokens, blocks
+        member.unreported[key], member.promises[key] = (tokens, yields), blocks
         member.recount()
         self.index.promise(member.id, blocks)
 

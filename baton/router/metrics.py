@@ -59,7 +59,7 @@ def count_round(sample: Sample) -> None:
 
 
 def count_end(request: Request) -> None:
-    GENERATED_TOKENS.inc(len(request.job.tokens) - request.job.prompt_length)
+    GENERATED_TOKENS.inc(request.generated)
     if request.served.acceptance_length:
         ACCEPTANCE_LENGTH.observe(request.served.acceptance_length)
 

@@ -69,4 +69,5 @@ def _checked(rule: object) -> Rule:
     for name, value, least in ("limit", rule.limit, 0), ("chunk_tokens", rule.chunk_tokens, 1):
         if value is not None and (type(value) is not int or not least <= value <= _LARGEST):
             raise ValueError(f"{name} must be None or an int from {least} to {_LARGEST}, not {value!r}")
-    return Rule(rule.limit, str(rule.local_reason), str(rule.remote_reason), bool(rule.needs_match), rule.chunk_tokens)
+    reasons = str(rule.local_reason), str(rule.remote_reason)
+    return Rule(rule.limit, *reasons, bool(rule.needs_match), rule.chunk_tokens, bool(rule.yields))

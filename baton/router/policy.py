@@ -16,6 +16,7 @@ class Rule(NamedTuple):
     remote_reason: str = "long_suffix"
     needs_match: bool = False  # a prompt with nothing cached goes remote, however short
     chunk_tokens: int | None = None  # the most of the prompt that a decode worker puts in a step beside other requests
+    yields: bool = False  # on a prefill worker, prompts that do not yield go first
 
     @property
     def bypass(self) -> Bypass | None:

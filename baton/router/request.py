@@ -34,6 +34,7 @@ class Request:
         self.error: BatonError | None = None
         self.times = {"routed": clock()}  # when each stage was first reached
         self.last_step = 0.0
+        self.stalls = 0  # gaps longer than the policy's target
         self.decodes_lost = 0
         self.prefills_lost = 0
         # The current placement:
@@ -51,6 +52,10 @@ class Request:
         self._prompt_logprobs: list[Logprobs] = []
         self._rounds = self._accepted = 0
         self._news = asyncio.Event()
+
+    @property
+    def generated(self) -> int:
+        return len(self.job.tokens) - self.job.prompt_length
 
     @property
     def has_output(self) -> bool:

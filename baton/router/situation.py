@@ -1,6 +1,7 @@
 """What a policy knows when it decides, and the first-token times that follow from it."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from baton.messages import Pace
@@ -11,10 +12,20 @@ class Load(NamedTuple):
 
     requests: int  # from every router
     max_running: int
-    queued_tokens: int  # of prompts that it has yet to compute
+    queued_tokens: int  # of prompts that it would compute first, if this one does not yield
+    backlog_tokens: int  # of all its prompts
     step_tokens: int  # the most in one step
     decode_step_s: float  # of a step without a prompt; 0 until measured
     pace: Pace | None  # of steps with one: its own, or the other worker's until it has measured that
+
+
+class Stream(NamedTuple):
+    """A request that a decode worker already has."""
+
+    reply_tokens: int = 2  # expected in all; the defaults stand for another router's request
+    tokens_left: int = 2
+    stalls: int = 0  # gaps so far that were longer than policy.gap_ms
+    first_token_s: float = 0.0  # as it was, or as estimated
 
 
 class Situation(NamedTuple):
@@ -26,6 +37,7 @@ class Situation(NamedTuple):
     prefill: Load
     prefill_work: int  # tokens that the prefill worker would compute; a pull counts as those that take as long
     transfer_s: float
+    streams: Callable[[], list[Stream]]  # on the decode worker
 
     def local_s(self, chunk_tokens: int | None = None) -> float | None:
         """None until a worker has measured its pace."""

@@ -36,6 +36,7 @@ class Reports:
         if stored:
             self._event_number += 1
             news.append(m.CacheEvents(self._event_number, False, stored, evicted))
+        queued, yielding = scheduler.queued_tokens()
         status = m.Status(
             blocks_pinned=cache.pinned,
             cache_usage=cache.usage,
@@ -43,7 +44,8 @@ class Reports:
             running=len(scheduler.running) + len(scheduler.receiving),
             preemptions=scheduler.preemptions,
             links=links,
-            queued_tokens=scheduler.queued_tokens,
+            queued_tokens=queued,
+            yielding_tokens=yielding,
             decode_step_s=self._meter.decode_step_s,
             pace=self._meter.pace,
             newest=self._newest,

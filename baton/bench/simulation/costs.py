@@ -65,7 +65,7 @@ class StepTimes:
         tokens = np.array([shape.tokens for shape, _ in prompts])
         fits = [np.stack([_fit(amounts, seconds)] * 2)]
         fits += [_fit_longer_of_two(amounts, seconds, tokens <= knee) for knee in np.unique(tokens)[:-1]]
-        self._terms = min(fits, key=lambda terms: np.square((amounts @ terms.T).max(1) / seconds - 1).sum())
+        self._terms = min(fits, key=lambda terms: np.square((amounts @ terms.T).max(1) - seconds).sum())
         self.mean_error = float(np.mean([abs(self.seconds(shape) / seconds - 1) for shape, seconds in costs.timings]))
 
     def seconds(self, shape: StepShape) -> float:
@@ -93,13 +93,18 @@ def _fit_longer_of_two(amounts: Matrix, seconds: Matrix, host_bound: NDArray[np.
 
 
 def _fit(amounts: Matrix, seconds: Matrix) -> Matrix:
-    """Least squares of the relative error, dropping terms until none is negative."""
-    scaled = amounts / seconds[:, None]
-    norms = np.linalg.norm(scaled, axis=0)
-    used = norms > 0
-    while True:
-        terms = np.zeros(len(norms))
-        terms[used] = np.linalg.lstsq(scaled[:, used] / norms[used], np.ones(len(seconds)), rcond=None)[0]
-        if terms.min() >= 0:
-            return terms / np.where(used, norms, 1)
-        used[terms.argmin()] = False
+    """Least squares, dropping terms until none is negative. Errors count relative to the fitted times."""
+    terms, fitted = np.zeros(amounts.shape[1]), seconds
+    for _ in range(3):  # relative to the measured ones, slow steps would count for less and the fit would run low
+        scaled = amounts / fitted[:, None]
+        norms = np.linalg.norm(scaled, axis=0)
+        used = norms > 0
+        while True:
+            terms = np.zeros(len(norms))
+            terms[used] = np.linalg.lstsq(scaled[:, used] / norms[used], seconds / fitted, rcond=None)[0]
+            if terms.min() >= 0:
+                break
+            used[terms.argmin()] = False
+        terms /= np.where(used, norms, 1)
+        fitted = np.maximum(amounts @ terms, seconds.min() / 2)
+    return terms

@@ -1,0 +1,140 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from baton.bench.report import read_report
+from baton.bench.simulation import engine
+from baton.bench.simulation.cluster import Simulator
+from baton.bench.simulation.costs import Costs, StepTimes, read_costs
+from baton.bench.summary import Targets, summarise
+from baton.bench.synthetic import Conversations, converse
+from baton.bench.workload import Request, Workload
+from baton.cache.spec import CacheSpec, Field, Group
+from baton.cli.commands import app
+from baton.config.load import load_config
+from baton.engine.pace import StepShape
+from baton.errors import BatonError
+from tests.support.dense_checkpoints import write_dense
+
+MEASURED = Path(__file__).parents[2] / "examples" / "costs" / "v41-slice-h200.json"
+# A step takes 10 ms and 0.1 ms for each prompt token, and a token has 1 kB.
+ROUND = Costs(
+    model="made up",
+    device="nothing",
+    method="",
+    settings=[],
+    max_length=1 << 16,
+    step_tokens=1024,
+    block_counts={"kv": 4096},
+    cache_spec=CacheSpec(64, (Group("kv", "history", (Field("kv", (250,), "float32"),)),)),
+    timings=[(StepShape(batch, 0, 0, 0, 0, 0, batch), 0.01) for batch in (1, 64)]
+    + [(StepShape(0, 0, 1, tokens, 0, 0, last), 0.01 + tokens * 1e-4) for tokens in (8, 64, 1024) for last in (0, 1)],
+)
+
+
+def play(workload, *settings, link=1e9):
+    recording = Simulator(workload, ROUND, link).run(load_config(overrides=settings))
+    return sorted(recording.records, key=lambda record: (record.arrival_s, record.prompt_tokens))
+
+
+def prompts(*arrivals_and_lengths, reply=5):
+    requests = [Request(at, length, reply, (number,)) for number, (at, length) in enumerate(arrivals_and_lengths)]
+    return Workload("by hand", 1 << 16, tuple(requests))
+
+
+def test_one_request_takes_what_its_steps_and_its_last_parcel_add_up_to():
+    (local,) = play(prompts((0, 1280)), "prefill.workers=0")
+    assert (local.first_token_s, local.end_to_end_s) == pytest.approx((0.148, 0.188))
+    (remote,) = play(prompts((0, 1280)), "policy.type=always_remote", link=1e8)
+    assert remote.serving.transferred_bytes == 1280e3
+    assert remote.first_token_s == pytest.approx(0.148 + 256e3 / 1e8 + 0.002)  # the first chunk's parcel overlaps
+
+
+def test_skipping_uneventful_steps_changes_nothing(monkeypatch):
+    def times():
+        records = play(workload, "policy.type=threshold", "decode.workers=2", "decode.max_running=4")
+        return [value for each in records for value in (each.first_token_s, each.p99_gap_s, each.end_to_end_s)]
+
+    workload = converse(Conversations(count=10, per_second=5, pause_s=1))
+    skipping = times()
+    monkeypatch.setattr(engine, "_LONGEST_STRETCH", 1)
+    assert skipping == pytest.approx(times())
+
+
+def test_a_late_prompt_yields_to_one_that_can_be_in_time():
+    workload = prompts((0, 4000), (1, 40_000), (1.5, 8000))
+    assert [each.first_token_s < 2 for each in play(workload, "policy.type=always_remote")] == [True, False, False]
+    _, late, in_time = play(workload, "policy.type=adaptive", "policy.gap_ms=11")
+    assert (late.serving.reason, late.outcome, in_time.serving.route) == ("late_anyway", "completed", "remote")
+    assert in_time.first_token_s < 1.1
+
+
+def test_adaptive_keeps_gaps_that_local_prefill_breaks_and_beats_both_extremes():
+    workload = converse(Conversations(count=120, per_second=7, turns=2, pause_s=2, opening_tokens=2000))
+    simulator, layout = Simulator(workload, ROUND, 1e9), ["prefill.workers=1", "decode.workers=3"]
+    adaptive, remote, local = (
+        summarise(simulator.run(load_config(overrides=[*layout, f"policy.type={kind}"])), Targets())
+        for kind in ("adaptive", "always_remote", "always_local")
+    )
+    assert adaptive.reasons["sooner_locally"] and adaptive.p99_gap_s.p90 <= 0.05 < local.p99_gap_s.p90
+    assert adaptive.goodput > max(remote.goodput, local.goodput)
+
+
+def test_a_small_cache_preempts_and_a_prompt_that_cannot_fit_fails():
+    workload = prompts(*[(0, 500)] * 6, (0.1, 5000), reply=400)
+    records = play(workload, "policy.type=always_remote", "decode.cache_tokens=2048")
+    assert [(each.outcome, each.output_tokens) for each in records] == [("completed", 400)] * 6 + [("failed", 0)]
+    assert "the limit is 2048" in records[-1].error
+
+
+def test_the_fit_follows_the_measured_steps_where_the_device_is_the_limit():
+    costs = read_costs(MEASURED)
+    times = StepTimes(costs)
+    steady = [(shape, seconds) for shape, seconds in costs.timings if not 0 < shape.tokens < 8000]
+    assert len(steady) > 30
+    assert all(times.seconds(shape) == pytest.approx(seconds, rel=0.05) for shape, seconds in steady)
+
+
+def test_the_command_sweeps_recommends_and_imports_no_torch(tmp_path):
+    script = "import sys; sys.modules['torch'] = None; from baton.cli.commands import main; main()"
+    options = ["--workers=2", "--policy=adaptive", "--policy=64", "--saturation=0.5", "--conversations=4"]
+    command = [sys.executable, "-c", script, "simulate", f"--costs={MEASURED}", f"--out={tmp_path}", *options]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    runs = read_report(tmp_path / "report.json").runs
+    assert [run.label for run in runs] == ["1:1 adaptive", "1:1 threshold 64", "2 aggregated"]
+    assert all(run.simulated and run.summary.completed == 16 for run in runs)
+    assert f"Recommended, by simulation: {max(runs, key=lambda run: run.summary.goodput).label}." in output
+    assert "(simulated)" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("option", "error"),
+    [
+        ("--layout=3:0", "PREFILL:DECODE"),
+        ("--layout=900:1", "at most 256"),
+        ("--policy=adaptiv", "expected adaptive"),
+        ("--policy=nowhere:Mine", "cannot import nowhere"),
+        (f"--costs={__file__}", "not from `baton measure`"),
+    ],
+)
+def test_a_bad_option_is_named(tmp_path, option, error):
+    with pytest.raises(BatonError, match=error):
+        CliRunner().invoke(
+            app, ["simulate", f"--costs={MEASURED}", f"--out={tmp_path}", option], catch_exceptions=False
+        )
+
+
+def test_measured_costs_can_be_simulated(tmp_path):
+    settings = ["step_tokens=32", "max_running=4", "cache_tokens=4096"]
+    arguments = ["measure", str(write_dense(tmp_path, "llama")), f"--out={tmp_path / 'costs.json'}", "--context=128"]
+    CliRunner().invoke(app, [*arguments, *(f"--set=decode.{each}" for each in settings)], catch_exceptions=False)
+    costs = read_costs(tmp_path / "costs.json")
+    assert {shape.decodes for shape, _ in costs.timings if not shape.tokens} == {1, 2, 4}
+    assert any(shape.decodes and shape.tokens and shape.pairs > 128 * shape.tokens for shape, _ in costs.timings)
+    (record,) = Simulator(prompts((0, 100)), costs, 1e9).run(load_config(overrides=["prefill.workers=0"])).records
+    assert record.output_tokens == 5 and record.first_token_s > record.p99_gap_s > 0
+    with pytest.raises(BatonError, match="exists"):
+        CliRunner().invoke(app, arguments, catch_exceptions=False)

@@ -1,0 +1,183 @@
+"""Pulls and shared cold prefixes, with real workers and real NIXL."""
+
+import random
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from baton import messages as m
+from baton.config.load import load_config
+from baton.config.schema import PolicyConfig
+from baton.models.registry import load_model
+from baton.sampling import Sampling
+from tests.support.dense_checkpoints import write_dense
+from tests.support.families import EXACT, V41_TINY
+from tests.support.in_process import SMALL, InProcessCluster, reply
+
+GREEDY = Sampling(max_tokens=2, top_logprobs=4)
+ONE = Sampling(max_tokens=1)
+PULLING = PolicyConfig(type="always_remote", pull="always")
+
+
+def tokens(count, seed):
+    return random.Random(seed).choices(range(3, 500), k=count)
+
+
+FIRST_TURN = tokens(90, 0)
+FOLLOW_UP = FIRST_TURN + tokens(30, 1)
+SIBLINGS = [FIRST_TURN + tokens(9, seed) for seed in (2, 3, 4)]
+
+
+class Model:
+    def __init__(self, folder):
+        self.settings = [f"model.name={folder}", *EXACT, *SMALL, "speculation.method=none", "transfer.parcel_kib=16"]
+        config = load_config(overrides=self.settings)
+        self.loaded = load_model(config.model, config.speculation)
+        with self.cluster("prefill.workers=0") as cluster:
+            prompts = FOLLOW_UP, *SIBLINGS
+            requests = [cluster.submit(prompt, GREEDY, salt=str(number)) for number, prompt in enumerate(prompts)]
+            finish(cluster, *requests)
+        self._alone = {tuple(request.generation.prompt): request for request in requests}
+
+    def cluster(self, *settings):
+        return InProcessCluster(self.loaded, load_config(overrides=[*self.settings, *settings]))
+
+    def after_first_turn(self, *settings):
+        """Only decode-0 has the first turn."""
+        cluster = self.cluster("policy.type=always_local", *settings)
+        cluster.generate([FIRST_TURN], ONE)
+        cluster.router.set_policy(PULLING)
+        return cluster
+
+    def assert_right(self, request):
+        alone = self._alone[tuple(request.generation.prompt)]
+        assert reply(request) == reply(alone)
+        served, expected = (torch.tensor([each.top_values for each in one._logprobs]) for one in (request, alone))
+        assert (served - expected).abs().max() <= 1e-4
+
+
+@pytest.fixture(scope="module", params=["dense", "v4.1"])
+def model(request, tmp_path_factory):
+    return Model(V41_TINY if request.param == "v4.1" else write_dense(tmp_path_factory.mktemp("dense"), "llama"))
+
+
+def finish(cluster, *requests):
+    cluster.run_until(lambda: all("ended" in request.times for request in requests))
+    cluster.assert_nothing_held()
+
+
+def count_prompt_tokens(cluster):
+    """A list that grows by the prompt tokens of each step, on any worker."""
+    counts = []
+    for worker in cluster.workers.values():
+        worker.engine.on_step = lambda shape: counts.append(shape.tokens)
+    return counts
+
+
+def is_of_pull(message, request):
+    return request.handoff is not None and getattr(message, "transfer", 0) == request.handoff.pull
+
+
+def test_a_follow_up_is_computed_from_what_the_decode_worker_had(model):
+    with model.after_first_turn() as cluster:
+        computed = count_prompt_tokens(cluster)
+        request = cluster.submit(FOLLOW_UP, GREEDY)
+        finish(cluster, request)
+        assert request.served.route == "remote" and request.served.pulled_bytes > 16 * 1024
+        assert sum(computed) == len(FOLLOW_UP) - request.admission.lendable < len(FOLLOW_UP) / 2
+        model.assert_right(request)
+
+        again = cluster.submit(SIBLINGS[0], GREEDY)  # what was pulled is now cached
+        finish(cluster, again)
+        assert again.served.pulled_bytes == 0
+        model.assert_right(again)
+
+
+@pytest.mark.parametrize("fault", ["corrupted", "short", "evicted", "revoked"])
+def test_a_failed_pull_is_computed_instead(model, fault):
+    with model.after_first_turn() as cluster:
+        computed, prefill = count_prompt_tokens(cluster), cluster.workers["prefill-0"]
+        request = cluster.submit(FOLLOW_UP, GREEDY)
+
+        def tamper(message):
+            match fault, message:
+                case "evicted", m.Lend():
+                    cluster.workers["decode-0"].cache.find = lambda *_: {}
+                case "corrupted", m.Offer(part=1) if is_of_pull(message, request):
+                    cluster.workers["decode-0"].staging.buffer[message.offset] ^= 1
+                case "short", m.Offer(part=0) if is_of_pull(message, request):
+                    return replace(message, last=True)
+                case "revoked", m.Offer(part=1) if is_of_pull(message, request):
+                    prefill.scheduler._evict_one()
+            return message
+
+        cluster.tamper = tamper
+        finish(cluster, request)
+    assert (request.served.route, request.served.pulled_bytes, sum(computed)) == ("remote", 0, len(FOLLOW_UP))
+    model.assert_right(request)
+
+
+@pytest.mark.parametrize("stage", [m.Lend, m.Offer, m.Acknowledge], ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("mishap", ["cancelled", "prefill-0", "decode-0"])
+def test_a_pull_cut_off_at_any_stage_leaves_nothing_behind(model, stage, mishap):
+    with model.after_first_turn(f"decode.workers={1 + (mishap == 'decode-0')}") as cluster:
+        request, seen = cluster.submit(FOLLOW_UP, GREEDY), []
+
+        def watch(message):
+            if isinstance(message, stage) and is_of_pull(message, request):
+                seen.append(message)
+            return message
+
+        cluster.tamper = watch
+        cluster.run_until(lambda: seen)
+        assert request.handoff.pull, "the pull should still be under way"
+        if mishap == "cancelled":
+            cluster.router.cancel(request)
+            cluster.assert_nothing_held()
+            request = cluster.submit(FOLLOW_UP, GREEDY)  # nothing half-received may have been cached
+        else:
+            cluster.lose(mishap)
+        finish(cluster, request)
+    assert request.served.migrations == (mishap == "decode-0")
+    assert request.served.route == ("local" if mishap == "prefill-0" else "remote")
+    model.assert_right(request)
+
+
+def test_pulls_and_hand_offs_do_not_wait_for_each_others_staging(model):
+    with model.after_first_turn("transfer.staging_parcels=2") as cluster:
+        cold = cluster.submit(SIBLINGS[0], GREEDY, salt="another")
+        warm = cluster.submit(FOLLOW_UP, GREEDY)
+        finish(cluster, cold, warm)
+    assert warm.served.pulled_bytes and cold.served.transferred_bytes
+    model.assert_right(cold)
+    model.assert_right(warm)
+
+
+@pytest.mark.parametrize("route", ["local", "remote"])
+def test_concurrent_prompts_compute_their_cold_prefix_once(model, route):
+    with model.cluster(f"policy.type=always_{route}", f"prefill.workers={2 * (route == 'remote')}") as cluster:
+        computed = count_prompt_tokens(cluster)
+        requests = [cluster.submit(prompt, GREEDY) for prompt in SIBLINGS]
+        finish(cluster, *requests)
+    spec = model.loaded.model.cache_spec
+    shared = min(spec.anchor(len(SIBLINGS[0])), len(FIRST_TURN) // spec.block_tokens * spec.block_tokens)
+    assert sum(computed) == sum(map(len, SIBLINGS)) - 2 * shared
+    for request in requests:
+        model.assert_right(request)
+
+
+@pytest.mark.parametrize("mishap", ["cancelled", "worker lost"])
+def test_followers_outlive_the_prompt_that_they_wait_for(model, mishap):
+    with model.cluster("policy.type=always_remote", "prefill.workers=2", "prefill.step_tokens=64") as cluster:
+        leader, *followers = [cluster.submit(prompt, GREEDY) for prompt in SIBLINGS]
+        cluster.run_until(lambda: leader.handoff and cluster.workers[leader.handoff.prefill.id].scheduler.running)
+        assert len(cluster.workers[leader.handoff.prefill.id].scheduler.waiting) == 2
+        if mishap == "cancelled":
+            cluster.router.cancel(leader)
+        else:
+            cluster.lose(leader.handoff.prefill.id)
+        finish(cluster, leader, *followers)
+    for request in followers:
+        assert request.served.route == "remote"
+        model.assert_right(request)

@@ -6,7 +6,8 @@ from operator import mul
 from baton.sampling import Sample
 
 _PROBE_EVERY = 32  # steps; the others use the width that looks best
-_ROUNDS_REMEMBERED = 200
+_FADE = 0.99  # of the rounds seen, at each step
+_PRIOR_ROUNDS, _PRIOR_ACCEPTED = 0.5, 0.35  # hopeful, so that a depth of which little is known gets tried
 _TIME_WEIGHT = 0.2
 
 
@@ -19,8 +20,8 @@ class Throttle:
     def __init__(self, drafts: int, shorten: bool) -> None:
         self._widths = widths(drafts, shorten)
         self._adapts = shorten and drafts > 0
-        self._acceptance = [0.7] * drafts  # of each draft, given those before it; hopeful, so that all are tried
-        self._rounds = [1] * drafts
+        self._rounds = [0.0] * drafts  # by depth: those that accepted the drafts before it, and tried this one
+        self._accepted = [0.0] * drafts
         self._seconds: dict[tuple[int, int], float] = {}  # by (batch size's bit length, width)
         self._steps = 0
 
@@ -28,7 +29,9 @@ class Throttle:
         if not self._adapts:
             return self._widths[-1]
         seconds = [self._seconds.get((batch.bit_length(), width)) for width in self._widths]
-        tokens = list(accumulate(accumulate(self._acceptance, mul, initial=1.0)))
+        seen = zip(self._accepted, self._rounds, strict=True)
+        chances = [(accepted + _PRIOR_ACCEPTED) / (rounds + _PRIOR_ROUNDS) for accepted, rounds in seen]
+        tokens = list(accumulate(accumulate(chances, mul, initial=1.0)))
         rates = [tokens[width] / cost if cost else 0 for width, cost in zip(self._widths, seconds, strict=True)]
         best = rates.index(max(rates))
         neighbours = [place for place in (best + 1, best - 1) if 0 <= place < len(rates)]
@@ -47,7 +50,8 @@ class Throttle:
         known = self._seconds.get(key, seconds)
         # Steps are held up now and then, but never sped up.
         self._seconds[key] = min(seconds, known + _TIME_WEIGHT * (min(seconds, 2 * known) - known))
+        self._rounds, self._accepted = ([_FADE * count for count in each] for each in (self._rounds, self._accepted))
         for sample in samples:
             for depth in range(min(sample.drafted, sample.accepted + 1)):
-                self._rounds[depth] = min(self._rounds[depth] + 1, _ROUNDS_REMEMBERED)
-                self._acceptance[depth] += ((depth < sample.accepted) - self._acceptance[depth]) / self._rounds[depth]
+                self._rounds[depth] += 1
+                self._accepted[depth] += depth < sample.accepted

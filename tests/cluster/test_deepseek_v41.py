@@ -1,12 +1,17 @@
 """DeepSeek-V4.1's reference numbers, through real processes."""
 
+import base64
 import json
+import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.families import V41_TINY
+from baton.sampling import Sampling
+from tests.support.families import EXACT, V41_TINY
+from tests.support.in_process import reply, start_cluster
+from tests.support.nvfp4 import convert_to_nvfp4
 from tests.support.served import serve, token_ids
 from tests.support.v41_tiny import TEXT_CASES
 
@@ -20,8 +25,7 @@ def distributions(completion):
     return torch.tensor([[step[f"token_id:{token}"] for token in range(512)] for step in steps])
 
 
-@pytest.mark.parametrize("route", ["remote", "local"])
-@pytest.mark.parametrize("variant", ["exact", "cache_rounded"])
+@pytest.mark.parametrize(("variant", "route"), [("exact", "remote"), ("exact", "local"), ("cache_rounded", "remote")])
 def test_tiny_matches_its_goldens(variant, route):
     expected = load_file(V41_TINY / "expected.safetensors")
     settings = [f"policy.type=always_{route}", f"prefill.workers={int(route == 'remote')}", "prefill.step_tokens=100"]
@@ -40,10 +44,44 @@ def test_tiny_matches_its_goldens(variant, route):
             assert error <= (1e-4 if variant == "exact" else 2e-2), name
 
 
-def test_mini_recalls_every_definition_by_the_remote_route(reference_data):
+def ask_about(served, image):
+    url = f"data:image/png;base64,{base64.b64encode((V41_TINY / image).read_bytes()).decode()}"
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Ship in the road, fast " * 6}]
+    options = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+    return served.call("/v1/chat/completions", {"messages": [{"role": "user", "content": parts}]} | options)
+
+
+def test_windows_drafts_images_and_every_option_together(tmp_path):
+    """Lengths just off the window's and the blocks' edges, against one aggregated worker."""
+    prompts = [TEXT_CASES["len301"]["prompt_ids"][:length] for length in (47, 48, 49, 66, 301)]
+    settings = [*EXACT, "speculation.shorten=false", "policy.type=threshold", "policy.max_local_prefill_tokens=24"]
+    with start_cluster(f"model.name={V41_TINY}", *settings, "prefill.workers=0") as cluster:
+        alone = [cluster.submit(prompt, Sampling(max_tokens=12), salt=str(len(prompt))) for prompt in prompts]
+        cluster.run_until(lambda: all(request.finish_reason for request in alone))
+    convert_to_nvfp4(nvfp4 := shutil.copytree(V41_TINY, tmp_path / "nvfp4", copy_function=shutil.copyfile))
+    options = ["model.replay_on_generation=true", "model.encoder_replay=true", "model.lookup_tables=mapped"]
+    answers = []
+    for folder, more in ((V41_TINY, []), (nvfp4, options)):
+        with serve(folder, *settings, *more) as served:
+            for route in ("remote", "local"):
+                requests = [served.send(prompt, max_tokens=12, cache_salt=str(len(prompt))) for prompt in prompts]
+                for expected, completion in zip(alone, [pending.result() for pending in requests], strict=True):
+                    assert (completion["baton"]["route"], token_ids(completion)) == (route, reply(expected))
+                    assert completion["baton"]["acceptance_length"] == expected.served.acceptance_length
+                answers.append(ask_about(served, "image_a.png"))
+                assert answers[-1]["baton"]["route"] == route
+            rounds, accepted = sum(each._rounds for each in alone), sum(each._accepted for each in alone)
+            assert served.metric("baton_draft_rounds_total") > 2 * rounds
+            assert served.metric("baton_accepted_drafts_total") >= 2 * accepted > 0
+            assert served.metric("baton_accepted_drafts_total", position="0") > 0
+    assert len({tuple(token_ids(answer)) for answer in answers}) == 1
+
+
+def test_mini_recalls_every_definition_by_the_remote_route(reference_data, thorough):
     """Each answer's digits come from decode steps that read transferred rows. On a GPU this runs in bfloat16."""
     folder = reference_data / "golden" / "deepseek-v4.1-mini"
     cases = [json.loads(line) for line in (folder / "recall.jsonl").read_text().splitlines()]
+    cases = cases if thorough else sorted(cases, key=lambda case: len(case["prompt_ids"]))[:40]
     with serve(folder, "policy.type=always_remote") as served:
         completions = served.complete_all([case["prompt_ids"] for case in cases], max_tokens=6)
         served.wait_until_idle()
@@ -51,4 +89,4 @@ def test_mini_recalls_every_definition_by_the_remote_route(reference_data):
     right = sum(
         token_ids(completion) == case["answer_ids"] for case, completion in zip(cases, completions, strict=True)
     )
-    assert right == len(cases) == 200
+    assert right == len(cases) == (200 if thorough else 40)

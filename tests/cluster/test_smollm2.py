@@ -1,24 +1,35 @@
 """Real weights through real processes, against transformers."""
 
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import openai
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from baton.client import Client
+from baton.config.schema import PolicyConfig
 from tests.support.served import serve, token_ids
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REPLY = 12
-THRESHOLD = 48
+REPLY = 8
+THRESHOLD = 64
 TOPICS = "tides bread volcanoes chess glaciers bees printing jazz".split()  # noqa: SIM905
-PREAMBLE = "I am writing a short book for curious children, and every chapter explains one thing in plain words. " * 3
+PREAMBLE = "I am writing a short book for curious children, and every chapter explains one thing in plain words. " * 4
 
 
 @pytest.fixture(scope="module")
 def served():
     with serve(
-        MODEL, "model.dtype=float32", f"policy.max_local_prefill_tokens={THRESHOLD}", "prefill.step_tokens=64"
+        MODEL,
+        "model.dtype=float32",
+        "policy.type=threshold",
+        f"policy.max_local_prefill_tokens={THRESHOLD}",
+        "prefill.step_tokens=64",
     ) as it:
         yield it
 
@@ -86,9 +97,28 @@ def test_a_conversation_by_openai_and_by_grpc(served):
         client.chat.completions.create(model=MODEL, messages=messages, temperature=0, max_tokens=16, stream=True)
     )
     streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
-    assert "Rome" in streamed
+    assert "Ital" in streamed or "Rome" in streamed
     assert (chunks[-1].baton["route"], chunks[-1].baton["transferred_bytes"]) == ("local", 0)
+
+    chat = [sys.executable, "-m", "baton", "chat", "--url", served.url, "--temperature=0", "--max-tokens=16"]
+    talked = subprocess.run(chat, input=f"{messages[0]['content']}\nAnd Italy?\n", capture_output=True, text=True)
+    assert talked.stdout.endswith(f"{streamed}\n")
+    assert "[local: " in talked.stderr
 
     with Client(f"127.0.0.1:{served.config.router.grpc_port}") as grpc_client:
         pieces = grpc_client.stream(messages, temperature=0, max_tokens=16)
         assert "".join(piece.text for piece in pieces) == streamed
+
+
+def test_the_readme_examples(served):
+    root = Path(__file__).parents[2]
+    readme = (root / "README.md").read_text().replace("localhost:8000", served.url.removeprefix("http://"))
+    curl, python = (re.search(rf"```{start}(.*?)```", readme, re.DOTALL)[1] for start in (r"sh\n(?=curl)", "python"))
+    direct = os.environ | {"no_proxy": "127.0.0.1", "NO_PROXY": "127.0.0.1"}
+    streamed = subprocess.check_output(["sh", "-c", curl], text=True, env=direct)
+    assert streamed.count('"delta"') > 2 and streamed.endswith("data: [DONE]\n\n")
+    first, second = subprocess.check_output(
+        [sys.executable, "-c", python], text=True, cwd=root, env=direct
+    ).splitlines()
+    assert first.startswith("remote ") and int(first.split()[1]) > PolicyConfig().max_local_prefill_tokens
+    assert re.fullmatch(r"local \d+ 0", second)

@@ -33,6 +33,7 @@ class Stream(NamedTuple):
     sent: float
     arrivals: list[float]  # of each token
     acceptance_length: float
+    last_token: int
 
 
 class Load:
@@ -59,7 +60,7 @@ class Load:
                     arrivals += [time.perf_counter()] * len(chunk["choices"][0]["token_ids"])
         if chunk["baton"]["route"] != route:
             raise RuntimeError(f"expected the {route} route: {chunk['baton']}")
-        return Stream(sent, arrivals, chunk["baton"]["acceptance_length"] or 1)
+        return Stream(sent, arrivals, chunk["baton"]["acceptance_length"] or 1, chunk["choices"][0]["token_ids"][-1])
 
     async def first_token_seconds(self, prompt: list[int]) -> float:
         stream = await self.stream(prompt, 1, "remote")
@@ -72,6 +73,8 @@ class Load:
         if context > CONTEXT:
             print(f"{context:,} tokens: {first_tokens[0]:.1f} s to the first token")
         streams = await asyncio.gather(*(self.stream(prompt, REPLY, "local") for prompt in prompts))
+        if len({each.last_token for each in streams}) < batch / 2:
+            print("warning: the replies have converged, so a step may visit fewer experts than its floor assumes")
         start, stop = max(each.arrivals[16] for each in streams), min(each.arrivals[-16] for each in streams)
         tokens = sum(start < when <= stop for each in streams for when in each.arrivals)
         return (stop - start) * batch / tokens, statistics.mean(each.acceptance_length for each in streams)

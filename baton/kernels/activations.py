@@ -11,8 +11,8 @@ from torch.nn import functional
 from baton.kernels import dispatch, overlap
 from baton.kernels.overlap import COMPILED, await_inputs
 
-_E4M3_MAX = tl.constexpr(448.0)
-_LEAST_PEAK = tl.constexpr(1e-4)
+E4M3_MAX = tl.constexpr(448.0)
+LEAST_PEAK = tl.constexpr(1e-4)
 
 
 class Rows(NamedTuple):
@@ -37,7 +37,7 @@ def quantise(x: Tensor, groups: int = 1) -> Rows:
 
 def quantise_torch(x: Tensor, groups: int = 1) -> Rows:
     grouped = x.float().unflatten(1, (groups, -1))
-    least = grouped.abs().amax(2).clamp(min=_LEAST_PEAK.value) * (1 / _E4M3_MAX.value)
+    least = grouped.abs().amax(2).clamp(min=LEAST_PEAK.value) * (1 / E4M3_MAX.value)
     scales = ((least.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
     return Rows((grouped / scales[:, :, None]).flatten(1).to(torch.float8_e4m3fn), scales, x.dtype)
 
@@ -81,7 +81,7 @@ def clamped_swiglu(gate: tl.tensor, up: tl.tensor, limit: tl.tensor) -> tl.tenso
 
 
 @triton.jit
-def _to_e4m3(x: tl.tensor) -> tl.tensor:
+def to_e4m3(x: tl.tensor) -> tl.tensor:
     if COMPILED:
         rounded = x.to(tl.float8e4nv)
     else:  # the interpreter's own cast loses carries and ties
@@ -115,8 +115,8 @@ def _rows_kernel(
     if swiglu_limit is not None:
         x = clamped_swiglu(x, tl.load(source + WIDTH, inside, 0).to(tl.float32), swiglu_limit)
     if scales is not None:
-        least = tl.maximum(tl.max(tl.abs(x)), _LEAST_PEAK) * (1 / _E4M3_MAX)
+        least = tl.maximum(tl.max(tl.abs(x)), LEAST_PEAK) * (1 / E4M3_MAX)
         exponent = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
         tl.store(scales + row, exponent.to(tl.float32, bitcast=True))
-        x = _to_e4m3(x * (0x7F000000 - exponent).to(tl.float32, bitcast=True))
+        x = to_e4m3(x * (0x7F000000 - exponent).to(tl.float32, bitcast=True))
     tl.store(values + row * WIDTH + columns, x, inside)

@@ -74,11 +74,7 @@ def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts
     if not tokens:
         return out
     tile, early = _tile_pairs(tokens, top_k, experts), overlap.supported(out.device)
-    order, tiles = chosen.new_empty(pairs), chosen.new_empty(pairs // tile + min(count, pairs), 4)
-    scan, warps = (512, 4) if tokens <= 64 else (4096, 16)
-    _sort_kernel[(count,)](
-        chosen.contiguous(), order, tiles, pairs, tile, scan, early, num_warps=warps, launch_pdl=early
-    )
+    order, tiles = sort_pairs(chosen, count, tile)
 
     def multiply(rows: Rows, stack: Fp4Stack, result: Tensor, pair_weights: Tensor | None) -> None:
         arguments = (
@@ -101,6 +97,17 @@ def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts
     multiply(x, experts.up, middle, weights.contiguous())
     multiply(quantise_triton(middle) if experts.down.folded else Rows.unrounded(middle), experts.down, out, None)
     return out
+
+
+def sort_pairs(chosen: Tensor, experts: int, tile: int) -> tuple[Tensor, Tensor]:
+    """The pairs in order of expert, and tiles [n, 4] of that order: expert, first and end. Some tiles are empty."""
+    pairs, early = chosen.numel(), overlap.supported(chosen.device)
+    order, tiles = chosen.new_empty(pairs), chosen.new_empty(pairs // tile + min(experts, pairs), 4)
+    scan, warps = (512, 4) if len(chosen) <= 64 else (4096, 16)
+    _sort_kernel[(experts,)](
+        chosen.contiguous(), order, tiles, pairs, tile, scan, early, num_warps=warps, launch_pdl=early
+    )
+    return order, tiles
 
 
 @triton.jit(do_not_specialize=["pair_count"])

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from baton.kernels import dispatch, hopper
 from baton.kernels import index_logits_hopper as gluon_kernel
-from baton.kernels.row_codecs import load_rows
-from baton.kernels.row_formats import FP4_E8M0, Rows
+from baton.kernels.row_codecs import e4m3_values, load_rows
+from baton.kernels.row_formats import FP4_E8M0, FP4_HADAMARD, Rows
 from baton.kernels.slot_lists import Pages, look_up_slots
 from baton.kernels.top_k import Scores
 
 _PROGRAMS = 2048  # enough to fill a GPU several times over, and few enough that idle ones cost little
-_RUN_TILE = {"KEYS": 256, "STEP": 2, "num_warps": 8, "num_stages": 3}
+_RUN_TILE = {"KEYS": 256, "num_warps": 8, "num_stages": 3}
 _RUN_TILE_FLOAT32 = {"KEYS": 64, "STEP": 1, "num_warps": 4, "num_stages": 1}
 _RUN_TOKENS = 64
 _TWIN_PRODUCTS = 1 << 20
@@ -76,7 +76,7 @@ def index_logits_triton(
         return _score_each_token(queries, weights, keys, pages, ratio, longest, None, 1)
     tokens, heads, width = queries.shape
     scores = Scores.empty(tokens, longest, queries.device)
-    tile = _RUN_TILE_FLOAT32 if queries.dtype == torch.float32 else _RUN_TILE
+    tile = _RUN_TILE_FLOAT32 if queries.dtype == torch.float32 else _RUN_TILE | {"STEP": 2 if heads <= 32 else 1}
     token_groups = triton.cdiv(tokens, _RUN_TOKENS)
     _run_logits_kernel[(token_groups, _key_programs(scores, tile["KEYS"], token_groups))](
         *(queries, weights, keys.values, keys.scales, pages.table, pages.table.stride(0), pages.sequences),
@@ -111,9 +111,9 @@ def _score_each_token(
         *(pages.block_rows, ratio, 0 if pool is None else pool.shape[1], pool_block),
     )
     grid = tokens, _key_programs(scores, gluon_kernel.KEYS.value, tokens)
-    released_shape = (heads, width, keys.format) == (gluon_kernel.HEADS.value, gluon_kernel.WIDTH.value, FP4_E8M0)
-    if released_shape and hopper.takes(queries):
-        gluon_kernel.token_logits_kernel[grid](*operands, num_warps=gluon_kernel.WARPS)
+    released_shape = heads in (32, 64) and width == gluon_kernel.WIDTH.value
+    if released_shape and keys.format in (FP4_E8M0, FP4_HADAMARD) and hopper.takes(queries):
+        gluon_kernel.token_logits_kernel[grid](*operands, heads, num_warps=gluon_kernel.WARPS)
     else:
         _token_logits_kernel[grid](*operands, heads, width, keys.codec, gluon_kernel.KEYS.value, num_stages=1)
     return scores
@@ -147,6 +147,8 @@ def _token_logits_kernel(
     KEYS: tl.constexpr,
 ) -> None:
     """Holds one token's query and streams keys past it."""
+    # An FP8 key with one scale widens to float16 in one instruction, and its scale passes through the rectifier.
+    SCALED_AFTER: tl.constexpr = CODEC[3] and CODEC[1] == WIDTH and queries.dtype.element_ty != tl.float32
     token = tl.program_id(0).to(tl.int64)
     length = (tl.load(positions + token) + 1) // RATIO
     blocks = table + tl.load(sequences + token).to(tl.int64) * table_stride
@@ -157,6 +159,8 @@ def _token_logits_kernel(
         heads = token * HEADS + tl.arange(0, HEADS)
         query = tl.load(queries + heads[:, None] * WIDTH + tl.arange(0, WIDTH))
         weight = tl.load(weights + heads).to(tl.float32)
+        if SCALED_AFTER:
+            query = query.to(tl.float16)
         for first in range(tl.program_id(1) * KEYS, length, tl.num_programs(1) * KEYS):
             columns = first + tl.arange(0, KEYS)
             visible = columns < length
@@ -165,9 +169,16 @@ def _token_logits_kernel(
                 chosen = tl.load(pool + token * POOL_BLOCKS + columns // POOL_BLOCK, visible, 0)
                 indices = chosen * POOL_BLOCK + columns % POOL_BLOCK
             slots = look_up_slots(blocks, indices, visible, BLOCK_ROWS)
-            rows = load_rows(values, scales, slots, WIDTH, CODEC, query.dtype)
+            if SCALED_AFTER:
+                starts = tl.maximum(slots, 0).to(tl.int64)
+                codes = tl.load(values + starts[:, None] * WIDTH + tl.arange(0, WIDTH), visible[:, None], 0)
+                factors = tl.load(scales.to(tl.pointer_type(tl.float32)) + starts, visible, 0.0)
+                rows = e4m3_values(codes, tl.float16)
+            else:
+                rows = load_rows(values, scales, slots, WIDTH, CODEC, query.dtype)
             products = tl.dot(rows, tl.trans(query), input_precision="ieee")
-            tl.store(scores + token * scores_stride + columns, tl.sum(tl.maximum(products, 0) * weight, 1), visible)
+            sums = tl.sum(tl.maximum(products, 0) * weight, 1)
+            tl.store(scores + token * scores_stride + columns, sums * factors if SCALED_AFTER else sums, visible)
 
 
 @triton.jit(do_not_specialize=["table", "table_stride", "sequences", "positions", "tokens"])

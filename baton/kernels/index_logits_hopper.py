@@ -11,13 +11,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from baton.kernels.hopper import unpack_fp4
 
-HEADS = gl.constexpr(32)
 WIDTH = gl.constexpr(128)
 KEYS = gl.constexpr(128)
 WARPS = 4
 
 _KEY_FACTOR = gl.constexpr(2.0**16)
-_PRODUCTS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 32, 16]))
 _QUERY = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
 _SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 _WORDS = gl.constexpr(  # [key, block, word]
@@ -49,7 +47,9 @@ def token_logits_kernel(
     RATIO: gl.constexpr,
     POOL_BLOCKS: gl.constexpr,
     POOL_BLOCK: gl.constexpr,
+    HEADS: gl.constexpr,
 ) -> None:
+    PRODUCTS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEADS, 16])
     token = gl.program_id(0).to(gl.int64)
     start, step = gl.program_id(1) * KEYS, gl.num_programs(1) * KEYS
     length = (gl.load(positions + token) + 1) // RATIO
@@ -61,7 +61,7 @@ def token_logits_kernel(
     if start < length:
         heads = token * HEADS + gl.arange(0, HEADS, gl.SliceLayout(1, _QUERY))[:, None]
         query = gl.load(queries + heads * WIDTH + gl.arange(0, WIDTH, gl.SliceLayout(0, _QUERY))[None, :])
-        weight = gl.load(weights + token * HEADS + gl.arange(0, HEADS, gl.SliceLayout(0, _PRODUCTS))).to(gl.float32)
+        weight = gl.load(weights + token * HEADS + gl.arange(0, HEADS, gl.SliceLayout(0, PRODUCTS))).to(gl.float32)
         slots = _slots(blocks, pool, start, length, BLOCK_ROWS, POOL_BLOCK)
         next_slots = _slots(blocks, pool, start + step, length, BLOCK_ROWS, POOL_BLOCK)
         words, scale_bytes = _fetch(values, scales, slots)
@@ -70,13 +70,13 @@ def token_logits_kernel(
         gl.thread_barrier()
         for first in range(start, length, step):
             keys = unpack_fp4(words, gl.minimum(scale_bytes.to(gl.int32) + 110, 254) << 7)
-            keys = gl.convert_layout(_shuffle_channels(keys), gl.DotOperandLayout(0, _PRODUCTS, 2), assert_trivial=True)
+            keys = gl.convert_layout(_shuffle_channels(keys), gl.DotOperandLayout(0, PRODUCTS, 2), assert_trivial=True)
             words, scale_bytes = _fetch(values, scales, next_slots)
             next_slots = _slots(blocks, pool, first + 2 * step, length, BLOCK_ROWS, POOL_BLOCK)
-            products = gl.zeros([KEYS, HEADS], gl.float32, _PRODUCTS)
+            products = gl.zeros([KEYS, HEADS], gl.float32, PRODUCTS)
             products = warpgroup_mma(keys, shared_query.permute((1, 0)), products, use_acc=False)
             sums = gl.sum(gl.maximum(products, 0.0) * weight[None, :], 1) * _KEY_FACTOR
-            columns = first + gl.arange(0, KEYS, gl.SliceLayout(1, _PRODUCTS))
+            columns = first + gl.arange(0, KEYS, gl.SliceLayout(1, PRODUCTS))
             gl.store(scores + token * scores_stride + columns, sums, columns < length)
 
 

@@ -3,6 +3,8 @@
 A sublayer's output is mixed in only when the next sublayer reads, so the streams are read and written once a sublayer.
 That pass is split over columns and leaves partial sums. A second kernel adds them up in a fixed order, then
 normalises the sublayer's input and turns the projection into gates.
+
+A sublayer reads through the gates of the one before it, or through its own. Only the second kernel knows those.
 """
 
 from typing import NamedTuple
@@ -48,6 +50,7 @@ class MhcWeights(NamedTuple):
     norm_eps: float
     gate_eps: float
     sinkhorn_rounds: int
+    reads_own_gates: bool = False
 
 
 def split_projection(matrix: Tensor, dtype: torch.dtype) -> Tensor:
@@ -88,7 +91,10 @@ def enter_sublayer_torch(streams: Streams, weights: MhcWeights) -> tuple[Tensor,
         mix /= mix.sum(2, keepdim=True).add_(eps)
         mix /= mix.sum(1, keepdim=True).add_(eps)
     gates = [logits[:, 0, :STREAMS].sigmoid() + eps, 2 * logits[:, 1, STREAMS : 2 * STREAMS].sigmoid(), mix.flatten(1)]
-    return rms_norm_torch(read, weights.norm_gain, weights.norm_eps), Streams(values, torch.cat(gates, 1))
+    entered = Streams(values, torch.cat(gates, 1))
+    if weights.reads_own_gates:
+        read = mix_streams_torch(entered)[1]
+    return rms_norm_torch(read, weights.norm_gain, weights.norm_eps), entered
 
 
 def mix_streams_triton(streams: Streams) -> tuple[Tensor, Tensor]:
@@ -98,12 +104,13 @@ def mix_streams_triton(streams: Streams) -> tuple[Tensor, Tensor]:
 
 def enter_sublayer_triton(streams: Streams, weights: MhcWeights, splits: int | None = None) -> tuple[Tensor, Streams]:
     """`splits` caps how many programs share a token's columns. By default it follows the number of tokens."""
-    values, read, sums = _launch_mix(streams, weights.projection, splits)
+    values, read, sums = _launch_mix(streams, weights.projection, splits, reads=not weights.reads_own_gates)
     tokens, width = read.shape
     gates = torch.empty_like(streams.gates)
     if tokens:
         _finish_kernel[(tokens, 2)](
             sums,
+            values if weights.reads_own_gates else None,
             read,
             weights.norm_gain,
             weights.bias,
@@ -118,12 +125,14 @@ def enter_sublayer_triton(streams: Streams, weights: MhcWeights, splits: int | N
             BLOCK_SPLITS=triton.next_power_of_2(sums.shape[1]),
             OVERLAP=overlap.supported(read.device),
             launch_pdl=overlap.supported(read.device),
-            num_warps=4,
+            num_warps=8 if weights.reads_own_gates else 4,
         )
     return read, Streams(values, gates)
 
 
-def _launch_mix(streams: Streams, projection: Tensor | None, splits: int | None) -> tuple[Tensor, Tensor, Tensor]:
+def _launch_mix(
+    streams: Streams, projection: Tensor | None, splits: int | None, reads: bool = True
+) -> tuple[Tensor, Tensor, Tensor]:
     values, gates, pending = streams
     tokens, _, width = values.shape
     # A few tokens need many programs to fill the GPU. Many tokens need fewer partial sums and projection reads.
@@ -141,7 +150,7 @@ def _launch_mix(streams: Streams, projection: Tensor | None, splits: int | None)
             pending,
             projection,
             mixed,
-            read,
+            read if reads else None,
             sums,
             tokens,
             WIDTH=width,
@@ -198,14 +207,15 @@ def _mix_kernel(
         if pending is not None:
             output = tl.load(pending + in_rows, inside, 0.0).to(tl.float32)
             x = (_mix(x, output, gate, 0), _mix(x, output, gate, 1), _mix(x, output, gate, 2), _mix(x, output, gate, 3))
-        total = _weigh(x, gate, 1).to(x[0].dtype)
-
-        tl.store(read + in_rows, total, inside)
+        if read is not None:
+            total = _weigh(x, gate, 1).to(x[0].dtype)
+            tl.store(read + in_rows, total, inside)
         if pending is not None:
             for stream in tl.static_range(4):
                 tl.store(mixed + in_streams + stream * WIDTH, x[stream], inside)
         if projection is not None:
-            read_squares += tl.sum(_square(total), 1)
+            if read is not None:
+                read_squares += tl.sum(_square(total), 1)
             stream_squares += tl.sum(_square(x[0]) + _square(x[1]) + _square(x[2]) + _square(x[3]), 1)
             # As a left operand the streams would be mixed a second time, in the tensor cores' register layout.
             for stream in tl.static_range(4):
@@ -250,6 +260,7 @@ def _square(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _finish_kernel(
     sums: tl.tensor,
+    own_streams: tl.tensor,
     read: tl.tensor,
     norm_gain: tl.tensor,
     bias: tl.tensor,
@@ -285,9 +296,20 @@ def _finish_kernel(
     else:
         column = tl.arange(0, BLOCK_WIDTH)
         inside = column < WIDTH
-        x = tl.load(read + token * WIDTH + column, inside)
-        gain = tl.load(norm_gain + column, inside)
-        read_squares = tl.sum(tl.load(row + _READ_SQUARES, split < SPLITS, 0.0))
+        if own_streams is None:
+            x = tl.load(read + token * WIDTH + column, inside)
+            gain = tl.load(norm_gain + column, inside)
+            read_squares = tl.sum(tl.load(row + _READ_SQUARES, split < SPLITS, 0.0))
+        else:
+            streams = _load_streams(own_streams + token * 4 * WIDTH + column, inside, WIDTH)
+            gain = tl.load(norm_gain + column, inside)
+            mean_square = tl.sum(tl.load(row + _STREAM_SQUARES, split < SPLITS, 0.0)) / (4 * WIDTH)
+            factor = tl.rsqrt(mean_square + norm_eps) * tl.load(scales)
+            x = tl.zeros((BLOCK_WIDTH,), tl.float32)
+            for stream in tl.static_range(4):
+                logit = tl.sum(tl.load(row + stream, split < SPLITS, 0.0)) * factor + tl.load(bias + stream)
+                x += (1 / (1 + tl.exp(-logit)) + gate_eps) * streams[stream].to(tl.float32)
+            read_squares = tl.sum(x * x)
         normed = x.to(tl.float32) * tl.rsqrt(read_squares / WIDTH + norm_eps) * gain.to(tl.float32)
         tl.store(read + token * WIDTH + column, normed, inside)
 

@@ -14,7 +14,7 @@ from baton.kernels.overlap import COMPILED, await_inputs
 
 @dataclass(frozen=True)
 class Gate:
-    """Scores are sqrt(softplus(weight @ x)). The bias steers the choice, and stays out of the weights."""
+    """Scores are sqrt(softplus) or sigmoid of weight @ x. The bias steers the choice, and stays out of the weights."""
 
     weight: Tensor  # [E, D], in the model's dtype
     bias: Tensor  # float32 [E]
@@ -22,26 +22,46 @@ class Gate:
     scaling: float
     normalise: bool  # has no effect on a single expert
     image_bias: Tensor | None = None  # takes the place of `bias` for tokens that lie in an image
+    table: Tensor | None = None  # int32 [vocabulary, top_k]: outside images, a token's id names its experts
+    sigmoid: bool = False
+    groups: int = 1  # equal runs of experts, ranked by the sum of their best two
+    kept_groups: int = 1
 
 
-def route(x: Tensor, gate: Gate, in_image: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Each token's experts (int32 [T, top_k], best first, the lower id on a tie) and their float32 weights."""
-    return (route_triton if dispatch.runs_triton(x) else route_torch)(x, gate, in_image)
+def route(x: Tensor, gate: Gate, in_image: Tensor | None = None, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Each token's experts (int32 [T, top_k], best first, the lower id on a tie) and their float32 weights.
+
+    A gate with a table needs the tokens' `ids`, and keeps the table's order.
+    """
+    return (route_triton if dispatch.runs_triton(x) else route_torch)(x, gate, in_image, ids)
 
 
-def route_torch(x: Tensor, gate: Gate, in_image: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    scores = functional.softplus(x.float() @ gate.weight.float().T).sqrt()
+def route_torch(
+    x: Tensor, gate: Gate, in_image: Tensor | None = None, ids: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    logits = x.float() @ gate.weight.float().T
+    scores = logits.sigmoid() if gate.sigmoid else functional.softplus(logits).sqrt()
     bias = gate.bias
     if in_image is not None and gate.image_bias is not None:
         bias = torch.where(in_image[:, None], gate.image_bias, bias)
-    chosen = (scores + bias).argsort(dim=1, descending=True, stable=True)[:, : gate.top_k]
+    keys = scores + bias
+    if gate.groups > 1:
+        grouped = keys.unflatten(1, (gate.groups, -1))
+        ranks = grouped.topk(2).values.sum(2).argsort(dim=1, descending=True, stable=True).argsort(1)
+        keys = grouped.masked_fill(ranks[:, :, None] >= gate.kept_groups, -torch.inf).flatten(1)
+    chosen = keys.argsort(dim=1, descending=True, stable=True)[:, : gate.top_k]
+    if gate.table is not None:
+        named = gate.table[ids].long()
+        chosen = named if in_image is None else torch.where(in_image[:, None], chosen, named)
     weights = scores.gather(1, chosen)
     if gate.normalise and gate.top_k > 1:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
     return chosen.int(), weights * gate.scaling
 
 
-def route_triton(x: Tensor, gate: Gate, in_image: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def route_triton(
+    x: Tensor, gate: Gate, in_image: Tensor | None = None, ids: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     tokens, (experts, depth), early = len(x), gate.weight.shape, overlap.supported(x.device)
     chosen = x.new_empty(tokens, gate.top_k, dtype=torch.int32)
     weights = x.new_empty(tokens, gate.top_k, dtype=torch.float32)
@@ -59,8 +79,9 @@ def route_triton(x: Tensor, gate: Gate, in_image: Tensor | None = None) -> tuple
         num_stages=4, launch_pdl=early,
     )  # fmt: skip
     _choose_kernel[(tokens,)](
-        logits, gate.bias, gate.image_bias, in_image, chosen, weights, float(gate.scaling), experts, splits, gate.top_k,
-        gate.normalise and gate.top_k > 1, triton.next_power_of_2(experts), triton.next_power_of_2(gate.top_k), early,
+        logits, gate.bias, gate.image_bias, in_image, gate.table, None if gate.table is None else ids, chosen, weights,
+        float(gate.scaling), experts, splits, gate.top_k, gate.normalise and gate.top_k > 1, gate.sigmoid, gate.groups,
+        gate.kept_groups, triton.next_power_of_2(experts), triton.next_power_of_2(gate.top_k), early,
         num_warps=1, launch_pdl=early,
     )  # fmt: skip
     return chosen, weights
@@ -128,11 +149,26 @@ def _softplus(z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _within_best_groups(keys: tl.tensor, owners: tl.tensor, GROUPS: tl.constexpr, KEPT: tl.constexpr) -> tl.tensor:
+    """`keys`, with minus infinity outside the KEPT best of a power of two of groups. `owners` gives their groups."""
+    groups = tl.arange(0, GROUPS)
+    members = groups[:, None] == owners[None, :]
+    grouped = tl.where(members, keys[None, :], -float("inf"))
+    best, leader = tl.max(grouped, 1, return_indices=True)
+    second = tl.max(tl.where(tl.arange(0, keys.shape[0])[None, :] == leader[:, None], -float("inf"), grouped), 1)
+    own, other = (best + second)[:, None], (best + second)[None, :]
+    ahead = (other > own) | ((other == own) & (groups[None, :] < groups[:, None]))
+    return tl.max(tl.where((tl.sum(ahead.to(tl.int32), 1) < KEPT)[:, None], grouped, -float("inf")), 0)
+
+
+@triton.jit(do_not_specialize=["ids"])
 def _choose_kernel(
     logits: tl.tensor,
     bias: tl.tensor,
     image_bias: tl.tensor,
     in_image: tl.tensor,
+    table: tl.tensor,
+    ids: tl.tensor,
     chosen: tl.tensor,
     weights: tl.tensor,
     scaling: tl.tensor,
@@ -140,6 +176,9 @@ def _choose_kernel(
     SPLITS: tl.constexpr,
     TOP_K: tl.constexpr,
     NORMALISE: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT_GROUPS: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_R: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -153,12 +192,17 @@ def _choose_kernel(
     total = tl.zeros((BLOCK_E,), tl.float32)
     for split in tl.static_range(SPLITS):
         total += tl.load(logits + (token * SPLITS + split) * EXPERTS + experts, real, 0)
-    scores = tl.sqrt_rn(_softplus(total))
+    scores = tl.sigmoid(total) if SIGMOID else tl.sqrt_rn(_softplus(total))
     # Padding tokens may hold NaN, and must still name real, distinct experts.
     keys = tl.where(real, tl.where(scores == scores, tl.maximum(scores + biases, -3e38), 0), -float("inf"))
+    if GROUPS > 1:
+        keys = _within_best_groups(keys, experts // (EXPERTS // GROUPS), GROUPS, KEPT_GROUPS)
     picks, picked = tl.zeros((BLOCK_R,), tl.int32), tl.zeros((BLOCK_R,), tl.float32)
     for rank in tl.static_range(TOP_K):
         best = tl.min(tl.where(keys == tl.max(keys), experts, BLOCK_E))
+        if table is not None:
+            named = tl.load(table + tl.load(ids + token) * TOP_K + rank)
+            best = named if in_image is None else tl.where(tl.load(in_image + token), best, named)
         picks = tl.where(ranks == rank, best, picks)
         picked = tl.where(ranks == rank, tl.sum(tl.where(experts == best, scores, 0)), picked)
         keys = tl.where(experts == best, -float("inf"), keys)

@@ -1,4 +1,6 @@
-"""Triton functions that round, pack and load cached rows. CODEC is `Rows.codec`: (bits, block, E8M0 scales).
+"""Triton functions that round, pack and load cached rows.
+
+CODEC is `Rows.codec`: (bits, block, E8M0 scales, float scales, tail, Hadamard).
 
 Rounding is spelt out in bit arithmetic, which gives the same bytes on every GPU and in the interpreter.
 """
@@ -7,6 +9,7 @@ import triton
 import triton.language as tl
 
 from baton.kernels import row_formats
+from baton.kernels.overlap import COMPILED
 
 _E4M3_MAX = tl.constexpr(row_formats.E4M3_MAX)
 _E2M1_MAX = tl.constexpr(row_formats.E2M1_MAX)
@@ -63,6 +66,10 @@ def load_rows(
     held = (slots >= 0)[:, None]
     if BITS == 0:
         rows = tl.load(values + starts * WIDTH + tl.arange(0, WIDTH), held, 0.0)
+    elif CODEC[3]:
+        rows = _load_float_scaled(values, scales, starts, held, WIDTH, CODEC)
+    elif CODEC[4]:
+        rows = _load_with_tail(values, scales, starts, held, WIDTH, CODEC)
     else:
         BLOCKS: tl.constexpr = WIDTH // CODEC[1]
         BYTES: tl.constexpr = WIDTH * BITS // 8
@@ -72,6 +79,71 @@ def load_rows(
             codes = tl.join(codes & 15, codes >> 4)
         rows = decode_rows(tl.reshape(codes, (slots.shape[0], BLOCKS, CODEC[1])), scale_bytes, CODEC)
     return rows.to(DTYPE)
+
+
+@triton.jit
+def write_row(values: tl.tensor, scales: tl.tensor, slot: tl.tensor, row: tl.tensor, CODEC: tl.constexpr) -> None:
+    """Pack a float32 row [1, width] into an int64 slot."""
+    WIDTH: tl.constexpr = row.shape[1]
+    BYTES: tl.constexpr = WIDTH * CODEC[0] // 8
+    BLOCKS: tl.constexpr = WIDTH // CODEC[1]
+    TAIL: tl.constexpr = CODEC[4]
+    codes, scale_bytes = encode_rows(row, CODEC)
+    if TAIL:
+        CODED: tl.constexpr = WIDTH - TAIL
+        columns, blocks = tl.arange(0, WIDTH)[None, :], tl.arange(0, BLOCKS)[None, :]
+        values += slot * (WIDTH + TAIL)
+        tl.store(values + columns, tl.reshape(codes, row.shape).to(tl.uint8), columns < CODED)
+        bits = row.to(tl.int32, bitcast=True)
+        halves = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16)
+        tl.store(values.to(tl.pointer_type(tl.int16)) + (columns - CODED // 2), halves, columns >= CODED)
+        PADDED: tl.constexpr = (BLOCKS + 3) // 4 * 4
+        scales += slot * PADDED
+        tl.store(scales + blocks, tl.where(blocks < CODED // CODEC[1], scale_bytes, 0).to(tl.uint8))
+        if PADDED > BLOCKS:
+            tl.store(scales + tl.arange(0, PADDED), 0, tl.arange(0, PADDED) >= BLOCKS)
+    else:
+        if CODEC[0] == 4:
+            even, odd = tl.split(tl.reshape(codes, (BYTES, 2)))
+            codes = even | odd << 4
+        tl.store(values + slot * BYTES + tl.arange(0, BYTES), tl.reshape(codes, (BYTES,)).to(tl.uint8))
+        if CODEC[3]:
+            words = scales.to(tl.pointer_type(tl.int32))
+            tl.store(words + slot * BLOCKS + tl.arange(0, BLOCKS)[None, :], scale_bytes << 23)
+        else:
+            tl.store(scales + slot * BLOCKS + tl.arange(0, BLOCKS)[None, :], scale_bytes.to(tl.uint8))
+
+
+@triton.jit
+def e4m3_values(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return (codes.to(tl.float8e4nv, bitcast=True) if COMPILED else _code_values(codes.to(tl.int32), 8)).to(DTYPE)
+
+
+@triton.jit
+def _load_float_scaled(
+    values: tl.tensor, scales: tl.tensor, starts: tl.tensor, held: tl.tensor, WIDTH: tl.constexpr, CODEC: tl.constexpr
+) -> tl.tensor:
+    COUNT: tl.constexpr = starts.shape[0]
+    BLOCKS: tl.constexpr = WIDTH // CODEC[1]
+    codes = tl.load(values + starts * WIDTH + tl.arange(0, WIDTH), held, 0)
+    factors = tl.load(scales.to(tl.pointer_type(tl.float32)) + starts * BLOCKS + tl.arange(0, BLOCKS), held, 0.0)
+    numbers = e4m3_values(codes, tl.float32)
+    return tl.reshape(tl.reshape(numbers, (COUNT, BLOCKS, CODEC[1])) * factors[:, :, None], (COUNT, WIDTH))
+
+
+@triton.jit
+def _load_with_tail(
+    values: tl.tensor, scales: tl.tensor, starts: tl.tensor, held: tl.tensor, WIDTH: tl.constexpr, CODEC: tl.constexpr
+) -> tl.tensor:
+    BLOCKS: tl.constexpr = WIDTH // CODEC[1]
+    CODED: tl.constexpr = WIDTH - CODEC[4]
+    columns = tl.arange(0, WIDTH)[None, :]
+    values += starts * (WIDTH + CODEC[4])
+    codes = tl.load(values + columns, held & (columns < CODED), 0).to(tl.int32)
+    scale_bytes = tl.load(scales + starts * ((BLOCKS + 3) // 4 * 4) + tl.arange(0, BLOCKS), held, 0).to(tl.int32)
+    rows = decode_rows(tl.reshape(codes, (starts.shape[0], BLOCKS, CODEC[1])), scale_bytes, CODEC)
+    halves = tl.load(values.to(tl.pointer_type(tl.int16)) + (columns - CODED // 2), held & (columns >= CODED), 0)
+    return rows + (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True)
 
 
 @triton.jit

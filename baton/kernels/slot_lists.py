@@ -21,7 +21,7 @@ class Pages:
     positions: Tensor  # [T]
     block_rows: int
 
-    def of_tokens(self, tokens: slice) -> Pages:
+    def of_tokens(self, tokens: slice | Tensor) -> Pages:
         return replace(self, sequences=self.sequences[tokens], positions=self.positions[tokens])
 
     def slots(self, indices: Tensor) -> Tensor:
@@ -33,6 +33,12 @@ class Pages:
 def window_slots(pages: Pages, window: int, floors: Tensor | None) -> Tensor:
     """[T, window]: the positions up to each token's own, oldest first, leaving out any below its floor."""
     return (window_slots_triton if dispatch.runs_triton(pages.table) else window_slots_torch)(pages, window, floors)
+
+
+def span_slots(pages: Pages, firsts: Tensor, lasts: Tensor, width: int) -> Tensor:
+    """[T, width]: each token's positions from `firsts` to `lasts` inclusive, and then -1."""
+    indices = firsts[:, None] + torch.arange(width, dtype=torch.int32, device=firsts.device)
+    return pages.slots(torch.where(indices <= lasts[:, None], indices, -1))
 
 
 def selected_slots(pages: Pages, selection: Tensor, pool: Tensor | None, pool_block: int) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,6 @@ Queries are rotated to their positions on the way in, and outputs are rotated ba
 """
 
 import math
-from dataclasses import dataclass
 
 import torch
 import triton
@@ -13,36 +12,58 @@ from torch import Tensor
 
 from baton.kernels import dispatch, hopper
 from baton.kernels import sparse_attention_hopper as gluon_kernel
+from baton.kernels.attended_rows import Listed, Paged
 from baton.kernels.row_codecs import load_rows
-from baton.kernels.row_formats import FP4_E4M3, FP8_E8M0, Rows
+from baton.kernels.row_formats import FP4_E4M3, FP4_E8M0, FP8_E8M0, FP8_WITH_TAIL
+from baton.kernels.running_softmax import (
+    LOG2_E,
+    MAX_SPLITS,
+    absorb,
+    merge_splits,
+    most_splits,
+    paged_slots,
+    split_buffers,
+    tile_shape,
+)
 from baton.kernels.tail_rotation import rotate_tail, rotate_tail_torch
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
-_MAX_SPLITS = 16
-_PROGRAMS = 132  # one for each multiprocessor of a Hopper GPU
 _TWIN_ELEMENTS = 1 << 20
-
-
-@dataclass(frozen=True)
-class Listed:
-    rows: Rows
-    slots: Tensor  # contiguous int32 [T, n]; a negative entry, anywhere in a list, means no row
+_HOPPER_FORMATS = (FP8_E8M0, FP8_WITH_TAIL, FP4_E4M3, FP4_E8M0)
 
 
 def sparse_attention(
-    queries: Tensor, sinks: Tensor, rotary: Tensor, positions: Tensor, window: Listed, history: Listed | None
+    queries: Tensor,
+    sinks: Tensor,
+    rotary: Tensor,
+    positions: Tensor,
+    window: Listed,
+    history: Listed | Paged | None,
+    *,
+    query_eps: float | None = None,
 ) -> Tensor:
-    """Outputs for contiguous queries [T, heads, width]. One softmax covers both lists and the float32 sinks [heads]."""
+    """Outputs for contiguous queries [T, heads, width]. One softmax covers all rows and the float32 sinks [heads].
+
+    With `query_eps`, each head's query is RMS-normalised first. Only the window's list may be `ended`.
+    """
     attend = sparse_attention_triton if dispatch.runs_triton(queries) else sparse_attention_torch
-    return attend(queries, sinks, rotary, positions, window, history)
+    return attend(queries, sinks, rotary, positions, window, history, query_eps=query_eps)
 
 
 def sparse_attention_torch(
-    queries: Tensor, sinks: Tensor, rotary: Tensor, positions: Tensor, window: Listed, history: Listed | None
+    queries: Tensor,
+    sinks: Tensor,
+    rotary: Tensor,
+    positions: Tensor,
+    window: Listed,
+    history: Listed | Paged | None,
+    *,
+    query_eps: float | None = None,
 ) -> Tensor:
     tokens, _, width = queries.shape
-    lists = [window] if history is None else [window, history]
+    lists = [Listed(each.rows, each.all_slots()) for each in (window, history) if each is not None]
     rotated = rotate_tail_torch(queries, rotary, positions).to(queries.dtype).float() / math.sqrt(width)
+    if query_eps is not None:
+        rotated *= torch.rsqrt(queries.float().square().mean(2, keepdim=True) + query_eps)
     # Neighbouring tokens list mostly the same rows, so each is unpacked once.
     distinct = [listed.slots.unique(return_inverse=True) for listed in lists]
     unpacked = torch.cat([listed.rows.read(slots) for listed, (slots, _) in zip(lists, distinct, strict=True)])
@@ -65,56 +86,64 @@ def sparse_attention_triton(
     rotary: Tensor,
     positions: Tensor,
     window: Listed,
-    history: Listed | None,
+    history: Listed | Paged | None,
     splits: int | None = None,
+    *,
+    query_eps: float | None = None,
 ) -> Tensor:
     """`splits` caps the programs that share a token's rows. Fix it to make results independent of the batch."""
     tokens, heads, width = queries.shape
-    wide = queries.dtype == torch.float32
-    tile_heads = 16 if wide else min(64, max(16, triton.next_power_of_2(heads)))
-    tile_rows = 32 if wide else 64
+    tile_heads, tile_rows, warps = tile_shape(queries)
     head_tiles = triton.cdiv(heads, tile_heads)
-    window_count, history_count = window.slots.shape[1], history.slots.shape[1] if history else 0
-    tiles = triton.cdiv(window_count, tile_rows) + triton.cdiv(history_count, tile_rows)
-    split_tiles = triton.cdiv(tiles, min(_MAX_SPLITS, splits or max(1, _PROGRAMS // max(1, tokens * head_tiles))))
+    tiles = sum(triton.cdiv(each.longest, tile_rows) for each in (window, history) if each is not None)
+    on_hopper = _suits_hopper_kernel(queries, rotary, window, history, tiles)
+    split_tiles = triton.cdiv(tiles, most_splits(tokens * head_tiles, splits))
+    if on_hopper:
+        split_tiles = min(split_tiles, gluon_kernel.MOST_TILES)
     splits = triton.cdiv(tiles, split_tiles)
 
     outputs = torch.empty_like(queries)
-    parts = queries.new_empty(tokens, splits, heads, width) if splits > 1 else outputs
-    log_sums = sinks.new_empty(tokens, splits, heads) if splits > 1 else None
+    parts, log_sums = split_buffers(outputs, splits)
     grid = tokens, splits, head_tiles
     operands = (
-        *(queries, sinks, rotary, positions, parts, log_sums, split_tiles),
-        *(window.rows.values, window.rows.scales, window.slots),
-        *((history.rows.values, history.rows.scales, history.slots) if history else (None, None, None)),
-        *(heads, window_count, history_count),
+        *(queries, sinks, rotary, positions, parts, log_sums, split_tiles, query_eps),
+        *(window.rows.values, window.rows.scales, window.slots, *_history_operands(history)),
+        *(heads, window.longest, triton.next_power_of_2(window.longest) if window.ended else 0),
+        *(window.rows.codec, (history or window).rows.codec),
     )
-    if _suits_hopper_kernel(queries, rotary, window, history):
-        gluon_kernel.attend_kernel[grid](*operands, triton.next_power_of_2(tiles), num_warps=gluon_kernel.WARPS)
+    if on_hopper:
+        list_tiles = gluon_kernel.MOST_TILES if isinstance(history, Paged) else triton.next_power_of_2(tiles)
+        one_format = history is not None and history.rows.format == window.rows.format
+        gluon_kernel.attend_kernel[grid](*operands, list_tiles, one_format, num_warps=gluon_kernel.WARPS)
     else:
-        codecs = window.rows.codec, (history or window).rows.codec
-        warps = 8 if tile_heads * width >= 16384 else 4
-        _attend_kernel[grid](
-            *operands, width, rotary.shape[1], *codecs, tile_heads, tile_rows, num_warps=warps, num_stages=1
-        )
-    if splits > 1:
-        _merge_kernel[(tokens, heads)](
-            parts, log_sums, rotary, positions, outputs, splits, heads, width, rotary.shape[1], _MAX_SPLITS, num_warps=2
-        )
+        _attend_kernel[grid](*operands, width, rotary.shape[1], tile_heads, tile_rows, num_warps=warps, num_stages=1)
+    if log_sums is not None:
+        merge_splits(parts, log_sums, rotary, positions, outputs)
     return outputs
 
 
-def _suits_hopper_kernel(queries: Tensor, rotary: Tensor, window: Listed, history: Listed | None) -> bool:
+def _history_operands(history: Listed | Paged | None) -> tuple[object, ...]:
+    if history is None:
+        return None, None, None, None, None, 0, None
+    rows = history.rows.values, history.rows.scales
+    if isinstance(history, Listed):
+        return *rows, history.slots, None, None, history.longest, None
+    return *rows, history.pages.table, history.pages.table.stride(0), history.pages.sequences, 0, history.layout
+
+
+def _suits_hopper_kernel(
+    queries: Tensor, rotary: Tensor, window: Listed, history: Listed | Paged | None, tiles: int
+) -> bool:
     return (
         hopper.takes(queries)
         and (queries.shape[1] % gluon_kernel.TILE.value, queries.shape[2]) == (0, gluon_kernel.WIDTH.value)
         and rotary.shape[1] == gluon_kernel.ROTATED.value
-        and window.rows.format == FP8_E8M0
-        and (history is None or history.rows.format == FP4_E4M3)
+        and all(each.rows.format in _HOPPER_FORMATS for each in (window, history) if each is not None)
+        and tiles <= gluon_kernel.MOST_TILES * (MAX_SPLITS if isinstance(history, Paged) else 1)
     )
 
 
-@triton.jit(do_not_specialize=["positions", "split_tiles"])
+@triton.jit(do_not_specialize=["positions", "split_tiles", "table_stride", "sequences"])
 def _attend_kernel(
     queries: tl.tensor,
     sinks: tl.tensor,
@@ -123,19 +152,24 @@ def _attend_kernel(
     parts: tl.tensor,
     log_sums: tl.tensor,
     split_tiles: tl.tensor,
+    query_eps: tl.tensor,
     window_values: tl.tensor,
     window_scales: tl.tensor,
     window_slots: tl.tensor,
     history_values: tl.tensor,
     history_scales: tl.tensor,
-    history_slots: tl.tensor,
+    history_slots: tl.tensor,  # lists or, with PAGED, a block table
+    table_stride: tl.tensor,
+    sequences: tl.tensor,
+    HISTORY_COUNT: tl.constexpr,
+    PAGED: tl.constexpr,
     HEADS: tl.constexpr,
     WINDOW_COUNT: tl.constexpr,
-    HISTORY_COUNT: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROTATED: tl.constexpr,
+    ENDED_LANES: tl.constexpr,
     WINDOW_CODEC: tl.constexpr,
     HISTORY_CODEC: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROTATED: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
 ) -> None:
@@ -145,22 +179,42 @@ def _attend_kernel(
     offsets = heads[:, None] * WIDTH + tl.arange(0, WIDTH)
     position = tl.load(positions + token)
     query = tl.load(queries + token * HEADS * WIDTH + offsets, inside[:, None], 0.0)
+    scale = LOG2_E * WIDTH**-0.5
+    if query_eps is not None:
+        scale *= tl.rsqrt(tl.sum(query.to(tl.float32) * query.to(tl.float32), 1, keep_dims=True) / WIDTH + query_eps)
     query = rotate_tail(query.to(tl.float32), rotary, position, ROTATED, False).to(query.dtype)
 
+    window_count, history_count = WINDOW_COUNT, HISTORY_COUNT
+    if ENDED_LANES:
+        lanes = tl.arange(0, ENDED_LANES)
+        listed = tl.load(window_slots + token * WINDOW_COUNT + lanes, lanes < WINDOW_COUNT, -1)
+        window_count = tl.min(tl.where(listed < 0, lanes, WINDOW_COUNT))
+    if sequences is not None:
+        history_count = (position + 1) // PAGED[1]
+        history_slots += tl.load(sequences + token).to(tl.int64) * table_stride
+    window_tiles = tl.cdiv(window_count, TILE_ROWS)
+    if ENDED_LANES or sequences is not None:
+        split_tiles = tl.cdiv(window_tiles + tl.cdiv(history_count, TILE_ROWS), tl.num_programs(1))
+
     # The first split starts from the sink. A finite floor keeps a split without rows free of NaN.
-    peak = tl.load(sinks + heads, inside & (split == 0), -1e30) * _LOG2_E
+    peak = tl.load(sinks + heads, inside & (split == 0), -1e30) * LOG2_E
     state = peak, tl.zeros((TILE_HEADS,), tl.float32) + (split == 0), tl.zeros((TILE_HEADS, WIDTH), tl.float32)
     first, stop = split * split_tiles * TILE_ROWS, (split + 1) * split_tiles * TILE_ROWS
-    for start in range(first, tl.minimum(stop, WINDOW_COUNT), TILE_ROWS):
+    for start in range(first, tl.minimum(stop, window_count), TILE_ROWS):
         entries = start + tl.arange(0, TILE_ROWS)
-        slots = tl.load(window_slots + token * WINDOW_COUNT + entries, entries < WINDOW_COUNT, -1)
-        state = _absorb(state, query, window_values, window_scales, slots, WINDOW_CODEC)
+        slots = tl.load(window_slots + token * WINDOW_COUNT + entries, entries < window_count, -1)
+        rows = load_rows(window_values, window_scales, slots, WIDTH, WINDOW_CODEC, query.dtype)
+        state = absorb(state, tl.dot(query, tl.trans(rows), input_precision="ieee") * scale, rows, slots)
     if history_slots is not None:
-        BEFORE: tl.constexpr = (WINDOW_COUNT + TILE_ROWS - 1) // TILE_ROWS * TILE_ROWS
-        for start in range(tl.maximum(first - BEFORE, 0), tl.minimum(stop - BEFORE, HISTORY_COUNT), TILE_ROWS):
+        before = window_tiles * TILE_ROWS
+        for start in range(tl.maximum(first - before, 0), tl.minimum(stop - before, history_count), TILE_ROWS):
             entries = start + tl.arange(0, TILE_ROWS)
-            slots = tl.load(history_slots + token * HISTORY_COUNT + entries, entries < HISTORY_COUNT, -1)
-            state = _absorb(state, query, history_values, history_scales, slots, HISTORY_CODEC)
+            if sequences is None:
+                slots = tl.load(history_slots + token * HISTORY_COUNT + entries, entries < HISTORY_COUNT, -1)
+            else:
+                slots = paged_slots(history_slots, entries, history_count, PAGED)
+            rows = load_rows(history_values, history_scales, slots, WIDTH, HISTORY_CODEC, query.dtype)
+            state = absorb(state, tl.dot(query, tl.trans(rows), input_precision="ieee") * scale, rows, slots)
 
     peak, total, output = state
     total = tl.maximum(total, 1e-30)
@@ -171,43 +225,3 @@ def _attend_kernel(
     else:
         tl.store(log_sums + part * HEADS + heads, peak + tl.log2(total), inside)
     tl.store(parts + part * HEADS * WIDTH + offsets, output, inside[:, None])
-
-
-@triton.jit
-def _absorb(
-    state: tl.tuple, query: tl.tensor, values: tl.tensor, scales: tl.tensor, slots: tl.tensor, CODEC: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of the running softmax, in base 2."""
-    peak, total, output = state
-    WIDTH: tl.constexpr = query.shape[1]
-    rows = load_rows(values, scales, slots, WIDTH, CODEC, query.dtype)
-    logits = tl.dot(query, tl.trans(rows), input_precision="ieee") * (_LOG2_E * WIDTH**-0.5)
-    logits = tl.where(slots >= 0, logits, -float("inf"))
-    new_peak = tl.maximum(peak, tl.max(logits, 1))
-    decay, weights = tl.exp2(peak - new_peak), tl.exp2(logits - new_peak[:, None])
-    output = tl.dot(weights.to(query.dtype), rows, output * decay[:, None], input_precision="ieee")
-    return new_peak, total * decay + tl.sum(weights, 1), output
-
-
-@triton.jit(do_not_specialize=["positions", "splits"])
-def _merge_kernel(
-    parts: tl.tensor,
-    log_sums: tl.tensor,
-    rotary: tl.tensor,
-    positions: tl.tensor,
-    outputs: tl.tensor,
-    splits: tl.tensor,
-    HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROTATED: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
-) -> None:
-    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    lanes, columns = tl.arange(0, MAX_SPLITS)[:, None], tl.arange(0, WIDTH)[None, :]
-    rows = (token * splits + lanes) * HEADS + head
-    position = tl.load(positions + token)
-    log_sum = tl.load(log_sums + rows, lanes < splits, -float("inf"))
-    part = tl.load(parts + rows * WIDTH + columns, lanes < splits, 0.0).to(tl.float32)
-    weights = tl.exp2(log_sum - tl.max(log_sum))
-    merged = tl.sum(part * weights, 0, keep_dims=True) / tl.sum(weights)
-    tl.store(outputs + (token * HEADS + head) * WIDTH + columns, rotate_tail(merged, rotary, position, ROTATED, True))

@@ -1,5 +1,6 @@
 """Rotary embedding of a row's last channels, taken as adjacent pairs. Other kernels fuse it.
 
+The `lead` functions rotate the first channels instead, and pair the two halves of those.
 A table is float32 [positions, rotated width], holding each pair's cosine and then its sine.
 """
 
@@ -22,6 +23,25 @@ def rotate_tail_torch(x: Tensor, table: Tensor, positions: Tensor, inverse: bool
     first, second = rotated[..., -table.shape[1] :: 2], rotated[..., 1 - table.shape[1] :: 2]
     first[:], second[:] = first * cos - second * sin, first * sin + second * cos
     return rotated
+
+
+def rotate_lead_torch(x: Tensor, table: Tensor, positions: Tensor) -> Tensor:
+    turns, half = table[positions][:, None], table.shape[1] // 2
+    cos, sin = turns[..., 0::2], turns[..., 1::2]
+    first, second, rest = x.float().tensor_split([half, 2 * half], -1)
+    return torch.cat([first * cos - second * sin, first * sin + second * cos, rest], -1)
+
+
+@triton.jit
+def rotate_lead(rows: tl.tensor, table: tl.tensor, position: tl.tensor, ROTATED: tl.constexpr) -> tl.tensor:
+    RUNS: tl.constexpr = rows.shape[1] // ROTATED
+    turns = table + position.to(tl.int64) * ROTATED + 2 * tl.arange(0, ROTATED // 2)[None, None, :]
+    cos, sin = tl.load(turns), tl.load(turns + 1)
+    leading = tl.arange(0, RUNS)[None, :, None] == 0
+    first, second = tl.split(tl.permute(tl.reshape(rows, (rows.shape[0], RUNS, 2, ROTATED // 2)), (0, 1, 3, 2)))
+    new_first = tl.where(leading, first * cos - second * sin, first)
+    new_second = tl.where(leading, first * sin + second * cos, second)
+    return tl.reshape(tl.permute(tl.join(new_first, new_second), (0, 1, 3, 2)), rows.shape)
 
 
 @triton.jit

@@ -25,6 +25,9 @@ FAMILIES = {
     "qwen3_5_moe": "deltanet",
     "qwen3_5_moe_text": "deltanet",
     "qwen3_next": "deltanet",
+    "deepseek_v3": "deepseek_v32",
+    "deepseek_v32": "deepseek_v32",
+    "deepseek_v4": "deepseek_v4",
     "deepseek_v41": "deepseek_v41",
     "deepseek_v41_text": "deepseek_v41",
 }

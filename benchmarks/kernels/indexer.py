@@ -1,28 +1,34 @@
-"""Times index logits and top-512 at DeepSeek-V4.1's sizes: 32 heads over 128-wide FP4 keys.
+"""Times index logits and top-k at released sizes, over 128-wide keys.
 
-    python -m benchmarks.kernels.indexer
+    python -m benchmarks.kernels.indexer [v4.1] [v4] [v3.2]
 
 Decode cases size their buffers for a million keys, as a CUDA graph must. Data is random, and each case is checked
 against the torch twins first.
 """
 
+import sys
 from functools import partial
 
 import torch
 
 from baton.kernels.block_scores import block_scores
 from baton.kernels.index_logits import index_logits, index_logits_torch, pool_logits
-from baton.kernels.row_formats import FP4_E8M0, Rows, quantise
+from baton.kernels.row_formats import FP4_E8M0, FP4_HADAMARD, FP8_HADAMARD, Rows, quantise
 from baton.kernels.slot_lists import Pages
 from baton.kernels.top_k import Scores, top_k, top_k_torch
 from benchmarks.kernels.timing import time_us
 
-HEADS, WIDTH, SELECTED, BLOCK_ROWS, POOL_BLOCKS, POOL_BLOCK = 32, 128, 512, 64, 2048, 8
+MODELS = {
+    "v4.1": (FP4_E8M0, 32, 512),
+    "v4": (FP4_HADAMARD, 64, 512),
+    "v3.2": (FP8_HADAMARD, 64, 2048),
+}  # keys, heads, k
+WIDTH, BLOCK_ROWS, POOL_BLOCKS, POOL_BLOCK = 128, 64, 2048, 8
 CACHED_KEYS = 1 << 23
 LONGEST = 1 << 20
 
 
-def check(name: str, operands: tuple, scores: Scores) -> None:
+def check(name: str, operands: tuple, scores: Scores, selected: int) -> None:
     queries, weights, keys, pages, ratio = operands
     last = slice(-4, None)
     scores = Scores(scores.values[last], scores.lengths[last])
@@ -30,19 +36,23 @@ def check(name: str, operands: tuple, scores: Scores) -> None:
         queries[last], weights[last], keys, pages.of_tokens(last), ratio, scores.values.shape[1]
     )
     close = torch.allclose(scores.masked(), expected.masked(), atol=1e-3, rtol=0)
-    if not close or not torch.equal(top_k(scores, SELECTED), top_k_torch(scores, SELECTED)):
+    if not close or not torch.equal(top_k(scores, selected), top_k_torch(scores, selected)):
         raise SystemExit(f"{name}: the kernels differ from their twins")
 
 
-def measure(keys: Rows, sequences: int, run: int, length: int) -> None:
+def measure(model: str, keys: Rows, sequences: int, run: int, length: int) -> None:
     """The last `run` tokens of each of several sequences of `length`."""
-    name = f"{'decode' if run == 1 else 'prefill'}, {sequences} x {run} tokens, {length} keys"
+    _, heads, selected = MODELS[model]
+    name = f"{model} {'decode' if run == 1 else 'prefill'}, {sequences} x {run} tokens, {length} keys"
     tokens, blocks = sequences * run, length // BLOCK_ROWS
     copies = min(8, CACHED_KEYS // (sequences * length)) if run == 1 else 1
     tables = torch.randperm(CACHED_KEYS // BLOCK_ROWS, dtype=torch.int32)[: copies * sequences * blocks]
     owners = torch.arange(sequences, dtype=torch.int32).repeat_interleave(run)
     positions = torch.arange(length - run, length, dtype=torch.int32).repeat(sequences)
-    queries, weights = torch.randn(tokens, HEADS, WIDTH).bfloat16(), torch.randn(tokens, HEADS).bfloat16()
+    queries, weights = (
+        torch.randn(tokens, heads, WIDTH).bfloat16(),
+        (torch.randn(tokens, heads) * 32 / heads).bfloat16(),
+    )
     inputs = [
         (queries, weights, keys, Pages(table, owners, positions, BLOCK_ROWS), 1)
         for table in tables.view(copies, sequences, blocks)
@@ -55,28 +65,34 @@ def measure(keys: Rows, sequences: int, run: int, length: int) -> None:
         return top_k(block_scores(scores, POOL_BLOCK), POOL_BLOCKS)
 
     scores = score(inputs[0])
-    check(name, inputs[0], scores)
+    check(name, inputs[0], scores, selected)
     pool = make_pool()
     steps = (
         score,
-        lambda operands: top_k(score(operands), SELECTED),
+        lambda operands: top_k(score(operands), selected),
         lambda operands: make_pool(),
-        lambda operands: top_k(pool_logits(*operands, pool, POOL_BLOCK), SELECTED),
+        lambda operands: top_k(pool_logits(*operands, pool, POOL_BLOCK), selected),
     )
-    times = (time_us(*(partial(step, operands) for operands in inputs)) for step in steps)
-    print(f"{name:<42}" + "".join(f"{micros:12.1f}" for micros in times))
+    times = (
+        time_us(*(partial(step, operands) for operands in inputs)) for step in (steps if model == "v4.1" else steps[:2])
+    )
+    print(f"{name:<48}" + "".join(f"{micros:12.1f}" for micros in times))
 
 
 def main() -> None:
+    if unknown := set(sys.argv[1:]) - set(MODELS):
+        raise SystemExit(f"{unknown.pop()} is not one of {', '.join(MODELS)}")
     torch.set_default_device("cuda")
     columns = "logits", "with top-k", "make pool", "reindex"
-    print(f"{torch.cuda.get_device_name() + ', us':<42}" + "".join(f"{column:>12}" for column in columns))
-    values, scales = quantise(torch.randn(CACHED_KEYS // 16, WIDTH), FP4_E8M0)
-    keys = Rows(values.repeat(16, 1), scales.repeat(16, 1), FP4_E8M0)
-    for batch, length in ((1, 8192), (64, 8192), (1, 32768), (64, 32768), (1, LONGEST)):
-        measure(keys, batch, 1, length)
-    for run, length in ((8192, 8192), (4096, 32768)):
-        measure(keys, 1, run, length)
+    print(f"{torch.cuda.get_device_name() + ', us':<48}" + "".join(f"{column:>12}" for column in columns))
+    for model in sys.argv[1:] or MODELS:
+        row_format = MODELS[model][0]
+        values, scales = quantise(torch.randn(CACHED_KEYS // 16, WIDTH), row_format)
+        keys = Rows(values.repeat(16, 1), scales.repeat(16, 1), row_format)
+        for batch, length in ((1, 8192), (64, 8192), (1, 32768), (64, 32768), (1, LONGEST)):
+            measure(model, keys, batch, 1, length)
+        for run, length in ((8192, 8192), (4096, 32768)):
+            measure(model, keys, 1, run, length)
 
 
 if __name__ == "__main__":

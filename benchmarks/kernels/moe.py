@@ -10,7 +10,7 @@ import torch
 
 from baton.kernels.activations import quantise
 from baton.kernels.fp4_moe import fp4_moe, fp4_moe_torch
-from baton.models.layers.moe import MoE
+from baton.models.layers.moe import MoE, load_gate
 from benchmarks.kernels.linear import checked_error, random_source
 from benchmarks.kernels.timing import time_us
 
@@ -20,8 +20,8 @@ TOKENS = (1, 16, 64, 256, 384, 4096, 8192)
 
 
 def random_moe(experts: int) -> MoE:
-    sizes = {"hidden": HIDDEN, "intermediate": INTERMEDIATE, "experts": experts, "top_k": TOP_K}
-    return MoE.load(random_source(), "ffn", scaling=1.5, normalise=True, swiglu_limit=10, **sizes)
+    gate = load_gate(random_source(), "ffn", hidden=HIDDEN, experts=experts, top_k=TOP_K, scaling=1.5, normalise=True)
+    return MoE.load(random_source(), "ffn", gate, intermediate=INTERMEDIATE, swiglu_limit=10)
 
 
 def report(moe: MoE, tokens: int) -> None:

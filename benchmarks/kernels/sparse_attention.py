@@ -1,61 +1,113 @@
-"""Times sparse attention at DeepSeek-V4.1's sizes: 64 heads over 128 FP8 window rows and 512 FP4 compressed rows.
+"""Times sparse attention at released sizes.
 
-    python -m benchmarks.kernels.sparse_attention
+    python -m benchmarks.kernels.sparse_attention [v4.1] [v4] [v3.2]
 
-The time includes both rotations. Data is random, and each case is checked against the torch twin first.
+V4.1 and V4 have 64 heads over 128 window rows and 512 compressed rows; V3.2 has 128 heads over 2,048 latents. The time
+includes rotations, and V4's query norm. Data is random, and each case is checked against the torch twin first.
 """
 
+import sys
+from collections.abc import Callable
 from functools import partial
 
 import torch
+from torch import Tensor
 
-from baton.kernels.row_formats import FP4_E4M3, FP8_E8M0, RowFormat, Rows, quantise
-from baton.kernels.sparse_attention import Listed, sparse_attention, sparse_attention_torch
+from baton.kernels.attended_rows import Listed
+from baton.kernels.latent_attention import Queries, latent_attention, latent_attention_torch
+from baton.kernels.row_formats import FP4_E4M3, FP8_E8M0, FP8_FLOAT, FP8_WITH_TAIL, RowFormat, Rows, quantise
+from baton.kernels.sparse_attention import sparse_attention, sparse_attention_torch
 from baton.kernels.tail_rotation import rotation_table
 from benchmarks.kernels.timing import time_us
 
-HEADS, WIDTH, ROTATED, WINDOW, SELECTED = 64, 512, 64, 128, 512
+WIDTH, ROTATED, WINDOW = 512, 64, 128
 CACHED_ROWS = 1 << 20
-CHECKED_TOKENS = 64
+CHECKED = slice(-64, None)
+
+# (each token's first window slot, the rows to select from) -> (the call, the twin's last outputs, multiplications)
+Case = Callable[[Tensor, int], tuple[Callable[[], Tensor], Callable[[], Tensor], int]]
 
 
 def random_rows(row_format: RowFormat) -> Rows:
     return Rows(*quantise(torch.randn(CACHED_ROWS, WIDTH), row_format), row_format)
 
 
-def measure(name: str, windows: Rows, history: Rows, starts: torch.Tensor, history_rows: int) -> None:
-    """`starts` is [copies, tokens]: the first window slot of each token, in each copy of the inputs."""
-    tokens = starts.shape[1]
-    positions = torch.arange(tokens, dtype=torch.int32)
-    shared = torch.randn(HEADS), rotation_table(torch.rand(ROTATED // 2), tokens)
-    calls = []
-    for first_slots in starts:
-        queries = torch.randn(tokens, HEADS, WIDTH, dtype=torch.bfloat16)
-        window_slots = (first_slots[:, None] + torch.arange(WINDOW)).int()
-        history_slots = torch.randint(history_rows, (tokens, SELECTED), dtype=torch.int32)
-        lists = Listed(windows, window_slots), Listed(history, history_slots)
-        calls.append(partial(sparse_attention, queries, *shared, positions, *lists))
+def windowed(window_format: RowFormat, history_format: RowFormat, query_eps: float | None) -> Case:
+    windows, history, heads, selected = random_rows(window_format), random_rows(history_format), 64, 512
 
-    last = slice(-CHECKED_TOKENS, None)
-    last_lists = (Listed(listed.rows, listed.slots[last]) for listed in lists)
-    expected = sparse_attention_torch(queries[last], *shared, positions[last], *last_lists).float()
-    error = float((calls[-1]()[last] - expected).norm() / expected.norm())
+    def case(starts: Tensor, history_rows: int) -> tuple:
+        tokens = len(starts)
+        queries, positions = torch.randn(tokens, heads, WIDTH).bfloat16(), torch.arange(tokens, dtype=torch.int32)
+        shared = torch.randn(heads), rotation_table(torch.rand(ROTATED // 2), tokens)
+        lists = (
+            Listed(windows, (starts[:, None] + torch.arange(WINDOW)).int()),
+            Listed(history, torch.randint(history_rows, (tokens, selected), dtype=torch.int32)),
+        )
+        last = (
+            queries[CHECKED],
+            *shared,
+            positions[CHECKED],
+            *(Listed(each.rows, each.slots[CHECKED]) for each in lists),
+        )
+        call = partial(sparse_attention, queries, *shared, positions, *lists, query_eps=query_eps)
+        twin = partial(sparse_attention_torch, *last, query_eps=query_eps)
+        return call, twin, 2 * tokens * heads * (WINDOW + selected) * WIDTH
+
+    return case
+
+
+def latent() -> Case:
+    latents, keys, heads, selected = random_rows(FP8_FLOAT), torch.randn(CACHED_ROWS, ROTATED).bfloat16(), 128, 2048
+
+    def case(starts: Tensor, history_rows: int) -> tuple:
+        tokens = len(starts)
+        main, turning = (torch.randn(tokens, heads, width).bfloat16() for width in (WIDTH, ROTATED))
+        positions = torch.arange(selected, selected + tokens, dtype=torch.int32)
+        rotary = rotation_table(torch.rand(ROTATED // 2), selected + tokens)
+        slots = torch.randint(history_rows, (tokens, selected), dtype=torch.int32)
+
+        def operands(part: slice) -> tuple:
+            return Queries(main[part], turning[part], rotary, positions[part], 0.04), Listed(latents, slots[part]), keys
+
+        call, twin = (
+            partial(latent_attention, *operands(slice(None))),
+            partial(latent_attention_torch, *operands(CHECKED)),
+        )
+        return call, twin, tokens * heads * selected * (2 * WIDTH + ROTATED)
+
+    return case
+
+
+MODELS: dict[str, Callable[[], Case]] = {
+    "v4.1": partial(windowed, FP8_E8M0, FP4_E4M3, None),
+    "v4": partial(windowed, FP8_WITH_TAIL, FP8_WITH_TAIL, 1e-6),
+    "v3.2": latent,
+}
+
+
+def measure(name: str, case: Case, starts: Tensor, history_rows: int) -> None:
+    """`starts` is [copies, tokens]: the first window slot of each token, in each copy of the inputs."""
+    calls, twins, products = zip(*(case(first_slots, history_rows) for first_slots in starts), strict=True)
+    expected = twins[0]().float()
+    error = float((calls[0]()[CHECKED] - expected).norm() / expected.norm())
     if not error < 8e-3:
         raise SystemExit(f"{name}: relative error {error:.1e}")
     micros = time_us(*calls)
-    teraflops = 4 * tokens * HEADS * (WINDOW + SELECTED) * WIDTH / micros / 1e6
-    print(f"{name:<40}{micros:9.1f} us{teraflops:7.0f} TFLOP/s   error {error:.1e}")
+    print(f"{name:<44}{micros:9.1f} us{2 * products[0] / micros / 1e6:7.0f} TFLOP/s   error {error:.1e}")
 
 
 def main() -> None:
+    if unknown := set(sys.argv[1:]) - set(MODELS):
+        raise SystemExit(f"{unknown.pop()} is not one of {', '.join(MODELS)}")
     torch.set_default_device("cuda")
     print(torch.cuda.get_device_name())
-    windows, history = random_rows(FP8_E8M0), random_rows(FP4_E4M3)
-    for batch in (1, 16, 64, 256):
-        starts = torch.randint(CACHED_ROWS // WINDOW, (16 if batch <= 64 else 4, batch)) * WINDOW
-        measure(f"decode, batch {batch}", windows, history, starts, CACHED_ROWS)
-    for tokens, rows in ((4096, 8192), (4096, 131072), (8192, 8192)):
-        measure(f"prefill, {tokens} tokens, {rows} rows", windows, history, torch.arange(tokens)[None], rows)
+    for model in sys.argv[1:] or MODELS:
+        case = MODELS[model]()
+        for batch in (1, 16, 64, 256):
+            starts = torch.randint(CACHED_ROWS // WINDOW, (16 if batch <= 64 else 4, batch)) * WINDOW
+            measure(f"{model} decode, batch {batch}", case, starts, CACHED_ROWS)
+        for tokens, rows in ((4096, 8192), (4096, 131072), (8192, 8192)):
+            measure(f"{model} prefill, {tokens} tokens, {rows} rows", case, torch.arange(tokens)[None], rows)
 
 
 if __name__ == "__main__":

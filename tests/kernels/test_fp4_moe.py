@@ -6,7 +6,7 @@ import torch
 from baton.kernels.activations import Rows, quantise_torch
 from baton.kernels.fp4_moe import fp4_moe_torch, fp4_moe_triton
 from baton.kernels.fp4_weights import MAX_FOLDED_SPAN
-from baton.models.layers.moe import MoE, load_experts
+from baton.models.layers.moe import MoE, load_experts, load_gate
 from tests.support.matrices import StoredMatrices, worst_row_error
 
 LIMIT, SCALING = 1.0, 1.5
@@ -15,8 +15,9 @@ TWIN_TOLERANCE = {"up": 8e-3, "down": 0.02}
 
 
 def load(stored, dtype, hidden=160, intermediate=96, experts=5, top_k=2):
-    sizes = {"hidden": hidden, "intermediate": intermediate, "experts": experts, "top_k": top_k}
-    return MoE.load(stored.source(dtype), "ffn", scaling=SCALING, normalise=True, swiglu_limit=LIMIT, **sizes)
+    source = stored.source(dtype)
+    gate = load_gate(source, "ffn", hidden=hidden, experts=experts, top_k=top_k, scaling=SCALING, normalise=True)
+    return MoE.load(source, "ffn", gate, intermediate=intermediate, swiglu_limit=LIMIT)
 
 
 def definition(stored, x, top_k=2):

@@ -3,7 +3,7 @@ import torch
 
 from baton.kernels.block_scores import block_scores_torch
 from baton.kernels.index_logits import index_logits_torch, index_logits_triton, pool_logits_torch, pool_logits_triton
-from baton.kernels.row_formats import FP4_E8M0
+from baton.kernels.row_formats import FP4_E8M0, FP4_HADAMARD, FP8_HADAMARD
 from baton.kernels.top_k import top_k_torch
 from tests.support.packed_rows import random_rows, scattered_pages
 
@@ -19,13 +19,13 @@ CASES = pytest.mark.parametrize(
 )
 
 
-def operands_for(spans, dtype, row_format, width, ratio, device):
+def operands_for(spans, dtype, row_format, width, ratio, device, heads=32):
     torch.manual_seed(0)
     if device.type == "cuda":
         spans = [*spans, range(300_000, 300_001)]
     pages, used, count = scattered_pages(spans, 16 // ratio, ratio, device)
-    queries = torch.randn(len(pages.positions), 32, width, device=device).to(dtype)
-    weights = torch.randn(len(queries), 32, device=device).to(dtype)
+    queries = torch.randn(len(pages.positions), heads, width, device=device).to(dtype)
+    weights = torch.randn(len(queries), heads, device=device).to(dtype)
     return queries, weights, random_rows(count, used, width, row_format, dtype, device), pages, ratio
 
 
@@ -46,6 +46,15 @@ def test_single_tokens_equal_the_twin(device, dtype, row_format, width, ratio):
     spans = [range(position, position + 1) for position in (0, 1, 127, 256, 601)]
     operands = *operands_for(spans, dtype, row_format, width, ratio, device), 1 << 19 if device.type == "cuda" else 700
     assert_same_scores(index_logits_triton(*operands, one_each=True), index_logits_torch(*operands))
+
+
+@pytest.mark.parametrize("one_each", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("row_format", "ratio"), [(FP4_HADAMARD, 4), (FP8_HADAMARD, 1)])
+def test_64_heads_equal_the_twin(device, dtype, row_format, ratio, one_each):
+    queries, weights, *rest = operands_for([range(2, 5), range(299, 301)], dtype, row_format, 128, ratio, device, 64)
+    operands = queries, weights / 2, *rest, 1 << 19 if device.type == "cuda" else 700
+    assert_same_scores(index_logits_triton(*operands, one_each), index_logits_torch(*operands))
 
 
 @CASES

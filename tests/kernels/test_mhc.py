@@ -52,6 +52,19 @@ def test_entering_a_sublayer_matches_the_twin(tokens, width, splits, pending, dt
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("tokens", "width"), [(3, 160), *(pytest.param(n, 4096, marks=pytest.mark.gpu) for n in (1, 300))]
+)
+def test_reading_through_its_own_gates_matches_the_twin(tokens, width, dtype, device):
+    streams, weights = make_case(tokens, width, dtype, device)
+    weights = weights._replace(reads_own_gates=True)
+    x, entered = enter_sublayer_triton(streams, weights)
+    expected_x, expected = enter_sublayer_torch(Streams(entered.values, streams.gates), weights)
+    torch.testing.assert_close(entered.gates, expected.gates, atol=2e-5, rtol=0)
+    torch.testing.assert_close(x, expected_x, atol=1e-4, rtol=3 * torch.finfo(dtype).eps)  # the gates' error reaches it
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("tokens", [3, 261])
 def test_mixing_matches_the_twin(tokens, dtype, device):
     streams, _ = make_case(tokens, 96, dtype, device)

@@ -50,6 +50,27 @@ def test_image_tokens_are_steered_by_their_own_bias(device, route):
     assert chosen.tolist() == [[5, 4], [0, 1], [5, 4]]
 
 
+@either_route
+def test_a_table_routes_text_but_not_images(device, route):
+    bias, table = torch.arange(6.0, device=device), torch.tensor([[2, 3], [4, 1]], dtype=torch.int32, device=device)
+    gate = Gate(torch.eye(6, 32, device=device), bias, 2, 1, normalise=False, image_bias=-9 * bias, table=table)
+    x, ids = torch.arange(32.0, device=device).repeat(3, 1), torch.tensor([1, 1, 0], dtype=torch.int32, device=device)
+    chosen, weights = route(x, gate, torch.tensor([False, True, False], device=device), ids)
+    assert chosen.tolist() == [[4, 1], [0, 1], [2, 3]]
+    torch.testing.assert_close(weights, torch.nn.functional.softplus(chosen.float()).sqrt())
+
+
+@pytest.mark.parametrize(("experts", "groups"), [(12, 4), (256, 8)])
+def test_routing_within_groups_matches_its_twin(device, experts, groups):
+    torch.manual_seed(0)
+    x, weight = torch.randint(-2, 3, (9, 64)).float().to(device), (torch.randint(-2, 3, (experts, 64)) / 16).to(device)
+    x[0] = torch.nan
+    gate = Gate(weight, torch.randn(experts).to(device) / 4, 4, 2.5, True, None, None, True, groups, groups // 2)
+    (chosen, weights), (expected, expected_weights) = route_triton(x, gate), route_torch(x, gate)
+    assert torch.equal(chosen, expected)
+    torch.testing.assert_close(weights[1:], expected_weights[1:], rtol=1e-5, atol=0)
+
+
 def test_combine_matches_its_twin(device):
     routed, shared = torch.randn(3, 6, 1100, device=device), torch.randn(3, 1100, device=device)
     torch.testing.assert_close(combine_triton(routed, shared), combine_torch(routed, shared))

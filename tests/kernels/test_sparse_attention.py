@@ -1,8 +1,9 @@
 import pytest
 import torch
 
+from baton.kernels.attended_rows import Listed
 from baton.kernels.row_formats import FP4_E4M3, FP8_E8M0, Rows
-from baton.kernels.sparse_attention import Listed, sparse_attention_torch, sparse_attention_triton
+from baton.kernels.sparse_attention import sparse_attention_torch, sparse_attention_triton
 from tests.support.packed_rows import random_rows, rotary
 
 # Relative error of a token's output. Kernel and twin round at different points.

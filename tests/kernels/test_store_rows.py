@@ -5,7 +5,16 @@ import torch
 from safetensors import safe_open
 
 from baton.kernels.index_queries import index_queries_torch, index_queries_triton
-from baton.kernels.row_formats import FP4_E4M3, FP4_E8M0, FP8_E8M0, dequantise
+from baton.kernels.row_formats import (
+    FP4_E4M3,
+    FP4_E8M0,
+    FP4_HADAMARD,
+    FP8_E8M0,
+    FP8_FLOAT,
+    FP8_HADAMARD,
+    FP8_WITH_TAIL,
+    dequantise,
+)
 from baton.kernels.store_rows import store_rows_torch, store_rows_triton
 from tests.support.direct import POISON
 from tests.support.packed_rows import poisoned_rows, rotary
@@ -52,6 +61,27 @@ def test_kernel_writes_the_twins_bytes(device, name, width, ratio):
     assert written.tolist() == list(range(2 // ratio, (tokens + 2) // ratio))
 
 
+@pytest.mark.parametrize(
+    ("row_format", "width", "lead"),
+    [
+        (FP8_WITH_TAIL, 128, False),
+        (FP8_WITH_TAIL, 512, False),
+        (FP8_FLOAT, 512, False),
+        (FP8_HADAMARD, 128, True),
+        (FP4_HADAMARD, 128, False),
+    ],
+)
+def test_tails_float_scales_and_transforms_give_the_twins_bytes(device, row_format, width, lead):
+    torch.manual_seed(0)
+    x = (torch.randn(12, width) * torch.logspace(-9, 5, 12)[:, None]).to(device)
+    places = torch.arange(12, dtype=torch.int32, device=device)
+    twin, kernel = (poisoned_rows(24, width, row_format, x.dtype, device) for _ in STORES)
+    for store, rows in zip(STORES, (twin, kernel), strict=True):
+        store(x, None, 0, rotary(12, 64, device), places, 23 - 2 * places, 1, rows, lead=lead)
+    assert torch.equal(kernel.values, twin.values)
+    assert torch.equal(kernel.scales, twin.scales)
+
+
 @pytest.mark.parametrize("store", STORES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
 def test_a_pair_is_normalised_and_turned_to_its_first_position(device, store, dtype):
@@ -66,13 +96,15 @@ def test_a_pair_is_normalised_and_turned_to_its_first_position(device, store, dt
     assert not rows.values[2].any()
 
 
-@pytest.mark.parametrize("row_format", [None, FP4_E8M0])
+@pytest.mark.parametrize(
+    ("row_format", "lead"), [(None, False), (FP4_E8M0, False), (FP4_HADAMARD, False), (FP8_HADAMARD, True)]
+)
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
-def test_index_queries_equal_the_twins(device, row_format, dtype):
+def test_index_queries_equal_the_twins(device, row_format, lead, dtype):
     torch.manual_seed(0)
     queries = torch.randn(3, 32, 128, device=device).to(dtype)
     positions = torch.tensor([0, 5, 99], dtype=torch.int32, device=device)
-    operands = queries, rotary(100, 64, device), positions, poisoned_rows(1, 128, row_format, dtype, device)
+    operands = queries, rotary(100, 64, device), positions, poisoned_rows(1, 128, row_format, dtype, device), lead
     prepared = index_queries_triton(*operands)
     assert torch.equal(prepared, index_queries_torch(*operands))
     assert torch.equal(prepared[0], queries[0]) == (row_format is None)

@@ -75,7 +75,7 @@ def test_every_layer_follows_the_trace(monkeypatch, device):
     check("engram_hash_ids", torch.stack(list(lookups[0][1].values()), 1))
     for layer, (_, streams) in zip((1, 4), engrams, strict=True):
         check(f"layers.{layer}.after_engram", streams.values[-8:])
-    for layer, ((_, attended, *_), streams), ((moe, x, _), _) in zip(range(12), layers, experts, strict=True):
+    for layer, ((_, attended, *_), streams), ((moe, x, *_), _) in zip(range(12), layers, experts, strict=True):
         check(f"layers.{layer}.attn_out", attended)
         check(f"layers.{layer}.experts", moe.route(x)[0].sort().values)
         check(f"layers.{layer}.stream", mix_streams(streams)[0])

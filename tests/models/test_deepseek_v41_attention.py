@@ -13,10 +13,12 @@ from baton.errors import CheckpointError
 from baton.kernels import index_logits
 from baton.kernels.rms_norm import rms_norm_torch
 from baton.models.base import ModelSource
-from baton.models.deepseek_v41 import cache_layout, indexer
-from baton.models.deepseek_v41.attention import Attention, AttentionState
+from baton.models.deepseek import selection
+from baton.models.deepseek.attention import AttentionState
+from baton.models.deepseek.rotary import rotary_tables
+from baton.models.deepseek_v41 import cache_layout
+from baton.models.deepseek_v41.attention import Attention
 from baton.models.deepseek_v41.config import parse_config
-from baton.models.deepseek_v41.rotary import rotary_tables
 from baton.models.weights import Checkpoint
 from tests.support.direct import DirectRunner
 
@@ -83,7 +85,7 @@ def test_triton_kernels_continue_from_the_twins_cache(device, request, monkeypat
 
 
 def test_scoring_in_tiles_changes_nothing(device, monkeypatch):
-    monkeypatch.setattr(indexer, "SCORES_AT_ONCE", 1)
+    monkeypatch.setattr(selection, "SCORES_AT_ONCE", 1)
     runner = DirectRunner(Sublayers(device, (6, 8)), device)
     assert_matches_trace(runner.step({0: range(9), 1: range(LENGTH)}), [*range(9), *range(LENGTH)])
 

@@ -44,7 +44,7 @@ def test_a_narrow_slice_keeps_unit_streams_and_even_routing(tmp_path, monkeypatc
     sizes = [mix_streams(streams)[0].std().item() for _, streams in layers]
     assert len(sizes) == 40
     assert all(0.5 < size < 3 for size in sizes)
-    loads = torch.stack([moe.route(x)[0].flatten().bincount(minlength=24) for (moe, x, _), _ in experts]) / (
+    loads = torch.stack([moe.route(x)[0].flatten().bincount(minlength=24) for (moe, x, *_), _ in experts]) / (
         TOKENS * 6 / 24
     )
     assert 0.5 < loads.min() <= loads.max() < 1.5

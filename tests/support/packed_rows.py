@@ -11,8 +11,8 @@ from tests.support.direct import POISON
 def poisoned_rows(count, width, row_format, dtype, device):
     if row_format is None:
         return Rows(torch.full((count, width), torch.nan, dtype=dtype, device=device))
-    values = torch.full((count, width * row_format.bits // 8), POISON, dtype=torch.uint8, device=device)
-    return Rows(values, values.new_full((count, width // row_format.block), POISON), row_format)
+    values = torch.full((count, row_format.value_bytes(width)), POISON, dtype=torch.uint8, device=device)
+    return Rows(values, values.new_full((count, row_format.scale_bytes(width)), POISON), row_format)
 
 
 def random_rows(count, slots, width, row_format, dtype, device):

@@ -1,16 +1,13 @@
 """What DeepSeek-V4.1 caches, and how its layers find it."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
 from baton.cache.spec import CacheSpec, Field, Group
-from baton.kernels.row_formats import FP4_E4M3, FP4_E8M0, FP8_E8M0, RowFormat, Rows
-from baton.kernels.slot_lists import Pages
+from baton.kernels.row_formats import FP4_E4M3, FP4_E8M0, FP8_E8M0
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
-from baton.models.cache_tensors import CacheTensors
+from baton.models.deepseek.cached_rows import CachedRows, if_native
 from baton.models.deepseek_v41.config import V41Config
 
 HISTORY = "history"
@@ -21,42 +18,20 @@ COMPRESSOR = "compressor"
 ENGRAM_TOKENS = "engram.tokens"
 
 
-@dataclass(frozen=True)
-class CachedRows:
-    """One layer's rows of one kind: a field of values and, if they are packed, a field of scales."""
-
-    name: str
-    width: int
-    format: RowFormat | None
-    tokens_per_row: int = 1
-
-    def fields(self, float_dtype: str) -> list[Field]:
-        if self.format is None:
-            return [Field(self.name, (self.width,), float_dtype, self.tokens_per_row)]
-        return [
-            Field(self.name, (self.width * self.format.bits // 8,), "uint8", self.tokens_per_row),
-            Field(f"{self.name}.scales", (self.width // self.format.block,), "uint8", self.tokens_per_row),
-        ]
-
-    def rows(self, cache: CacheTensors) -> Rows:
-        scales = cache[f"{self.name}.scales"].flatten(0, 1) if self.format else None
-        return Rows(cache[self.name].flatten(0, 1), scales, self.format)
-
-
 def window_rows(config: V41Config, source: ModelSource, layer: int) -> CachedRows:
-    return CachedRows(f"{config.layer_name(layer)}.window_rows", config.head_dim, _if_native(source, FP8_E8M0))
+    return CachedRows(f"{config.layer_name(layer)}.window_rows", config.head_dim, if_native(source, FP8_E8M0))
 
 
 def compressed_rows(config: V41Config, source: ModelSource, layer: int) -> CachedRows:
     """The long-range rows that `layer` reads, which are those of the latest full layer."""
     owner = _history_owner(config, layer)
-    row_format = _if_native(source, FP4_E4M3)
+    row_format = if_native(source, FP4_E4M3)
     return CachedRows(f"layers.{owner}.compressed_rows", config.head_dim, row_format, config.compress_ratios[owner])
 
 
 def index_keys(config: V41Config, source: ModelSource, layer: int) -> CachedRows:
     owner = _history_owner(config, layer)
-    row_format = _if_native(source, FP4_E8M0)
+    row_format = if_native(source, FP4_E8M0)
     return CachedRows(f"layers.{owner}.index_keys", config.index_head_dim, row_format, config.compress_ratios[owner])
 
 
@@ -76,15 +51,11 @@ def floors(batch: Batch, group: str) -> Tensor:
     return batch.window_floors if group == ENCODER_WINDOW else torch.maximum(batch.window_floors, batch.replay_floors)
 
 
-def pages(batch: Batch, cache: CacheTensors, group: str, tokens_per_row: int = 1) -> Pages:
-    return Pages(batch.block_tables[group], batch.rows, batch.positions, cache.spec.block_tokens // tokens_per_row)
-
-
 def cache_spec(config: V41Config, source: ModelSource, *, drafts: bool = False) -> CacheSpec:
     window, replay = config.sliding_window, source.settings.decoder_replay
 
     def fields(kinds: list[CachedRows]) -> tuple[Field, ...]:
-        return tuple(field for kind in kinds for field in kind.fields(str(source.dtype).removeprefix("torch.")))
+        return tuple(field for kind in kinds for field in kind.fields(source.dtype))
 
     def windows(layers: range) -> tuple[Field, ...]:
         return fields([window_rows(config, source, layer) for layer in layers])
@@ -114,7 +85,3 @@ def cache_spec(config: V41Config, source: ModelSource, *, drafts: bool = False) 
 
 def _history_owner(config: V41Config, layer: int) -> int:
     return max(owner for owner in config.kv_source_layer_ids if owner <= layer)
-
-
-def _if_native(source: ModelSource, row_format: RowFormat) -> RowFormat | None:
-    return row_format if source.settings.kv_cache == "native" else None

@@ -6,12 +6,12 @@ from baton.kernels.mhc import Streams
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
-from baton.models.deepseek_v41.attention import AttentionState
+from baton.models.deepseek.attention import AttentionState
+from baton.models.deepseek.images import place_images
+from baton.models.deepseek.rotary import RotaryTables
 from baton.models.deepseek_v41.config import V41Config
 from baton.models.deepseek_v41.engram import Engram, EngramAddresses
-from baton.models.deepseek_v41.images import place_images
 from baton.models.deepseek_v41.layer import Layer
-from baton.models.deepseek_v41.rotary import RotaryTables
 from baton.models.layers.lookup_table import choose_placement, table_bytes
 from baton.models.layers.mhc import start_streams
 

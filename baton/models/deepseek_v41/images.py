@@ -5,7 +5,6 @@ from torch import Tensor
 
 from baton.images import Image
 from baton.models.base import ModelSource
-from baton.models.batch import Batch
 from baton.models.layers.vision import TowerConfig, VisionTower
 
 
@@ -24,18 +23,3 @@ class ImageSpans:
         if len(span) != image.length:
             raise ValueError(f"a {image.width}x{image.height} canvas takes {len(span)} positions, not {image.length}")
         return span
-
-
-def place_images(embeddings: Tensor, batch: Batch) -> Tensor | None:
-    """Overwrite the embeddings of image positions. Returns which those are, as bool [T], or None if there are none.
-
-    Token ids cannot tell: an image token that the model generated is text.
-    """
-    if not batch.images:
-        return None
-    in_image = embeddings.new_zeros(len(embeddings), dtype=torch.bool)
-    for run in batch.images:
-        span = slice(run.first, run.first + len(run.vectors))
-        embeddings[span] = run.vectors
-        in_image[span].fill_(True)
-    return in_image

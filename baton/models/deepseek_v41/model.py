@@ -12,15 +12,16 @@ from baton.kernels.rms_norm import rms_norm
 from baton.models.base import Model, ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
-from baton.models.deepseek_v41.attention import AttentionState
+from baton.models.deepseek.attention import AttentionState
+from baton.models.deepseek.dspark import DSpark, draft_count
+from baton.models.deepseek.layer import sublayer_mhc
+from baton.models.deepseek.rotary import rotary_tables
 from baton.models.deepseek_v41.cache_layout import cache_spec
 from baton.models.deepseek_v41.compressor import Compressor
 from baton.models.deepseek_v41.config import V41Config, parse_config
-from baton.models.deepseek_v41.dspark import DSpark, draft_count
 from baton.models.deepseek_v41.encoder import Encoder
 from baton.models.deepseek_v41.images import ImageSpans
-from baton.models.deepseek_v41.layer import Layer, sublayer_mhc
-from baton.models.deepseek_v41.rotary import rotary_tables
+from baton.models.deepseek_v41.layer import Layer
 from baton.models.layers.head import project_logits
 from baton.models.layers.mhc import collapse_streams, select_tokens
 
@@ -87,7 +88,9 @@ class WholeModel(_EncodingModel):
         self._norm_gain = read("norm.weight", (hidden,), source.dtype, mean=1)
         self._head = read("head.weight", (config.vocab_size, hidden), source.dtype, std=hidden**-0.5)
         if draft_count(config, source):
-            self.drafter = DSpark(config, source, self._rotary, self._encoder.embedding, self._head)
+            stages = [Layer(config, source, stage, self._rotary) for stage in config.draft_stages]
+            shared = self._encoder.embedding, self._head
+            self.drafter = DSpark(config, source, stages, collapse_streams, *shared, ("embed", "head"))
 
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
         config, outputs = self._config, batch.outputs

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +17,7 @@ from baton.models.base import ModelSource
 
 logger = logging.getLogger(__name__)
 
-_RANDOM_STD = 64  # of stand-in E4M3 values, which overflow past 448
+RANDOM_STD = 64  # of stand-in E4M3 values, which overflow past 448
 
 
 @dataclass(frozen=True)
@@ -24,25 +25,40 @@ class Fp8Linear:
     matrix: Fp8Matrix
 
     @classmethod
-    def load(cls, source: ModelSource, parts: dict[str, int], in_features: int, groups: int = 1) -> Fp8Linear:
+    def load(
+        cls, source: ModelSource, parts: dict[str, int], in_features: int, groups: int = 1, tile: int = SCALE_BLOCK
+    ) -> Fp8Linear:
         """`parts` maps checkpoint prefixes to output widths. They are joined, so that one product serves them all."""
         values, exponents = [], []
         for name, width in parts.items():
-            tiles = (-(-width // SCALE_BLOCK), scale_blocks(name, in_features))
-            scale = in_features**-0.5 / _RANDOM_STD
-            weight = source.weights.read(f"{name}.weight", (width, in_features), torch.float8_e4m3fn, std=_RANDOM_STD)
-            scales = source.weights.read(f"{name}.scale", tiles, torch.float8_e8m0fnu, mean=scale)
+            scale_blocks(name, in_features)
+            tiles = -(-width // tile), -(-in_features // tile)
+            weight = source.weights.read(f"{name}.weight", (width, in_features), torch.float8_e4m3fn, std=RANDOM_STD)
+            scales = source.weights.read(f"{name}.scale", tiles, torch.float8_e8m0fnu, mean=random_scale(in_features))
             values.append(weight)
-            exponents.append(scales.view(torch.uint8).repeat_interleave(SCALE_BLOCK, 0)[:width])
+            exponents.append(scales.view(torch.uint8).repeat_interleave(tile, 0)[:width])
+        return cls.pack(source, ", ".join(parts), torch.cat(values), torch.cat(exponents), groups, tile)
+
+    @classmethod
+    def pack(
+        cls, source: ModelSource, name: str, values: Tensor, exponents: Tensor, groups: int, tile: int
+    ) -> Fp8Linear:
+        """From E4M3 [N, K] and an E8M0 byte for each `tile` weights of a row."""
+        exponents = exponents.repeat_interleave(tile // SCALE_BLOCK, 1)[:, : values.shape[1] // SCALE_BLOCK]
         fold = source.dtype != torch.float32
-        matrix = Fp8Matrix.pack(torch.cat(values), torch.cat(exponents), groups, fold=fold)
+        matrix = Fp8Matrix.pack(values, exponents.contiguous(), groups, fold=fold)
         if fold and not matrix.folded:
-            warn_unfolded(", ".join(parts))
+            warn_unfolded(name)
         return cls(matrix)
 
     def __call__(self, x: Tensor) -> Tensor:
         """[T, groups * in_features] -> [T, sum of widths]. Output slice g is made from input slice g."""
         return fp8_linear(quantise(x, self.matrix.groups) if self.matrix.folded else Rows.unrounded(x), self.matrix)
+
+
+def random_scale(in_features: int) -> float:
+    """The power of two with which a stand-in matrix about keeps the size of its input."""
+    return 2.0 ** round(math.log2(in_features**-0.5 / RANDOM_STD))
 
 
 def scale_blocks(name: str, in_features: int) -> int:

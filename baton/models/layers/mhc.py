@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from baton.kernels.mhc import GATES, STREAMS, MhcWeights, Streams, mix_streams, split_projection
 from baton.models.base import ModelSource
@@ -25,11 +26,27 @@ def load_mhc(
     )
 
 
+def load_head_mhc(source: ModelSource, prefix: str, *, width: int, norm_eps: float, gate_eps: float) -> MhcWeights:
+    """A learnt collapse of the streams and the norm after it, as a sublayer that only reads. `prefix` may be empty."""
+    read, unused = source.weights.read, GATES - STREAMS
+    projection = read(f"{prefix}hc_head_fn", (STREAMS, STREAMS * width), torch.float32, std=(STREAMS * width) ** -0.5)
+    return MhcWeights(
+        projection=split_projection(pad(projection, (0, 0, 0, unused)), source.dtype),
+        bias=pad(read(f"{prefix}hc_head_base", (STREAMS,), torch.float32), (0, unused)),
+        scales=pad(read(f"{prefix}hc_head_scale", (1,), torch.float32, mean=0.25), (0, 2)),
+        norm_gain=read(f"{prefix}norm.weight", (width,), source.dtype, mean=1),
+        norm_eps=norm_eps,
+        gate_eps=gate_eps,
+        sinkhorn_rounds=1,
+        reads_own_gates=True,
+    )
+
+
 def start_streams(embeddings: Tensor) -> Streams:
-    """Every stream is a copy of the embedding, and the first sublayer reads stream 0."""
+    """From an embedding [T, width] for all streams, or [T, STREAMS, width]. The read gates pick stream 0."""
     gates = embeddings.new_zeros(len(embeddings), GATES, dtype=torch.float32)
     gates[:, 0].fill_(1)
-    return Streams(embeddings[:, None].repeat(1, STREAMS, 1), gates)
+    return Streams(embeddings if embeddings.ndim == 3 else embeddings[:, None].repeat(1, STREAMS, 1), gates)
 
 
 def select_tokens(streams: Streams, tokens: Tensor) -> Streams:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from baton.errors import CheckpointError
 from baton.kernels.activations import Rows, quantise, swiglu
 from baton.kernels.block_scales import SCALE_BLOCK
 from baton.kernels.fp4_moe import Fp4Experts, fp4_moe, pair_rows
@@ -37,32 +38,28 @@ class MoE:
         cls,
         source: ModelSource,
         prefix: str,
+        gate: Gate,
         *,
-        hidden: int,
         intermediate: int,
-        experts: int,
-        top_k: int,
-        scaling: float,
-        normalise: bool,
         swiglu_limit: float,
-        routes_images: bool = False,
+        tile: int = SCALE_BLOCK,
     ) -> MoE:
-        weight = source.weights.read(f"{prefix}.gate.weight", (experts, hidden), source.dtype, std=hidden**-0.5)
-        bias = source.weights.read(f"{prefix}.gate.bias", (experts,), torch.float32)
-        image_bias = source.weights.read(f"{prefix}.gate.bias_vl", (experts,), torch.float32) if routes_images else None
-        shared = f"{prefix}.shared_experts"
+        """`tile` is that of the shared expert's scales."""
+        (experts, hidden), shared = gate.weight.shape, f"{prefix}.shared_experts"
         return cls(
-            Gate(weight, bias, top_k, scaling, normalise, image_bias),
+            gate,
             load_experts(source, f"{prefix}.experts", experts, hidden, intermediate, swiglu_limit),
-            Fp8Linear.load(source, {f"{shared}.w1": intermediate, f"{shared}.w3": intermediate}, hidden).matrix,
-            Fp8Linear.load(source, {f"{shared}.w2": hidden}, intermediate).matrix,
+            Fp8Linear.load(
+                source, {f"{shared}.w1": intermediate, f"{shared}.w3": intermediate}, hidden, 1, tile
+            ).matrix,
+            Fp8Linear.load(source, {f"{shared}.w2": hidden}, intermediate, 1, tile).matrix,
         )
 
-    def route(self, x: Tensor, in_image: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, in_image: Tensor | None = None, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each token's experts (int32 [T, top_k], best first) and their float32 weights."""
-        return route(x, self.gate, in_image)
+        return route(x, self.gate, in_image, ids)
 
-    def __call__(self, x: Tensor, in_image: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, in_image: Tensor | None = None, ids: Tensor | None = None) -> Tensor:
         """[T, D] -> [T, D]. Tokens marked in bool `in_image` [T] are routed with the image bias."""
         exact = Rows.unrounded(x)
         rounded = quantise(x) if self.experts.up.folded or self.shared_up.folded else exact
@@ -74,10 +71,40 @@ class MoE:
             both = fp8_linear(rounded if self.shared_up.folded else exact, self.shared_up)
             middle = swiglu(both, self.experts.swiglu_limit, rounded=self.shared_down.folded)
             shared = fp8_linear(middle, self.shared_down)
-        routed = fp4_moe(rounded if self.experts.up.folded else exact, *self.route(x, in_image), self.experts)
+        routed = fp4_moe(rounded if self.experts.up.folded else exact, *self.route(x, in_image, ids), self.experts)
         if side is not None:
             torch.cuda.current_stream().wait_stream(side)
         return combine(routed, shared)
+
+
+def load_gate(
+    source: ModelSource,
+    prefix: str,
+    *,
+    hidden: int,
+    experts: int,
+    top_k: int,
+    scaling: float,
+    normalise: bool,
+    routes_images: bool = False,
+    hashed_ids: int = 0,
+) -> Gate:
+    """With `hashed_ids`, the size of the vocabulary, text is routed by a table."""
+    read, name = source.weights.read, f"{prefix}.gate"
+    weight = read(f"{name}.weight", (experts, hidden), source.dtype, std=hidden**-0.5)
+    bias = torch.zeros(experts, device=source.device) if hashed_ids else read(f"{name}.bias", (experts,), torch.float32)
+    image_bias = read(f"{name}.bias_vl", (experts,), torch.float32) if routes_images else None
+    table = _read_table(source, f"{name}.tid2eid", hashed_ids, top_k, experts) if hashed_ids else None
+    return Gate(weight, bias, top_k, scaling, normalise, image_bias, table)
+
+
+def _read_table(source: ModelSource, name: str, ids: int, top_k: int, experts: int) -> Tensor:
+    if source.settings.weights == "random":
+        return source.weights.read(name, (ids, experts), torch.float32, std=1).topk(top_k).indices.int()
+    table = source.weights.read(name, (ids, top_k), torch.int64)
+    if table.min() < 0 or table.max() >= experts:
+        raise CheckpointError(f"tensor {name} names an expert outside 0 to {experts - 1}")
+    return table.int()
 
 
 def load_experts(

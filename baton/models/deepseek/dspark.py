@@ -1,28 +1,28 @@
 """DSpark: drafts a whole block of tokens in one pass, from the backbone's states at a few late layers."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from baton.errors import ConfigError
+from baton.kernels.mhc import Streams
 from baton.kernels.rms_norm import rms_norm
 from baton.kernels.slot_lists import window_slots
 from baton.models.base import Choose, ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
-from baton.models.deepseek_v41 import cache_layout
-from baton.models.deepseek_v41.attention import AttentionState
-from baton.models.deepseek_v41.cache_layout import DRAFT_WINDOW
-from baton.models.deepseek_v41.config import V41Config
-from baton.models.deepseek_v41.layer import Layer
-from baton.models.deepseek_v41.rotary import RotaryTables
+from baton.models.deepseek.attention import AttentionState, WindowAttention
+from baton.models.deepseek.cached_rows import pages
+from baton.models.deepseek.config import StreamConfig
+from baton.models.deepseek.layer import StreamLayer
 from baton.models.layers.head import project_logits
-from baton.models.layers.linear import Fp8Linear
-from baton.models.layers.mhc import collapse_streams, start_streams
+from baton.models.layers.mhc import start_streams
+from baton.models.layers.storage import load_linear
 
 
-def draft_count(config: V41Config, source: ModelSource) -> int:
+def draft_count(config: StreamConfig, source: ModelSource) -> int:
     """How many of DSpark's drafts a round verifies; 0 if it is not to be loaded."""
     if source.speculation.method != "auto" or source.encoder_only:
         return 0
@@ -40,8 +40,17 @@ def draft_count(config: V41Config, source: ModelSource) -> int:
 
 class DSpark:
     def __init__(
-        self, config: V41Config, source: ModelSource, rotary: RotaryTables, embedding: Tensor, head: Tensor
+        self,
+        config: StreamConfig,
+        source: ModelSource,
+        stages: Sequence[StreamLayer[WindowAttention]],
+        collapse: Callable[[Streams], Tensor],
+        embedding: Tensor,
+        head: Tensor,
+        markov_names: tuple[str, str],
     ) -> None:
+        """`markov_names` are those of the Markov head's embedding and projection."""
+        self._stages, self._collapse = stages, collapse
         self.tokens, self.reach = draft_count(config, source), config.dspark_block_size
         self._config, self._embedding, self._head = config, embedding, head
         self._offsets = torch.arange(self.reach, dtype=torch.int32, device=source.device)
@@ -51,20 +60,21 @@ class DSpark:
         names = [config.layer_name(stage) for stage in config.draft_stages]
         first, last = names[0], names[-1]
         features = len(config.dspark_target_layer_ids) * hidden
-        self._context = Fp8Linear.load(source, {f"{first}.main_proj": hidden}, features)
+        self._context = load_linear(source, config.storage, {f"{first}.main_proj": hidden}, features)
         self._context_gain = read(f"{first}.main_norm.weight", (hidden,), source.dtype, mean=1)
-        self._context_rows = Fp8Linear.load(source, {f"{name}.attn.wkv": config.head_dim for name in names}, hidden)
-        self._stages = [Layer(config, source, stage, rotary) for stage in config.draft_stages]
+        self._context_rows = load_linear(
+            source, config.storage, {f"{name}.attn.wkv": config.head_dim for name in names}, hidden
+        )
         self._norm_gain = read(f"{last}.norm.weight", (hidden,), source.dtype, mean=1)
         self._markov_embedding, self._markov_head = (
             read(f"{last}.markov_head.{name}.weight", (config.vocab_size, rank), source.dtype, std=std)
-            for name, std in (("embed", 1), ("head", rank**-0.5))
+            for name, std in zip(markov_names, (1, rank**-0.5), strict=True)
         )
         shape = 1, hidden + rank
         self._confidence = read(f"{last}.confidence_head.proj.weight", shape, torch.float32, std=shape[1] ** -0.5)
 
     def write_context(self, target_states: list[Tensor], batch: Batch, cache: CacheTensors) -> None:
-        """Fill every stage's window from the stream means [T, hidden] that entered the target layers."""
+        """Fill every stage's window from the stream means [T, hidden] at the target layers."""
         context = rms_norm(self._context(torch.cat(target_states, 1)), self._context_gain, self._config.rms_norm_eps)
         for stage, rows in zip(self._stages, self._context_rows(context).split(self._config.head_dim, 1), strict=True):
             stage.attention.write_window(rows, batch, cache)
@@ -83,15 +93,16 @@ class DSpark:
     def _run_block(self, anchors: Batch, cache: CacheTensors) -> Tensor:
         """Hidden states [S * reach, hidden] of each anchor and the noise tokens after it."""
         window, size = self._config.sliding_window, self.reach
+        attention = self._stages[0].attention
         # All of a block's tokens see the same rows: a window of context, then the whole block.
-        pages = replace(cache_layout.pages(anchors, cache, DRAFT_WINDOW), positions=anchors.positions + (size - 1))
-        seen = window_slots(pages, window + size, cache_layout.floors(anchors, DRAFT_WINDOW))
-        state = AttentionState({DRAFT_WINDOW: seen.repeat_interleave(size, 0)})
+        ends = replace(pages(anchors, cache, attention.group), positions=anchors.positions + (size - 1))
+        seen = window_slots(ends, window + size, attention.floors(anchors))
+        state = AttentionState({attention.group: seen.repeat_interleave(size, 0)})
         # Window-only layers read nothing else of a batch. An anchor below its floor writes to scratch.
         block = replace(
             anchors,
             positions=(anchors.positions[:, None] + self._offsets).flatten(),
-            slots={DRAFT_WINDOW: seen[:, window:].clamp(min=0).flatten()},
+            slots={attention.group: seen[:, window:].clamp(min=0).flatten()},
         )
         tokens = (
             anchors.tokens[:, None].repeat(1, size).masked_fill_(self._is_noise, self._config.dspark_noise_token_id)
@@ -100,4 +111,4 @@ class DSpark:
         for stage in self._stages:
             x, streams = stage.before_attention(streams)
             streams = stage.after_attention(stage.attention(x, block, cache, state), streams)
-        return collapse_streams(streams)
+        return self._collapse(streams)

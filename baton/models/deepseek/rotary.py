@@ -1,4 +1,4 @@
-"""The two rotary tables that all layers share."""
+"""The rotary tables that all of a model's layers share."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from baton.kernels.tail_rotation import rotation_table
 from baton.models.base import ModelSource
-from baton.models.deepseek_v41.config import V41Config
+from baton.models.deepseek.config import RopeScaling, StreamConfig
 
 _MOST_VERIFIED = 8  # a round of drafts, and the block drafted after it, may run past the last token
 
@@ -19,20 +19,27 @@ class RotaryTables:
     stretched: Tensor  # with YaRN, for everything in a layer that has long-range rows
 
 
-def rotary_tables(config: V41Config, source: ModelSource) -> RotaryTables:
-    length = source.settings.max_length or config.max_position_embeddings
-    length = min(length, config.max_position_embeddings) + _MOST_VERIFIED + config.dspark_block_size
-    plain = _frequencies(config.rope_theta, config.qk_rope_head_dim)
-    return RotaryTables(*(rotation_table(rates.to(source.device), length) for rates in (plain, _yarn(config))))
+def rotary_tables(config: StreamConfig, source: ModelSource) -> RotaryTables:
+    sizes = config.qk_rope_head_dim, config.max_position_embeddings, config.dspark_block_size
+    return RotaryTables(
+        rotary_table(source, config.rope_theta, None, *sizes),
+        rotary_table(source, config.compress_rope_theta, config.rope_scaling, *sizes),
+    )
+
+
+def rotary_table(
+    source: ModelSource, theta: float, scaling: RopeScaling | None, width: int, limit: int, draft_block: int = 0
+) -> Tensor:
+    length = min(source.settings.max_length or limit, limit) + _MOST_VERIFIED + draft_block
+    rates = _frequencies(theta, width) if scaling is None else _yarn(theta, scaling, width)
+    return rotation_table(rates.to(source.device), length)
 
 
 def _frequencies(theta: float, width: int) -> Tensor:
     return 1 / theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
 
 
-def _yarn(config: V41Config) -> Tensor:
-    scaling, width, theta = config.rope_scaling, config.qk_rope_head_dim, config.compress_rope_theta
-
+def _yarn(theta: float, scaling: RopeScaling, width: int) -> Tensor:
     def pair_turning(turns: float) -> float:
         """The pair that makes this many turns over the original context."""
         wavelength = scaling.original_max_position_embeddings / turns

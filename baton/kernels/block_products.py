@@ -1,0 +1,176 @@
+"""Products with E4M3 matrices that have any float32 scale for each tile: one matrix, or routed SwiGLU experts.
+
+Unquantised matrices take the same path. Pairs are numbered, sorted and tiled as in `fp4_moe`.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels import dispatch
+from baton.kernels.activations import Rows, swiglu
+from baton.kernels.block_activations import BLOCK, quantise_blocks
+from baton.kernels.fp4_moe import sort_pairs
+
+
+@dataclass(frozen=True)
+class BlockStack:
+    values: Tensor  # [E, N, K]: E4M3, or the model's dtype if there are no scales
+    scales: Tensor | None  # float32 [E, N / scale_rows, K / 128], both rounded up
+    scale_rows: int = BLOCK.value
+
+    def dequantised(self, index: int) -> Tensor:
+        """Float32 [N, K]. Kept on a CPU, where every step uses it."""
+        return self._dequantise(index) if self.values.is_cuda else self._all_dequantised[index]
+
+    @functools.cached_property
+    def _all_dequantised(self) -> list[Tensor]:
+        return [self._dequantise(index) for index in range(len(self.values))]
+
+    def _dequantise(self, index: int) -> Tensor:
+        values = self.values[index].float()
+        if self.scales is None:
+            return values
+        scales = self.scales[index].repeat_interleave(self.scale_rows, 0).repeat_interleave(BLOCK.value, 1)
+        return values * scales[: len(values), : values.shape[1]]
+
+
+class Routes(NamedTuple):
+    chosen: Tensor  # int32 [T, top_k]
+    order: Tensor | None  # these two only for the kernel
+    tiles: Tensor | None
+    tile_pairs: int
+
+
+def block_linear(x: Tensor, matrix: BlockStack) -> Tensor:
+    """[T, K] -> [T, N], for a stack of one."""
+    return _multiply(_operand(x, matrix), matrix, None, None)
+
+
+def block_moe(x: Tensor, chosen: Tensor, weights: Tensor, up: BlockStack, down: BlockStack, limit: float) -> Tensor:
+    """Every pair's weighted output, [T, top_k, D]. `up` has the gate's rows first."""
+    tile = _tile_pairs(triton.next_power_of_2(len(x)) * chosen.shape[1] * 2 / len(up.values), x.dtype)
+    routes = Routes(chosen, None, None, tile)
+    if dispatch.runs_triton(x):
+        routes = Routes(chosen, *sort_pairs(chosen, len(up.values), tile), tile)
+    both = _multiply(_operand(x, up), up, routes, None)
+    return _multiply(_operand(both, down, limit), down, routes, weights).unflatten(0, chosen.shape)
+
+
+def _operand(x: Tensor, stack: BlockStack, swiglu_limit: float | None = None) -> Rows:
+    if stack.scales is not None and x.dtype != torch.float32:
+        return quantise_blocks(x, swiglu_limit)
+    return Rows.unrounded(x) if swiglu_limit is None else swiglu(x, swiglu_limit, rounded=False)
+
+
+def _multiply(x: Rows, stack: BlockStack, routes: Routes | None, weights: Tensor | None) -> Tensor:
+    """With routes there is an output for each pair. So there is an input, if there are weights; or one a token."""
+    return (_multiply_triton if dispatch.runs_triton(x.values) else _multiply_torch)(x, stack, routes, weights)
+
+
+def _multiply_torch(x: Rows, stack: BlockStack, routes: Routes | None, weights: Tensor | None) -> Tensor:
+    inputs = x.dequantised()
+    if routes is None:
+        return (inputs @ stack.dequantised(0).T).to(x.dtype)
+    experts, order = routes.chosen.flatten().sort(stable=True)
+    used, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
+    parts = inputs[order // routes.chosen.shape[1] if weights is None else order].split(counts)
+    out = inputs.new_empty(len(order), stack.values.shape[1])
+    out[order] = torch.cat([part @ stack.dequantised(expert).T for expert, part in zip(used, parts, strict=True)])
+    return (out if weights is None else out * weights.view(-1, 1)).to(x.dtype)
+
+
+def _tile_pairs(load: float, dtype: torch.dtype) -> int:
+    return 16 if dtype == torch.float32 else next((pairs for pairs in (16, 32, 64) if load <= pairs), 128)
+
+
+def _multiply_triton(x: Rows, stack: BlockStack, routes: Routes | None, weights: Tensor | None) -> Tensor:
+    _, width, depth = stack.values.shape
+    count = len(x.values) if routes is None else routes.chosen.numel()
+    pairs = _tile_pairs(count, x.dtype) if routes is None else routes.tile_pairs
+    order, tiles = (None, None) if routes is None else (routes.order, routes.tiles)
+    visits = routes.chosen.shape[1] if routes is not None and weights is None else 1
+    wide = x.dtype == torch.float32
+    channels = min(stack.scale_rows, 32 if wide else 128 if pairs >= 64 else 64)
+    stages = 1 if wide else 2 if x.scales is None else 4 if pairs >= 64 else 6
+    out = x.values.new_empty(count, width, dtype=x.dtype)
+    programs = (triton.cdiv(count, pairs) if tiles is None else len(tiles)) * triton.cdiv(width, channels)
+    _product_kernel[(programs,)](
+        *(x.values, x.values.stride(0), x.scales, stack.values, stack.scales, out, count, order, tiles, weights),
+        *(width, depth, stack.scale_rows, visits, pairs, channels),
+        num_warps=8 if pairs == 128 else 4,
+        num_stages=stages,
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _product_kernel(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    x_scales: tl.tensor,
+    stack: tl.tensor,
+    stack_scales: tl.tensor,
+    out: tl.tensor,
+    count: tl.tensor,
+    order: tl.tensor,
+    tiles: tl.tensor,
+    pair_weights: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    VISITS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+) -> None:
+    RUNS: tl.constexpr = (WIDTH + CHANNELS - 1) // CHANNELS
+    STEPS: tl.constexpr = (DEPTH + BLOCK.value - 1) // BLOCK.value
+    SWAP: tl.constexpr = PAIRS < 64  # Hopper's tensor cores take 64 rows on the left
+    tile, first_channel = tl.program_id(0) // RUNS, tl.program_id(0) % RUNS * CHANNELS
+    if tiles is None:
+        expert, first, end = 0, tile * PAIRS, count
+    else:
+        tiles += 4 * tile
+        expert, first, end = tl.load(tiles).to(tl.int64), tl.load(tiles + 1), tl.load(tiles + 2)
+    if first >= end:
+        return
+    pairs = first + tl.arange(0, PAIRS)
+    present = pairs < end
+    if order is not None:
+        pairs = tl.load(order + pairs, present, 0)
+    sources = (pairs // VISITS).to(tl.int64)
+    channels, columns = first_channel + tl.arange(0, CHANNELS), tl.arange(0, BLOCK)[None, :]
+    inputs = x + sources[:, None] * x_stride + columns
+    matrix = stack + expert * (WIDTH * DEPTH) + (tl.minimum(channels, WIDTH - 1)[:, None] * DEPTH + columns)
+    scale_row = expert * ((WIDTH + SCALE_ROWS - 1) // SCALE_ROWS) + first_channel // SCALE_ROWS
+
+    total = tl.zeros((CHANNELS, PAIRS), tl.float32) if SWAP else tl.zeros((PAIRS, CHANNELS), tl.float32)
+    for step in range(STEPS):
+        if DEPTH % BLOCK.value == 0:
+            left, right = tl.load(inputs + step * BLOCK, present[:, None], 0.0), tl.load(matrix + step * BLOCK)
+        else:
+            inside = columns < DEPTH - step * BLOCK
+            left = tl.load(inputs + step * BLOCK, present[:, None] & inside, 0.0)
+            right = tl.load(matrix + step * BLOCK, inside, 0.0)
+        factors = tl.full((PAIRS,), 1, tl.float32)
+        if stack_scales is not None:
+            factors *= tl.load(stack_scales + scale_row * STEPS + step)
+        if x_scales is None:
+            right = right.to(left.dtype)
+        else:
+            factors *= tl.load(x_scales + sources * STEPS + step, present, 0)
+        if SWAP:
+            total += tl.dot(right, left.T, input_precision="ieee") * factors[None, :]
+        else:
+            total += tl.dot(left, right.T, input_precision="ieee") * factors[:, None]
+    if SWAP:
+        total = total.T
+    if pair_weights is not None:
+        total *= tl.load(pair_weights + pairs)[:, None]
+    out += pairs.to(tl.int64)[:, None] * WIDTH + channels[None, :]
+    tl.store(out, total, present[:, None] & (channels < WIDTH)[None, :])

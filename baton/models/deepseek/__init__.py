@@ -1,0 +1,1 @@
+"""What the DeepSeek generations have in common."""

@@ -1,0 +1,89 @@
+"""V4's and V4.1's attention sublayer: a sliding window, plus whatever long-range rows a generation adds."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from baton.kernels.attended_rows import Listed, Paged
+from baton.kernels.rms_norm import rms_norm
+from baton.kernels.slot_lists import window_slots
+from baton.kernels.sparse_attention import sparse_attention
+from baton.kernels.store_rows import store_rows
+from baton.models.base import ModelSource
+from baton.models.batch import Batch
+from baton.models.cache_tensors import CacheTensors
+from baton.models.deepseek.cached_rows import CachedRows, pages
+from baton.models.deepseek.config import StreamConfig
+from baton.models.deepseek.rotary import RotaryTables
+from baton.models.deepseek.selection import Selection
+from baton.models.layers.storage import load_linear
+
+
+@dataclass
+class AttentionState:
+    """What one batch's layers hand to later ones. Each batch, and each tail, starts with its own."""
+
+    window_slots: dict[str, Tensor] = field(default_factory=dict)  # by group; a missing one is the plain window
+    ended: bool = False  # those lists end at their first negative entry
+    selection: Selection | None = None  # the latest index source's
+
+
+class WindowAttention:
+    normalises_heads = False
+
+    def __init__(
+        self, config: StreamConfig, source: ModelSource, layer: int, rotary: RotaryTables, group: str, rows: CachedRows
+    ) -> None:
+        self._config, self.group, self._window = config, group, rows
+        self._ratio = 0 if config.is_draft_stage(layer) else config.compress_ratios[layer]
+        self._rotary = rotary.stretched if self._ratio else rotary.plain
+
+        prefix, read = f"{config.layer_name(layer)}.attn", source.weights.read
+        heads, width, rank, groups = config.num_attention_heads, config.head_dim, config.q_lora_rank, config.o_groups
+        mixed = groups * config.o_lora_rank
+        self._down = load_linear(
+            source, config.storage, {f"{prefix}.wq_a": rank, f"{prefix}.wkv": width}, config.hidden_size
+        )
+        self._query_gain = read(f"{prefix}.q_norm.weight", (rank,), source.dtype, mean=1)
+        self._row_gain = read(f"{prefix}.kv_norm.weight", (width,), source.dtype, mean=1)
+        self._query = load_linear(source, config.storage, {f"{prefix}.wq_b": heads * width}, rank)
+        self._sinks = read(f"{prefix}.attn_sink", (heads,), torch.float32, std=1)
+        self._mix_heads = load_linear(
+            source, config.storage, {f"{prefix}.wo_a": mixed}, heads * width // groups, groups
+        )
+        self._output = load_linear(source, config.storage, {f"{prefix}.wo_b": config.hidden_size}, mixed)
+
+    def floors(self, batch: Batch) -> Tensor | None:
+        """For each token, the position below which the window holds nothing."""
+        return None
+
+    def write_window(self, rows: Tensor, batch: Batch, cache: CacheTensors) -> None:
+        """Cache the batch's window rows, given as they leave their projection."""
+        place = self._rotary, batch.positions, batch.slots[self.group], 1
+        store_rows(rows, self._row_gain, self._config.rms_norm_eps, *place, self._window.rows(cache))
+
+    def write_window_alone(self, x: Tensor, batch: Batch, cache: CacheTensors) -> None:
+        """Cache the window rows of the normed input x, without attending."""
+        self.write_window(self._down(x)[:, self._config.q_lora_rank :], batch, cache)
+
+    def __call__(self, x: Tensor, batch: Batch, cache: CacheTensors, state: AttentionState) -> Tensor:
+        """Attend from the normed input x [T, hidden], where T > 0."""
+        config, eps = self._config, self._config.rms_norm_eps
+        latent, row = self._down(x).split([config.q_lora_rank, config.head_dim], 1)
+        latent = rms_norm(latent, self._query_gain, eps)
+        if self.group not in state.window_slots:
+            own = pages(batch, cache, self.group)
+            state.window_slots[self.group] = window_slots(own, config.sliding_window, self.floors(batch))
+        window = Listed(self._window.rows(cache), state.window_slots[self.group], state.ended)
+        self.write_window(row, batch, cache)
+        history = self._long_range(x, latent, batch, cache, state) if self._ratio else None
+        queries = self._query(latent).unflatten(1, (config.num_attention_heads, config.head_dim))
+        operands = queries, self._sinks, self._rotary, batch.positions, window, history
+        outputs = sparse_attention(*operands, query_eps=eps if self.normalises_heads else None)
+        return self._output(self._mix_heads(outputs.flatten(1)))
+
+    def _long_range(
+        self, x: Tensor, latent: Tensor, batch: Batch, cache: CacheTensors, state: AttentionState
+    ) -> Listed | Paged:
+        raise NotImplementedError

@@ -1,0 +1,32 @@
+"""Chooses the compressed rows that each token attends to."""
+
+from torch import Tensor
+from torch.nn.functional import linear
+
+from baton.kernels.index_queries import index_queries
+from baton.kernels.row_formats import Rows
+from baton.kernels.slot_lists import Pages
+from baton.models.base import ModelSource
+from baton.models.batch import Batch
+from baton.models.deepseek.config import StreamConfig
+from baton.models.deepseek.selection import Search, Selection, select_rows
+from baton.models.layers.storage import load_linear
+
+
+class Indexer:
+    def __init__(self, config: StreamConfig, source: ModelSource, layer: int, rotary: Tensor, search: Search) -> None:
+        self._rotary, self._search = rotary, search
+        prefix, heads, hidden = f"layers.{layer}.attn.indexer", config.index_n_heads, config.hidden_size
+        parts = {f"{prefix}.wq_b": heads * config.index_head_dim}
+        self._query = load_linear(source, config.storage, parts, config.q_lora_rank)
+        self._head_weights = source.weights.read(
+            f"{prefix}.weights_proj.weight", (heads, hidden), source.dtype, std=hidden**-0.5
+        )
+
+    def __call__(
+        self, x: Tensor, latent: Tensor, keys: Rows, pages: Pages, batch: Batch, pool: Tensor | None = None
+    ) -> Selection:
+        """Select for the normed input x and its query latent."""
+        queries = self._query(latent).unflatten(1, (len(self._head_weights), -1))
+        queries = index_queries(queries, self._rotary, batch.positions, keys)
+        return select_rows(self._search, queries, linear(x, self._head_weights), keys, pages, batch, pool)

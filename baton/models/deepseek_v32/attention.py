@@ -1,0 +1,85 @@
+"""Multi-head latent attention. The latent's expansion into keys and values is applied to queries and outputs."""
+
+import torch
+from torch import Tensor
+
+from baton.errors import ConfigError
+from baton.kernels.attended_rows import Listed, Paged
+from baton.kernels.latent_attention import Queries, latent_attention
+from baton.kernels.rms_norm import rms_norm
+from baton.kernels.row_formats import FP8_FLOAT
+from baton.kernels.store_rows import store_rows
+from baton.models.base import ModelSource
+from baton.models.batch import Batch
+from baton.models.cache_tensors import CacheTensors
+from baton.models.deepseek.cached_rows import CachedRows, if_native, pages
+from baton.models.deepseek_v32.config import INNER_NORM_EPS, V32Config
+from baton.models.deepseek_v32.indexer import Indexer
+from baton.models.layers.storage import load_linear, read_stack
+
+HISTORY = "history"
+
+
+class Attention:
+    def __init__(self, config: V32Config, source: ModelSource, prefix: str, rotary: Tensor, skips_first: bool) -> None:
+        """With `skips_first`, nothing attends to position 0."""
+        if source.settings.attention_rows == "fp4":
+            raise ConfigError(f"model.attention_rows: {config.model_type} supports bf16 and fp8, not fp4")
+        self._config, self._rotary, self._skips_first = config, rotary, skips_first
+        read, storage, heads = source.weights.read, config.storage, config.num_attention_heads
+        rank, width, rotated = config.q_lora_rank, config.kv_lora_rank, config.qk_rope_head_dim
+        unrotated, values = config.qk_nope_head_dim, config.v_head_dim
+
+        row_format = None if source.settings.attention_rows == "bf16" else FP8_FLOAT
+        self._latents = CachedRows(f"{prefix}.latents", width, if_native(source, row_format))
+        self._rotated_keys = CachedRows(f"{prefix}.rotated_keys", rotated, None)
+        self._indexer = (
+            Indexer(config, source, f"{prefix}.indexer", rotary, skips_first) if config.has_indexer else None
+        )
+        self.cached = [self._latents, self._rotated_keys, *([self._indexer.keys] if self._indexer else [])]
+
+        key_width = config.index_head_dim if self._indexer else 0
+        self._down_widths = [rank, key_width, width, rotated]
+        # The only part that may end in a partial tile comes last.
+        parts = {"q_a_proj": rank, "indexer.wk": key_width, "kv_a_proj_with_mqa": width + rotated}
+        parts = {f"{prefix}.{name}": size for name, size in parts.items() if size}
+        self._down = load_linear(source, storage, parts, config.hidden_size)
+        self._query_gain = read(f"{prefix}.q_a_layernorm.weight", (rank,), source.dtype, mean=1)
+        self._latent_gain = read(f"{prefix}.kv_a_layernorm.weight", (width,), source.dtype, mean=1)
+        self._query = load_linear(source, storage, {f"{prefix}.q_b_proj": heads * (unrotated + rotated)}, rank)
+        expansion = read_stack(source, storage, [{f"{prefix}.kv_b_proj": heads * (unrotated + values)}], width)
+        by_head = expansion.dequantised(0).to(source.dtype).unflatten(0, (heads, -1))
+        self._into_latent, self._from_latent = by_head[:, :unrotated], by_head[:, unrotated:].mT
+        self._output = load_linear(source, storage, {f"{prefix}.o_proj": config.hidden_size}, heads * values)
+
+    def store(self, x: Tensor, batch: Batch, cache: CacheTensors) -> Tensor:
+        """Cache the rows of the normed input x [T, hidden]. Returns its query latent, not yet normed."""
+        query_latent, index_key, latent, key = self._down(x).split(self._down_widths, 1)
+        place = batch.positions, batch.slots[HISTORY]
+        store_rows(latent, self._latent_gain, INNER_NORM_EPS, None, *place, 1, self._latents.rows(cache))
+        store_rows(key, None, INNER_NORM_EPS, self._rotary, *place, 1, self._rotated_keys.rows(cache))
+        if self._indexer:
+            self._indexer.store(index_key, *place, cache)
+        return query_latent
+
+    def __call__(self, x: Tensor, batch: Batch, cache: CacheTensors) -> Tensor:
+        config, own, rows = self._config, pages(batch, cache, HISTORY), self._latents.rows(cache)
+        latent = rms_norm(self.store(x, batch, cache), self._query_gain, INNER_NORM_EPS)
+        seen: Listed | Paged
+        if self._indexer:
+            seen = Listed(rows, self._indexer(x, latent, own, batch, cache))
+        else:
+            seen = Paged(rows, own, 1, batch.max_context, first=int(self._skips_first))
+        heads = self._query(latent).unflatten(1, (config.num_attention_heads, -1))
+        unrotated, turning = heads.split([config.qk_nope_head_dim, config.qk_rope_head_dim], 2)
+        absorbed = _by_head(unrotated, self._into_latent)
+        queries = Queries(absorbed, turning, self._rotary, batch.positions, config.softmax_scale)
+        outputs = latent_attention(queries, seen, self._rotated_keys.rows(cache).values)
+        return self._output(_by_head(outputs, self._from_latent).flatten(1))
+
+
+def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
+    """[T, heads, K] times [heads, K, N], as contiguous [T, heads, N]."""
+    out = x.new_empty(len(x), len(matrices), matrices.shape[2])
+    torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
+    return out

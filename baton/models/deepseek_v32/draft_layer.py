@@ -1,0 +1,38 @@
+"""The checkpoint's multi-token prediction layer. It shares the backbone's embedding and head."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from baton.kernels.rms_norm import rms_norm
+from baton.models.base import ModelSource
+from baton.models.batch import Batch
+from baton.models.cache_tensors import CacheTensors
+from baton.models.deepseek_v32.config import V32Config
+from baton.models.deepseek_v32.layer import Layer, read_gain
+from baton.models.layers.head import project_logits
+
+
+class MtpLayer:
+    def __init__(self, config: V32Config, source: ModelSource, rotary: Tensor, embedding: Tensor, head: Tensor) -> None:
+        prefix, hidden = f"model.layers.{config.num_hidden_layers}", config.hidden_size
+        self._embedding, self._head, self._eps = embedding, head, config.rms_norm_eps
+        self._embedding_gain, self._hidden_gain, self._final_gain = (
+            read_gain(config, source, f"{prefix}.{name}") for name in ("enorm", "hnorm", "shared_head.norm")
+        )
+        shape = hidden, 2 * hidden
+        self._join = source.weights.read(f"{prefix}.eh_proj.weight", shape, source.dtype, std=shape[1] ** -0.5)
+        self.layer = Layer(config, source, config.num_hidden_layers, rotary)
+
+    def store(self, previous: Tensor, batch: Batch, cache: CacheTensors) -> None:
+        self.layer.attention.store(self._enter(batch.tokens, previous)[0], batch, cache)
+
+    def __call__(self, batch: Batch, previous: Tensor, cache: CacheTensors) -> tuple[Tensor, Tensor]:
+        hidden, _ = self.layer(*self._enter(batch.tokens, previous), self._final_gain, batch, cache)
+        return hidden, project_logits(hidden, self._head)
+
+    def _enter(self, tokens: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+        """The attention's input, and the residual stream."""
+        embedded = rms_norm(self._embedding.index_select(0, tokens), self._embedding_gain, self._eps)
+        residual = linear(torch.cat([embedded, rms_norm(previous, self._hidden_gain, self._eps)], 1), self._join)
+        return rms_norm(residual, self.layer.input_gain, self._eps), residual

@@ -1,0 +1,54 @@
+"""A decoder layer: latent attention, then a dense SwiGLU or a mixture of experts."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from baton.kernels.moe_routing import Gate
+from baton.kernels.rms_norm import add_rms_norm
+from baton.models.base import ModelSource
+from baton.models.batch import Batch
+from baton.models.cache_tensors import CacheTensors
+from baton.models.deepseek_v32.attention import Attention
+from baton.models.deepseek_v32.config import V32Config
+from baton.models.layers.block_moe import BlockMoE, Swiglu, SwigluForm
+
+
+class Layer:
+    def __init__(self, config: V32Config, source: ModelSource, index: int, rotary: Tensor) -> None:
+        prefix, drafts = f"model.layers.{index}", index == config.num_hidden_layers
+        self._eps = config.rms_norm_eps
+        self.input_gain = read_gain(config, source, f"{prefix}.input_layernorm")
+        self.attention = Attention(config, source, f"{prefix}.self_attn", rotary, skips_first=drafts)
+        self._middle_gain = read_gain(config, source, f"{prefix}.post_attention_layernorm")
+        dense = index < config.first_k_dense_replace and not drafts
+        inner = config.intermediate_size if dense else config.moe_intermediate_size
+        form = SwigluForm(config.storage, ("gate_proj", "up_proj", "down_proj"), config.hidden_size, inner, math.inf)
+        mlp = source, f"{prefix}.mlp", form
+        self._mlp = Swiglu(*mlp) if dense else BlockMoE(*mlp, _load_gate(config, source, f"{prefix}.mlp.gate"))
+
+    def __call__(
+        self, x: Tensor, residual: Tensor, next_gain: Tensor, batch: Batch, cache: CacheTensors
+    ) -> tuple[Tensor, Tensor]:
+        """From the normed input and the residual stream to the next layer's."""
+        x, residual = add_rms_norm(self.attention(x, batch, cache), residual, self._middle_gain, self._eps)
+        return add_rms_norm(self._mlp(x), residual, next_gain, self._eps)
+
+
+def read_gain(config: V32Config, source: ModelSource, name: str) -> Tensor:
+    return source.weights.read(f"{name}.weight", (config.hidden_size,), source.dtype, mean=1)
+
+
+def _load_gate(config: V32Config, source: ModelSource, name: str) -> Gate:
+    read, experts, hidden = source.weights.read, config.n_routed_experts, config.hidden_size
+    return Gate(
+        weight=read(f"{name}.weight", (experts, hidden), source.dtype, std=hidden**-0.5),
+        bias=read(f"{name}.e_score_correction_bias", (experts,), torch.float32),
+        top_k=config.num_experts_per_tok,
+        scaling=config.routed_scaling_factor,
+        normalise=config.norm_topk_prob,
+        sigmoid=True,
+        groups=config.n_group,
+        kept_groups=config.topk_group,
+    )

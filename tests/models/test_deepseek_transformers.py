@@ -1,0 +1,68 @@
+"""V4, V3.2 and V3 against transformers, which loads each checkpoint's numbers as floats."""
+
+import json
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.nn.functional import linear, rms_norm
+from transformers import AutoModelForCausalLM
+
+from baton.config.schema import SpeculationConfig
+from tests.support.deepseek_checkpoints import V32, write_v4, write_v32
+from tests.support.direct import DirectRunner
+from tests.support.v41_tiny import EXACT_TOLERANCE, feed, load_exact
+
+CPU = torch.device("cpu")
+TOKENS = random.Random(0).choices(range(512), k=270)
+WRITERS = {"deepseek_v4": write_v4, "deepseek_v32": write_v32, "deepseek_v3": write_v32}
+
+
+def oracle(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+@pytest.mark.parametrize("model_type", WRITERS)
+@torch.no_grad()
+def test_logits_match_in_uneven_chunks_and_single_steps(model_type, tmp_path):
+    folders = [WRITERS[model_type](tmp_path / str(form), form, model_type=model_type) for form in (False, True)]
+    expected = oracle(folders[0])(torch.tensor([TOKENS]), use_cache=False).logits[0]
+    assert 0.5 < expected.std() < 2
+    for folder, chunks in zip(folders, ([270], [1, 2, 37, 1, 1, 85, 1, 1, 3, 130]), strict=True):
+        runner = DirectRunner(load_exact(folder, CPU).model, CPU, sequences=1)
+        torch.testing.assert_close(feed(runner, TOKENS, chunks), expected, **EXACT_TOLERANCE)
+
+
+def draft_layer_as_a_model(folder, tensors):
+    """A decoder whose only layer, and whose final norm, are the MTP layer's."""
+    own = {name.removeprefix("model.layers.3."): tensor for name, tensor in tensors.items() if ".layers.3." in name}
+    kept = {f"model.layers.0.{name}": own[name] for name in own if name.startswith(("self", "mlp", "input", "post"))}
+    kept |= {name: tensors[name] for name in ("model.embed_tokens.weight", "lm_head.weight")}
+    config = json.loads((folder / "config.json").read_text()) | {"num_hidden_layers": 1, "first_k_dense_replace": 0}
+    (folder := folder / "draft").mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(kept | {"model.norm.weight": own["shared_head.norm.weight"]}, folder / "model.safetensors")
+    return oracle(folder), own
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "deepseek_v3"])
+@torch.no_grad()
+def test_mtp_drafts_match_at_four_depths(model_type, tmp_path):
+    folder = write_v32(tmp_path, quantised=False, model_type=model_type)
+    backbone = oracle(folder).model
+    layer, own = draft_layer_as_a_model(folder, load_file(folder / "model.safetensors"))
+    states = backbone(torch.tensor([TOKENS[:100]]), use_cache=False).last_hidden_state[0]
+    runner = DirectRunner(load_exact(folder, CPU, SpeculationConfig(draft_tokens=4), block_tokens=8).model, CPU)
+
+    for anchor in (1, V32["index_topk"] - 1, 100):  # the second's drafts begin to drop rows
+        runner.step({0: TOKENS[runner.lengths[0] : anchor]})
+        previous, following = states[:anchor], TOKENS[1 : anchor + 1]
+        for logits in runner.draft({0: TOKENS[anchor]})[1][0]:
+            sides = (backbone.embed_tokens(torch.tensor(following)), "enorm.weight"), (previous, "hnorm.weight")
+            joined = linear(
+                torch.cat([rms_norm(x, [128], own[gain], 1e-6) for x, gain in sides], 1), own["eh_proj.weight"]
+            )
+            hidden = layer.model(inputs_embeds=joined[None], use_cache=False).last_hidden_state[0, -1:]
+            torch.testing.assert_close(logits, layer.lm_head(hidden)[0], **EXACT_TOLERANCE)
+            previous, following = torch.cat([previous, hidden]), [*following, int(logits.argmax())]

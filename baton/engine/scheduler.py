@@ -219,10 +219,11 @@ class Scheduler:
         if sequence.scores_prompt or stop > spec.restart_limit(len(sequence.tokens), sequence.prompt_length):
             return False
         wanted = sequence.holding.hashes[index]
-        return any(
-            other.computed < stop <= other.prompt_length and other.holding.hashes[index] == wanted
-            for other in self.running
-        )
+        for other in self.running:
+            if other.computed < stop <= other.prompt_length and other.holding.hashes[index] == wanted:
+                other.yields &= sequence.yields  # or it would make way for one that waits for it
+                return True
+        return False
 
     def _should_receive(self, sequence: Sequence, match: Match) -> bool:
         if sequence.bypass is None or sequence.bypass.applies(len(sequence.tokens), match.cached):

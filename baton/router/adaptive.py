@@ -22,7 +22,8 @@ class Adaptive(Policy):
         decode, prefill, remote_s = situation.decode, situation.prefill, situation.remote_s()
         if decode.pace is None or prefill.pace is None or remote_s is None:
             return Rule(0 if decode.requests else self.settings.max_local_prefill_tokens, "unmeasured", "unmeasured")
-        is_late = remote_s > _safely_within(self.settings.first_token_ms, prefill.pace)
+        is_late = remote_s * 1000 > self.settings.first_token_ms
+        is_at_risk = remote_s > _safely_within(self.settings.first_token_ms, prefill.pace)
         backlog_s = prefill.backlog_tokens * prefill.pace.token_s_at(situation.length / 2)
         chunk = self._unnoticed_chunk(situation, decode.pace)
         step = chunk if chunk and decode.requests else decode.step_tokens
@@ -34,7 +35,7 @@ class Adaptive(Policy):
             steps, reason = max(sooner, backlog_s / step_s), "prefill_overrun"
         elif chunk:
             steps, reason = sooner, "sooner_locally"
-        elif is_late:  # a stall may also meet a request that is yet to come, so it is risked only to rescue this one
+        elif is_at_risk:  # a stall may also meet a request that is yet to come, so it is only to rescue this one
             in_time = int(_safely_within(self.settings.first_token_ms, decode.pace) / step_s)
             steps, reason = min(in_time, self._stalls_to_spare(situation.streams())), "sooner_locally"
         else:

@@ -284,9 +284,7 @@ class Router:
             self._fall_back(request, reason_if_not)
             return
         length, cached, settings = len(request.job.tokens), self._cached(request, decode), self._policy.settings
-        choice = choose_prefill(
-            candidates, length, cached, decode, admission.lendable, settings, yields=request.rule.yields
-        )
+        choice = choose_prefill(candidates, length, cached, decode, admission.lendable, settings)
         self._handoffs.start(request, choice)
         if not request.has_output:
             request.served.prefill_worker = choice.member.id

@@ -72,6 +72,13 @@ def test_a_late_prompt_yields_to_one_that_can_be_in_time():
     assert in_time.first_token_s < 1.1
 
 
+def test_a_late_prompt_does_not_yield_to_one_that_waits_for_its_prefix():
+    requests = Request(0, 4000, 5, (0,)), Request(1, 40_000, 5, (1,)), Request(1.5, 40_100, 5, (1,))
+    _, leader, follower = play(Workload("by hand", 1 << 16, requests), "policy.type=adaptive", "policy.gap_ms=11")
+    assert leader.serving.reason == "late_anyway"
+    assert leader.first_token_s < 4.6 and follower.first_token_s < 4.2  # 40 steps take 4.4 s
+
+
 def test_adaptive_keeps_gaps_that_local_prefill_breaks_and_beats_both_extremes():
     workload = converse(Conversations(count=120, per_second=7, turns=2, pause_s=2, opening_tokens=2000))
     simulator, layout = Simulator(workload, ROUND, 1e9), ["prefill.workers=1", "decode.workers=3"]

@@ -1,0 +1,116 @@
+"""Streams through a router from mock workers, and counts its CPU time: python -m benchmarks.relay MODEL
+
+MODEL gives Baton's router a tokenizer. With --sglang, sglang-router is measured on the same workers.
+"""
+
+import argparse
+import asyncio
+import random
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple
+
+import aiohttp
+import psutil
+
+from benchmarks.mock_workers import VOCAB_SIZE
+
+WORKERS = 4
+REPLY = 200
+LONG_PROMPT = 32_768
+LONG_PROMPTS = 40
+
+
+class Door(NamedTuple):
+    url: str
+    body: Callable[[list[int], int], dict[str, Any]]
+
+
+def baton_body(prompt: list[int], tokens: int) -> dict[str, Any]:
+    return {"prompt": prompt, "max_tokens": tokens, "stream": True}
+
+
+def sglang_body(prompt: list[int], tokens: int) -> dict[str, Any]:
+    return {"input_ids": prompt, "sampling_params": {"max_new_tokens": tokens}, "stream": True}
+
+
+async def count_events(session: aiohttp.ClientSession, door: Door, length: int, tokens: int) -> int:
+    prompt = random.choices(range(VOCAB_SIZE), k=length)
+    async with session.post(door.url, json=door.body(prompt, tokens)) as response:
+        response.raise_for_status()
+        return (await response.read()).count(b"data: {")
+
+
+async def measure(name: str, door: Door, router: psutil.Process, streams: int) -> None:
+    def cpu_s() -> float:
+        return sum(router.cpu_times()[:2])
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        deadline = time.monotonic() + 120
+        while True:
+            with suppress(aiohttp.ClientError):
+                await count_events(session, door, 16, 2)
+                break
+            if time.monotonic() > deadline:
+                sys.exit(f"{name} did not start")
+            await asyncio.sleep(0.5)
+        await asyncio.sleep(2)  # for the other workers to join
+        began = cpu_s()
+        events = sum(await asyncio.gather(*(count_events(session, door, 16, REPLY) for _ in range(streams))))
+        relayed = cpu_s()
+        for _ in range(LONG_PROMPTS):
+            await count_events(session, door, LONG_PROMPT, 1)
+        # A router that falls behind may put several tokens in an event, so events are the fairer count.
+        per_core = f"{streams * REPLY / (relayed - began):,.0f} tokens in {events / (relayed - began):,.0f} events"
+        print(f"{name}: {per_core} for each second of CPU")
+        print(f"{name}: {(cpu_s() - relayed) / LONG_PROMPTS * 1e3:.1f} ms of CPU for a prompt of {LONG_PROMPT:,} ids")
+        print(f"{name}: {router.memory_info().rss / 1e6:.0f} MB resident")
+
+
+@contextmanager
+def running(*command: object) -> Iterator[psutil.Process]:
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
+        try:
+            yield psutil.Process(process.pid)
+        finally:
+            process.kill()
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as held:
+        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--sglang", metavar="PYTHON", help="an interpreter that has sglang-router")
+    parser.add_argument("--streams", type=int, default=256)
+    arguments = parser.parse_args()
+    port, link_port, sglang_port, metrics_port, *worker_ports = free_ports(4 + WORKERS)
+    with running(sys.executable, "-m", "benchmarks.mock_workers", link_port, *worker_ports):
+        options = f"--port={port}", "--grpc-port=0", f"--set=router.worker_port={link_port}"
+        with running(sys.executable, "-m", "baton", "router", arguments.model, *options) as router:
+            door = Door(f"http://127.0.0.1:{port}/v1/completions", baton_body)
+            asyncio.run(measure("baton", door, router, arguments.streams))
+        if arguments.sglang:
+            command = [
+                arguments.sglang,
+                "-m",
+                "sglang_router.launch_router",
+                "--policy=cache_aware",
+                "--log-level=error",
+            ]
+            command += ["--host=127.0.0.1", f"--port={sglang_port}"]
+            command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={metrics_port}"]
+            with running(*command, "--worker-urls", *(f"http://127.0.0.1:{each}" for each in worker_ports)) as router:
+                door = Door(f"http://127.0.0.1:{sglang_port}/generate", sglang_body)
+                asyncio.run(measure("sglang-router", door, router, arguments.streams))
+
+
+if __name__ == "__main__":
+    main()

@@ -34,7 +34,7 @@ INDEX_KEYS = {"fp8": Form(128, 4, 8, 128, hadamard=True), "fp4": Form(64, 4, 4, 
 
 @pytest.fixture(autouse=True)
 def skip_attending_on_a_gpu(device, monkeypatch):
-    """In float32 at this width, each variant is very slow to compile, and a first layer's rows come before it."""
+    """In float32 at this width, the kernel is slow to compile, and a first layer's rows come before it."""
     if device.type == "cuda":
         monkeypatch.setattr("baton.models.deepseek.attention.sparse_attention", lambda queries, *_, **__: queries)
         monkeypatch.setattr("baton.models.deepseek_v32.attention.latent_attention", lambda queries, *_: queries.latent)

@@ -14,6 +14,7 @@ own=${2:?$usage}
 shift 2
 : "${RAY_AUTH_TOKEN:?make one with: openssl rand -hex 32}" "${BATON_CLUSTER_SECRET:?make one with: openssl rand -hex 32}"
 export RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+export RAY_worker_niceness=0  # or routers and workers would yield to every other process
 
 if [ "$own" = "$head" ]; then
   role=(--head --port=6379 --include-dashboard=false)

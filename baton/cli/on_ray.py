@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from baton.config.load import load_config
+from baton.config.schema import Config
 from baton.errors import BatonError
 
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting.")]
@@ -19,7 +20,7 @@ def up(
 ) -> None:
     """Start a cluster on Ray, or change a running one to match its file."""
     config = load_config(file, settings or [])
-    _need_ray()
+    _prepare_ray(config)
     from baton.cluster.on_ray.launcher import bring_up
 
     try:
@@ -35,7 +36,7 @@ def down(
 ) -> None:
     """Drain a cluster on Ray, and stop it."""
     config = load_config(file, settings or [])
-    _need_ray()
+    _prepare_ray(config)
     from baton.cluster.on_ray.launcher import bring_down
 
     if not bring_down(config.ray):
@@ -44,9 +45,13 @@ def down(
     print(f"Stopped {config.ray.name}.")
 
 
-def _need_ray() -> None:
+def _prepare_ray(config: Config) -> None:
     if not find_spec("ray"):
         raise BatonError("Ray is not installed; install Baton with its `ray` extra")
+    if not config.ray.address:
+        from baton.cluster.on_ray.local_ray import keep_ray_on_loopback
+
+        keep_ray_on_loopback()
 
 
 class _Progress:

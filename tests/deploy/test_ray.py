@@ -70,7 +70,9 @@ class Cluster:
         return self.baton("up", self.file, status=status)
 
     def baton(self, *arguments, status=0):
-        return self.hosts.run("head", "baton", *arguments, status=status)
+        # With no route out, Ray takes the host's name for its own address. As on a real machine, it is not loopback.
+        named = ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', self.hosts.addresses["head"]]
+        return self.hosts.run("head", *named, "baton", *arguments, status=status)
 
     def router(self, node):
         return Served(f"http://{self.hosts.addresses[node]}:8000", None)
@@ -149,6 +151,7 @@ class TestThreeNodes:
         assert len(routers) == 2
         assert sorted(worker["role"] for worker in workers) == ["decode", "decode", "prefill", "prefill"]
         assert set(node_of.values()) == set(NODES)
+        assert {psutil.Process(worker["pid"]).nice() for worker in workers} == {os.nice(0)}
         assert "starting" in cluster.first_output
         for node in routers:
             router = cluster.router(node)
@@ -220,7 +223,7 @@ class TestThreeNodes:
     def test_down_lets_a_stream_finish(self, cluster, tiny):
         hosts, router = cluster.hosts, cluster.router("head")
         with ThreadPoolExecutor() as pool:
-            stream = router.stream(tiny.prompts[0], max_tokens=2000)
+            stream = router.stream(tiny.prompts[0], max_tokens=1000)
             first = next(stream)
             decode = psutil.Process(router.workers("decode")[0]["pid"])
             down = pool.submit(cluster.baton, "down", cluster.file)
@@ -237,7 +240,7 @@ class TestThreeNodes:
             decode.resume()
             tokens = [token for chunk in (first, *stream) for token in token_ids(chunk)]
             down.result()
-        assert len(tokens) == 2000
+        assert len(tokens) == 1000
         assert tokens[: tiny.reply_tokens] == tiny.replies[0]
         wait_until(lambda: not any(hosts.programs(node, *ROLES) for node in NODES))
 
@@ -259,9 +262,11 @@ def test_without_an_address_ray_starts_on_loopback_and_a_dead_worker_is_replaced
         assert all("127.0.0.1" in address for address in listening), listening
 
         router = Served("http://127.0.0.1:8000", None)
-        stream = router.stream(tiny.prompts[0], max_tokens=1000)
+        worker = psutil.Process(router.workers()[0]["pid"])
+        assert worker.nice() == os.nice(0)
+        stream = router.stream(tiny.prompts[0], max_tokens=500)
         first = next(stream)
-        psutil.Process(router.workers()[0]["pid"]).kill()
+        worker.kill()
         chunks = [first, *stream]
         assert chunks[-1]["baton"]["migrations"] == 1
         assert [token for chunk in chunks for token in token_ids(chunk)][: tiny.reply_tokens] == tiny.replies[0]

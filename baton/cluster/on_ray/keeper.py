@@ -46,6 +46,7 @@ class Keeper:
         folder = Path(tempfile.mkdtemp(prefix=f"baton-{kind}-", dir=session))
         self._settings_file, self._routers_file = folder / "settings.json", folder / "routers"
         self._process: subprocess.Popen[str] | None = None
+        self._is_stopping = False
         self._last_lines: deque[str] = deque(maxlen=12)
         self._relay = threading.Thread(target=self._relay_log, daemon=True)
 
@@ -54,7 +55,8 @@ class Keeper:
         _write(self._settings_file, msgspec.json.encode(self._for_this_node(config)))
         _write(self._routers_file, "\n".join(map(_bracketed, routers)).encode())
         process = self._process or self._start()
-        if stop:
+        if stop and not self._is_stopping:
+            self._is_stopping = True
             process.terminate()
         report = Report(socket.gethostname(), process.pid)
         if (code := process.poll()) is not None:

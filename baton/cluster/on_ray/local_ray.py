@@ -11,13 +11,15 @@ from pathlib import Path
 from urllib.parse import quote
 
 import psutil
-import ray
 
 from baton.errors import BatonError
 
-# Ray has no other switch for listening on loopback alone.
-LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 _STOP_TIMEOUT_S = 30
+
+
+def keep_ray_on_loopback() -> None:
+    """Call it before importing Ray, which otherwise replaces 127.0.0.1 with this machine's address."""
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
 
 
 class LocalRay:
@@ -39,7 +41,6 @@ class LocalRay:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=os.environ | LOOPBACK_ONLY,
                 start_new_session=True,
             )
         try:
@@ -73,6 +74,10 @@ class LocalRay:
 
 
 def _hold(record: Path) -> None:
+    keep_ray_on_loopback()
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - or our programs would yield to every other process
+    import ray
+
     context = ray.init("local", include_dashboard=False, log_to_driver=False)
     draft = record.with_suffix(".new")
     draft.write_text(json.dumps({"pid": os.getpid(), "address": context.address_info["gcs_address"]}))

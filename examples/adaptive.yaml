@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../docs/config.schema.json
-# Each request's limit follows from these targets and from what the workers measure as they run.
+# The default policy. Each request's limit follows from these targets and from what the workers measure as they run.
 policy:
   type: adaptive
   first_token_ms: 2000

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../docs/config.schema.json
-# The default policy. A prompt runs on the decode worker when at most this many of its tokens are uncached there,
+# A fixed limit. A prompt runs on the decode worker when at most this many of its tokens are uncached there,
 # and otherwise goes through a prefill worker.
 policy:
   type: threshold

@@ -91,7 +91,7 @@ class SecurityConfig(Section, frozen=True):
 
 
 class PolicyConfig(Section, frozen=True):
-    type: Literal["threshold", "adaptive", "always_remote", "always_local", "plugin"] = "threshold"
+    type: Literal["threshold", "adaptive", "always_remote", "always_local", "plugin"] = "adaptive"
     max_local_prefill_tokens: Count = 512
     remote_without_match: bool = False  # under threshold, a prompt with nothing cached goes remote however short
     first_token_ms: Annotated[float, Meta(gt=0)] = 2000.0  # the targets of adaptive

@@ -33,8 +33,8 @@ class Adaptive(Policy):
         harmless, sooner = 1 if chunk or not decode.requests else 0, remote_s / step_s
         if is_late and backlog_s * 1000 > _PATIENCE * self.settings.first_token_ms:
             steps, reason = max(sooner, backlog_s / step_s), "prefill_overrun"
-        elif chunk:
-            steps, reason = sooner, "sooner_locally"
+        elif chunk:  # a near tie goes to the worker that has nothing else to do
+            steps, reason = sooner * (1 - _HEADROOM), "sooner_locally"
         elif is_at_risk:  # a stall may also meet a request that is yet to come, so it is only to rescue this one
             in_time = int(_safely_within(self.settings.first_token_ms, decode.pace) / step_s)
             steps, reason = min(in_time, self._stalls_to_spare(situation.streams())), "sooner_locally"
@@ -43,7 +43,8 @@ class Adaptive(Policy):
         taken = decode.queued_tokens / step if chunk else math.ceil(decode.queued_tokens / step)
         limit, needed = max(0, int((max(harmless, steps) - taken) * step)), taken + situation.uncached / step
 
-        remote_reason = "late_anyway" if is_late else "protects_streams" if needed <= max(1, sooner) else "long_suffix"
+        is_held_back = not harmless and needed <= max(1, sooner)
+        remote_reason = "late_anyway" if is_late else "protects_streams" if is_held_back else "long_suffix"
         local_reason = "short_suffix" if needed <= harmless else reason
         return Rule(limit, local_reason, remote_reason, chunk_tokens=chunk, yields=is_late)
 

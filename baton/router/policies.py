@@ -21,6 +21,9 @@ _LARGEST = 2**31 - 1
 
 
 def load_policy(settings: PolicyConfig) -> Policy:
+    for key in ("max_local_prefill_tokens", "remote_without_match") if settings.type == "adaptive" else ():
+        if getattr(settings, key) != getattr(PolicyConfig(), key):
+            logger.warning("policy.%s is set, but policy.type is adaptive; did you mean threshold?", key)
     return _Plugin(settings) if settings.type == "plugin" else _BUILT_IN[settings.type](settings)
 
 

@@ -181,3 +181,24 @@ def test_followers_outlive_the_prompt_that_they_wait_for(model, mishap):
     for request in followers:
         assert request.served.route == "remote"
         model.assert_right(request)
+
+
+def test_adaptive_runs_on_what_real_workers_measure(model):
+    with model.cluster("policy.type=adaptive", "policy.first_token_ms=1e6", "policy.gap_ms=1e6") as cluster:
+        warming = [cluster.generate([tokens(length, length)], GREEDY)[0] for length in (9, 40, 20)]
+        request = cluster.submit(FOLLOW_UP, GREEDY)
+        finish(cluster, request)
+    assert [each.served.reason for each in (*warming, request)] == ["unmeasured"] * 3 + ["short_suffix"]
+    assert request.served.estimated_remote_s >= request.served.estimated_local_s > 0
+    model.assert_right(request)
+
+
+def test_a_prompt_is_cut_into_short_chunks_only_beside_another_request(model):
+    with model.cluster("policy.type=always_local") as cluster:
+        cluster.tamper = lambda message: replace(message, chunk_tokens=50) if type(message) is m.Generate else message
+        computed = count_prompt_tokens(cluster)
+        finish(cluster, cluster.submit(FOLLOW_UP, ONE, salt="alone"))
+        stream, request = cluster.submit([5], Sampling(max_tokens=5)), cluster.submit(FOLLOW_UP, GREEDY)
+        finish(cluster, stream, request)
+    assert [count for count in computed if count] == [120, 50, 50, 21]
+    model.assert_right(request)

@@ -96,6 +96,11 @@ def test_adaptive_takes_what_fits_in_a_gap_and_more_as_the_prefill_queue_grows()
     assert route(9000, queued=8000) == ("local", "sooner_locally")
 
 
+def test_adaptive_sends_a_long_prompt_to_an_idle_prefill_worker_even_if_the_decode_worker_is_idle_too():
+    assert outcome(Cluster("policy.type=adaptive", pace=NIMBLE).ask(8192)) == ("local", "short_suffix")
+    assert outcome(Cluster("policy.type=adaptive", pace=NIMBLE).ask(30_000)) == ("remote", "long_suffix")
+
+
 @pytest.mark.parametrize(
     ("reply", "gaps", "queued", "expected"),
     [

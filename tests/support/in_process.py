@@ -21,7 +21,7 @@ SMALL = [
     f"{role}.{setting}"
     for role in ("prefill", "decode")
     for setting in ("cache_tokens=8192", "max_running=24", "step_tokens=1024")
-] + ["model.max_length=512", "transfer.parcel_kib=256", "transfer.staging_parcels=4"]
+] + ["policy.type=threshold", "model.max_length=512", "transfer.parcel_kib=256", "transfer.staging_parcels=4"]
 
 
 class InProcessCluster:

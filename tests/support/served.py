@@ -111,7 +111,7 @@ def wait_until(condition, timeout_s=120):
 
 @contextmanager
 def serve(model, *settings):
-    config = load_config(overrides=[f"model.name={model}", *FREE_PORTS, *MODEST, *settings])
+    config = load_config(overrides=[f"model.name={model}", *FREE_PORTS, *MODEST, "policy.type=threshold", *settings])
     with LocalCluster(config) as cluster:
         cluster.start()
         yield Served(cluster.url, cluster.config)

@@ -55,7 +55,7 @@ def recommend(runs: list[Run]) -> str:
     if not totals[best]:
         return "No request met both targets in any simulated run, so there is nothing to recommend."
     worst = min((run for run in runs if run.label == best), key=lambda run: run.summary.attainment)
-    attainment = f"at least {worst.summary.attainment:.0%} of its requests met both targets at each rate"
+    attainment = f"at least {int(worst.summary.attainment * 100)}% of its requests met both targets at each rate"
     return f"Recommended, by simulation: {best}. It has the most goodput over these rates, and {attainment}."
 
 

@@ -6,7 +6,7 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 
-RUN --mount=target=/source,readwrite pip install --no-cache-dir '/source[tracing]'
+RUN --mount=target=/source,readwrite pip install --no-cache-dir torch==2.11.0 '/source[tracing]'
 
 RUN useradd --uid 1000 --create-home baton
 USER 1000

@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
+# Each pair is one that torch's wheel asks for. The GPU kernels are tuned and tested with the first.
+TORCH ?= $(if $(shell command -v nvidia-smi),torch==2.11.0 triton==3.6.0,torch==2.13.0 triton==3.7.1)
+
 .PHONY: serve test lint stubs
 
 serve: $(INSTALLED)
@@ -23,5 +26,5 @@ stubs: $(INSTALLED)
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or later; try make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --constraint constraints.txt $(TORCH) --editable '.[dev]'
 	touch $@

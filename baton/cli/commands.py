@@ -15,7 +15,7 @@ from baton.cli.measure import measure
 from baton.cli.on_ray import down, up
 from baton.cli.simulate import simulate
 from baton.config.json_schema import json_schema
-from baton.config.load import load_config, override
+from baton.config.load import load_config, load_with_policy_file, override
 from baton.config.schema import Config
 from baton.errors import BatonError
 
@@ -60,7 +60,8 @@ def configured(run: Callable[[Config], None]) -> None:
         handler.setFormatter(logging.Formatter(f"%(asctime)s {run.__name__:7} %(message)s", "%H:%M:%S"))
         logging.getLogger("baton").addHandler(handler)
         logging.getLogger("baton").setLevel(logging.INFO)
-        run(load_config(config, [*followed, *(settings or []), *overrides]))
+        load = load_with_policy_file if run.__name__ in ("serve", "router") else load_config
+        run(load(config, [*followed, *(settings or []), *overrides]))
 
 
 @configured

@@ -1,19 +1,17 @@
 """Runs a router and its workers as child processes of this one."""
 
 import ctypes
-import json
 import logging
 import os
 import signal
-import ssl
 import subprocess
 import sys
 import time
-import urllib.request
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn, Self
 
+from baton.cluster.asking import ask_for_workers
 from baton.cluster.plan import count_gpus, with_ports, worker_configs
 from baton.config.load import as_overrides
 from baton.config.schema import Config
@@ -100,7 +98,7 @@ class LocalCluster:
             for child in self._children:
                 if child.process.poll() is not None:
                     raise BatonError(f"{child.obituary()} while starting")
-            workers = self._workers()
+            workers = ask_for_workers(self.url) or []
             on_progress(workers)
             if self._is_complete(workers):
                 self._serving = True
@@ -131,16 +129,3 @@ class LocalCluster:
         router.send_signal(number)
         with suppress(subprocess.TimeoutExpired):
             router.wait(timeout_s)
-
-    def _workers(self) -> list[dict[str, Any]]:
-        # The router is our own child, and its certificate need not name this address.
-        trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(0, trusting))
-        keys = os.environ.get("BATON_API_KEYS", "").replace(",", " ").split()
-        opener.addheaders = [("Authorization", f"Bearer {key}") for key in keys[:1]]
-        try:
-            with opener.open(f"{self.url}/v1/cluster", timeout=5) as response:
-                return list(json.load(response)["workers"])
-        except OSError:
-            return []  # the router is not listening yet

@@ -13,6 +13,7 @@ from baton.errors import ConfigError
 
 SCHEMA_KEY = "$schema"  # how a JSON file names its schema
 ANCHOR_PREFIX = "x-"  # of top-level keys that only hold anchors
+_THRESHOLD_KEYS = {"policy.max_local_prefill_tokens", "policy.remote_without_match"}
 
 
 def load_config(path: Path | None = None, overrides: Iterable[str] = ()) -> Config:
@@ -23,6 +24,8 @@ def load_config(path: Path | None = None, overrides: Iterable[str] = ()) -> Conf
         if not equals:
             raise ConfigError(f"--set {text}: expected KEY=VALUE")
         values[key.strip()] = _checked(key.strip(), read_scalar("--set", value))
+    if values.keys() & _THRESHOLD_KEYS:
+        values.setdefault("policy.type", "threshold")
     sections: dict[str, dict[str, Any]] = {name: {} for name in SECTIONS}
     for key, value in values.items():
         section, name = key.split(".")
@@ -30,10 +33,21 @@ def load_config(path: Path | None = None, overrides: Iterable[str] = ()) -> Conf
     return Config(**{name: SECTIONS[name](**keys) for name, keys in sections.items()})
 
 
+def load_with_policy_file(path: Path | None, overrides: list[str]) -> Config:
+    """Like `load_config`, with the policy of `policy.file` between the file and the overrides."""
+    config = load_config(path, overrides)
+    if not config.policy.file or (path and path.absolute() == Path(config.policy.file)):
+        return config
+    values = _file_values(Path(config.policy.file)).items()
+    return load_config(
+        path, [*(override(key, value) for key, value in values if key.startswith("policy.")), *overrides]
+    )
+
+
 def as_overrides(config: Config) -> list[str]:
-    """The overrides from which `load_config` makes this config."""
+    """The overrides from which `load_config` makes this config. The policy is spelt out, so that no file changes it."""
     values = ((key, getattr(getattr(config, key.partition(".")[0]), field.name)) for key, field in KEYS.items())
-    return [override(key, value) for key, value in values if value != KEYS[key].default]
+    return [override(key, value) for key, value in values if value != KEYS[key].default or key.startswith("policy.")]
 
 
 def override(key: str, value: object) -> str:

@@ -83,7 +83,7 @@ def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts
         )  # fmt: skip
         shape, hopper = (stack.rows, stack.depth, top_k, tile), hardware.is_hopper(out.device)
         whole = stack.rows % _PIPELINED_CHANNELS == 0 and stack.depth % STEP.value == 0
-        if tile == _WIDEST_TILE and stack.folded and whole and hopper:
+        if tile == _WIDEST_TILE and stack.folded and whole and hardware.runs_gluon(out.device):
             pipelined_product_kernel[(hardware.multiprocessors(out.device),)](
                 *arguments, len(tiles), *shape, _PIPELINED_CHANNELS, _PIPELINED_STAGES, launch_pdl=True
             )

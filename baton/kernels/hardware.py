@@ -1,8 +1,13 @@
 """What kernels need to know of the device."""
 
 import functools
+import logging
 
 import torch
+import triton
+
+logger = logging.getLogger(__name__)
+_GLUON_RELEASE = "3.6."
 
 
 @functools.cache
@@ -14,3 +19,12 @@ def multiprocessors(device: torch.device) -> int:
 @functools.cache
 def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+@functools.cache
+def runs_gluon(device: torch.device) -> bool:
+    """Gluon's interface changes between releases, so under any other than ours the plain kernels serve."""
+    if is_hopper(device) and not triton.__version__.startswith(_GLUON_RELEASE):
+        logger.warning("the fastest kernels need Triton %sx, and this is %s", _GLUON_RELEASE, triton.__version__)
+        return False
+    return is_hopper(device)

@@ -1,11 +1,11 @@
 """What the Gluon kernels share: when they apply, and how they unpack cached rows to bfloat16."""
 
-import functools
-
 import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+
+from baton.kernels import hardware
 
 _FP4_PTX = gl.constexpr(
     "{ .reg .b32 even, odd, pair; and.b32 even, $8, 0x0F0F0F0F; shr.b32 odd, $8, 4; and.b32 odd, odd, 0x0F0F0F0F;"
@@ -30,12 +30,7 @@ _FP8_PTX = gl.constexpr(
 
 
 def takes(tensor: Tensor) -> bool:
-    return tensor.is_cuda and tensor.dtype == torch.bfloat16 and _is_hopper(tensor.device)
-
-
-@functools.cache
-def _is_hopper(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device)[0] == 9
+    return tensor.is_cuda and tensor.dtype == torch.bfloat16 and hardware.runs_gluon(tensor.device)
 
 
 @gluon.jit

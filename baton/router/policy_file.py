@@ -20,8 +20,7 @@ class PolicyFile:
         self._path = Path(policy.file)
         self._seen = self._loaded = self._signature()
         self._in_file = load_config(self._path).policy
-        overridden = _changes(PolicyConfig(), policy)
-        self.policy = replace(self._in_file, **overridden)
+        self.policy = policy
 
     def refresh(self) -> bool:
         """Returns whether the policy has changed. A file is read once it has stayed the same for two calls."""

@@ -53,7 +53,6 @@ def _ticker(router: Router, config: Config) -> Callable[[], None]:
     if not config.policy.file:
         return router.tick
     followed = PolicyFile(config.policy)
-    router.set_policy(followed.policy)
 
     def tick() -> None:
         if followed.refresh():

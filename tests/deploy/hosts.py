@@ -49,7 +49,7 @@ class Hosts(Network):
 
     def processes(self, node):
         """Those that run on a node, other than this one."""
-        listed = subprocess.run(["ip", "netns", "pids", self._name(node)], capture_output=True, text=True).stdout
+        listed = subprocess.run(["ip", "netns", "pids", self.name(node)], capture_output=True, text=True).stdout
         found = []
         for pid in set(map(int, listed.split())) - {os.getpid()}:
             with suppress(psutil.NoSuchProcess):

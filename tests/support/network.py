@@ -32,16 +32,16 @@ class Network:
 
     def __exit__(self, *exception):
         for node in ("switch", *self.addresses):
-            subprocess.run(["ip", "netns", "delete", self._name(node)], capture_output=True)
+            subprocess.run(["ip", "netns", "delete", self.name(node)], capture_output=True)
 
     def command(self, node, *arguments):
         """`ip` replaces itself with the command, so the process id is the command's."""
-        return ["ip", "netns", "exec", self._name(node), *map(str, arguments)]
+        return ["ip", "netns", "exec", self.name(node), *map(str, arguments)]
 
     @contextmanager
     def inside(self, node):
         """Move this thread, and the threads that it starts meanwhile, to a node."""
-        with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{self._name(node)}") as target:
+        with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{self.name(node)}") as target:
             _enter(target)
             try:
                 yield
@@ -66,17 +66,17 @@ class Network:
 
     def _build(self):
         for node in ("switch", *self.addresses):
-            subprocess.run(["ip", "netns", "add", self._name(node)], check=True)
+            subprocess.run(["ip", "netns", "add", self.name(node)], check=True)
         self._ip("switch", "link add name hub type bridge", "link set hub up")
         for number, (node, address) in enumerate(self.addresses.items()):
-            pair = f"link add name port{number} type veth peer name {INTERFACE} netns {self._name(node)}"
+            pair = f"link add name port{number} type veth peer name {INTERFACE} netns {self.name(node)}"
             self._ip("switch", pair, f"link set port{number} master hub up")
             self._ip(node, f"address add {address}/24 dev {INTERFACE}", f"link set {INTERFACE} up", "link set lo up")
 
     def _ip(self, node, *commands):
-        subprocess.run(["ip", "-n", self._name(node), "-batch", "-"], input="\n".join(commands), text=True, check=True)
+        subprocess.run(["ip", "-n", self.name(node), "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
-    def _name(self, node):
+    def name(self, node):
         return f"{self._prefix}-{node}"
 
 

@@ -1,17 +1,13 @@
 """The Ray actor that runs one router or worker as its child."""
 
-import json
 import os
 import socket
-import ssl
 import subprocess
 import sys
 import tempfile
 import threading
-import urllib.request
 from collections import deque
 from dataclasses import dataclass, field
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +16,7 @@ import psutil
 import ray
 from msgspec.structs import replace
 
+from baton.cluster.asking import ask_for_workers
 from baton.cluster.on_ray.placement import Kind
 from baton.config.schema import Config, TransferConfig
 
@@ -66,7 +63,7 @@ class Keeper:
         elif self._kind == "router":
             host = config.router.host
             report.url = _url(config, self._address if host in _ANY_HOST else host)
-            report.workers = _ask_for_workers(_url(config, _ANY_HOST.get(host, host)))
+            report.workers = ask_for_workers(_url(config, _ANY_HOST.get(host, host)))
         return report
 
     def _for_this_node(self, config: Config) -> Config:
@@ -118,17 +115,3 @@ def _bracketed(host: str) -> str:
 
 def _url(config: Config, host: str) -> str:
     return f"{'https' if config.security.tls_cert else 'http'}://{_bracketed(host)}:{config.router.port}"
-
-
-def _ask_for_workers(url: str) -> list[dict[str, Any]] | None:
-    # The router is our own child, and its certificate need not name this address.
-    trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(0, trusting))
-    keys = os.environ.get("BATON_API_KEYS", "").replace(",", " ").split()
-    opener.addheaders = [("Authorization", f"Bearer {key}") for key in keys[:1]]
-    try:
-        with opener.open(f"{url}/v1/cluster", timeout=5) as response:
-            return list(json.load(response)["workers"])
-    except (OSError, HTTPException):
-        return None

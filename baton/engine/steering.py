@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +12,8 @@ from baton.messages import Job
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
+
+_GRAMMARS_KEPT = 16
 
 
 class Nudge(NamedTuple):
@@ -68,17 +70,24 @@ class SteeringFactory:
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self._folder = folder
         self._vocab_size = vocab_size
+        # Compiling can take a second of the step loop, and a request's choices all have one grammar.
+        self._compiled = lru_cache(_GRAMMARS_KEPT)(self._compile)
 
     def __call__(self, job: Job) -> Steering | None:
         sampling = job.sampling
         if sampling.grammar:
-            from llguidance import LLMatcher
-
-            return Steering(job, LLMatcher(self._tokenizer, sampling.grammar, log_level=0))
+            return Steering(job, self._compiled(sampling.grammar).deep_copy())
         penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
         if penalised or sampling.logit_bias or (sampling.min_tokens and sampling.stop_token_ids):
             return Steering(job, None)
         return None
+
+    def _compile(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
+        matcher.compute_bitmask()  # the first mask can cost as much again
+        return matcher
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":

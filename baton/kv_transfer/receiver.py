@@ -39,6 +39,7 @@ class _Delivery:
 @dataclass
 class _Parcel:
     offer: Offer
+    peer: str
     blocks: Blocks
     slot: int
     size: int
@@ -102,14 +103,16 @@ class Receiver:
         delivery.unverified += 1
         delivery.last = offer if offer.last else delivery.last
         read = self._reader.read(delivery.peer, offer.offset, slot, size)
-        self._parcels.append(_Parcel(offer, blocks, slot, size, time.monotonic() + self._timeout_s, read))
+        deadline = time.monotonic() + self._timeout_s
+        self._parcels.append(_Parcel(offer, delivery.peer, blocks, slot, size, deadline, read))
 
     def _settle(self, parcel: _Parcel) -> bool:
         """Move a parcel on as far as it can go. Returns whether it is finished with."""
         transfer = parcel.offer.transfer
         if not parcel.read.done():
-            if transfer in self._deliveries and time.monotonic() > parcel.deadline:
-                self._reader.reset(self._deliveries[transfer].peer)
+            if time.monotonic() > parcel.deadline:  # also once cancelled, or the slot would never come back
+                parcel.deadline += self._timeout_s
+                self._reader.reset(parcel.peer)
                 self._fail(transfer, "read_timed_out")
             return False
         if parcel.read.exception():

@@ -23,7 +23,7 @@ from baton.router.request import Request
 from baton.router.streams import Streams
 
 logger = logging.getLogger(__name__)
-# A request that was on this many workers of a role when they died may be what killed them.
+# A request that was on this many workers when they died may be what killed them.
 _MAX_WORKERS_LOST = 2
 _BLOCKS_HASHED_AT_ONCE = 256  # a millisecond or two
 
@@ -147,12 +147,15 @@ class Router:
         for peer in self.members.of_role("decode" if member.role == "prefill" else "prefill"):
             self._send(peer.link, m.PeerLeft(member.id))
         for request in list(self._requests.values()):
-            if request.decode is member:
-                request.decodes_lost += not member.draining
+            if member not in request.workers:
+                continue
+            if not member.draining and request.count_loss(member) >= _MAX_WORKERS_LOST:
+                request.fail(UnavailableError(f"{_MAX_WORKERS_LOST} workers were lost while serving this request"))
+                self.cancel(request)
+            elif request.decode is member:
                 self._migrate(request)
-            elif request.handoff and request.handoff.prefill is member:
+            else:
                 self._handoffs.end(request)
-                request.prefills_lost += not member.draining
                 self._start_handoff(request, "prefill_worker_lost")
         self._place_stranded()
 
@@ -245,11 +248,8 @@ class Router:
     def _migrate(self, request: Request) -> None:
         """Sampling is keyed on position, so another worker continues from the tokens so far as this one would have."""
         self._unplace(request)
-        if request.decodes_lost >= _MAX_WORKERS_LOST:
-            self._end(request, UnavailableError(f"{_MAX_WORKERS_LOST} decode workers were lost while serving it"))
-        else:
-            request.served.migrations += 1
-            self._stranded[request] = self._clock() + self._wait_for_worker_s
+        request.served.migrations += 1
+        self._stranded[request] = self._clock() + self._wait_for_worker_s
 
     def _place_stranded(self) -> None:
         for request in list(self._stranded):
@@ -279,7 +279,7 @@ class Router:
         decode, admission = request.decode, request.admission
         assert decode and admission and admission.wanted is not None
         candidates = self.members.prefillers(decode, request.job)
-        if not candidates or request.prefills_lost >= _MAX_WORKERS_LOST:
+        if not candidates:
             self._send(decode.link, m.RunLocally(request.id))
             self._fall_back(request, reason_if_not)
             return

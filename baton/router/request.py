@@ -35,8 +35,8 @@ class Request:
         self.times = {"routed": clock()}  # when each stage was first reached
         self.last_step = 0.0
         self.stalls = 0  # gaps longer than the policy's target
-        self.decodes_lost = 0
-        self.prefills_lost = 0
+        self._losses = 0
+        self._at_last_loss: list[Member] = []
         # The current placement:
         self.id = 0
         self.decode: Member | None = None
@@ -63,6 +63,17 @@ class Request:
 
     def blocks_from(self, position: int) -> list[bytes]:
         return self.hashes.span(position // self._block_tokens, self.hashes.full_blocks)
+
+    @property
+    def workers(self) -> list[Member]:
+        return [member for member in (self.decode, self.handoff and self.handoff.prefill) if member]
+
+    def count_loss(self, member: Member) -> int:
+        """The losses so far. The two workers of one hand-off count once, since a failing node takes both."""
+        if member not in self._at_last_loss:
+            self._losses += 1
+            self._at_last_loss = self.workers
+        return self._losses
 
     def mark(self, stage: str) -> float:
         return self.times.setdefault(stage, self._clock())

@@ -136,6 +136,12 @@ def test_text_that_cannot_fit_is_refused_without_tokenising(server):
     assert response.json()["error"]["message"].startswith(f"prompt: {2**21} characters cannot fit")
 
 
+def test_choices_cannot_multiply_a_prompt_without_bound(server, monkeypatch):
+    monkeypatch.setattr("baton.router.api.service.MAX_PROMPT_TOKENS", 11)
+    assert refusal(server, "/v1/completions", {"prompt": [[1, 2], [3, 4]], "n": 3}) == "n"
+    assert server.http.post("/v1/completions", json={"prompt": [[1, 2], [3, 4]], "n": 2}).status_code == 200
+
+
 def test_an_oversized_body_is_refused_before_it_is_sent(server):
     with socket.create_connection(("127.0.0.1", server.port), timeout=20) as connection:
         size = limits.MAX_BODY_BYTES + 1

@@ -66,12 +66,29 @@ def test_a_hand_off_moves_to_another_prefill_worker(lab, new_prompt, fault):
 def test_with_no_prefill_worker_left_requests_run_locally_and_cancelled_ones_are_reclaimed(lab, new_prompt):
     kept, left = new_prompt(300), new_prompt(300)
     prefills = [component for component in lab.components if component.role == "prefill"]
-    with prefills[0].frozen(), prefills[1].frozen():
+    with prefills[0].frozen(), ExitStack() as stack:
+        wait_until(lambda: len(lab.workers("prefill")) == 1)
+        stack.enter_context(prefills[1].frozen())
         pending, leaving = lab.send(kept), lab.send(left)
         wait_until(lambda: sum(worker["requests"] for worker in lab.workers("prefill")) == 2)
         leaving.leave()
         assert lab.check(kept, pending.result())["reason"] == "prefill_worker_lost"
         assert lab.check(new_prompt(100))["reason"] == "no_prefill_worker"
+
+
+@pytest.mark.parametrize("second", ["prefill", "decode"])
+def test_a_second_prefill_worker_is_the_last_but_a_whole_node_counts_once(lab, new_prompt, second):
+    prompt = new_prompt(300)
+    with lab.relay.holding(m.Acknowledge) as acknowledged:
+        pending = lab.send(prompt)
+        for turn, role in enumerate(("prefill", second), 1):
+            wait_until(lambda turn=turn: len({each.transfer for each in acknowledged}) == turn)
+            busy(lab, role).kill()
+            wait_until(lambda turn=turn: len(lab.workers()) == 4 - turn)
+    if second == "prefill":
+        assert "2 workers were lost" in pending.result(503)["error"]["message"]
+    else:
+        assert lab.check(prompt, pending.result())["migrations"] == 1
 
 
 @pytest.mark.parametrize("fault", ["killed", "frozen"])
@@ -119,7 +136,7 @@ def test_a_request_that_loses_two_workers_gets_an_error_and_a_bystander_waits_fo
         wait_until(lambda: len(stopped) == 3)
         busy(lab, "decode").kill()
         *tokens, last = pending.result()
-        assert "2 decode workers were lost" in last["error"]["message"]
+        assert "2 workers were lost" in last["error"]["message"]
         assert len(joined(tokens)[0]) >= 10
         lab.call("/ready", status=503)
         lab.send(bystander).result(503)

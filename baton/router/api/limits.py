@@ -5,6 +5,7 @@ MAX_JSON_DEPTH = 64
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
 MAX_CHOICES = 1024  # n times the number of prompts
+MAX_PROMPT_TOKENS = 2**23  # over all choices, since each sends its own prompt to a worker
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024

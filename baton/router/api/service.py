@@ -21,7 +21,7 @@ from baton.router.api.demands import read_response_format
 from baton.router.api.failures import UnknownModelError
 from baton.router.api.fields import Fields
 from baton.router.api.image_sources import ImageFetcher
-from baton.router.api.limits import MAX_CHOICES, MAX_IMAGE_COPIES
+from baton.router.api.limits import MAX_CHOICES, MAX_IMAGE_COPIES, MAX_PROMPT_TOKENS
 from baton.router.api.options import NEUTRAL, Options, check_token_ids, read_options
 from baton.router.api.prompts import Prompt, PromptMaker
 from baton.router.api.reply import Reply
@@ -158,6 +158,8 @@ class TextService:
     def _reply(
         self, prompts: list[Prompt], options: Options, grammar: str, limits: Limits, default_tokens: int, visit: Visit
     ) -> Reply:
+        if options.n * sum(len(prompt.tokens) for prompt in prompts) > MAX_PROMPT_TOKENS:
+            raise RequestError("n", f"n times the prompts' tokens must be at most {MAX_PROMPT_TOKENS}")
         tokenizer = self._prompts.tokenizer_for("stop") if options.stop else self.tokenizer
         choices: list[Choice] = []
         for prompt in prompts:

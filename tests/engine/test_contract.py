@@ -104,7 +104,8 @@ def test_equals_an_uninterrupted_run(family, features):
     with family.cluster(*settings) as cluster:
         decode, drafts = cluster.workers["decode-0"], family.loaded.drafts
         if "drafted" in features:
-            oracle = family.oracle(decode, lambda text, position: (text + position) % (drafts + 1))
+            most = 2 if "preempted" in features else drafts  # or a reply could end before its turn came
+            oracle = family.oracle(decode, lambda text, position: (text + position) % (most + 1))
         force_widths(decode, *(reversed(widths(drafts, shorten=True)) if "drafted" in features else [0]))
         if "hit" in features:  # some whole, and some that diverge shortly before the end
             earlier = [prompt if len(prompt) % 2 else prompt[:-5] + [2] * 9 for prompt in family.prompts]
@@ -117,7 +118,7 @@ def test_equals_an_uninterrupted_run(family, features):
 
     if "drafted" in features:
         family.assert_own_drafts(oracle)
-    assert any((request.served.acceptance_length or 0) > 2 for request in requests) == ("drafted" in features)
+    assert any((request.served.acceptance_length or 0) > 1 for request in requests) == ("drafted" in features)
     assert {request.served.route for request in requests} == {"remote" if remote else "local"}
     assert all(bool(request.served.transferred_bytes) == remote for request in requests)
     assert any(request.cached_tokens for request in requests) == ("hit" in features)

@@ -178,13 +178,17 @@ def test_a_draining_router_finishes_its_streams_and_its_successor_knows_every_ca
 
 
 def test_workers_drop_the_requests_of_a_killed_router(lab, new_prompt):
+    def drops():
+        return sum(component.log.count("dropping its 1 requests") for component in lab.components)
+
+    before = drops()
     with lab.relay.holding(m.Offer) as offers:
         pending = lab.send(new_prompt(300))
         wait_until(lambda: offers)
         lab.router.kill()
     pending.leave()
     lab.restore()
-    assert sum("dropping its 1 requests" in component.log for component in lab.components) == 2
+    assert drops() == before + 2
 
 
 def test_a_wedged_worker_ends_itself_and_readiness_fails(model, tiny_settings, new_prompt, tmp_path, shared_lab):

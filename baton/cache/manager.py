@@ -88,7 +88,9 @@ class CacheManager:
         """Like `resume`, for the state at `position`. Returns the blocks that a peer must fill."""
         spec, length = self.spec, len(holding.tokens)
         ranges = self._ranges(holding, lambda group: spec.retained(group, position, length))
-        fresh = self._claim(holding, ranges, dict.fromkeys(spec.groups, match.held), spare)
+        # Windows are written to from `position` on, so their block there cannot be a shared one.
+        reusable = dict.fromkeys(spec.groups, min(match.held, position)) | dict.fromkeys(self._histories, match.held)
+        fresh = self._claim(holding, ranges, reusable, spare)
         if fresh is None:
             return None
         stop = spec.blocks_for(position)

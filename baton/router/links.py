@@ -16,6 +16,7 @@ from baton.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 _PING_INTERVAL_S = 0.2
+_FRAMES_AT_ONCE = 64
 
 
 class WorkerLinks:
@@ -54,6 +55,7 @@ class WorkerLinks:
             self._socket.close()
 
     async def _receive(self, on_message: Callable[[bytes, messages.ToRouter], None]) -> NoReturn:
+        received = 0
         while True:
             link, *frames = await self._socket.recv_multipart()
             try:
@@ -64,7 +66,11 @@ class WorkerLinks:
             self._live.add(link)
             for message in batch:
                 on_message(link, message)
-            await asyncio.sleep(0)  # a receive that finds a frame waiting does not yield
+            # A receive that finds a frame waiting does not yield. So a router that has fallen behind catches up,
+            # because each stream then gets several steps' tokens in one event.
+            received += 1
+            if received % _FRAMES_AT_ONCE == 0:
+                await asyncio.sleep(0)
 
     async def _transmit(self, on_lost: Callable[[bytes], None]) -> NoReturn:
         while True:

@@ -27,8 +27,8 @@ def next_token(tokens):
 
 
 class Device:
-    def __init__(self, spec, chance):
-        self.spec, self.chance = spec, chance
+    def __init__(self, cache, chance):
+        self.spec, self.pools, self.chance = cache.spec, cache.pools, chance
         self.tables, self.rows, self.texts = {}, {}, {}
 
     def content(self, sequence, group, text, position):
@@ -78,6 +78,7 @@ class Device:
                 if position < start or (group.retention == "history" and position < match.held):
                     assert self.rows.get(place) == right, (group.name, position)
                 else:
+                    assert place[1] not in self.pools[group.name]._hash_of, "a published block is written to"
                     self.rows[place] = right
 
 
@@ -85,7 +86,7 @@ def random_spec(chance):
     def group(name, retention="window", **more):
         return Group(name, retention, (Field(name, (1,), "int32"),), **more)
 
-    tail, lookback = chance.choice([0, 12]), chance.choice([1, 7, 8, 11])
+    tail, lookback = chance.choice([0, 12]), chance.choice([1, 7, 8, 11, 11, 11])
     groups = [
         group("history", "history"),
         group("window", lookback=lookback),
@@ -107,13 +108,25 @@ def random_job(chance, spec, earlier):
     return Job(prompt, len(prompt), sampling, "", images)
 
 
-@pytest.mark.parametrize("seed", range(40))
+def evict_any(pool, chance):
+    """Out of turn, which leaves the holes that a long life would."""
+    if idle := [*pool._evictable, *pool._evictable_last]:
+        block, free, pool._free = chance.choice(idle), pool._free, []
+        del pool._queue_of(block)[block]
+        pool._evictable[block] = None
+        pool._evictable.move_to_end(block, last=False)
+        assert pool.allocate() == block
+        pool._free = free
+        pool.unpin(block)
+
+
+@pytest.mark.parametrize("seed", range(100))
 def test_every_read_is_right_every_request_ends_and_nothing_leaks(seed):
     chance = random.Random(seed)
     spec, step_tokens = random_spec(chance), chance.choice([5, 16, 64])
     limits = {"max_running": 4, "step_tokens": step_tokens, "draft_reach": DRAFTS + 1}
     cache = CacheManager(spec, block_counts(spec, 1 << 20, **limits, max_tokens=chance.choice([120, 200, 600])))
-    scheduler, device = Scheduler(cache, max_length=MAX_LENGTH, **limits), Device(spec, chance)
+    scheduler, device = Scheduler(cache, max_length=MAX_LENGTH, **limits), Device(cache, chance)
     sequences, finished, launched, hits = [], [], deque(), 0
     for _ in range(20_000):
         alive = [sequence for sequence in sequences if sequence.state is not State.ENDED]
@@ -127,7 +140,7 @@ def test_every_read_is_right_every_request_ends_and_nothing_leaks(seed):
                 sequence.handoff_at = sequence.replay_floor
             sequences.append(sequence)
             scheduler.add(sequence)
-        elif luck < 0.045 and alive:
+        elif luck < 0.043 and alive:
             scheduler.end(chance.choice(alive))
         elif luck < 0.1 and scheduler.receiving:
             sequence = chance.choice(scheduler.receiving)
@@ -137,6 +150,8 @@ def test_every_read_is_right_every_request_ends_and_nothing_leaks(seed):
                 device.receive(sequence)
                 is_whole = sequence.handoff_at == len(sequence.tokens)
                 scheduler.finish_receiving(sequence, Sample([next_token(sequence.tokens)]) if is_whole else None)
+        elif luck < 0.14:
+            evict_any(cache.pools["window"], chance)
         elif luck < 0.6 and len(launched) < 2 and (plan := scheduler.plan(chance.choice([0, DRAFTS]))):
             launched.append(plan)
             hits += sum(sequence.holding.match.cached > 0 for sequence in plan.new_rows)

@@ -55,8 +55,8 @@ def shared_lab(model, baseline, tmp_path_factory):
         lab.relay = Relay(lab.config.router.worker_port)
         lab.settings.append(f"router.addresses=127.0.0.1:{lab.relay.port}")
         lab.router = lab.start("router")
-        for role in ("prefill", "prefill", "decode", "decode"):
-            lab.start(role)
+        for role, drafts in (("prefill", 1), ("prefill", 4), ("decode", 3), ("decode", 7)):
+            lab.start(role, f"speculation.draft_tokens={drafts}")  # which need not agree
 
         def check(prompt, completion=None, **options):
             """Assert that a completion, made now unless it is given, is the baseline's. Returns how it was served."""

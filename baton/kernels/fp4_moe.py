@@ -104,14 +104,14 @@ def sort_pairs(chosen: Tensor, experts: int, tile: int) -> tuple[Tensor, Tensor]
     pairs, early = chosen.numel(), overlap.supported(chosen.device)
     order, tiles = chosen.new_empty(pairs), chosen.new_empty(pairs // tile + min(experts, pairs), 4)
     scan, warps = (512, 4) if len(chosen) <= 64 else (4096, 16)
-    _sort_kernel[(experts,)](
+    sort_pairs_kernel[(experts,)](
         chosen.contiguous(), order, tiles, pairs, tile, scan, early, num_warps=warps, launch_pdl=early
     )
     return order, tiles
 
 
 @triton.jit(do_not_specialize=["pair_count"])
-def _sort_kernel(
+def sort_pairs_kernel(
     chosen: tl.tensor,
     order: tl.tensor,
     tiles: tl.tensor,

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dispatch, hardware, overlap
-from baton.kernels.fp4_moe import _sort_kernel
+from baton.kernels.fp4_moe import sort_pairs_kernel
 from baton.kernels.gated_silu import gated_silu_torch
 from baton.kernels.overlap import await_inputs
 
@@ -61,7 +61,9 @@ def plain_moe_triton(
     tiling, early = tiling or default_tiling(x, visits, experts), overlap.supported(x.device)
     order, tiles = chosen.new_empty(pairs), chosen.new_empty(pairs // tiling.pairs + min(count, pairs), 4)
     scan, warps = (512, 4) if tokens <= 64 else (4096, 16)
-    _sort_kernel[(count,)](chosen, order, tiles, pairs, tiling.pairs, scan, early, num_warps=warps, launch_pdl=early)
+    sort_pairs_kernel[(count,)](
+        chosen, order, tiles, pairs, tiling.pairs, scan, early, num_warps=warps, launch_pdl=early
+    )
 
     def multiply(rows: Tensor, stack: Tensor, result: Tensor, pair_weights: Tensor | None, channels: int) -> None:
         _product_kernel[(len(tiles) * triton.cdiv(result.shape[1], channels),)](

@@ -51,6 +51,9 @@ class Weights(Protocol):
     def lacks(self, name: str) -> bool:
         """Whether `read` would find no such tensor."""
 
+    def names(self) -> list[str]:
+        """Of the stored tensors. Random weights store none."""
+
     def finish(self, unused: Callable[[str], bool]) -> None:
         """Refuse any tensor that was not read, unless `unused` accepts its name."""
 
@@ -91,6 +94,9 @@ class Checkpoint:
 
     def lacks(self, name: str) -> bool:
         return name not in self._shard_of
+
+    def names(self) -> list[str]:
+        return list(self._shard_of)
 
     def finish(self, unused: Callable[[str], bool]) -> None:
         self._open = None
@@ -174,6 +180,9 @@ class RandomWeights:
 
     def lacks(self, name: str) -> bool:
         return False
+
+    def names(self) -> list[str]:
+        return []
 
     def finish(self, unused: Callable[[str], bool]) -> None:
         pass

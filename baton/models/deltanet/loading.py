@@ -3,13 +3,11 @@
 from functools import cached_property
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from baton.models.base import ModelSource
 from baton.models.deltanet.config import HybridConfig
 from baton.models.dense.linear import read_matrix
-from baton.models.weights import _shard_paths
 
 
 class Loader:
@@ -32,4 +30,4 @@ class Loader:
         if self.source.settings.weights == "random":
             fused = [f"model.layers.{index}.mlp.experts.gate_up_proj" for index in range(self.config.num_hidden_layers)]
             return fused + ["mtp.layers.0.mlp.experts.gate_up_proj"] * self.config.mtp_num_hidden_layers
-        return [name for path in _shard_paths(self.source.folder) for name in safe_open(path, framework="pt").keys()]  # noqa: SIM118
+        return self.source.weights.names()

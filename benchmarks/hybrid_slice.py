@@ -3,12 +3,10 @@
 `python -m benchmarks.hybrid_slice FOLDER` writes its config.json. Serve the folder with `--set model.weights=random`.
 """
 
-import argparse
-import json
-from pathlib import Path
 from typing import Any
 
 from baton.models.deltanet.config import read_config, text_section
+from benchmarks.slices import write_from_command_line
 
 
 def slice_config(experts: int = 32) -> dict[str, Any]:
@@ -56,14 +54,7 @@ def decode_step_bytes(batch: int, context: int = 8192, state_bytes: int = 4) -> 
 DECODE_STEP_BYTES = {batch: decode_step_bytes(batch) for batch in (1, 64)}  # at 8k context, with float32 state
 
 
-def write_slice(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(slice_config(), indent=2) + "\n")
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    write_slice(parser.parse_args().folder)
+    write_from_command_line(__doc__, slice_config())
     for batch, size in DECODE_STEP_BYTES.items():
         print(f"a decode step at batch {batch} and 8k context reads {size / 1e9:.1f} GB")

@@ -22,6 +22,7 @@ import aiohttp
 
 from baton.cluster.local import LocalCluster
 from baton.config.load import load_config
+from benchmarks.slices import write_config
 
 CONTEXT = 8192
 REPLY = 400
@@ -171,7 +172,7 @@ def main() -> None:
     unreported, figures = arguments.parts or list(PARTS if arguments.slice == "v41" else ["prefill", "decode"]), {}
     wanted = list(dict.fromkeys(measurement for part in unreported for measurement in PARTS[part]))
     with tempfile.TemporaryDirectory() as folder:
-        model.write_slice(Path(folder))
+        write_config(Path(folder), model.slice_config())
         for scenario in dict.fromkeys(settings for settings, _ in wanted):
             settings = [f"model.name={folder}", "model.weights=random", "policy.type=threshold", *FREE_PORTS]
             settings += [*scenario, *arguments.settings]

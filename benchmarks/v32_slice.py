@@ -3,12 +3,10 @@
 `python -m benchmarks.v32_slice FOLDER` writes its config.json. Serve the folder with `--set model.weights=random`.
 """
 
-import argparse
-import json
-from pathlib import Path
 from typing import Any
 
 from baton.models.deepseek_v32.config import parse_config
+from benchmarks.slices import write_from_command_line
 
 _FP8_ROW, _FP8_KEY = 656, 132
 
@@ -74,12 +72,5 @@ def decode_step_bytes(batch: int, context: int = 8192) -> float:
 DECODE_STEP_BYTES = {batch: decode_step_bytes(batch) for batch in (1, 64)}  # at 8k context
 
 
-def write_slice(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(slice_config(), indent=2) + "\n")
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    write_slice(parser.parse_args().folder)
+    write_from_command_line(__doc__, slice_config())

@@ -3,8 +3,6 @@
 `python -m benchmarks.v41_slice FOLDER` writes its config.json. Serve the folder with `--set model.weights=random`.
 """
 
-import argparse
-import json
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from baton.models.deepseek_v41.cache_layout import cache_spec
 from baton.models.deepseek_v41.config import parse_config
 from baton.models.deepseek_v41.engram_hash import deal_primes
 from baton.models.weights import RandomWeights
+from benchmarks.slices import write_from_command_line
 
 # What a decode step at 8k context must read, by batch size. docs/performance.md adds it up.
 DECODE_STEP_BYTES = {1: 12.9e9, 64: 27.2e9}
@@ -100,12 +99,5 @@ def slice_cache_spec() -> CacheSpec:
     return cache_spec(parse_config(config), source)
 
 
-def write_slice(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(slice_config(), indent=2) + "\n")
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    write_slice(parser.parse_args().folder)
+    write_from_command_line(__doc__, slice_config())

@@ -3,12 +3,10 @@
 `python -m benchmarks.v4_vision_slice FOLDER` writes its config.json. Serve it with `--set model.weights=random`.
 """
 
-import argparse
-import json
-from pathlib import Path
 from typing import Any
 
 from benchmarks import v4_slice
+from benchmarks.slices import write_from_command_line
 
 DECODE_STEP_BYTES = v4_slice.DECODE_STEP_BYTES
 
@@ -37,12 +35,5 @@ def slice_config(experts: int = 7) -> dict[str, Any]:
     }
 
 
-def write_slice(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(slice_config(), indent=2) + "\n")
-
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    write_slice(parser.parse_args().folder)
+    write_from_command_line(__doc__, slice_config())

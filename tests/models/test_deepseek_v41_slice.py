@@ -7,7 +7,8 @@ import torch
 from baton.kernels.mhc import mix_streams
 from baton.models.deepseek_v41.layer import Layer
 from baton.models.layers.moe import MoE
-from benchmarks.v41_slice import write_slice
+from benchmarks.slices import write_config
+from benchmarks.v41_slice import slice_config
 from tests.support.direct import DirectRunner
 from tests.support.recording import record_calls
 from tests.support.v41_tiny import load_exact
@@ -31,7 +32,7 @@ CPU = torch.device("cpu")
 
 
 def test_a_narrow_slice_keeps_unit_streams_and_even_routing(tmp_path, monkeypatch):
-    write_slice(tmp_path)
+    write_config(tmp_path, slice_config())
     config = json.loads((tmp_path / "config.json").read_text())
     config["text_config"] |= NARROW
     (tmp_path / "config.json").write_text(json.dumps(config))

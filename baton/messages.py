@@ -26,6 +26,11 @@ class Identity(Struct, frozen=True):
     host: str
     pid: int
 
+    @property
+    def worker(self) -> str:
+        """Under attention DP each rank registers by itself, as `worker.rank`. They all end together."""
+        return self.id.partition(".")[0]
+
 
 class Endpoint(Struct, frozen=True):
     """What NIXL needs to read a worker's staging buffer."""

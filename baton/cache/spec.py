@@ -7,20 +7,50 @@ import math
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 ITEM_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
 
 
+def held_heads(heads: int, rank: int, ranks: int) -> range:
+    """One count must divide the other. With more ranks than heads, neighbours hold copies of one head."""
+    first = rank * heads // ranks
+    return range(first, first + max(1, heads // ranks))
+
+
+class Split(Struct, frozen=True):
+    """How the ranks of a worker divide a field. Its axis is a row of sections, and each is divided by heads."""
+
+    axis: int
+    sections: tuple[tuple[int, int], ...]  # (heads, the width of one)
+
+    def held(self, rank: int, ranks: int) -> list[range]:
+        """The parts of the axis that a rank stores, one after another."""
+        parts, offset = [], 0
+        for heads, width in self.sections:
+            own = held_heads(heads, rank, ranks)
+            parts.append(range(offset + own.start * width, offset + own.stop * width))
+            offset += heads * width
+        return parts
+
+
 class Field(Struct, frozen=True):
-    """One tensor of a group, shaped [blocks, rows per block, *shape]."""
+    """One tensor of a group, shaped [blocks, rows per block, *shape] when a single rank holds it."""
 
     name: str
     shape: tuple[int, ...]
     dtype: str
     tokens_per_row: int = 1
+    split: Split | None = None  # None: every rank holds all of it
 
     def block_bytes(self, block_tokens: int) -> int:
         return block_tokens // self.tokens_per_row * math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+    def on_each_of(self, ranks: int) -> "Field":
+        if self.split is None:
+            return self
+        axis, width = self.split.axis, sum(map(len, self.split.held(0, ranks)))
+        return replace(self, shape=(*self.shape[:axis], width, *self.shape[axis + 1 :]), split=None)
 
 
 class Group(Struct, frozen=True):
@@ -46,6 +76,11 @@ class CacheSpec(Struct, frozen=True):
     rebuild_tokens: int = 0  # if set, history alone is a hit: windows are rebuilt from this many tokens before its end
     rebuild_lead: int = 0  # tokens run before those, for what the first ones read of their predecessors' ids
     indivisible_tokens: int = 0  # the longest image that a chunk must take whole
+
+    def on_each_of(self, ranks: int) -> "CacheSpec":
+        """What one rank stores."""
+        groups = [replace(g, fields=tuple(field.on_each_of(ranks) for field in g.fields)) for g in self.groups]
+        return replace(self, groups=tuple(groups))
 
     def block_bytes(self, group: Group) -> int:
         return sum(field.block_bytes(self.block_tokens) for field in group.fields)

@@ -55,9 +55,16 @@ NO_SPECULATION = SpeculationConfig(method="none")
 
 class WorkerConfig(Section, frozen=True):
     workers: Count = 1  # how many `baton serve` starts
-    gpu: Count | None = None  # index among the visible GPUs; None lets the launcher deal them out
-    memory_fraction: Fraction | None = None
-    threads: Positive | None = None  # CPU threads for torch; None splits the cores among the workers
+    tp: Positive = 1  # ranks in a worker: a process and a device each
+    ep: Positive = 1  # groups among which whole experts are dealt; the tp / ep ranks of one split each of its experts
+    attention_dp: bool = False  # each rank serves requests of its own, and only routed experts are spread
+    nodes: Positive = 1  # machines that a worker spans, with tp / nodes ranks on each
+    node: Count = 0  # which of them this is
+    first_node: str = ""  # the host of node 0, where the ranks meet
+    rank_port: Port = 7411  # and the port there, if there are several nodes
+    gpu: Count | None = None  # the first rank's, among the visible GPUs; None lets the launcher deal them out
+    memory_fraction: Fraction | None = None  # for each rank
+    threads: Positive | None = None  # CPU threads for each rank; None splits the cores among the ranks
     cache_tokens: Positive | None = None  # a cap on the history pool, below what memory allows
     max_running: Positive = 64
     max_waiting: Count = 1024
@@ -66,6 +73,15 @@ class WorkerConfig(Section, frozen=True):
     cuda_graphs: bool = True
     stall_s: Seconds = 120.0  # a worker that finishes no step for this long prints its stack and exits
     heartbeat_file: str = ""  # for probes: made once the worker serves, and touched every tenth of stall_s
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.tp // self.nodes
+
+    @property
+    def caches(self) -> int:
+        """Routers list each as a worker."""
+        return self.tp if self.attention_dp else 1
 
 
 class RouterConfig(Section, frozen=True):
@@ -129,6 +145,12 @@ class Config(Section, frozen=True):
     def __post_init__(self) -> None:
         if self.model.replay_on_generation and not self.model.decoder_replay:
             raise ConfigError("model.replay_on_generation needs model.decoder_replay, which is false")
+        for role, worker in (("prefill", self.prefill), ("decode", self.decode)):
+            for key, count in (("ep", worker.ep), ("nodes", worker.nodes)):
+                if worker.tp % count:
+                    raise ConfigError(f"{role}.{key} is {count}, which must divide the {worker.tp} ranks of {role}.tp")
+            if worker.node >= worker.nodes:
+                raise ConfigError(f"{role}.node is {worker.node}, which must be below {role}.nodes, {worker.nodes}")
 
     def worker(self, role: Role) -> WorkerConfig:
         return self.prefill if role == "prefill" else self.decode

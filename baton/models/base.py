@@ -14,6 +14,7 @@ from baton.config.schema import NO_SPECULATION, ModelConfig, SpeculationConfig
 from baton.images import Image
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
+from baton.models.ranks import ONE_RANK, Ranks
 from baton.models.weights import Weights
 
 Choose = Callable[[Tensor, int], Tensor]  # (float32 logits [S, V], depth) -> int32 tokens [S]
@@ -31,6 +32,7 @@ class ModelSource:
     dtype: torch.dtype  # float32 also turns activation rounding off
     speculation: SpeculationConfig = NO_SPECULATION
     encoder_only: bool = False  # every token will lie below its replay floor: load and declare only what those need
+    ranks: Ranks = ONE_RANK
 
 
 class Drafter(Protocol):
@@ -49,7 +51,7 @@ class Drafter(Protocol):
 
 
 class Model(ABC):
-    cache_spec: CacheSpec
+    cache_spec: CacheSpec  # the same under any layout; `forward` gets this rank's share of it
     vocab_size: int
     max_length: int
     drafter: Drafter | None = None

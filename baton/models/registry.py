@@ -13,6 +13,7 @@ from baton.config.schema import NO_SPECULATION, ModelConfig, SpeculationConfig
 from baton.errors import CheckpointError, ConfigError
 from baton.hub import model_folder, read_json
 from baton.models.base import Model, ModelSource
+from baton.models.ranks import ONE_RANK, Ranks
 from baton.models.weights import Checkpoint, Progress, RandomWeights, Weights
 
 # model_type -> the package under baton.models whose `model.build(source)` makes it
@@ -43,6 +44,7 @@ class LoadedModel:
     speculation: SpeculationConfig
     encoder_only: bool
     fingerprint: dict[str, str]  # workers may exchange KV only if they agree on the keys that both have
+    ranks: Ranks = ONE_RANK
 
     @property
     def drafts(self) -> int:
@@ -61,9 +63,10 @@ def load_model(
     *,
     encoder_only: bool = False,
     gpu: int = 0,
+    ranks: Ranks = ONE_RANK,
     progress: Progress = lambda fraction: None,
 ) -> LoadedModel:
-    device = _choose_device(settings, gpu)
+    device = choose_device(settings, gpu)
     dtype = _choose_dtype(settings, device)
     from_checkpoint = settings.weights == "checkpoint"
     folder = model_folder(settings.name, with_weights=from_checkpoint)
@@ -74,12 +77,12 @@ def load_model(
             f"config.json: model_type {config.get('model_type')!r} is not one of {', '.join(sorted(FAMILIES))}"
         )
     weights: Weights = Checkpoint(folder, device, progress) if from_checkpoint else RandomWeights(device)
-    source = ModelSource(folder, config, weights, settings, device, dtype, speculation, encoder_only)
+    source = ModelSource(folder, config, weights, settings, device, dtype, speculation, encoder_only, ranks)
     model: Model = importlib.import_module(f"baton.models.{family}.model").build(source)
     _check_settings(settings, model)
     fingerprint = _fingerprint(source, model)
     max_length = settings.max_length or model.max_length
-    return LoadedModel(model, folder, device, max_length, speculation, encoder_only, fingerprint)
+    return LoadedModel(model, folder, device, max_length, speculation, encoder_only, fingerprint, ranks)
 
 
 def _check_settings(settings: ModelConfig, model: Model) -> None:
@@ -117,7 +120,7 @@ def _digest(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.encode(value, order="sorted"))
 
 
-def _choose_device(settings: ModelConfig, gpu: int) -> torch.device:
+def choose_device(settings: ModelConfig, gpu: int) -> torch.device:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if gpu >= torch.cuda.device_count():

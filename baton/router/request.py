@@ -36,7 +36,7 @@ class Request:
         self.last_step = 0.0
         self.stalls = 0  # gaps longer than the policy's target
         self._losses = 0
-        self._at_last_loss: list[Member] = []
+        self._at_last_loss: list[str] = []
         # The current placement:
         self.id = 0
         self.decode: Member | None = None
@@ -70,9 +70,9 @@ class Request:
 
     def count_loss(self, member: Member) -> int:
         """The losses so far. The two workers of one hand-off count once, since a failing node takes both."""
-        if member not in self._at_last_loss:
+        if member.info.identity.worker not in self._at_last_loss:
             self._losses += 1
-            self._at_last_loss = self.workers
+            self._at_last_loss = [each.info.identity.worker for each in self.workers]
         return self._losses
 
     def mark(self, stage: str) -> float:

@@ -1,0 +1,99 @@
+"""The processes among which one copy of a model is spread, and what they compute together.
+
+Every rank must make the same calls in the same order.
+"""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from msgspec import msgpack
+from torch import Tensor
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Team:
+    """Without process groups, a rank is alone and every operation returns its input."""
+
+    rank: int = 0
+    size: int = 1
+    devices: dist.ProcessGroup | None = None
+    hosts: dist.ProcessGroup | None = None
+
+    @property
+    def fits_graphs(self) -> bool:
+        return self.devices is None or dist.get_backend(self.devices) == "nccl"
+
+    def sum(self, x: Tensor) -> Tensor:
+        """In place, for a contiguous x. All ranks get the same bits."""
+        if self.devices is not None and x.numel():
+            dist.all_reduce(x, group=self.devices)
+        return x
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Every rank's x, which have one shape, as [size, *shape]."""
+        if self.devices is None:
+            return x[None]
+        out = x.new_empty(self.size, *x.shape)
+        if x.numel():  # as bytes, since gloo knows few types
+            dist.all_gather_into_tensor(_bytes(out), _bytes(x.contiguous()), self.devices)
+        return out
+
+    def sum_own(self, x: Tensor) -> Tensor:
+        """Of contiguous [size, *shape], this rank's entry summed over all ranks."""
+        if self.devices is None or not x.numel():
+            return x[self.rank]
+        out = torch.empty_like(x[0])
+        dist.reduce_scatter_tensor(out.view(-1), x.view(-1), group=self.devices)
+        return out
+
+    def copy_from_first(self, x: Tensor) -> Tensor:
+        """In place, for a contiguous x."""
+        if self.devices is not None and x.numel():
+            dist.broadcast(_bytes(x), 0, self.devices)
+        return x
+
+    def most(self, number: int) -> int:
+        """Asked between hosts, so it waits for no device, and a replayed graph keeps the answer it had."""
+        if self.hosts is None:
+            return number
+        held = torch.tensor([number], device="cpu")
+        dist.all_reduce(held, dist.ReduceOp.MAX, self.hosts)
+        return int(held)
+
+    def exchange(self, value: Value, kind: Any = Any) -> list[Value]:
+        """Every rank's value. It travels as MessagePack, which unlike torch's pickles cannot carry code."""
+        if self.hosts is None:
+            return [value]
+        encoded = msgpack.encode(value)
+        framed = len(encoded).to_bytes(8, "little") + encoded
+        padded = torch.frombuffer(bytearray(framed.ljust(self.most(len(framed)))), dtype=torch.uint8)
+        out = padded.new_empty(self.size, len(padded))
+        dist.all_gather_into_tensor(out.view(-1), padded, self.hosts)
+        rows = [row.numpy().tobytes() for row in out]
+        return [msgpack.decode(row[8 : 8 + int.from_bytes(row[:8], "little")], type=kind) for row in rows]
+
+
+ALONE = Team()
+
+
+@dataclass(frozen=True)
+class Ranks:
+    all: Team = ALONE
+    expert_groups: int = 1  # whole experts are dealt among these, and the ranks within one split each expert
+    attention_dp: bool = False  # each rank runs sequences of its own, and they share only the routed experts
+
+    @property
+    def tensor(self) -> Team:
+        """The ranks that run the same tokens as this one. They split its heads, dense layers and vocabulary."""
+        return ALONE if self.attention_dp else self.all
+
+
+ONE_RANK = Ranks()
+
+
+def _bytes(x: Tensor) -> Tensor:
+    return x.view(-1).view(torch.uint8)

@@ -122,7 +122,8 @@ class LocalCluster:
         if self.config.transfer.min_gb_per_s and 0 in speeds:
             raise BatonError(f"a link is slower than transfer.min_gb_per_s, {self.config.transfer.min_gb_per_s}")
         ready = sum(worker["state"] == "ready" for worker in workers)
-        return ready >= len(self._planned) and len(speeds) >= self.config.prefill.workers * self.config.decode.workers
+        prefills, decodes = (each.workers * each.caches for each in (self.config.prefill, self.config.decode))
+        return ready >= prefills + decodes and len(speeds) >= prefills * decodes
 
     def _stop_router(self, number: signal.Signals, timeout_s: float) -> None:
         router = self._children[0].process

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import Counter
 from contextlib import ExitStack
+from itertools import chain
 from typing import get_args
 
 from msgspec.structs import replace
@@ -38,23 +39,33 @@ def with_ports(config: Config) -> Config:
 
 
 def worker_configs(config: Config, gpus: int) -> list[tuple[Role, Config]]:
-    """Deals the GPUs out in turn. Workers on one device split its memory, and all split the cores."""
+    """Deals the GPUs out to the ranks in turn. Ranks on one device split its memory, and all split the cores."""
     if not config.decode.workers:
         raise ConfigError("decode.workers: at least one decode worker is needed")
     if config.policy.type == "always_remote" and not config.prefill.workers:
         raise ConfigError("policy.type is always_remote, but prefill.workers is 0")
     roles: list[Role] = [role for role in get_args(Role) for _ in range(config.worker(role).workers)]
-    devices = [
-        None if not gpus else turn % gpus if (chosen := config.worker(role).gpu) is None else chosen
-        for turn, role in enumerate(roles)
-    ]
-    sharers = Counter(devices)
-    threads = max(1, len(os.sched_getaffinity(0)) // len(roles))
-    planned = []
-    for role, gpu in zip(roles, devices, strict=True):
+    devices: list[list[int | None]] = []  # of each rank of each worker
+    ranks = 0
+    for role in roles:
         settings = config.worker(role)
-        share = settings.memory_fraction or (GPU_SHARE if gpus else RAM_SHARE) / sharers[gpu]
-        settings = replace(settings, gpu=gpu, memory_fraction=share, threads=settings.threads or threads)
+        if settings.nodes > 1:
+            raise ConfigError(
+                f"{role}.nodes is {settings.nodes}, but `baton serve` uses one machine; "
+                "for several, use Ray (`baton up`) or the Helm chart"
+            )
+        if gpus and (settings.gpu or 0) >= gpus:
+            raise ConfigError(f"{role}.gpu is {settings.gpu}, but the visible GPUs end at {gpus - 1}")
+        first = ranks if settings.gpu is None else settings.gpu
+        devices.append([(first + rank) % gpus if gpus else None for rank in range(settings.tp)])
+        ranks += settings.tp
+    sharers = Counter(chain(*devices))
+    threads = max(1, len(os.sched_getaffinity(0)) // ranks)
+    planned = []
+    for role, own in zip(roles, devices, strict=True):
+        settings = config.worker(role)
+        share = settings.memory_fraction or (GPU_SHARE if gpus else RAM_SHARE) / max(sharers[each] for each in own)
+        settings = replace(settings, gpu=own[0], memory_fraction=share, threads=settings.threads or threads)
         planned.append((role, replace(config, **{role: settings})))
     return planned
 

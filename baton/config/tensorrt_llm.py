@@ -26,20 +26,20 @@ _SERVER_KEYS = {
     "max_seq_len": "model.max_length",
     "kv_cache_config.tokens_per_block": "model.block_tokens",
     "num_instances": "{role}.workers",
+    "tensor_parallel_size": "{role}.tp",
+    "enable_attention_dp": "{role}.attention_dp",
     "max_batch_size": "{role}.max_running",
     "max_num_tokens": "{role}.step_tokens",
     "kv_cache_config.max_tokens": "{role}.cache_tokens",
     "disable_overlap_scheduler": "{role}.overlap",
     "cuda_graph_config": "{role}.cuda_graphs",
 }
+_EXPERT_KEYS = ("moe_expert_parallel_size", "moe_tensor_parallel_size")
 _NESTED = ("kv_cache_config", "cache_transceiver_config", "router")
 # Values that ask for what Baton does anyway.
 _ALREADY_SO = {
-    "tensor_parallel_size": "1",
     "pipeline_parallel_size": "1",
     "context_parallel_size": "1",
-    "moe_expert_parallel_size": "1",
-    "enable_attention_dp": "false",
     "enable_chunked_prefill": "true",
     "kv_cache_config.enable_block_reuse": "true",
     "cache_transceiver_config.backend": "nixl",
@@ -65,6 +65,9 @@ def translate(path: Path, document: dict[str, Entry]) -> dict[str, Any]:
     for section, role in _ROLES.items():
         own = _flatten(document[section].children(section)) if section in document else {}
         unused += _without_meaning(f"{section}.", own)
+        for name in _EXPERT_KEYS:
+            if name in top and name in own and top[name].value != own[name].value:
+                raise ConfigError(f"{own[name].where}: {section}.{name} differs from the top-level {name}")
         for name, template in _SERVER_KEYS.items():
             key = template.format(role=role)
             given = [_server_value(name, key, keys[name]) for keys in (top, own) if name in keys]
@@ -74,6 +77,7 @@ def translate(path: Path, document: dict[str, Entry]) -> dict[str, Any]:
                 if name == "model":
                     raise ConfigError(f"{own[name].where}: context and generation servers must have the same model")
                 unused.append(f"{section}.{name}")
+        values[f"{role}.ep"] = _expert_groups(role, top | own, values.get(f"{role}.tp", 1))
         _check_urls(section, own.get("urls"), values.get(f"{role}.workers", 1))
     values |= _policy(document.get(_CONDITIONAL), values)
     if unused:
@@ -101,12 +105,24 @@ def _server_value(name: str, key: str, entry: Entry) -> Any:
     return value_of(key, entry, name)
 
 
+def _expert_groups(role: str, keys: dict[str, Entry], ranks: int) -> int:
+    """Either size implies the other, and -1 leaves one open. With neither, every rank has a slice of every expert."""
+    given = {name: keys[name] for name in _EXPERT_KEYS if name in keys and keys[name].value not in (None, "-1")}
+    sizes = {name: int(value_of(f"{role}.ep", entry, name)) for name, entry in given.items()}
+    groups = sizes.get(_EXPERT_KEYS[0], max(1, ranks // sizes.get(_EXPERT_KEYS[1], ranks)))
+    if groups * sizes.get(_EXPERT_KEYS[1], ranks // groups) != ranks:
+        spelt = " and ".join(f"{name} {size}" for name, size in sizes.items())
+        where = next(iter(given.values())).where
+        raise ConfigError(f"{where}: the {ranks} ranks of tensor_parallel_size cannot be divided by {spelt}")
+    return groups
+
+
 def _without_meaning(prefix: str, keys: dict[str, Entry]) -> list[str]:
-    names = []
+    names, known = [], {*_SERVER_KEYS, *_EXPERT_KEYS}
     for name, entry in keys.items():
         is_already_so = isinstance(entry.value, str) and entry.value.lower() == _ALREADY_SO.get(name)
-        if name not in _SERVER_KEYS and not is_already_so:
-            near = difflib.get_close_matches(name, {*_SERVER_KEYS, *_CLUSTER_KEYS} - {name}, n=1, cutoff=0.9)
+        if name not in known and not is_already_so:
+            near = difflib.get_close_matches(name, {*known, *_CLUSTER_KEYS} - {name}, n=1, cutoff=0.9)
             names.append(prefix + name + (f" ({entry.where}: did you mean {near[0]}?)" if near else ""))
     return names
 

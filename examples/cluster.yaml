@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../docs/config.schema.json
-# For `baton up`, on nodes started by ray_node.sh. Each worker takes one GPU, if Ray has any.
+# For `baton up`, on nodes started by ray_node.sh. Each rank takes one GPU, if Ray has any.
 ray:
   address: ray-head.example:6379
   routers: 2

@@ -1,4 +1,4 @@
-"""The Ray actor that runs one router or worker as its child."""
+"""The Ray actor that runs a router, or one node of a worker, as its child."""
 
 import os
 import socket
@@ -7,7 +7,7 @@ import sys
 import tempfile
 import threading
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,17 +27,19 @@ _ANY_HOST = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 class Report:
     host: str
     pid: int
+    last_lines: list[str]
+    rank_port: int = 0  # where a worker's nodes meet
     url: str = ""  # of a router
     workers: list[dict[str, Any]] | None = None  # as a router that answers lists them
     obituary: str = ""
-    last_lines: list[str] = field(default_factory=list)
 
 
 class Keeper:
     """The child dies with it. Secrets come from the node's own environment, and never pass through Ray."""
 
-    def __init__(self, kind: Kind, address: str) -> None:
-        self._kind, self._address = kind, address
+    def __init__(self, kind: Kind, addresses: list[str], node: int) -> None:
+        self._kind, self._address, self._first_node, self._node = kind, addresses[node], addresses[0], node
+        self._reservation = _reserve_port(self._address) if len(addresses) > 1 and node == 0 else None
         # Beside Ray's logs, since an actor that is killed cannot clean up.
         session = ray._private.worker.global_worker.node.get_session_dir_path()
         folder = Path(tempfile.mkdtemp(prefix=f"baton-{kind}-", dir=session))
@@ -47,15 +49,17 @@ class Keeper:
         self._last_lines: deque[str] = deque(maxlen=12)
         self._relay = threading.Thread(target=self._relay_log, daemon=True)
 
-    def tend(self, config: Config, routers: list[str], stop: bool) -> Report:
+    def tend(self, config: Config, routers: list[str], rank_port: int, stop: bool) -> Report:
         """The first call starts the child. Later ones pass on the policy and the routers' addresses."""
-        _write(self._settings_file, msgspec.json.encode(self._for_this_node(config)))
+        if self._reservation:
+            rank_port = self._reservation.getsockname()[1]
+        _write(self._settings_file, msgspec.json.encode(self._for_this_node(config, rank_port)))
         _write(self._routers_file, "\n".join(map(_bracketed, routers)).encode())
         process = self._process or self._start()
         if stop and not self._is_stopping:
             self._is_stopping = True
             process.terminate()
-        report = Report(socket.gethostname(), process.pid)
+        report = Report(socket.gethostname(), process.pid, list(self._last_lines), rank_port)
         if (code := process.poll()) is not None:
             self._relay.join(1)
             report.obituary = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
@@ -66,7 +70,12 @@ class Keeper:
             report.workers = ask_for_workers(_url(config, _ANY_HOST.get(host, host)))
         return report
 
-    def _for_this_node(self, config: Config) -> Config:
+    def _for_this_node(self, config: Config, rank_port: int) -> Config:
+        if self._kind != "router":
+            worker = config.worker(self._kind)
+            if worker.nodes > 1:
+                worker = replace(worker, node=self._node, first_node=self._first_node, rank_port=rank_port)
+            config = replace(config, **{self._kind: replace(worker, threads=worker.threads or 1)})
         transfer = config.transfer
         if transfer.interfaces == TransferConfig().interfaces:
             transfer = replace(transfer, interfaces=_interface_of(self._address) or transfer.interfaces)
@@ -74,8 +83,6 @@ class Keeper:
             config,
             router=replace(config.router, worker_host=self._address, addresses=str(self._routers_file)),
             policy=replace(config.policy, file=""),
-            prefill=replace(config.prefill, threads=config.prefill.threads or 1),
-            decode=replace(config.decode, threads=config.decode.threads or 1),
             transfer=transfer,
         )
 
@@ -102,6 +109,14 @@ def _write(path: Path, content: bytes) -> None:
         draft = path.with_suffix(".new")
         draft.write_bytes(content)
         draft.replace(path)
+
+
+def _reserve_port(address: str) -> socket.socket:
+    """Bound but not listening, it keeps the kernel from giving the port away, and still lets the child listen there."""
+    reservation = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind((address, 0))
+    return reservation
 
 
 def _interface_of(address: str) -> str | None:

@@ -19,27 +19,42 @@ _SLIVER = 0.001  # of the resource that names a node
 
 
 class Member:
-    def __init__(self, kind: Kind, node: Node, resources: dict[str, int]) -> None:
-        self.kind, self.node_id, self.address = kind, node.id, node.address
-        self.report: Report | None = None
+    """A worker that spans nodes has a part on each, and ends when any of them does."""
+
+    def __init__(self, kind: Kind, nodes: list[Node], resources: dict[str, int]) -> None:
+        self.kind, self.node_ids, self.addresses = kind, {node.id for node in nodes}, [node.address for node in nodes]
         self.has_served = False
         self.obituary = ""
         self._started = time.monotonic()
         self._stop_by: float | None = None
-        self._call: asyncio.Future[Report] | None = None
-        self._group = ray.util.placement_group([{**resources, f"node:{node.address}": _SLIVER}])
-        self._keeper: Any = (
-            ray.remote(Keeper)
-            .options(
-                num_cpus=resources.get("CPU", 0),
-                num_gpus=resources.get("GPU", 0),
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, 0),
+        bundles = [{**resources, f"node:{address}": _SLIVER} for address in self.addresses]
+        self._group = ray.util.placement_group(bundles, strategy="STRICT_SPREAD")
+        self._parts = [
+            _Part(
+                ray.remote(Keeper)
+                .options(
+                    num_cpus=resources.get("CPU", 0),
+                    num_gpus=resources.get("GPU", 0),
+                    scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, node),
+                )
+                .remote(kind, self.addresses, node),
+                label=f"{address}: " if len(nodes) > 1 else "",
             )
-            .remote(kind, node.address)
-        )
+            for node, address in enumerate(self.addresses)
+        ]
 
     def __str__(self) -> str:
-        return f"the {'router' if self.kind == 'router' else f'{self.kind} worker'} on {self.address}"
+        return f"the {'router' if self.kind == 'router' else f'{self.kind} worker'} on {' and '.join(self.addresses)}"
+
+    @property
+    def report(self) -> Report | None:
+        """From its first node."""
+        return self._parts[0].report
+
+    @property
+    def last_lines(self) -> list[str]:
+        """From every node, since the first to end may only have lost the one that failed."""
+        return [part.label + line for part in self._parts if part.report for line in part.report.last_lines]
 
     @property
     def is_leaving(self) -> bool:
@@ -50,6 +65,42 @@ class Member:
 
     def tend(self, config: Config, routers: list[str]) -> None:
         """Never waits, so that a silent node holds up no other. Sets `obituary` once the member has ended."""
+        for part in self._parts:
+            part.collect()
+        ended = [part.obituary for part in self._parts if part.obituary]
+        if ended and (not self.is_leaving or len(ended) == len(self._parts)):
+            self.obituary = ended[0]
+        now, has_started = time.monotonic(), all(part.report for part in self._parts)
+        if not has_started and now > self._started + _PLACEMENT_TIMEOUT_S:
+            self.obituary = f"was not started by Ray within {_PLACEMENT_TIMEOUT_S} s"
+        if self._stop_by and (now > self._stop_by or not has_started):
+            self.obituary = "was stopped"
+        if not self.obituary:
+            # The first node chooses the port, so the others wait for its report.
+            for part in self._parts if self.report else self._parts[:1]:
+                part.ask(config, routers, self.report.rank_port if self.report else 0, self.is_leaving)
+
+    def release(self) -> None:
+        for part in self._parts:
+            part.release()
+        ray.util.remove_placement_group(self._group)
+
+
+class _Part:
+    """A keeper, with at most one call to it under way."""
+
+    def __init__(self, keeper: Any, label: str) -> None:
+        self.label = label
+        self.report: Report | None = None
+        self.obituary = ""
+        self._keeper = keeper
+        self._call: asyncio.Future[Report] | None = None
+
+    def ask(self, config: Config, routers: list[str], rank_port: int, stop: bool) -> None:
+        if not self._call and not self.obituary:
+            self._call = asyncio.ensure_future(self._keeper.tend.remote(config, routers, rank_port, stop))
+
+    def collect(self) -> None:
         if self._call and self._call.done():
             call, self._call = self._call, None
             try:
@@ -58,16 +109,8 @@ class Member:
                     self.obituary = self.report.obituary
             except RayError as error:
                 self.obituary = f"lost its Ray actor: {str(error).strip().splitlines()[-1].strip()}"
-        now = time.monotonic()
-        if not self.report and now > self._started + _PLACEMENT_TIMEOUT_S:
-            self.obituary = f"was not started by Ray within {_PLACEMENT_TIMEOUT_S} s"
-        if self._stop_by and (now > self._stop_by or not self.report):
-            self.obituary = "was stopped"
-        if not self._call and not self.obituary:
-            self._call = asyncio.ensure_future(self._keeper.tend.remote(config, routers, self.is_leaving))
 
     def release(self) -> None:
         if self._call:
             self._call.cancel()
         ray.kill(self._keeper)
-        ray.util.remove_placement_group(self._group)

@@ -1,11 +1,12 @@
-"""Chooses a node for each router and worker. Ray would wait for ever for what it lacks, so the sums are done here."""
+"""Chooses nodes for each router and worker. Ray would wait for ever for what it lacks, so the sums are done here."""
 
 from collections import Counter
+from copy import deepcopy
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from baton.config.keys import KEYS
-from baton.config.schema import Config
+from baton.config.schema import Config, WorkerConfig
 from baton.errors import ConfigError
 
 Kind = Literal["router", "prefill", "decode"]
@@ -19,7 +20,12 @@ class Node:
     address: str
     is_head: bool
     room: dict[str, float]  # what this cluster may use there, including what it does use
-    tenants: Counter[Kind] = field(default_factory=Counter)
+    tenants: Counter[Kind] = field(default_factory=Counter)  # a worker is a tenant of each node that it spans
+
+
+class Placement(NamedTuple):
+    kind: Kind
+    nodes: list[Node]
 
 
 class Demand:
@@ -31,64 +37,83 @@ class Demand:
             "decode": config.decode.workers,
             "prefill": config.prefill.workers,
         }
-        gpu = {"GPU": 1} if config.model.device == "cuda" or (config.model.device == "auto" and has_gpus) else {}
+        self.spans: dict[Kind, int] = {"router": 1, "decode": config.decode.nodes, "prefill": config.prefill.nodes}
+        uses_gpus = config.model.device == "cuda" or (config.model.device == "auto" and has_gpus)
+
+        def on_each_node(worker: WorkerConfig) -> dict[str, int]:
+            ranks = worker.ranks_per_node
+            return {"CPU": ranks * (worker.threads or 1)} | ({"GPU": ranks} if uses_gpus else {})
+
         self.resources: dict[Kind, dict[str, int]] = {
             "router": {},
-            "decode": {"CPU": config.decode.threads or 1, **gpu},
-            "prefill": {"CPU": config.prefill.threads or 1, **gpu},
+            "decode": on_each_node(config.decode),
+            "prefill": on_each_node(config.prefill),
         }
 
-    def place(self, kind: Kind, nodes: list[Node]) -> Node | None:
-        """Adds a tenant to the node with the fewest of its kind, so that losing a node loses little of any."""
-
-        def preference(node: Node) -> tuple[int, bool, int, str]:
-            # A router on the head lasts as long as Ray does.
-            return node.tenants[kind], kind == "router" and not node.is_head, node.tenants.total(), node.address
-
-        chosen = min((node for node in nodes if self._fits(kind, node)), key=preference, default=None)
-        if chosen:
-            chosen.tenants[kind] += 1
-        return chosen
+    def place(self, missing: Counter[Kind], nodes: list[Node]) -> list[Placement]:
+        """Spreads each kind, so that losing a node loses little of any, unless packing fits more."""
+        attempts = (self._attempt(missing, deepcopy(nodes), packing) for packing in (False, True))
+        return max(attempts, key=lambda placed: [sum(each.kind == kind for each in placed) for kind in KINDS])
 
     def check(self, nodes: list[Node]) -> None:
         """Raises unless everything fits, beside the tenants that the nodes have."""
-        homeless: Counter[Kind] = Counter()
-        for kind in KINDS:
-            for _ in range(self._tenants(kind, nodes) - self.counts[kind]):
-                max(nodes, key=lambda node: node.tenants[kind]).tenants[kind] -= 1
-        for kind in KINDS:
-            while self._tenants(kind, nodes) < self.counts[kind] and self.place(kind, nodes):
-                pass
-            homeless[kind] = self.counts[kind] - self._tenants(kind, nodes)
-        if homeless.total():
+        present = Counter({kind: sum(node.tenants[kind] for node in nodes) // self.spans[kind] for kind in KINDS})
+        for kind in (present - Counter(self.counts)).elements():
+            for node in sorted(nodes, key=lambda node: -node.tenants[kind])[: self.spans[kind]]:
+                node.tenants[kind] -= 1
+        missing = Counter(self.counts) - present
+        if homeless := missing - Counter(kind for kind, _ in self.place(missing, nodes)):
             raise ConfigError(f"Ray lacks room: {'; '.join(self._shortages(nodes, homeless))}")
+
+    def held(self, resource: str, node: Node) -> int:
+        return sum(count * self.resources[kind].get(resource, 0) for kind, count in node.tenants.items())
+
+    def _attempt(self, missing: Counter[Kind], nodes: list[Node], packing: bool) -> list[Placement]:
+        """Packing takes the largest workers first, and the nodes that could hold the most of them."""
+
+        def size(kind: Kind) -> list[int]:
+            return [self.resources[kind].get(name, 0) for name in ("GPU", "CPU")]
+
+        def preference(node: Node) -> tuple[int, bool, int, str]:
+            crowding = -self._vacancies(kind, node) if packing else node.tenants[kind]
+            # A router on the head lasts as long as Ray does.
+            return crowding, kind == "router" and not node.is_head, node.tenants.total(), node.address
+
+        placements = []
+        for kind in sorted(KINDS, key=size, reverse=True) if packing else KINDS:
+            for _ in range(missing[kind]):
+                chosen = sorted((node for node in nodes if self._vacancies(kind, node)), key=preference)
+                if len(chosen) < self.spans[kind]:
+                    break
+                placements.append(Placement(kind, chosen[: self.spans[kind]]))
+                for node in placements[-1].nodes:
+                    node.tenants[kind] += 1
+        return placements
 
     def _shortages(self, nodes: list[Node], homeless: Counter[Kind]) -> list[str]:
         shortages = []
         for name in ("GPU", "CPU"):
-            needed = sum(self.counts[kind] * self.resources[kind].get(name, 0) for kind in KINDS)
+            needed = sum(self.counts[kind] * self.spans[kind] * self.resources[kind].get(name, 0) for kind in KINDS)
             if needed > (room := sum(node.room.get(name, 0) for node in nodes)):
                 shortages.append(f"the workers need {needed} {name}s, and Ray has {room:g} for them")
-        for kind in ("decode", "prefill") if not shortages else ():
-            if homeless[kind]:
+        has_enough_in_all = not shortages
+        for kind in ("decode", "prefill"):
+            span = self.spans[kind]
+            if homeless[kind] and span > len(nodes):
+                shortages.append(f"a {kind} worker spans {span} nodes, and Ray has {len(nodes)}")
+            elif homeless[kind] and has_enough_in_all:
                 each = " and ".join(f"{amount} {name}s" for name, amount in self.resources[kind].items())
-                shortages.append(f"no node has {each} left, for {homeless[kind]} of the {kind} workers")
+                lack = "no node has" if span == 1 else f"no {span} nodes each have"
+                shortages.append(f"{lack} {each} left, for {homeless[kind]} of the {kind} workers")
         if homeless["router"]:
             shortages.append(f"{self.counts['router']} routers need a node each, and Ray has {len(nodes)}")
         return shortages
 
-    def _fits(self, kind: Kind, node: Node) -> bool:
+    def _vacancies(self, kind: Kind, node: Node) -> int:
         if kind == "router":
-            return not node.tenants[kind]  # all listen on the same ports
-        return all(
-            amount + sum(count * self.resources[other].get(name, 0) for other, count in node.tenants.items())
-            <= node.room.get(name, 0)
-            for name, amount in self.resources[kind].items()
-        )
-
-    @staticmethod
-    def _tenants(kind: Kind, nodes: list[Node]) -> int:
-        return sum(node.tenants[kind] for node in nodes)
+            return int(not node.tenants[kind])  # all listen on the same ports
+        left = {name: node.room.get(name, 0) - self.held(name, node) for name in self.resources[kind]}
+        return max(0, min(int(left[name] // amount) for name, amount in self.resources[kind].items()))
 
 
 def check_settings(config: Config) -> None:
@@ -97,7 +122,8 @@ def check_settings(config: Config) -> None:
     for key in ("router.port", "router.grpc_port", "router.worker_port"):
         if not _value(config, key):
             raise ConfigError(f"{key} cannot be 0 on Ray, where a router keeps its ports when it moves")
-    for key in ("prefill.gpu", "decode.gpu", "router.addresses", "router.worker_host"):
+    chosen = [f"{role}.{key}" for role in ("prefill", "decode") for key in ("gpu", "node", "first_node", "rank_port")]
+    for key in (*chosen, "router.addresses", "router.worker_host"):
         if _value(config, key) != KEYS[key].default:
             raise ConfigError(f"{key} cannot be set on Ray, where `baton up` chooses it")
 

@@ -5,6 +5,7 @@ import sys
 import time
 from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import ray
@@ -39,6 +40,12 @@ def survey_nodes() -> list[Node]:
 
 def demand_of(config: Config) -> Demand:
     return Demand(config, has_gpus="GPU" in ray.cluster_resources())
+
+
+def _most_expendable(members: list[Member]) -> Member:
+    """One that has yet to serve, or else the newest on the most crowded nodes."""
+    crowding = Counter(node for member in members for node in member.node_ids)
+    return max(reversed(members), key=lambda each: (not each.has_served, sum(crowding[node] for node in each.node_ids)))
 
 
 class Supervisor:
@@ -87,19 +94,16 @@ class Supervisor:
 
     async def _run(self) -> None:
         while True:
-            nodes = self._nodes()
-            self._tend({node.id for node in nodes})
-            for kind in KINDS:
-                if kind != "router" or not self._is_closing:
-                    self._scale(kind, nodes)
+            self._tend({node["NodeID"] for node in ray.nodes() if node["Alive"]})
+            self._scale()
             await asyncio.sleep(_TICK_S)
 
     def _tend(self, live_nodes: set[str]) -> None:
-        routers = [router.address for router in self._staying("router")]
+        routers = [router.addresses[0] for router in self._staying("router")]
         for member in list(self._members):
             member.tend(self._config, routers)
-            if member.node_id not in live_nodes:
-                self._bury(member, "lost its node")
+            if not member.node_ids <= live_nodes:
+                self._bury(member, "lost a node")
             elif member.obituary:
                 self._bury(member, member.obituary)
                 if not member.has_served and not member.is_leaving:
@@ -114,23 +118,23 @@ class Supervisor:
         member.release()
 
     def _on_failed_start(self, member: Member) -> None:
-        last_lines = member.report.last_lines if member.report else []
-        self._failure = "\n  ".join([f"{member} {member.obituary} while starting", *last_lines])
+        self._failure = "\n  ".join([f"{member} {member.obituary} while starting", *member.last_lines])
         self._start_after[member.kind] = time.monotonic() + min(
             2 ** self._failed_starts[member.kind], _MAX_RESTART_DELAY_S
         )
         self._failed_starts[member.kind] += 1
 
-    def _scale(self, kind: Kind, nodes: list[Node]) -> None:
-        staying, wanted = self._staying(kind), self._demand.counts[kind]
-        if len(staying) > wanted:
-            crowding = Counter(member.node_id for member in staying)
-            surplus = max(reversed(staying), key=lambda member: (not member.has_served, crowding[member.node_id]))
-            surplus.drain(self._config.router.drain_s)
-        elif time.monotonic() >= self._start_after[kind]:
-            for _ in range(wanted - len(staying)):
-                if node := self._demand.place(kind, nodes):
-                    self._members.append(Member(kind, node, self._demand.resources[kind]))
+    def _scale(self) -> None:
+        missing: Counter[Kind] = Counter()
+        for kind in KINDS:
+            staying, wanted = self._staying(kind), self._demand.counts[kind]
+            if len(staying) > wanted:
+                _most_expendable(staying).drain(self._config.router.drain_s)
+            elif time.monotonic() >= self._start_after[kind] and not (kind == "router" and self._is_closing):
+                missing[kind] = wanted - len(staying)
+        if missing.total():
+            for kind, nodes in self._demand.place(missing, self._nodes()):
+                self._members.append(Member(kind, nodes, self._demand.resources[kind]))
 
     def _staying(self, kind: Kind) -> list[Member]:
         return [member for member in self._members if member.kind == kind and not member.is_leaving]
@@ -139,9 +143,9 @@ class Supervisor:
         nodes = survey_nodes()
         totals = {node["NodeID"]: node["Resources"] for node in ray.nodes()}
         for node in nodes:
-            node.tenants.update(member.kind for member in self._members if member.node_id == node.id)
+            node.tenants.update(member.kind for member in self._members if node.id in member.node_ids)
             for name in ("CPU", "GPU"):
-                held = sum(count * self._demand.resources[kind].get(name, 0) for kind, count in node.tenants.items())
+                held = self._demand.held(name, node)
                 # Ray's count of what is free lags behind our own placements.
                 node.room[name] = min(node.room.get(name, 0) + held, totals[node.id].get(name, 0))
         return nodes
@@ -151,27 +155,32 @@ class Supervisor:
             return "draining"
         if member.kind == "router":
             return "ready" if member.report and member.report.workers is not None else "starting"
-        for listed in (listings := self._listings(member)) or [None]:
-            if listed is None:
-                return "joining the routers" if any(listings) else "starting"
-            if listed["state"] != "ready":
-                return str(listed.get("loading") or listed["state"])
-            if member.kind == "decode" and not self._has_links(listed):
+        listings = self._listings(member)
+        if not any(listings):
+            return "starting"
+        for caches in listings:
+            for listed in caches:
+                if listed["state"] != "ready":
+                    return str(listed.get("loading") or listed["state"])
+            if len(caches) < self._config.worker(member.kind).caches:
+                return "joining the routers"
+            if member.kind == "decode" and not all(map(self._has_links, caches)):
                 return "measuring its links"
         return "ready"
 
-    def _listings(self, worker: Member) -> list[dict[str, Any] | None]:
-        """What each router says of this worker."""
-        identity = worker.report and (worker.report.host, worker.report.pid)
+    def _listings(self, worker: Member) -> list[list[dict[str, Any]]]:
+        """What each router says of this worker's caches. Their ids differ from the first rank's only after a dot."""
+        first_rank = worker.report and (worker.report.host, worker.report.pid)
         lists = [(router.report and router.report.workers) or [] for router in self._staying("router")]
-        return [next((each for each in listed if (each["host"], each["pid"]) == identity), None) for listed in lists]
+        stems = {each["id"].partition(".")[0] for each in chain(*lists) if (each["host"], each["pid"]) == first_rank}
+        return [[each for each in listed if each["id"].partition(".")[0] in stems] for listed in lists]
 
     def _has_links(self, listed: dict[str, Any]) -> bool:
-        return sum(map(bool, listed["links"].values())) >= len(self._staying("prefill"))
+        return sum(map(bool, listed["links"].values())) >= len(self._staying("prefill")) * self._config.prefill.caches
 
     def _lasting_break(self) -> str:
         """A link also breaks for a while when its prefill worker is lost."""
-        decoders = [(each, listed) for each in self._staying("decode") for listed in self._listings(each) if listed]
+        decoders = [(each, listed) for each in self._staying("decode") for listed in chain(*self._listings(each))]
         broken = {(each, peer) for each, listed in decoders for peer, speed in listed["links"].items() if not speed}
         now = time.monotonic()
         self._broken_since = {link: self._broken_since.get(link, now) for link in broken}

@@ -20,7 +20,7 @@ tlsSecret: ""  # a kubernetes.io/tls Secret, for HTTP and gRPC
 allowInsecure: false  # do without TLS or API keys, as behind a gateway that has its own
 
 policy: {}  # the `policy` section of docs/configuration.md; edits need no restart
-settings: {}  # its other sections; edits replace the pods
+settings: {}  # its other sections, with each role's tp and nodes; edits need new pods
 
 router:
   replicas: 2
@@ -35,11 +35,11 @@ router:
   affinity: {}
 
 prefill:
-  replicas: 1
-  gpuResource: nvidia.com/gpu  # a worker takes one; empty serves on the CPU
+  replicas: 1  # workers, each of settings.prefill.nodes pods
+  gpuResource: nvidia.com/gpu  # a pod takes one for each of its ranks; empty serves on the CPU
   rdmaResource: ""  # such as rdma/hca_shared_devices_a
   startupSeconds: 1800  # to fetch and load the model
-  resources:
+  resources:  # of each pod
     requests: {cpu: "4", memory: 16Gi}
   env: []
   podAnnotations: {}
@@ -62,7 +62,7 @@ decode:
 
 disruptionBudget:
   enabled: true
-  maxUnavailable: 1  # of each pool
+  maxUnavailable: 1  # routers or whole workers, of each pool
 
 networkPolicy:
   enabled: true

@@ -27,8 +27,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- $defaults := dict
   "router" (dict "host" "0.0.0.0" "worker_host" "0.0.0.0" "port" 8000 "grpc_port" 50051 "worker_port" 7410 "drain_s" 30)
   "transfer" (dict "interfaces" (ternary "all" "eth0" (not (empty $hasRdma))))
-  "prefill" (dict "stall_s" 120)
-  "decode" (dict "stall_s" 120)
+  "prefill" (dict "stall_s" 120 "tp" 1 "ep" 1 "nodes" 1)
+  "decode" (dict "stall_s" 120 "tp" 1 "ep" 1 "nodes" 1)
 }}
 {{- /* Not in a volume: a restarted container must not find the heartbeat of the one before it. */}}
 {{- $heartbeat := "/var/tmp/baton-heartbeat" }}

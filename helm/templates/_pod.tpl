@@ -1,9 +1,13 @@
-{{/* What the pods of routers and workers share. Each takes (dict "root" $ "role" ROLE). */}}
+{{/* What the pods of routers and workers share. Each takes (dict "root" $ "role" ROLE), and for a worker of
+several pods also its name, as "worker". */}}
 
 {{- define "baton.podMetadata" -}}
 labels:
   {{- include "baton.labels" .root | nindent 2 }}
   app.kubernetes.io/component: {{ .role }}
+  {{- with .worker }}
+  baton/worker: {{ . }}
+  {{- end }}
 annotations:
   checksum/settings: {{ include "baton.settings" .root | sha256sum | quote }}
   checksum/secrets: {{ toJson .root.Values.secrets | sha256sum | quote }}
@@ -64,6 +68,11 @@ env:
   - name: BATON_API_KEYS
     valueFrom:
       secretKeyRef: {name: {{ include "baton.secretName" .root | quote }}, key: api-keys, optional: {{ $values.allowInsecure }}}
+  {{- end }}
+  {{- if .worker }}
+  - name: POD_INDEX
+    valueFrom:
+      fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
   {{- end }}
   {{- with $values.model.hubTokenSecret }}
   - name: HF_TOKEN

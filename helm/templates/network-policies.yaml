@@ -22,7 +22,7 @@ spec:
       from:
         - podSelector: {{- include "baton.workerPods" . | nindent 12 }}
 ---
-# NIXL has no authentication, and UCX listens on ports of its own choice. Only this keeps others from the KV.
+# NIXL, NCCL and gloo have no authentication, and listen on ports of their own choice. Only this keeps others out.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -1,16 +1,18 @@
 {{- range $role := list "prefill" "decode" }}
-{{- $own := dict "root" $ "role" $role }}
+{{- $name := printf "%s-%s" (include "baton.name" $) $role }}
 {{- $pool := get $.Values $role }}
 {{- $settings := get (include "baton.settings" $ | fromYaml) $role }}
-{{- $devices := dict }}
-{{- range compact (list $pool.gpuResource $pool.rdmaResource) }}
-{{- $_ := set $devices . 1 }}
+{{- range $key := list "ep" "nodes" }}
+{{- if mod $settings.tp (get $settings $key) }}
+{{- fail (printf "settings.%s.%s must divide the %v ranks of settings.%s.tp" $role $key $settings.tp $role) }}
 {{- end }}
+{{- end }}
+{{- if eq (int $settings.nodes) 1 }}
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  name: {{ include "baton.name" $ }}-{{ $role }}
+  name: {{ $name }}
   labels: {{- include "baton.labels" $ | nindent 4 }}
 spec:
   replicas: {{ $pool.replicas }}
@@ -22,35 +24,42 @@ spec:
     matchLabels:
       {{- include "baton.selector" $ | nindent 6 }}
       app.kubernetes.io/component: {{ $role }}
-  template:
-    metadata: {{- include "baton.podMetadata" $own | nindent 6 }}
-    spec:
-      {{- include "baton.pod" $own | nindent 6 }}
-      containers:
-        - {{- include "baton.container" $own | nindent 10 }}
-          # With `auto`, a worker that cannot use its GPU would serve on the CPU.
-          args: [--set=model.device={{ ternary "cpu" "cuda" (empty $pool.gpuResource) }}]
-          startupProbe:
-            exec:
-              command: [test, -f, {{ $settings.heartbeat_file }}]
-            periodSeconds: 5
-            timeoutSeconds: 5
-            failureThreshold: {{ div (add $pool.startupSeconds 4) 5 }}
-          {{- range $probe, $stalls := dict "readinessProbe" 1 "livenessProbe" 2 }}
-          {{ $probe }}:
-            exec:
-              command:
-                - sh
-                - -c
-                - find {{ $settings.heartbeat_file }} -newermt '{{ mul $stalls (ceil $settings.stall_s) }} seconds ago' | grep -q .
-            timeoutSeconds: 5
-          {{- end }}
-          resources: {{ merge (dict "limits" $devices) (deepCopy $pool.resources) | toJson }}
-          volumeMounts:
-            {{- include "baton.mounts" $ | nindent 12 }}
-            - {name: shared-memory, mountPath: /dev/shm}
-      volumes:
-        {{- include "baton.volumes" $ | nindent 8 }}
-        - name: shared-memory
-          emptyDir: {medium: Memory}
+  template: {{- include "baton.workerPod" (dict "root" $ "role" $role) | nindent 4 }}
+{{- else }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}
+  labels: {{- include "baton.labels" $ | nindent 4 }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true  # no pod of a worker is ready until all have found its first here
+  selector:
+    {{- include "baton.selector" $ | nindent 4 }}
+    app.kubernetes.io/component: {{ $role }}
+{{- range $number := until (int $pool.replicas) }}
+{{- $worker := printf "%s-%d" $role $number }}
+{{- /* A StatefulSet's name and an 11-character suffix must fit in a label. */}}
+{{- $set := printf "%s-%s" (include "baton.name" $ | trunc 40 | trimSuffix "-") $worker }}
+{{- $firstNode := printf "%s-0.%s.%s.svc" $set $name $.Release.Namespace }}
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata:
+  name: {{ $set }}
+  labels: {{- include "baton.labels" $ | nindent 4 }}
+spec:
+  replicas: {{ $settings.nodes }}
+  serviceName: {{ $name }}
+  podManagementPolicy: Parallel
+  # A rolling update would stop every worker of the pool at once, and join new ranks to old ones.
+  updateStrategy: {type: OnDelete}
+  selector:
+    matchLabels:
+      {{- include "baton.selector" $ | nindent 6 }}
+      baton/worker: {{ $worker }}
+  template: {{- include "baton.workerPod" (dict "root" $ "role" $role "worker" $worker "firstNode" $firstNode) | nindent 4 }}
+{{- end }}
+{{- end }}
 {{- end }}

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from copy import deepcopy
 
 import yaml
 
@@ -22,10 +23,15 @@ MOST = {
     "secrets": {"existing": "ours"},
     "tlsSecret": "tls",
     "policy": {"max_local_prefill_tokens": 2_000_000},
-    "settings": {"router": {"port": 8443, "drain_s": 99.5}},
+    "settings": {
+        "router": {"port": 8443, "drain_s": 99.5},
+        "prefill": {"tp": 2},
+        "decode": {"tp": 8, "ep": 8, "attention_dp": True, "nodes": 2},
+    },
     "router": {"serviceType": "LoadBalancer", "podAnnotations": {"note": "a: b"}},
     "prefill": {"rdmaResource": "rdma/hca", "env": [{"name": "UCX_TLS", "value": "rc,cuda"}]},
     "decode": {
+        "replicas": 5,
         "rdmaResource": "rdma/hca",
         "resources": {"limits": {"memory": "64Gi"}},
         "nodeSelector": {"pool": "decode"},
@@ -51,8 +57,17 @@ def render(values):
     return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(rendered.stdout) if each}
 
 
-def pod_of(manifests, role):
-    return manifests["Deployment", f"baton-{role}"]["spec"]["template"]
+def pods_of(manifests):
+    """{name: pod} as the controllers would make them, with one pod of a Deployment."""
+    pods = {}
+    for (kind, name), manifest in manifests.items():
+        if kind == "Deployment":
+            pods[name] = manifest["spec"]["template"]
+        for index in range(manifest["spec"]["replicas"] if kind == "StatefulSet" else 0):
+            pod = pods[f"{name}-{index}"] = deepcopy(manifest["spec"]["template"])
+            pod["metadata"]["labels"]["apps.kubernetes.io/pod-index"] = str(index)
+            pod["spec"] |= {"hostname": f"{name}-{index}", "subdomain": manifest["spec"]["serviceName"]}
+    return {name.removeprefix("baton-"): pod for name, pod in pods.items()}
 
 
 def selects(selector, pod):

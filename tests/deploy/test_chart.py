@@ -6,14 +6,15 @@ import urllib.request
 from contextlib import suppress
 
 import pytest
+import yaml
+from msgspec.structs import replace
 
 from baton.config.load import load_config
-from tests.deploy.chart import CHART, LEAST, MOST, SECRETS, helm, make_certificate, pod_of, render, selects
-from tests.deploy.hosts import Hosts
+from tests.deploy.chart import CHART, LEAST, MOST, SECRETS, helm, make_certificate, pods_of, render, selects
+from tests.deploy.hosts import ROOT, Hosts
 from tests.support.needs import need_program
 from tests.support.served import wait_until
 
-ROLES = ("router", "prefill", "decode")
 API = "https://127.0.0.1:6443"
 SERVICE_MONITORS = {  # with no schema: only the Prometheus operator knows its fields
     "apiVersion": "apiextensions.k8s.io/v1",
@@ -53,6 +54,9 @@ def test_it_lints(values):
         (LEAST | {"decode": {"replicas": 0}}, "replicas"),
         (LEAST | {"settings": {"policy": {"type": "always_local"}}}, "policy"),
         (LEAST | {"settings": {"decode": {"workers": 4}}}, "workers"),
+        (LEAST | {"settings": {"decode": {"first_node": "a"}}}, "first_node"),
+        (LEAST | {"settings": {"decode": {"tp": 0}}}, "tp"),
+        (LEAST | {"settings": {"prefill": {"tp": 8, "nodes": 3}}}, "settings.prefill.nodes must divide the 8 ranks"),
     ],
 )
 def test_bad_values_are_refused_by_name(values, cause):
@@ -69,23 +73,54 @@ def test_values_reach_the_settings_and_the_pods(tmp_path):
     assert (config.model.name, config.router.port, config.transfer.interfaces) == ("/mnt/models/big", 8443, "all")
     assert load_config(tmp_path / "policy").policy.max_local_prefill_tokens == 2_000_000
     assert manifests["Service", "baton"]["spec"]["ports"][0]["port"] == 8443
-    limits = pod_of(manifests, "decode")["spec"]["containers"][0]["resources"]["limits"]
-    assert limits == {"nvidia.com/gpu": 1, "rdma/hca": 1, "memory": "64Gi"}
-    for role in ROLES:
-        assert pod_of(manifests, role)["spec"]["terminationGracePeriodSeconds"] > config.router.drain_s + 5
+    pods = {name: pod["spec"] for name, pod in pods_of(manifests).items()}
+    limits = {name: pod["containers"][0]["resources"].get("limits") for name, pod in pods.items()}
+    assert limits["prefill"] == {"nvidia.com/gpu": 2, "rdma/hca": 1}
+    assert limits["decode-4-1"] == {"nvidia.com/gpu": 4, "rdma/hca": 1, "memory": "64Gi"}
+    assert all(pod["terminationGracePeriodSeconds"] > config.router.drain_s + 5 for pod in pods.values())
+
+
+def test_the_example_has_the_layout_of_its_ray_twin(tmp_path):
+    manifests = render(LEAST | yaml.safe_load((ROOT / "examples/helm/v41_8xh100.yaml").read_text()))
+    (tmp_path / "settings").write_text(manifests["ConfigMap", "baton-settings"]["data"]["settings.yaml"])
+    config, twin = load_config(tmp_path / "settings"), load_config(ROOT / "examples/v41_8xh100.yaml")
+    for role in ("prefill", "decode"):
+        assert replace(config.worker(role), heartbeat_file="") == twin.worker(role)
+        assert pods_of(manifests)[role]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 8
+
+
+def test_each_worker_of_several_pods_starts_them_together_and_meets_at_its_own_first():
+    manifests = render(MOST)
+    pods = pods_of(manifests)
+    for worker in (f"decode-{number}" for number in range(5)):
+        spec = manifests["StatefulSet", f"baton-{worker}"]["spec"]
+        assert spec["podManagementPolicy"] == "Parallel"
+        assert {name for name, pod in pods.items() if selects(spec["selector"], pod)} == {f"{worker}-0", f"{worker}-1"}
+        arguments = spec["template"]["spec"]["containers"][0]["args"]
+        assert f"--set=decode.first_node=baton-{worker}-0.baton-decode.serving.svc" in arguments
+
+
+@pytest.mark.parametrize(("allowed", "evictions"), [("25%", 2), ("100%", 5), (1, 1), (0, 0)])
+def test_a_budget_allows_as_many_evictions_as_it_does_workers(allowed, evictions):
+    manifests = render(MOST | {"disruptionBudget": {"maxUnavailable": allowed}})
+    assert manifests["PodDisruptionBudget", "baton-prefill"]["spec"]["maxUnavailable"] == allowed
+    budget = manifests["PodDisruptionBudget", "baton-decode"]["spec"]
+    assert budget["maxUnavailable"] == evictions
+    assert sum(selects(budget["selector"], pod) for pod in pods_of(manifests).values()) == 10
 
 
 def test_settings_replace_the_pods_and_the_policy_does_not():
     changes = ({}, {"policy": {"type": "always_local"}}, {"settings": {"decode": {"max_running": 8}}})
-    before, new_policy, new_settings = (render(LEAST | change) for change in changes)
-    for role in ROLES:
-        assert pod_of(new_policy, role) == pod_of(before, role) != pod_of(new_settings, role)
+    before, new_policy, new_settings = (pods_of(render(LEAST | change)) for change in changes)
+    for role in ("router", "prefill", "decode"):
+        assert new_policy[role] == before[role] != new_settings[role]
 
 
 def test_only_a_releases_workers_reach_its_workers_and_the_routers_port_for_them():
     manifests = render(MOST)
-    pods = {role: pod_of(manifests, role) for role in ROLES}
-    labels = pods["decode"]["metadata"]["labels"] | {"app.kubernetes.io/instance": "another"}
+    pods = pods_of(manifests)
+    workers = set(pods) - {"router"}
+    labels = pods["prefill"]["metadata"]["labels"] | {"app.kubernetes.io/instance": "another"}
     pods["stranger"] = {"metadata": {"labels": labels}}
 
     def admitted(role, port):
@@ -96,7 +131,7 @@ def test_only_a_releases_workers_reach_its_workers_and_the_routers_port_for_them
         assert set(peer) == {"podSelector"}
         return {name for name, pod in pods.items() if selects(peer["podSelector"], pod)}
 
-    assert admitted("prefill", 1) == admitted("decode", 1) == admitted("router", "workers") == {"prefill", "decode"}
+    assert admitted("prefill", 1) == admitted("decode-0-1", 1) == admitted("router", "workers") == workers
 
 
 def test_an_api_server_accepts_it(namespaces, tmp_path):
@@ -151,13 +186,17 @@ def test_an_api_server_accepts_it(namespaces, tmp_path):
         call("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", SERVICE_MONITORS)
         wait_until(lambda: answers("/apis/monitoring.coreos.com/v1/servicemonitors"))
         restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
-        for namespace, values, labels in (("least", LEAST, restricted), ("most", MOST, {})):
+        longest_name = "baton".ljust(53, "x")
+        for namespace, values, labels, count in (("least", LEAST, restricted, 3), ("most", MOST, {}, 7)):
             call("/api/v1/namespaces", {"metadata": {"name": namespace, "labels": labels}})
-            install = ["helm", "install", "baton", CHART, f"--namespace={namespace}", "--values=-"]
+            install = ["helm", "install", longest_name, CHART, f"--namespace={namespace}", "--values=-"]
             assert "STATUS: deployed" in hosts.run("control", *install, input=json.dumps(values))
-            deployments = json.loads(call(f"/apis/apps/v1/namespaces/{namespace}/deployments"))["items"]
-            assert len(deployments) == len(ROLES)
-            for deployment in deployments:  # a pod faces checks that its template does not
-                pod = deployment["spec"]["template"]
-                pod["metadata"]["name"] = deployment["metadata"]["name"]
+            lists = (call(f"/apis/apps/v1/namespaces/{namespace}/{kind}") for kind in ("deployments", "statefulsets"))
+            owners = [owner for listed in lists for owner in json.loads(listed)["items"]]
+            assert len(owners) == count
+            for owner in owners:  # a pod faces checks that its template does not
+                pod, name = owner["spec"]["template"], owner["metadata"]["name"]
+                pod["metadata"]["name"] = name
+                if "serviceName" in owner["spec"]:
+                    pod["metadata"]["labels"]["controller-revision-hash"] = f"{name}-{'0' * 10}"
                 call(f"/api/v1/namespaces/{namespace}/pods?fieldValidation=Strict", pod)

@@ -5,7 +5,9 @@ MODEL gives Baton's router a tokenizer. With --sglang, sglang-router is measured
 
 import argparse
 import asyncio
+import multiprocessing
 import random
+import selectors
 import socket
 import subprocess
 import sys
@@ -17,12 +19,13 @@ from typing import Any, NamedTuple
 import aiohttp
 import psutil
 
-from benchmarks.mock_workers import VOCAB_SIZE
+from benchmarks.mock_workers import STEP_S, VOCAB_SIZE
 
 WORKERS = 4
 REPLY = 200
 LONG_PROMPT = 32_768
 LONG_PROMPTS = 40
+EVENT_BYTES = 200  # about those of Baton's
 
 
 class Door(NamedTuple):
@@ -71,6 +74,30 @@ async def measure(name: str, door: Door, router: psutil.Process, streams: int) -
         print(f"{name}: {router.memory_info().rss / 1e6:.0f} MB resident")
 
 
+def read_all(address: tuple[str, int], streams: int) -> None:
+    selector = selectors.DefaultSelector()
+    for _ in range(streams):
+        selector.register(socket.create_connection(address), selectors.EVENT_READ)
+    while all(key.fileobj.recv(1 << 16) for key, _ in selector.select()):
+        pass
+
+
+def measure_sends(streams: int) -> None:
+    """What no router can beat: the same events at the same pace, with nothing done but the system call."""
+    with ExitStack() as held:
+        listener = held.enter_context(socket.create_server(("127.0.0.1", 0), backlog=streams))
+        multiprocessing.get_context("spawn").Process(target=read_all, args=(listener.getsockname(), streams)).start()
+        clients = [held.enter_context(listener.accept()[0]) for _ in range(streams)]
+        for client in clients:
+            client.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        event, began = bytes(EVENT_BYTES), time.process_time()
+        for frame in range(REPLY * WORKERS):
+            for client in clients[frame % WORKERS :: WORKERS]:
+                client.sendall(event)
+            time.sleep(STEP_S / WORKERS)
+        print(f"sends alone: {streams * REPLY / (time.process_time() - began):,.0f} events for each second of CPU")
+
+
 @contextmanager
 def running(*command: object) -> Iterator[psutil.Process]:
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
@@ -110,6 +137,7 @@ def main() -> None:
             with running(*command, "--worker-urls", *(f"http://127.0.0.1:{each}" for each in worker_ports)) as router:
                 door = Door(f"http://127.0.0.1:{sglang_port}/generate", sglang_body)
                 asyncio.run(measure("sglang-router", door, router, arguments.streams))
+    measure_sends(arguments.streams)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,9 @@ import secrets
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
+from functools import partial
 from itertools import count
+from typing import TypeVar
 
 from baton import messages as m
 from baton.config.schema import Config, PolicyConfig
@@ -19,8 +21,11 @@ from baton.router.index import Cached
 from baton.router.members import Member, Members
 from baton.router.policies import load_policy
 from baton.router.policy import Rule
+from baton.router.reading import Reader, Round
 from baton.router.request import Request
 from baton.router.streams import Streams
+
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 # A request that was on this many workers when they died may be what killed them.
@@ -49,22 +54,23 @@ class Router:
         self._requests: dict[int, Request] = {}
         self._handoffs = Handoffs(self.members, send, self._ids)
         self._streams = Streams()
+        self._round = Round()
         self._stranded: dict[Request, float] = {}  # without a decode worker, until this time
         self._decisions: deque[Served] = deque(maxlen=16)
 
-    async def generate(self, generation: Generation) -> AsyncGenerator[Update]:
+    async def generate(self, generation: Generation, read: Callable[[Update], T | None]) -> AsyncGenerator[T]:
         request = self._new_request(generation)
         for block in range(_BLOCKS_HASHED_AT_ONCE, request.hashes.full_blocks, _BLOCKS_HASHED_AT_ONCE):
             request.hashes[block]
             await asyncio.sleep(0)
         self._place(request)
+        reader = Reader(request, read)
+        request.on_news = partial(self._round.add, reader)
         try:
             while True:
-                update = await request.next_update()
-                yield update
-                if update.finish_reason:
-                    return
+                yield await reader.next()
         finally:
+            request.on_news = None
             self.cancel(request)
 
     def submit(self, generation: Generation, hashes: Sequence[bytes] = ()) -> Request:
@@ -108,10 +114,12 @@ class Router:
                 self._send(member.link, m.Drained())
 
     def on_message(self, link: bytes, message: m.ToRouter) -> None:
+        if isinstance(message, m.Tokens):  # nearly all are, and a class pattern is slow
+            if request := self._requests.get(message.request):
+                self._on_tokens(request, message)
+            return
         member = self.members.by_link.get(link)
         match message:
-            case m.Tokens(request_id) if request := self._requests.get(request_id):
-                self._on_tokens(request, message)
             case m.Loading():
                 self.members.loading[link] = message
             case m.Register():
@@ -222,7 +230,7 @@ class Router:
         choice = choose_prefill(prefillers, length, cached, decode, have, settings)
         seen = situation(length, length - have, decode, choice, lambda: self._streams.describe(decode))
         rule, served = self._policy.rule(seen), request.served
-        if not request.has_output:
+        if not request.reply:
             served.local_limit = rule.limit
             served.estimated_local_s, served.estimated_remote_s = seen.local_s(rule.chunk_tokens), seen.remote_s()
         return rule
@@ -248,6 +256,7 @@ class Router:
     def _migrate(self, request: Request) -> None:
         """Sampling is keyed on position, so another worker continues from the tokens so far as this one would have."""
         self._unplace(request)
+        request.extend_job()
         request.served.migrations += 1
         self._stranded[request] = self._clock() + self._wait_for_worker_s
 
@@ -261,7 +270,7 @@ class Router:
             metrics.MIGRATIONS.inc()
 
     def _on_admitted(self, request: Request, admitted: m.Admitted) -> None:
-        if not request.admission and not request.has_output:
+        if not request.admission and not request.reply:
             metrics.QUEUE.observe(request.mark("admitted") - request.times["routed"])
             if admitted.cached_tokens < request.predicted_cached and request.job.sampling.prompt_logprobs is None:
                 metrics.MISPREDICTIONS.inc()
@@ -286,26 +295,26 @@ class Router:
         length, cached, settings = len(request.job.tokens), self._cached(request, decode), self._policy.settings
         choice = choose_prefill(candidates, length, cached, decode, admission.lendable, settings)
         self._handoffs.start(request, choice)
-        if not request.has_output:
+        if not request.reply:
             request.served.prefill_worker = choice.member.id
 
     def _on_handoff_done(self, request: Request, size: int) -> None:
         self._handoffs.end(request)
         request.served.transferred_bytes += size
         metrics.TRANSFERRED_BYTES.inc(size)
-        if not request.has_output:
+        if not request.reply:
             request.served.route = "remote"
             metrics.TRANSFER.observe(request.mark("delivered") - request.mark("prefilled"))
 
     def _fall_back(self, request: Request, reason: str) -> None:
         metrics.FAILED_HANDOFFS.labels(reason).inc()
-        if not request.has_output:
+        if not request.reply:
             request.served.reason, request.served.prefill_worker = reason, None
 
     def _on_tokens(self, request: Request, step: m.Tokens) -> None:
-        now = self._clock()
-        if request.has_output:
-            gap_s = (now - request.last_step) / max(1, len(step.sample.tokens) - step.sample.accepted)
+        now, sample = self._clock(), step.sample
+        if request.reply:
+            gap_s = (now - request.last_step) / max(1, len(sample.tokens) - sample.accepted)
             metrics.INTER_TOKEN.observe(gap_s)
             request.stalls += gap_s * 1000 > self._policy.settings.gap_ms
         else:
@@ -314,8 +323,8 @@ class Router:
             self._decisions.appendleft(request.served)
         if request.decode and request.id in request.decode.promises:
             self.members.retract(request.decode, request.id)
-        if step.sample.drafted:
-            metrics.count_round(step.sample)
+        if sample.drafted:
+            metrics.count_round(sample)
         request.last_step = now
         request.add(step)
         if step.finish_reason:

@@ -1,13 +1,15 @@
 """What the front doors ask of the router: token ids in, token ids out."""
 
-from collections.abc import AsyncGenerator
-from typing import Literal, Protocol
+from collections.abc import AsyncGenerator, Callable
+from typing import Literal, Protocol, TypeVar
 
 from msgspec import Struct
 
 from baton.config.schema import Role
 from baton.images import Image
 from baton.sampling import FinishReason, Logprobs, Sampling
+
+T = TypeVar("T")
 
 
 class Generation(Struct, frozen=True):
@@ -71,8 +73,11 @@ class WorkerStatus(Struct, kw_only=True):
 
 
 class Backend(Protocol):
-    def generate(self, generation: Generation) -> AsyncGenerator[Update]:
-        """Yield updates until one has a finish reason. Closing the generator cancels the request.
+    def generate(self, generation: Generation, read: Callable[[Update], T | None]) -> AsyncGenerator[T]:
+        """Call `read` with each update, and yield what it returns unless that is None.
+
+        `read` is called only while the generator is awaited, but not always from that task. Close the generator after
+        the update with a finish reason, or sooner to cancel the request.
 
         Raises RequestError, OverloadedError or UnavailableError, the first two only before the first update.
         """

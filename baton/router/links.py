@@ -4,11 +4,10 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import msgspec
 import zmq
-import zmq.asyncio
 
 from baton import messages, wire
 from baton.config.schema import Config
@@ -17,6 +16,7 @@ from baton.errors import ConfigError
 logger = logging.getLogger(__name__)
 _PING_INTERVAL_S = 0.2
 _FRAMES_AT_ONCE = 64
+_READABLE = int(zmq.POLLIN)  # an enum's operators are slow
 
 
 class WorkerLinks:
@@ -24,9 +24,10 @@ class WorkerLinks:
 
     def __init__(self, config: Config) -> None:
         host, port = config.router.worker_host, config.router.worker_port
-        self._socket = zmq.asyncio.Context.instance().socket(zmq.ROUTER)
+        # Without limits on its queues a send never blocks, and pyzmq's own futures cost more than a frame's work.
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         wire.configure(self._socket, config, host)
-        self._socket.router_mandatory = True
+        self._socket.set(zmq.ROUTER_MANDATORY, 1)
         try:
             self._socket.bind(wire.address(host, port))
         except zmq.ZMQError as error:
@@ -35,6 +36,7 @@ class WorkerLinks:
         self._live: set[bytes] = set()
         self._outgoing: defaultdict[bytes, list[messages.ToWorker]] = defaultdict(list)
         self._has_outgoing = asyncio.Event()
+        self._may_have_incoming = asyncio.Event()
 
     def send(self, link: bytes, message: messages.ToWorker) -> None:
         self._outgoing[link].append(message)
@@ -46,18 +48,24 @@ class WorkerLinks:
         on_lost: Callable[[bytes], None],
         on_tick: Callable[[], None],
     ) -> None:
+        loop, changes = asyncio.get_running_loop(), self._socket.fileno()
+        loop.add_reader(changes, self._may_have_incoming.set)
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._receive(on_message))
                 tasks.create_task(self._transmit(on_lost))
                 tasks.create_task(self._ping(on_tick))
         finally:
+            loop.remove_reader(changes)
             self._socket.close()
 
     async def _receive(self, on_message: Callable[[bytes, messages.ToRouter], None]) -> NoReturn:
         received = 0
         while True:
-            link, *frames = await self._socket.recv_multipart()
+            while not cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
+                self._may_have_incoming.clear()
+                await self._may_have_incoming.wait()
+            link, *frames = self._socket.recv_multipart()
             try:
                 batch = messages.decode_to_router(frames[0])
             except msgspec.DecodeError as error:
@@ -79,12 +87,13 @@ class WorkerLinks:
             outgoing, self._outgoing = self._outgoing, defaultdict(list)
             for link, batch in outgoing.items():
                 try:
-                    await self._socket.send_multipart([link, messages.encode(batch)])
+                    self._socket.send_multipart([link, messages.encode(batch)])
                 except zmq.ZMQError as error:
                     if error.errno != zmq.EHOSTUNREACH:
                         raise
                     self._live.discard(link)
                     on_lost(link)
+            self._may_have_incoming.set()  # ZMQ signals a change once, and a send may have consumed that
 
     async def _ping(self, on_tick: Callable[[], None]) -> NoReturn:
         """ZMQ reveals a closed connection only to a send."""

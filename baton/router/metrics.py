@@ -1,9 +1,11 @@
 """The router's Prometheus metrics. docs/observability.md describes each."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
+from itertools import accumulate
 
-from prometheus_client import Counter, Histogram
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client import REGISTRY, Counter, Histogram
+from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from baton.router.members import Members
@@ -13,13 +15,32 @@ from baton.sampling import Sample
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 _TOKENS = [4**power for power in range(2, 11)]
 
+
+class _Gaps(Collector):
+    """A histogram without `Histogram`'s locks and linear search, since every token is counted in it."""
+
+    def __init__(self) -> None:
+        self._counts = [0] * (len(_SECONDS) + 1)
+        self._sum = 0.0
+        REGISTRY.register(self)
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(_SECONDS, seconds)] += 1
+        self._sum += seconds
+
+    def collect(self) -> Iterator[Metric]:
+        bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(self._counts), strict=True))
+        yield HistogramMetricFamily("baton_inter_token_seconds", "Between two steps of a request", buckets, self._sum)
+
+
 REQUESTS = Counter("baton_requests", "Requests that produced a token", ["route", "reason"])
 PROMPT_TOKENS = Counter("baton_prompt_tokens", "Prompt tokens of those requests")
 GENERATED_TOKENS = Counter("baton_generated_tokens", "Tokens of requests that have ended")
 UNCACHED_TOKENS = Histogram("baton_uncached_tokens", "Prompt tokens that the decode worker lacked", buckets=_TOKENS)
 QUEUE = Histogram("baton_queue_seconds", "From routing a request to its admission", buckets=_SECONDS)
 FIRST_TOKEN = Histogram("baton_first_token_seconds", "From routing a request to its first token", buckets=_SECONDS)
-INTER_TOKEN = Histogram("baton_inter_token_seconds", "Between two steps of a request", buckets=_SECONDS)
+INTER_TOKEN = _Gaps()
 TRANSFER = Histogram("baton_transfer_seconds", "From a hand-off's last offer to its end", buckets=_SECONDS)
 TRANSFERRED_BYTES = Counter("baton_transferred_bytes", "KV moved by completed hand-offs")
 FAILED_HANDOFFS = Counter("baton_failed_handoffs", "Hand-offs that were retried or computed locally", ["reason"])
@@ -59,7 +80,7 @@ def count_round(sample: Sample) -> None:
 
 
 def count_end(request: Request) -> None:
-    GENERATED_TOKENS.inc(request.generated)
+    GENERATED_TOKENS.inc(len(request.reply))
     if request.served.acceptance_length:
         ACCEPTANCE_LENGTH.observe(request.served.acceptance_length)
 

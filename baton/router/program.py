@@ -1,6 +1,7 @@
 """A router as a process."""
 
 import asyncio
+import gc
 import logging
 import signal
 from collections.abc import Callable
@@ -40,6 +41,7 @@ async def _serve(config: Config) -> None:
         stack.callback(relaying.cancel)
         interrupted, terminated = _on_signal(signal.SIGINT), _on_signal(signal.SIGTERM)
         async with open_doors(config, folder, router) as doors:
+            gc.freeze()  # or a full collection would hold up every stream to walk the modules
             logger.info("listening on %s: HTTP port %d, gRPC port %d", config.router.host, doors.port, doors.grpc_port)
             await _first(relaying, interrupted, terminated)
             if terminated.done():

@@ -1,6 +1,5 @@
 """One request's state in the router."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -26,8 +25,10 @@ class Request:
     def __init__(self, generation: Generation, block_tokens: int, clock: Callable[[], float]) -> None:
         prompt, salt, images = generation.prompt, generation.cache_salt, generation.images
         self.generation = generation
-        self.job = m.Job(list(prompt), len(prompt), generation.sampling, salt, images)
-        self.hashes = BlockHashes(self.job.tokens, block_tokens, salt, images)
+        self.job = m.Job(prompt, len(prompt), generation.sampling, salt, images)  # as its decode worker is given it
+        self.hashes = BlockHashes(prompt, block_tokens, salt, images)
+        self.reply: list[int] = []
+        self.on_news: Callable[[], None] | None = None  # of tokens or an error
         self.served = Served()
         self.cached_tokens = 0
         self.finish_reason: FinishReason | None = None
@@ -47,19 +48,21 @@ class Request:
 
         self._clock = clock
         self._block_tokens = block_tokens
-        self._delivered = len(prompt)
+        self._delivered = 0
         self._logprobs: list[Logprobs] = []
         self._prompt_logprobs: list[Logprobs] = []
         self._rounds = self._accepted = 0
-        self._news = asyncio.Event()
 
     @property
-    def generated(self) -> int:
-        return len(self.job.tokens) - self.job.prompt_length
+    def tokens(self) -> list[int]:
+        return self.generation.prompt + self.reply
 
-    @property
-    def has_output(self) -> bool:
-        return len(self.job.tokens) > self.job.prompt_length
+    def extend_job(self) -> None:
+        """So that another worker continues from the reply so far."""
+        known = self.blocks_from(0)
+        job = self.job = structs.replace(self.job, tokens=self.tokens)
+        self.hashes = BlockHashes(job.tokens, self._block_tokens, job.cache_salt, job.images)
+        self.hashes.adopt(known)
 
     def blocks_from(self, position: int) -> list[bytes]:
         return self.hashes.span(position // self._block_tokens, self.hashes.full_blocks)
@@ -80,7 +83,7 @@ class Request:
 
     def add(self, step: m.Tokens) -> None:
         sample = step.sample
-        self.job.tokens += sample.tokens
+        self.reply += sample.tokens
         self._logprobs += sample.logprobs
         self._prompt_logprobs += step.prompt_logprobs
         if sample.drafted:
@@ -88,19 +91,18 @@ class Request:
             self._accepted += sample.accepted
             self.served.acceptance_length = 1 + self._accepted / self._rounds
         self.finish_reason = step.finish_reason
-        self._news.set()
+        if self.on_news:
+            self.on_news()
 
     def fail(self, error: BatonError) -> None:
         self.error = error
-        self._news.set()
+        if self.on_news:
+            self.on_news()
 
-    async def next_update(self) -> Update:
+    def take_update(self) -> Update | None:
         """Whatever has arrived since the last call, so a slow reader gets fewer and larger updates."""
-        while self._delivered == len(self.job.tokens):
-            if self.error:
-                raise self.error
-            self._news.clear()
-            await self._news.wait()
-        tokens, self._delivered = self.job.tokens[self._delivered :], len(self.job.tokens)
+        if not (tokens := self.reply[self._delivered :]):
+            return None
+        self._delivered = len(self.reply)
         logprobs, scores, self._logprobs, self._prompt_logprobs = self._logprobs, self._prompt_logprobs, [], []
-        return Update(tokens, logprobs, self.finish_reason, structs.replace(self.served), self.cached_tokens, scores)
+        return Update(tokens, logprobs, self.finish_reason, self.served, self.cached_tokens, scores)

@@ -22,11 +22,11 @@ class Streams:
         del self._on[decode][request]
         if not self._on[decode]:
             del self._on[decode]
-        if request.has_output:
+        if request.reply:
             is_capped = request.finish_reason == "length"
             self._capped_share += (is_capped - self._capped_share) / _REPLIES_REMEMBERED
             if not is_capped:
-                self._stopped_tokens += (request.generated - self._stopped_tokens) / _REPLIES_REMEMBERED
+                self._stopped_tokens += (len(request.reply) - self._stopped_tokens) / _REPLIES_REMEMBERED
 
     def describe(self, decode: Member) -> list[Stream]:
         own = [self._describe(request) for request in self._on.get(decode, ())]
@@ -36,10 +36,12 @@ class Streams:
         most, routed = request.job.sampling.max_tokens, request.times["routed"]
         # Where replies mostly stop by themselves, max_tokens says little of their length.
         expected = (
-            most if self._capped_share > 0.5 else min(most, max(int(self._stopped_tokens), 2 * request.generated, 2))
+            most if self._capped_share > 0.5 else min(most, max(int(self._stopped_tokens), 2 * len(request.reply), 2))
         )
-        if request.has_output:
-            return Stream(expected, expected - request.generated, request.stalls, request.times["first_token"] - routed)
+        if request.reply:
+            return Stream(
+                expected, expected - len(request.reply), request.stalls, request.times["first_token"] - routed
+            )
         served = request.served
         first_token_s = (served.estimated_remote_s if request.handoff else served.estimated_local_s) or 0.0
         return Stream(expected, expected, 0, first_token_s)

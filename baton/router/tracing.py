@@ -44,7 +44,7 @@ class Tracer:
         attributes: dict[str, Any] = {f"baton.{key}": value for key, value in served.items()} | {
             "gen_ai.response.id": request.generation.request_id,
             "gen_ai.usage.input_tokens": request.job.prompt_length,
-            "gen_ai.usage.output_tokens": len(request.job.tokens) - request.job.prompt_length,
+            "gen_ai.usage.output_tokens": len(request.reply),
         }
         caller = TraceContextTextMapPropagator().extract({"traceparent": request.generation.traceparent})
         root = self._tracer.start_span("route", caller, trace.SpanKind.SERVER, attributes, start_time=times["routed"])

@@ -45,7 +45,7 @@ class ScriptedBackend:
         self.tokens_sent = 0
         self.ailment = None
 
-    async def generate(self, generation):
+    async def generate(self, generation, read):
         self.generations.append(generation)
         self.running += 1
         sampling = generation.sampling
@@ -66,7 +66,9 @@ class ScriptedBackend:
                 if finish or len(tokens) == self.tokens_per_update:
                     await asyncio.sleep(0)
                     self.tokens_sent += len(tokens)
-                    yield Update(tokens, logprobs_of(tokens, sampling.top_logprobs), finish, SERVED, 1, of_prompt)
+                    update = Update(tokens, logprobs_of(tokens, sampling.top_logprobs), finish, SERVED, 1, of_prompt)
+                    if (left_over := read(update)) is not None:
+                        yield left_over
                     tokens, of_prompt = [], []
                 if finish:
                     return

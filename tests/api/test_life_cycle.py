@@ -72,6 +72,15 @@ def test_a_later_failure_is_never_a_success(server, caplog, ending, message, sta
     assert "secret" not in caplog.text
 
 
+def test_a_client_of_http_1_0_gets_its_events_without_chunks(server):
+    body = b'{"prompt": [1], "stream": true, "max_tokens": 5}'
+    with socket.create_connection(("127.0.0.1", server.port), timeout=20) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.0\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body))
+        with connection.makefile("rb") as received:
+            events = received.read().partition(b"\r\n\r\n")[2].split(b"\n\n")
+    assert [event[:7] for event in events] == [b"data: {"] * 5 + [b"data: [", b""]
+
+
 def test_readiness_follows_the_backend(server):
     assert server.http.get("/ready").status_code == 200
     server.backend.ailment = "the engine is wedged"

@@ -138,7 +138,7 @@ def test_forced_acceptance_leaves_the_output_and_a_valid_prefix(family, pattern)
         force_widths(cluster.workers["decode-0"], drafts)
         requests = cluster.generate(family.prompts, GREEDY)
         # Most replies end inside a round. What was published of them must be right all the same.
-        follow_ups = [request.job.tokens + family.tokens(2, seed=0) for request in requests[-4:]]
+        follow_ups = [request.tokens + family.tokens(2, seed=0) for request in requests[-4:]]
         after = cluster.generate(follow_ups, Sampling(max_tokens=1, top_logprobs=4))
         cluster.assert_nothing_held()
     assert_equal(requests, family.expected)
@@ -167,7 +167,7 @@ def test_a_short_follow_up_stays_on_its_decode_worker(family, reply_length, repl
     with family.cluster("decode.workers=2", f"policy.max_local_prefill_tokens={2 * block + 8}") as cluster:
         before = cluster.generate(firsts, Sampling(max_tokens=reply_length))
         # A dropped reply also takes the prompt's last token with it, as `<think>` becomes `</think>`.
-        histories = [each.job.tokens if reply_kept else first[:-1] for first, each in zip(firsts, before, strict=True)]
+        histories = [each.tokens if reply_kept else first[:-1] for first, each in zip(firsts, before, strict=True)]
         follow_ups = [history + family.tokens(7, seed=5) for history in histories]
         after = cluster.generate(follow_ups, Sampling(max_tokens=4, top_logprobs=4))
         cluster.assert_nothing_held()

@@ -116,7 +116,7 @@ def start_cluster(*settings):
 
 
 def reply(request):
-    return request.job.tokens[request.job.prompt_length :]
+    return list(request.reply)
 
 
 def _poison_unused_blocks(worker):
@@ -145,8 +145,8 @@ def _finish_steps_late(worker):
     """A CPU step is done as soon as it is launched. Pretend otherwise, so that the next is planned on top of it."""
     launch = worker.engine.runner.launch
 
-    def launch_late(plan):
-        pending = launch(plan)
+    def launch_late(*step):
+        pending = launch(*step)
         advance, answers = pending.advance, iter([False])
         pending.advance = lambda: advance() and next(answers, True)
         return pending

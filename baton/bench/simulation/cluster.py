@@ -109,7 +109,7 @@ class _Cluster:
         record = Record(
             arrival_s=request.times["routed"],
             prompt_tokens=job.prompt_length,
-            output_tokens=len(job.tokens) - job.prompt_length,
+            output_tokens=len(request.reply),
             cached_tokens=request.cached_tokens,
             serving=msgspec.convert(request.served, Serving, from_attributes=True),
         )

@@ -1,7 +1,7 @@
 """One sequence of a reply: the backend's tokens, turned into text."""
 
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Literal
 
@@ -43,6 +43,10 @@ class Delta(Struct):
         return len(entries) * (1 + len(entries[0].top_ids)) if entries else 0
 
 
+# Deals with a delta at once if it can, and says whether it did. It is never given a choice's last.
+Taker = Callable[[Delta], bool]
+
+
 class Choice:
     def __init__(
         self,
@@ -65,10 +69,15 @@ class Choice:
         self._echo_only = echo_only
         self._reply_offset = len(echo.text) if echo else 0
 
-    async def deltas(self, backend: Backend) -> AsyncGenerator[Delta]:
-        async with aclosing(backend.generate(self.generation)) as updates:
-            async for update in updates:
-                delta = self._digest(update)
+    async def deltas(self, backend: Backend, take: Taker | None = None) -> AsyncGenerator[Delta]:
+        """Those that `take` leaves."""
+
+        def read(update: Update) -> Delta | None:
+            delta = self._digest(update)
+            return None if take and not delta.finish_reason and take(delta) else delta
+
+        async with aclosing(backend.generate(self.generation, read)) as deltas:
+            async for delta in deltas:
                 if delta.finish_reason:
                     break  # so that after a stop string, generation ends before the client is written to
                 yield delta

@@ -18,11 +18,12 @@ from prometheus_client.exposition import choose_encoder
 from baton.errors import RequestError, UnavailableError
 from baton.router.api.access import ApiKeys
 from baton.router.api.choice import Delta
+from baton.router.api.event_stream import ClientLeftError, EventStream
 from baton.router.api.failures import RETRY_AFTER_SECONDS, Failure, TooLargeError, explain
 from baton.router.api.fields import Fields
 from baton.router.api.json_input import read_object
 from baton.router.api.limits import MAX_BODY_BYTES
-from baton.router.api.openai_shapes import ChatShape, CompletionShape, Json, Shape, error_body
+from baton.router.api.openai_shapes import ChatShape, CompletionShape, Json, Shape, error_body, event
 from baton.router.api.service import TextService
 from baton.router.api.traffic import REQUEST_ID, RESPONSES, Visit, off_loop_if_large
 
@@ -30,7 +31,6 @@ _visit: ContextVar[Visit] = ContextVar("visit")
 _OPEN_ROUTES = ("/health", "/ready")
 _CLIENT_LEFT = 499  # as nginx counts it
 _encode = msgspec.json.Encoder().encode
-_STREAM_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
 def http_application(service: TextService, keys: ApiKeys) -> web.Application:
@@ -60,7 +60,7 @@ class _Routes:
 
     async def generate(self, shape_type: type[Shape], request: web.Request) -> web.StreamResponse:
         service, visit = self._service, _visit.get()
-        response = web.StreamResponse(headers={**_STREAM_HEADERS, REQUEST_ID: visit.request_id})
+        stream = EventStream(request, visit.request_id)
         try:
             async with service.traffic.admit(visit):
                 fields = await _read(request, visit)
@@ -68,17 +68,17 @@ class _Routes:
                 await shape.read_reply(fields, service, visit)
                 if not shape.stream:
                     return await _send_whole(request, shape, visit)
-                await _stream(request, response, shape, visit)
-        except _ClientLeftError:
+                await _stream(stream, shape, visit)
+        except ClientLeftError:
             raise
         except Exception as error:
-            if not response.prepared:  # a refusal can still have its own status
+            if not stream.response.prepared:  # a refusal can still have its own status
                 raise
             failure = explain(error, visit.request_id)
             visit.late_status = failure.http_status
-            with suppress(_ClientLeftError):
-                await _send(request, response, _event(error_body(failure)))
-        return response
+            with suppress(ClientLeftError):
+                await stream.send(event(error_body(failure)))
+        return stream.response
 
     async def convert(self, convert: Callable[[Fields, Visit], Awaitable[Json]], request: web.Request) -> web.Response:
         visit = _visit.get()
@@ -141,41 +141,22 @@ async def _send_whole(request: web.Request, shape: Shape, visit: Visit) -> web.S
         await response.prepare(request)
         await response.write_eof()
     except ConnectionError:
-        raise _ClientLeftError from None
+        raise ClientLeftError from None
     return response
 
 
-async def _stream(request: web.Request, response: web.StreamResponse, shape: Shape, visit: Visit) -> None:
-    def events(delta: Delta) -> bytes:
-        return b"".join(map(_event, shape.chunks(delta)))
+async def _stream(stream: EventStream, shape: Shape, visit: Visit) -> None:
+    def send_now(delta: Delta) -> bool:
+        if is_clear := stream.is_clear():
+            stream.send_now(shape.events(delta))
+        return is_clear
 
-    async with aclosing(shape.reply.deltas()) as deltas:
+    async with aclosing(shape.reply.deltas(send_now)) as deltas:
         async for delta in deltas:
-            if delta.echo:
-                data = await off_loop_if_large(partial(events, delta), delta.logprob_count())
-            else:
-                data = events(delta)
-            await _send(request, response, data)
+            size = delta.logprob_count() if delta.echo else 0
+            await stream.send(await off_loop_if_large(partial(shape.events, delta), size))
     visit.answered()
-    await _send(request, response, b"data: [DONE]\n\n")
-
-
-class _ClientLeftError(Exception):
-    """Distinct from a connection error inside the backend, which the client must hear of."""
-
-
-async def _send(request: web.Request, response: web.StreamResponse, data: bytes) -> None:
-    """Waits while the client is behind, so that a slow reader's reply is not buffered here."""
-    try:
-        if not response.prepared:
-            await response.prepare(request)
-        await response.write(data)
-    except ConnectionError:
-        raise _ClientLeftError from None
-
-
-def _event(body: Json) -> bytes:
-    return b"data: %b\n\n" % _encode(body)
+    await stream.send(b"data: [DONE]\n\n")
 
 
 def _json(body: Any, status: int = 200) -> web.Response:
@@ -198,7 +179,7 @@ def _attendant(keys: ApiKeys) -> Middleware:
         except asyncio.CancelledError:
             RESPONSES.labels("http", route, _CLIENT_LEFT).inc()
             raise
-        except _ClientLeftError:
+        except ClientLeftError:
             response = web.Response(status=_CLIENT_LEFT)
         except Exception as error:
             response = _refusal(request, error, visit)

@@ -6,6 +6,8 @@ import time
 from abc import ABC, abstractmethod
 from typing import Any
 
+import msgspec
+
 from baton.router.api.choice import Delta
 from baton.router.api.failures import Failure
 from baton.router.api.fields import Fields
@@ -18,6 +20,11 @@ from baton.sampling import Logprobs
 Json = dict[str, Any]
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+_encode = msgspec.json.Encoder().encode
+
+
+def event(body: Json) -> bytes:
+    return b"data: %b\n\n" % _encode(body)
 
 
 def error_body(failure: Failure) -> Json:
@@ -30,6 +37,8 @@ class Shape(ABC):
     id_prefix: str
     whole_object: str
     chunk_object: str
+    whole_field: str  # where a choice has its content
+    chunk_field: str
     reply: Reply
 
     def __init__(self, request: Fields, service: TextService) -> None:
@@ -47,6 +56,8 @@ class Shape(ABC):
             "created": int(time.time()),
             "model": service.model_name,
         }
+        self._content_field = self.chunk_field if self.stream else self.whole_field
+        self._event_opening = event({**self._head, "choices": []}).removesuffix(b"]}\n\n")
 
     async def read_reply(self, request: Fields, service: TextService, visit: Visit) -> None:
         self.reply = await self._read_reply(request, service, visit)
@@ -57,7 +68,9 @@ class Shape(ABC):
         choices = [self._choice(total) for total in totals]
         return {**self._head, "choices": choices, "usage": self._usage(), "baton": self.reply.served}
 
-    def chunks(self, delta: Delta) -> list[Json]:
+    def events(self, delta: Delta) -> bytes:
+        if not delta.finish_reason and not self._usage_in_every_chunk:
+            return b"%b%b]}\n\n" % (self._event_opening, _encode(self._choice(delta)))
         chunks: list[Json] = [{**self._head, "choices": [self._choice(delta)]}]
         if self._usage_in_every_chunk:
             chunks[0]["usage"] = self._usage()
@@ -66,12 +79,12 @@ class Shape(ABC):
             if self._usage_chunk:
                 chunks.append({**self._head, "choices": [], "usage": self._usage()})
             chunks[-1]["baton"] = self.reply.served
-        return chunks
+        return b"".join(map(event, chunks))
 
     def _choice(self, delta: Delta) -> Json:
-        choice = {
+        choice: Json = {
             "index": delta.index,
-            **self._content(delta),
+            self._content_field: self._content(delta),
             "logprobs": self._logprobs(delta) if self._logprobs_wanted else None,
             "finish_reason": delta.finish_reason,
         }
@@ -92,7 +105,7 @@ class Shape(ABC):
     async def _read_reply(self, request: Fields, service: TextService, visit: Visit) -> Reply: ...
 
     @abstractmethod
-    def _content(self, delta: Delta) -> Json: ...
+    def _content(self, delta: Delta) -> Json | str: ...
 
     @abstractmethod
     def _logprobs(self, delta: Delta) -> Json: ...
@@ -101,12 +114,13 @@ class Shape(ABC):
 class CompletionShape(Shape):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    whole_field = chunk_field = "text"
 
     async def _read_reply(self, request: Fields, service: TextService, visit: Visit) -> Reply:
         return await service.completion(request, visit)
 
-    def _content(self, delta: Delta) -> Json:
-        return {"text": delta.echo.text + delta.text if delta.echo else delta.text}
+    def _content(self, delta: Delta) -> str:
+        return delta.echo.text + delta.text if delta.echo else delta.text
 
     def _logprobs(self, delta: Delta) -> Json:
         tokens, offsets = delta.tokens, delta.text_offsets or [0] * len(delta.tokens)
@@ -133,6 +147,8 @@ class ChatShape(Shape):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    whole_field = "message"
+    chunk_field = "delta"
 
     async def _read_reply(self, request: Fields, service: TextService, visit: Visit) -> Reply:
         return await service.chat(request, visit)
@@ -155,7 +171,7 @@ class ChatShape(Shape):
                 }
                 for rank, call in delta.tool_calls
             ]
-        return {"delta" if self.stream else "message": message}
+        return message
 
     def _logprobs(self, delta: Delta) -> Json:
         content = [

@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 from msgspec import Struct
 
-from baton.router.api.choice import Choice, Delta
+from baton.router.api.choice import Choice, Delta, Taker
 from baton.router.generation import Backend, Served
 
 
@@ -35,9 +35,12 @@ class Reply:
             cached_tokens=sum(choice.cached_tokens for choice in self._first_choices),
         )
 
-    def deltas(self) -> AsyncGenerator[Delta]:
-        """Nothing comes until every choice has begun, so a refusal comes first. Closing this cancels them all."""
-        return self.choices[0].deltas(self._backend) if len(self.choices) == 1 else self._interleaved()
+    def deltas(self, take: Taker | None = None) -> AsyncGenerator[Delta]:
+        """Nothing comes until every choice has begun, so a refusal comes first. Closing this cancels them all.
+
+        A lone choice's deltas are offered to `take` first, and do not come if it takes them.
+        """
+        return self.choices[0].deltas(self._backend, take) if len(self.choices) == 1 else self._interleaved()
 
     async def whole(self) -> list[Delta]:
         """One delta for each choice, holding all of it."""

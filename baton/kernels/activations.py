@@ -42,8 +42,9 @@ def quantise_torch(x: Tensor, groups: int = 1) -> Rows:
     return Rows((grouped / scales[:, :, None]).flatten(1).to(torch.float8_e4m3fn), scales, x.dtype)
 
 
-def quantise_triton(x: Tensor, groups: int = 1) -> Rows:
-    return _launch(x, groups, x.shape[1] // groups, limit=None, rounded=True)
+def quantise_triton(x: Tensor, groups: int = 1, count: Tensor | None = None) -> Rows:
+    """With `count`, an integer on the device, later rows are left unwritten."""
+    return _launch(x, groups, x.shape[1] // groups, limit=None, rounded=True, count=count)
 
 
 def swiglu(both: Tensor, limit: float, *, rounded: bool) -> Rows:
@@ -61,14 +62,16 @@ def swiglu_triton(both: Tensor, limit: float, *, rounded: bool) -> Rows:
     return _launch(both, 1, both.shape[1] // 2, limit=float(limit), rounded=rounded)
 
 
-def _launch(x: Tensor, groups: int, width: int, *, limit: float | None, rounded: bool) -> Rows:
+def _launch(
+    x: Tensor, groups: int, width: int, *, limit: float | None, rounded: bool, count: Tensor | None = None
+) -> Rows:
     x = Rows.unrounded(x).values
     values = x.new_empty(len(x), groups * width, dtype=torch.float8_e4m3fn if rounded else x.dtype)
     scales = x.new_empty(len(x), groups, dtype=torch.float32) if rounded else None
     block, early = triton.next_power_of_2(width), overlap.supported(x.device)
     if len(x):
         _rows_kernel[len(x), groups](
-            x, values, scales, x.stride(0), limit, width, block, early,
+            x, values, scales, count, x.stride(0), limit, width, block, early,
             num_warps=min(16, max(1, block // 1024)), launch_pdl=early,
         )  # fmt: skip
     return Rows(values, scales, x.dtype)
@@ -99,6 +102,7 @@ def _rows_kernel(
     source: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
+    count: tl.tensor,
     source_stride: tl.tensor,
     swiglu_limit: tl.tensor,
     WIDTH: tl.constexpr,
@@ -111,6 +115,9 @@ def _rows_kernel(
     inside = columns < WIDTH
     source += token * source_stride + group * WIDTH + columns
     await_inputs(OVERLAP)
+    if count is not None:  # noqa: SIM102, as only this test is decided at compile time
+        if token >= tl.load(count):
+            return
     x = tl.load(source, inside, 0).to(tl.float32)
     if swiglu_limit is not None:
         x = clamped_swiglu(x, tl.load(source + WIDTH, inside, 0).to(tl.float32), swiglu_limit)

@@ -15,7 +15,7 @@ from torch import Tensor
 from baton.kernels import dispatch
 from baton.kernels.activations import Rows, swiglu
 from baton.kernels.block_activations import BLOCK, quantise_blocks
-from baton.kernels.fp4_moe import sort_pairs
+from baton.kernels.fp4_moe import pairs_by_expert, sort_pairs
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,11 @@ def block_linear(x: Tensor, matrix: BlockStack) -> Tensor:
     return _multiply(_operand(x, matrix), matrix, None, None)
 
 
-def block_moe(x: Tensor, chosen: Tensor, weights: Tensor, up: BlockStack, down: BlockStack, limit: float) -> Tensor:
+def block_moe(
+    x: Tensor, chosen: Tensor, weights: Tensor, up: BlockStack, down: BlockStack, limit: float, among: int | None = None
+) -> Tensor:
     """Every pair's weighted output, [T, top_k, D]. `up` has the gate's rows first."""
-    tile = _tile_pairs(triton.next_power_of_2(len(x)) * chosen.shape[1] * 2 / len(up.values), x.dtype)
+    tile = _tile_pairs(triton.next_power_of_2(len(x)) * chosen.shape[1] * 2 / (among or len(up.values)), x.dtype)
     routes = Routes(chosen, None, None, tile)
     if dispatch.runs_triton(x):
         routes = Routes(chosen, *sort_pairs(chosen, len(up.values), tile), tile)
@@ -77,11 +79,9 @@ def _multiply_torch(x: Rows, stack: BlockStack, routes: Routes | None, weights: 
     inputs = x.dequantised()
     if routes is None:
         return (inputs @ stack.dequantised(0).T).to(x.dtype)
-    experts, order = routes.chosen.flatten().sort(stable=True)
-    used, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
-    parts = inputs[order // routes.chosen.shape[1] if weights is None else order].split(counts)
-    out = inputs.new_empty(len(order), stack.values.shape[1])
-    out[order] = torch.cat([part @ stack.dequantised(expert).T for expert, part in zip(used, parts, strict=True)])
+    out = inputs.new_empty(routes.chosen.numel(), stack.values.shape[1])
+    for expert, pairs in pairs_by_expert(routes.chosen, len(stack.values)):
+        out[pairs] = inputs[pairs // routes.chosen.shape[1] if weights is None else pairs] @ stack.dequantised(expert).T
     return (out if weights is None else out * weights.view(-1, 1)).to(x.dtype)
 
 

@@ -3,6 +3,9 @@
 A *pair* is one token's visit to one expert, numbered token * top_k + rank. Pairs are sorted by expert and cut into
 tiles. Weights are the left operand of each product, because only that one may come from registers, and because a
 tile can then be as few as 16 tokens.
+
+A stack may hold only some of the experts that tokens choose `among`. A pair that it does not serve has the id after its
+last expert's. Such a pair joins no tile, and its output is left unwritten.
 """
 
 from dataclasses import dataclass
@@ -33,15 +36,17 @@ def pair_rows(gate: Tensor, up: Tensor) -> Tensor:
     return torch.stack([half.unflatten(0, (-1, _RUN.value)) for half in (gate, up)], 1).flatten(0, 2)
 
 
-def fp4_moe(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts) -> Tensor:
+def fp4_moe(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts, among: int | None = None) -> Tensor:
     """Every pair's weighted output, [T, top_k, D], given int32 experts and float32 weights of shape [T, top_k]."""
-    return (fp4_moe_triton if dispatch.runs_triton(chosen) else fp4_moe_torch)(x, chosen, weights, experts)
+    if dispatch.runs_triton(chosen):
+        return fp4_moe_triton(x, chosen, weights, experts, among)
+    return fp4_moe_torch(x, chosen, weights, experts)
 
 
 def fp4_moe_torch(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts) -> Tensor:
     inputs = x.dequantised()
     out = inputs.new_empty(*chosen.shape, experts.down.rows)
-    for expert in chosen.unique().tolist():
+    for expert in chosen[chosen < len(experts.up.codes)].unique().tolist():
         tokens, ranks = (chosen == expert).nonzero(as_tuple=True)
         paired = inputs[tokens] @ experts.up.dequantised(expert).T
         both = paired.unflatten(1, (-1, 2, _RUN.value)).transpose(1, 2).flatten(1)
@@ -58,22 +63,22 @@ _FOLDED_CHANNELS, _FOLDED_STAGES = 128, 4
 _WIDEST_TILE = 128
 
 
-def _tile_pairs(tokens: int, top_k: int, experts: Fp4Experts) -> int:
+def _tile_pairs(tokens: int, top_k: int, experts: Fp4Experts, among: int) -> int:
     """Depends on the token count only through the next power of two, so warming those up compiles every variant."""
     if not (experts.up.folded or experts.down.folded):
         return 16
-    load = triton.next_power_of_2(tokens) * top_k / len(experts.up.codes)
+    load = triton.next_power_of_2(tokens) * top_k / among
     return next((pairs for pairs in (16, 32, 64) if 2 * load <= pairs), _WIDEST_TILE)
 
 
-def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts) -> Tensor:
+def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts, among: int | None = None) -> Tensor:
     if experts.up.folded != (x.scales is not None):
         raise ValueError("rows must be quantised if the experts are folded, and only then")
     (tokens, top_k), pairs, count = chosen.shape, chosen.numel(), len(experts.up.codes)
     out = x.values.new_empty(tokens, top_k, experts.down.rows, dtype=x.dtype)
     if not tokens:
         return out
-    tile, early = _tile_pairs(tokens, top_k, experts), overlap.supported(out.device)
+    tile, early = _tile_pairs(tokens, top_k, experts, among or count), overlap.supported(out.device)
     order, tiles = sort_pairs(chosen, count, tile)
 
     def multiply(rows: Rows, stack: Fp4Stack, result: Tensor, pair_weights: Tensor | None) -> None:
@@ -95,12 +100,24 @@ def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts
 
     middle = out.new_empty(pairs, experts.down.depth)
     multiply(x, experts.up, middle, weights.contiguous())
-    multiply(quantise_triton(middle) if experts.down.folded else Rows.unrounded(middle), experts.down, out, None)
+    served = None if among is None else tiles[-1, 2:]
+    rows = quantise_triton(middle, count=served) if experts.down.folded else Rows.unrounded(middle)
+    multiply(rows, experts.down, out, None)
     return out
 
 
+def pairs_by_expert(chosen: Tensor, experts: int) -> list[tuple[int, Tensor]]:
+    """The twin of `sort_pairs`: each expert that is visited, with its pairs."""
+    ids, order = chosen.flatten().sort(stable=True)
+    used, counts = (each.tolist() for each in ids.unique_consecutive(return_counts=True))
+    return [(expert, pairs) for expert, pairs in zip(used, order.split(counts), strict=True) if expert < experts]
+
+
 def sort_pairs(chosen: Tensor, experts: int, tile: int) -> tuple[Tensor, Tensor]:
-    """The pairs in order of expert, and tiles [n, 4] of that order: expert, first and end. Some tiles are empty."""
+    """The pairs in order of expert, and tiles [n, 4] of that order: expert, first and end.
+
+    Some tiles are empty. The last one's end is the number of pairs that are served.
+    """
     pairs, early = chosen.numel(), overlap.supported(chosen.device)
     order, tiles = chosen.new_empty(pairs), chosen.new_empty(pairs // tile + min(experts, pairs), 4)
     scan, warps = (512, 4) if len(chosen) <= 64 else (4096, 16)
@@ -137,9 +154,10 @@ def sort_pairs_kernel(
         start += SCAN
 
     # Earlier experts have at most one partial tile each. Leaving room for that needs no word from their programs;
-    # the spare tiles come out empty.
+    # the spare tiles come out empty. So do those left by pairs that are not served, which the last program writes.
     first_tile = first // TILE + tl.minimum(expert, first)
-    end_tile = end // TILE + tl.minimum(expert + 1, end)
+    reach = tl.where(expert == tl.num_programs(0) - 1, pair_count, end)
+    end_tile = reach // TILE + tl.minimum(expert + 1, reach)
     start = first_tile
     while start < end_tile:
         tile = start + lanes

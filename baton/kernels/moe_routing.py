@@ -87,22 +87,27 @@ def route_triton(
     return chosen, weights
 
 
-def combine(routed: Tensor, shared: Tensor) -> Tensor:
-    """shared [T, D] plus the sum of routed [T, top_k, D] over experts, in float32 and in a fixed order."""
-    return combine_triton(routed, shared) if dispatch.runs_triton(routed) else combine_torch(routed, shared)
+def combine(routed: Tensor, shared: Tensor | None, chosen: Tensor | None = None, experts: int = 0) -> Tensor:
+    """shared [T, D] plus the sum of routed [T, top_k, D] over experts, in float32 and in a fixed order.
+
+    With contiguous `chosen` [T, top_k], only pairs whose id is below `experts` are read.
+    """
+    return (combine_triton if dispatch.runs_triton(routed) else combine_torch)(routed, shared, chosen, experts)
 
 
-def combine_torch(routed: Tensor, shared: Tensor) -> Tensor:
-    return (shared.float() + routed.float().sum(1)).to(shared.dtype)
+def combine_torch(routed: Tensor, shared: Tensor | None, chosen: Tensor | None = None, experts: int = 0) -> Tensor:
+    total = (routed if chosen is None else routed.where(chosen[:, :, None] < experts, 0)).float().sum(1)
+    return (total if shared is None else shared.float() + total).to(routed.dtype)
 
 
-def combine_triton(routed: Tensor, shared: Tensor) -> Tensor:
+def combine_triton(routed: Tensor, shared: Tensor | None, chosen: Tensor | None = None, experts: int = 0) -> Tensor:
     tokens, top_k, width = routed.shape
-    out, early = shared.new_empty(tokens, width), overlap.supported(shared.device)
+    out, early = routed.new_empty(tokens, width), overlap.supported(routed.device)
     if tokens:
         _combine_kernel[tokens, triton.cdiv(width, 1024)](
-            routed.contiguous(), shared.contiguous(), out, top_k, width, 1024, early, launch_pdl=early
-        )
+            routed.contiguous(), None if shared is None else shared.contiguous(), chosen, out,
+            experts, top_k, width, 1024, early, launch_pdl=early,
+        )  # fmt: skip
     return out
 
 
@@ -216,7 +221,9 @@ def _choose_kernel(
 def _combine_kernel(
     routed: tl.tensor,
     shared: tl.tensor,
+    chosen: tl.tensor,
     out: tl.tensor,
+    EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -225,7 +232,12 @@ def _combine_kernel(
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     await_inputs(OVERLAP)
-    total = tl.load(shared + token * WIDTH + columns, inside).to(tl.float32)
+    if shared is None:
+        total = tl.zeros((BLOCK,), tl.float32)
+    else:
+        total = tl.load(shared + token * WIDTH + columns, inside).to(tl.float32)
     for rank in tl.static_range(TOP_K):
-        total += tl.load(routed + (token * TOP_K + rank) * WIDTH + columns, inside).to(tl.float32)
+        pair = token * TOP_K + rank
+        served = inside if chosen is None else inside & (tl.load(chosen + pair) < EXPERTS)
+        total += tl.load(routed + pair * WIDTH + columns, served, 0).to(tl.float32)
     tl.store(out + token * WIDTH + columns, total, inside)

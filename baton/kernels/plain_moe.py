@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dispatch, hardware, overlap
-from baton.kernels.fp4_moe import sort_pairs_kernel
+from baton.kernels.fp4_moe import pairs_by_expert, sort_pairs
 from baton.kernels.gated_silu import gated_silu_torch
 from baton.kernels.overlap import await_inputs
 
@@ -26,44 +26,49 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def plain_moe(x: Tensor, chosen: Tensor, weights: Tensor, experts: Experts) -> Tensor:
-    """The weighted sum [T, hidden] of each token's experts, given contiguous int32 ids and float32 weights [T, k]."""
-    return (plain_moe_triton if dispatch.runs_triton(x) else plain_moe_torch)(x, chosen, weights, experts)
+def plain_moe(x: Tensor, chosen: Tensor, weights: Tensor, experts: Experts, among: int | None = None) -> Tensor:
+    """Every pair's weighted output [T, k, hidden], given contiguous int32 ids and float32 weights [T, k]."""
+    if dispatch.runs_triton(x):
+        return plain_moe_triton(x, chosen, weights, experts, among)
+    return plain_moe_torch(x, chosen, weights, experts)
 
 
 def plain_moe_torch(x: Tensor, chosen: Tensor, weights: Tensor, experts: Experts) -> Tensor:
-    ids, order = chosen.flatten().sort(stable=True)
-    used, counts = (values.tolist() for values in ids.unique_consecutive(return_counts=True))
+    out, served = x.new_empty(*chosen.shape, x.shape[1]), pairs_by_expert(chosen, len(experts.down))
+    if not served:
+        return out
+    order, counts = torch.cat([pairs for _, pairs in served]), [len(pairs) for _, pairs in served]
 
     def multiply(rows: Tensor, stack: Tensor) -> Tensor:
-        return torch.cat([part @ stack[expert].T for expert, part in zip(used, rows.split(counts), strict=True)])
+        return torch.cat([part @ stack[expert].T for (expert, _), part in zip(served, rows.split(counts), strict=True)])
 
     middle = gated_silu_torch(multiply(x[order // chosen.shape[1]], experts.gate_up))
-    out = x.new_empty(len(order), x.shape[1])
-    out[order] = multiply((middle * weights.flatten()[order, None]).to(x.dtype), experts.down)
-    return out.unflatten(0, chosen.shape).sum(1)
+    out.flatten(0, 1)[order] = multiply((middle * weights.flatten()[order, None]).to(x.dtype), experts.down)
+    return out
 
 
-def default_tiling(x: Tensor, visits: int, experts: Experts) -> Tiling:
+def default_tiling(x: Tensor, visits: int, among: int) -> Tiling:
     """Depends on the token count only through the next power of two, so warming those up compiles every variant."""
     if x.dtype == torch.float32:
         return Tiling(16, 64, 32, 4, 2)
-    load = triton.next_power_of_2(len(x)) * visits / len(experts.down)
+    load = triton.next_power_of_2(len(x)) * visits / among
     if load <= 12:
         return Tiling(16, 64, 128, 4, 5)
     return Tiling(128, 256, 64, 8, 4) if load > 96 and hardware.is_hopper(x.device) else Tiling(64, 128, 64, 4, 4)
 
 
 def plain_moe_triton(
-    x: Tensor, chosen: Tensor, weights: Tensor, experts: Experts, *, tiling: Tiling | None = None
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    experts: Experts,
+    among: int | None = None,
+    *,
+    tiling: Tiling | None = None,
 ) -> Tensor:
     (tokens, visits), pairs, (count, hidden, inner) = chosen.shape, chosen.numel(), experts.down.shape
-    tiling, early = tiling or default_tiling(x, visits, experts), overlap.supported(x.device)
-    order, tiles = chosen.new_empty(pairs), chosen.new_empty(pairs // tiling.pairs + min(count, pairs), 4)
-    scan, warps = (512, 4) if tokens <= 64 else (4096, 16)
-    sort_pairs_kernel[(count,)](
-        chosen, order, tiles, pairs, tiling.pairs, scan, early, num_warps=warps, launch_pdl=early
-    )
+    tiling, early = tiling or default_tiling(x, visits, among or count), overlap.supported(x.device)
+    order, tiles = sort_pairs(chosen, count, tiling.pairs)
 
     def multiply(rows: Tensor, stack: Tensor, result: Tensor, pair_weights: Tensor | None, channels: int) -> None:
         _product_kernel[(len(tiles) * triton.cdiv(result.shape[1], channels),)](
@@ -74,7 +79,7 @@ def plain_moe_triton(
     middle, out = x.new_empty(pairs, inner), x.new_empty(pairs, hidden)
     multiply(x.contiguous(), experts.gate_up, middle, weights, tiling.rows // 2)
     multiply(middle, experts.down, out, None, tiling.rows)
-    return out.view(tokens, visits, hidden).sum(1)
+    return out.view(tokens, visits, hidden)
 
 
 @triton.jit

@@ -9,14 +9,16 @@ import xxhash
 from msgspec import json
 from msgspec.structs import replace
 
-from baton.config.schema import NO_SPECULATION, ModelConfig, SpeculationConfig
+from baton.config.schema import GPU_SHARE, NO_SPECULATION, ModelConfig, SpeculationConfig
 from baton.errors import CheckpointError, ConfigError
 from baton.hub import model_folder, read_json
 from baton.models.base import Model, ModelSource
+from baton.models.layout import Plan
+from baton.models.memory_estimate import WeightEstimate, room_for_weights
 from baton.models.ranks import ONE_RANK, Ranks
 from baton.models.weights import Checkpoint, Progress, RandomWeights, Weights
 
-# model_type -> the package under baton.models whose `model.build(source)` makes it
+# model_type -> the package under baton.models that has its `sharding.plan(source)` and `model.build(source)`
 FAMILIES = {
     "llama": "dense",
     "qwen2": "dense",
@@ -64,6 +66,7 @@ def load_model(
     encoder_only: bool = False,
     gpu: int = 0,
     ranks: Ranks = ONE_RANK,
+    memory_fraction: float | None = None,
     progress: Progress = lambda fraction: None,
 ) -> LoadedModel:
     device = choose_device(settings, gpu)
@@ -76,8 +79,12 @@ def load_model(
         raise CheckpointError(
             f"config.json: model_type {config.get('model_type')!r} is not one of {', '.join(sorted(FAMILIES))}"
         )
-    weights: Weights = Checkpoint(folder, device, progress) if from_checkpoint else RandomWeights(device)
+    weights: Weights = Checkpoint(folder, device, progress, ranks) if from_checkpoint else RandomWeights(device)
     source = ModelSource(folder, config, weights, settings, device, dtype, speculation, encoder_only, ranks)
+    plan: Plan = importlib.import_module(f"baton.models.{family}.sharding").plan(source)
+    plan.check(ranks)
+    if isinstance(weights, Checkpoint):
+        WeightEstimate(plan, weights.stored, dtype).check(ranks, room_for_weights(device, memory_fraction or GPU_SHARE))
     model: Model = importlib.import_module(f"baton.models.{family}.model").build(source)
     _check_settings(settings, model)
     fingerprint = _fingerprint(source, model)

@@ -1,13 +1,9 @@
-"""Sources of weights: safetensors shards, or random numbers for benchmarks."""
+"""Sources of weights: safetensors files, or random numbers for benchmarks."""
 
-import json
 import mmap
-import re
-import warnings
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -18,11 +14,12 @@ from torch import Tensor
 
 from baton.errors import CheckpointError
 from baton.hub import read_json
+from baton.models.digests import EXPERT_NUMBER, Reading, merge_readings
+from baton.models.ranks import ONE_RANK, Ranks
+from baton.models.shards import Shard, describe, is_whole, take
+from baton.models.stored import PLAIN_FLOATS, Stored, read_header
 
 Progress = Callable[[float], None]
-_PLAIN_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
-_BYTE_TYPES = {"F8_E4M3": torch.float8_e4m3fn, "F8_E8M0": torch.float8_e8m0fnu}
 _SAMPLED_ROWS = 1024
 
 
@@ -36,9 +33,19 @@ class Unread:
 
 
 class Weights(Protocol):
-    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, *, mean: float = 0, std: float = 0) -> Tensor:
-        """One tensor, on the model's device. Plain floats convert to `dtype`; any other type must match.
+    def read(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        *,
+        mean: float = 0,
+        std: float = 0,
+        shard: Shard | None = None,
+    ) -> Tensor:
+        """One tensor of `shape`, or a shard of it, on the model's device.
 
+        Plain floats convert to `dtype`; any other type must match.
         `mean` and `std` describe a stand-in: random weights draw from them, and checkpoints ignore them.
         An int8 stand-in is pairs of uniformly drawn FP4 codes, and an E8M0 one is `mean` rounded to a power of two.
         """
@@ -55,76 +62,87 @@ class Weights(Protocol):
         """Of the stored tensors. Random weights store none."""
 
     def finish(self, unused: Callable[[str], bool]) -> None:
-        """Refuse any tensor that was not read, unless `unused` accepts its name."""
+        """Refuse any tensor that no rank has read, unless `unused` accepts its name. Every rank must call it."""
 
     def digests(self) -> dict[str, str]:
-        """A hash of each tensor read, by name. A layer's experts share one name, with `*` for their number."""
+        """Hashes of the tensors read. After `finish`, all ranks have the same."""
 
 
 class Checkpoint:
-    """Reads tensors on demand, keeping one shard open, so that host memory never holds the model."""
+    """Reads tensors on demand, keeping one file open, so that host memory never holds the model."""
 
-    def __init__(self, folder: Path, device: torch.device, progress: Progress) -> None:
-        self._device = device
-        self._progress = progress
+    def __init__(self, folder: Path, device: torch.device, progress: Progress, ranks: Ranks = ONE_RANK) -> None:
+        self._device, self._progress, self._ranks = device, progress, ranks
         self._open: tuple[Path, Any] | None = None
-        self._shard_of = {name: path for path in _shard_paths(folder) for name in self._shard(path).keys()}  # noqa: SIM118
-        self._digests: dict[str, bytes] = {}
+        self.stored: dict[str, Stored] = {}
+        for path in _file_paths(folder):
+            self._file(path)
+            self.stored |= read_header(path)
+        self._readings: dict[str, Reading] = {}
+        self._by_rank = [self._readings]
+        self._passed = 0
 
-    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, *, mean: float = 0, std: float = 0) -> Tensor:
-        tensor = self._shard(self._find(name, shape)).get_tensor(name).view(shape)
-        if tensor.dtype != dtype and not (tensor.dtype in _PLAIN_FLOATS and dtype in _PLAIN_FLOATS):
-            raise CheckpointError(f"tensor {name} is {tensor.dtype}; expected {dtype}")
-        self._record(name, tensor)
+    def read(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        *,
+        mean: float = 0,
+        std: float = 0,
+        shard: Shard | None = None,
+    ) -> Tensor:
+        stored, whole = self._find(name, shape), is_whole(shard, shape)
+        if stored.dtype != dtype and not (stored.dtype in PLAIN_FLOATS and dtype in PLAIN_FLOATS):
+            raise CheckpointError(f"tensor {name} is {stored.dtype or stored.kind}; expected {dtype}")
+        tensor = self._file(stored.path).get_tensor(name).view(shape) if whole else stored.read_shard(shard or {})
+        self._record(name, tensor, whole)
         return tensor.to(self._device, dtype)
 
     def locate(
         self, name: str, shape: tuple[int, int], dtype: torch.dtype, *, mean: float = 0, std: float = 0
     ) -> Unread:
-        path = self._find(name, shape)
-        with path.open("rb") as file:  # safetensors has checked the header, but tells no offsets
-            entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
-            map_bytes = partial(_map_bytes, path, file.tell() + entry["data_offsets"][0], shape)
-        if _BYTE_TYPES.get(entry["dtype"]) != dtype:
-            raise CheckpointError(f"tensor {name} is {entry['dtype']}; expected {dtype}")
-        self._record(name, map_bytes(mmap.MADV_RANDOM)[:: -(-shape[0] // _SAMPLED_ROWS)].contiguous())
-        status = path.stat()
-        identity = f"{status.st_dev} {status.st_ino} {status.st_mtime_ns} {name}".encode() + self._digests[name]
-        return Unread(shape, xxhash.xxh3_128_hexdigest(identity), map_bytes)
+        stored = self._find(name, shape)
+        if stored.dtype != dtype:
+            raise CheckpointError(f"tensor {name} is {stored.kind}; expected {dtype}")
+        self._record(name, stored.map_bytes(mmap.MADV_RANDOM)[:: -(-shape[0] // _SAMPLED_ROWS)].contiguous(), True)
+        status = stored.path.stat()
+        identity = f"{status.st_dev} {status.st_ino} {status.st_mtime_ns} {name}".encode() + self._readings[name].digest
+        return Unread(shape, xxhash.xxh3_128_hexdigest(identity), stored.map_bytes)
 
     def lacks(self, name: str) -> bool:
-        return name not in self._shard_of
+        return name not in self.stored
 
     def names(self) -> list[str]:
-        return list(self._shard_of)
+        return list(self.stored)
 
     def finish(self, unused: Callable[[str], bool]) -> None:
         self._open = None
-        extra = sorted(name for name in self._shard_of if name not in self._digests and not unused(name))
+        self._by_rank = self._ranks.all.exchange(self._readings, dict[str, Reading])
+        extra = sorted(name for name in set(self.stored).difference(*self._by_rank) if not unused(name))
         if extra:
             more = f" (and {len(extra) - 1} more)" if len(extra) > 1 else ""
             raise CheckpointError(f"tensor {extra[0]}{more} has no place in the model that config.json describes")
 
     def digests(self) -> dict[str, str]:
-        hashes: dict[str, xxhash.xxh3_64] = {}
-        for name, part in sorted(self._digests.items()):
-            hashes.setdefault(_EXPERT_NUMBER.sub("*", name), xxhash.xxh3_64()).update(name.encode() + part)
-        return {name: running.hexdigest() for name, running in hashes.items()}
+        return merge_readings(self._by_rank, describe(self._ranks))
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> Path:
+    def _find(self, name: str, shape: tuple[int, ...]) -> Stored:
         if self.lacks(name):
             raise CheckpointError(f"tensor {name} is missing from the checkpoint")
-        path = self._shard_of[name]
-        stored = self._shard(path).get_slice(name).get_shape()
-        if (stored or [1]) != (list(shape) or [1]):  # a scalar is saved either way
-            raise CheckpointError(f"tensor {name} has shape {stored}; config.json implies {list(shape)}")
-        return path
+        stored = self.stored[name]
+        if (stored.shape or (1,)) != (shape or (1,)):  # a scalar is saved either way
+            raise CheckpointError(f"tensor {name} has shape {list(stored.shape)}; config.json implies {list(shape)}")
+        return stored
 
-    def _record(self, name: str, tensor: Tensor) -> None:
-        self._digests[name] = xxhash.xxh3_128_digest(tensor.flatten().view(torch.uint8).numpy().data)
-        self._progress(len(self._digests) / len(self._shard_of))
+    def _record(self, name: str, tensor: Tensor, whole: bool) -> None:
+        if name not in self._readings:  # an expert also stands for those that the other groups read meanwhile
+            self._passed += self._ranks.expert_groups if EXPERT_NUMBER.search(name) else 1
+        digest = xxhash.xxh3_128_digest(tensor.flatten().view(torch.uint8).numpy().data)
+        self._readings[name] = Reading(digest, whole, xxhash.xxh3_64_digest(self.stored[name].sample()))
+        self._progress(min(1, self._passed / len(self.stored)))
 
-    def _shard(self, path: Path) -> Any:
+    def _file(self, path: Path) -> Any:
         if self._open is None or self._open[0] != path:
             try:
                 # The default backend maps the file writably, which Linux refuses if it is larger than memory.
@@ -134,15 +152,7 @@ class Checkpoint:
         return self._open[1]
 
 
-def _map_bytes(path: Path, offset: int, shape: tuple[int, int], advice: int) -> Tensor:
-    with path.open("rb") as file:
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    memory.madvise(advice)
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that torch has no read-only tensors
-        return torch.frombuffer(memory, dtype=torch.uint8, offset=offset, count=shape[0] * shape[1]).view(shape)
-
-
-def _shard_paths(folder: Path) -> list[Path]:
+def _file_paths(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
     if index.exists():
         weight_map = read_json(index).get("weight_map")
@@ -155,13 +165,25 @@ def _shard_paths(folder: Path) -> list[Path]:
 
 
 class RandomWeights:
-    """Seeded by each tensor's name, so that every process on one kind of device makes the same model."""
+    """Seeded by each tensor's name, so that every process on one kind of device makes the same model, in any layout."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._generator = torch.Generator(device)
 
-    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, *, mean: float = 0, std: float = 0) -> Tensor:
+    def read(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        *,
+        mean: float = 0,
+        std: float = 0,
+        shard: Shard | None = None,
+    ) -> Tensor:
+        return take(self._draw(name, shape, dtype, mean, std), shard)
+
+    def _draw(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, mean: float, std: float) -> Tensor:
         generator = self._generator.manual_seed(zlib.crc32(name.encode()))
         if dtype == torch.int8:
             return torch.randint(-128, 128, shape, dtype=dtype, device=self._device, generator=generator)

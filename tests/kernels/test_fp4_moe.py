@@ -66,14 +66,14 @@ def test_any_nvfp4_scales_follow_the_definition(device, request, caplog, path, d
 @pytest.mark.parametrize(("change", "folds"), [(1, True), (2, False), (0, False), (-1, False)])
 def test_nvfp4_folds_only_if_every_scale_is_mxfp4s(device, change, folds):
     stored = StoredMatrices(device, nvfp4=True)
-    load_experts(stored.source(torch.float32), "e", 2, 64, 160, LIMIT)
+    load_experts(stored.source(torch.float32), "e", range(2), 64, 160, LIMIT)
     for name in ("e.0.w2", "e.1.w2"):
         scales = stored.normal(64, 5).round().exp2().repeat_interleave(2, 1)
         stored.tensors[f"{name}.weight"][3, :8], scales[3, 0] = 0x88, 0.75  # zeros, whose scale does not matter
         scales[9, 9] *= change if name == "e.1.w2" else 1
         stored.tensors[f"{name}.weight_scale"] = scales.to(torch.float8_e4m3fn)
         stored.tensors[f"{name}.weight_scale_2"].fill_(2**-7)
-    down = load_experts(stored.source(torch.bfloat16), "e", 2, 64, 160, LIMIT).down
+    down = load_experts(stored.source(torch.bfloat16), "e", range(2), 64, 160, LIMIT).down
     assert down.folded == folds
     assert torch.equal(down.dequantised(1).double(), stored.matrix("e.1.w2"))
 
@@ -81,7 +81,7 @@ def test_nvfp4_folds_only_if_every_scale_is_mxfp4s(device, change, folds):
 @pytest.mark.parametrize("span", [MAX_FOLDED_SPAN, MAX_FOLDED_SPAN + 1])
 def test_packing_is_exact_and_folds_up_to_the_widest_span(device, span):
     stored = StoredMatrices(device, span)
-    down = load_experts(stored.source(torch.bfloat16), "e", 2, 64, 160, LIMIT).down
+    down = load_experts(stored.source(torch.bfloat16), "e", range(2), 64, 160, LIMIT).down
     assert down.folded == (span == MAX_FOLDED_SPAN)
     assert torch.equal(down.dequantised(1).double(), stored.matrix("e.1.w2"))
 
@@ -100,7 +100,7 @@ def test_packing_is_exact_and_folds_up_to_the_widest_span(device, span):
 def test_kernels_match_their_twin_under_uneven_load(device, folded, hidden, intermediate, count, top_k, token_counts):
     stored = StoredMatrices(device, MAX_FOLDED_SPAN)
     exact, rounded = (
-        load_experts(stored.source(dtype), "e", count, hidden, intermediate, LIMIT)
+        load_experts(stored.source(dtype), "e", range(count), hidden, intermediate, LIMIT)
         for dtype in (torch.float32, torch.float16)
     )
     experts = replace(exact, **{folded: getattr(rounded, folded)})

@@ -35,7 +35,7 @@ def assert_both_forms_match_the_formula(device, dtype, tokens, count, top_k, hid
         gate, up = (x.double() @ gate_up[expert].double().T).chunk(2, 1)
         expected += (weights * (chosen == expert)).sum(1, keepdim=True) * (F.silu(gate) * up) @ down[expert].double().T
     for run in (plain_moe_torch, plain_moe_triton):
-        actual = run(x, chosen, weights, Experts(gate_up, down))
+        actual = run(x, chosen, weights, Experts(gate_up, down)).sum(1)
         torch.testing.assert_close(
             actual.double(), expected, atol=TOLERANCE[dtype] * expected.abs().max().item(), rtol=0
         )

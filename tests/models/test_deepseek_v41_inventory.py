@@ -31,7 +31,7 @@ class Shapes:
     def __init__(self):
         self.asked, self.unused = {}, None
 
-    def read(self, name, shape, dtype, *, mean=0, std=0):
+    def read(self, name, shape, dtype, *, mean=0, std=0, shard=None):
         self.asked[name] = shape, dtype
         return torch.empty(shape, dtype=dtype, device="meta")
 

@@ -157,7 +157,8 @@ def test_digests_name_the_tensor_that_differs(folder):
     whole, half = digests(TINY), digests(folder, encoder_only=True)
     assert set(half) < set(whole)
     differing = {name for name in half if half[name] != whole[name]}
-    assert differing == {"layers.2.ffn.experts.*.w3.weight", "layers.4.engram.embed.scale"}
+    changed = {"layers.2.ffn.experts.*.w3.weight", "layers.4.engram.embed.scale"}
+    assert differing == changed | {f"{name} (a sample)" for name in changed}
 
 
 def test_an_nvfp4_conversion_gives_the_same_tokens(folder, device, caplog):

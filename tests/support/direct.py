@@ -13,8 +13,8 @@ POISON = 0xFF  # NaN in every float format that the cache uses
 
 
 class DirectRunner:
-    def __init__(self, model, device, sequences=4, max_length=512):
-        self.model, self.device, self.spec = model, device, model.cache_spec
+    def __init__(self, model, device, sequences=4, max_length=512, ranks=1):
+        self.model, self.device, self.spec = model, device, model.cache_spec.on_each_of(ranks)
         width = self.spec.blocks_for(max_length)
         blocks = 1 + sequences * width
         self.cache = CacheTensors(self.spec, {group.name: blocks for group in self.spec.groups}, device)

@@ -6,6 +6,7 @@ import torch
 
 from baton.config.schema import ModelConfig
 from baton.models.base import ModelSource
+from baton.models.shards import take
 
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
 
@@ -23,10 +24,10 @@ class StoredMatrices:
     def normal(self, *shape):
         return torch.randn(shape, device=self.device, generator=self.generator)
 
-    def read(self, name, shape, dtype, *, mean=0, std=0):
+    def read(self, name, shape, dtype, *, mean=0, std=0, shard=None):
         if name not in self.tensors:
             self.tensors[name] = self._draw(name, shape, dtype, mean, std)
-        return self.tensors[name].to(dtype)
+        return take(self.tensors[name], shard).to(dtype)
 
     def lacks(self, name):
         return name.endswith(".scale" if self.nvfp4 else ".weight_scale")

@@ -18,6 +18,7 @@ from baton.models.deepseek.config import StreamConfig
 from baton.models.deepseek.rotary import RotaryTables
 from baton.models.deepseek.selection import Selection
 from baton.models.layers.storage import load_linear
+from baton.models.shards import head_run
 
 
 @dataclass
@@ -47,12 +48,16 @@ class WindowAttention:
         )
         self._query_gain = read(f"{prefix}.q_norm.weight", (rank,), source.dtype, mean=1)
         self._row_gain = read(f"{prefix}.kv_norm.weight", (width,), source.dtype, mean=1)
-        self._query = load_linear(source, config.storage, {f"{prefix}.wq_b": heads * width}, rank)
-        self._sinks = read(f"{prefix}.attn_sink", (heads,), torch.float32, std=1)
-        self._mix_heads = load_linear(
-            source, config.storage, {f"{prefix}.wo_a": mixed}, heads * width // groups, groups
+        self._team = team = source.ranks.tensor
+        storage, own = config.storage, head_run(groups, config.o_lora_rank, team)
+        self._query = load_linear(
+            source, storage, {f"{prefix}.wq_b": heads * width}, rank, rows=head_run(heads, width, team)
         )
-        self._output = load_linear(source, config.storage, {f"{prefix}.wo_b": config.hidden_size}, mixed)
+        self._sinks = read(f"{prefix}.attn_sink", (heads,), torch.float32, std=1, shard={0: [head_run(heads, 1, team)]})
+        self._mix_heads = load_linear(
+            source, storage, {f"{prefix}.wo_a": mixed}, heads * width // groups, groups // team.size, rows=own
+        )
+        self._output = load_linear(source, storage, {f"{prefix}.wo_b": config.hidden_size}, mixed, columns=own)
 
     def floors(self, batch: Batch) -> Tensor | None:
         """For each token, the position below which the window holds nothing."""
@@ -78,10 +83,10 @@ class WindowAttention:
         window = Listed(self._window.rows(cache), state.window_slots[self.group], state.ended)
         self.write_window(row, batch, cache)
         history = self._long_range(x, latent, batch, cache, state) if self._ratio else None
-        queries = self._query(latent).unflatten(1, (config.num_attention_heads, config.head_dim))
+        queries = self._query(latent).unflatten(1, (-1, config.head_dim))
         operands = queries, self._sinks, self._rotary, batch.positions, window, history
         outputs = sparse_attention(*operands, query_eps=eps if self.normalises_heads else None)
-        return self._output(self._mix_heads(outputs.flatten(1)))
+        return self._team.sum(self._output(self._mix_heads(outputs.flatten(1))))
 
     def _long_range(
         self, x: Tensor, latent: Tensor, batch: Batch, cache: CacheTensors, state: AttentionState

@@ -20,6 +20,7 @@ from baton.models.deepseek.layer import StreamLayer
 from baton.models.layers.head import project_logits
 from baton.models.layers.mhc import start_streams
 from baton.models.layers.storage import load_linear
+from baton.models.layers.vocabulary import Vocabulary
 
 
 def draft_count(config: StreamConfig, source: ModelSource) -> int:
@@ -45,8 +46,8 @@ class DSpark:
         source: ModelSource,
         stages: Sequence[StreamLayer[WindowAttention]],
         collapse: Callable[[Streams], Tensor],
-        embedding: Tensor,
-        head: Tensor,
+        embedding: Vocabulary,
+        head: Vocabulary,
         markov_names: tuple[str, str],
     ) -> None:
         """`markov_names` are those of the Markov head's embedding and projection."""
@@ -66,6 +67,7 @@ class DSpark:
             source, config.storage, {f"{name}.attn.wkv": config.head_dim for name in names}, hidden
         )
         self._norm_gain = read(f"{last}.norm.weight", (hidden,), source.dtype, mean=1)
+        # Whole on every rank: they are narrow, and shards would cost two collectives for each draft.
         self._markov_embedding, self._markov_head = (
             read(f"{last}.markov_head.{name}.weight", (config.vocab_size, rank), source.dtype, std=std)
             for name, std in zip(markov_names, (1, rank**-0.5), strict=True)
@@ -82,7 +84,7 @@ class DSpark:
     def draft(self, anchors: Batch, cache: CacheTensors, choose: Choose) -> tuple[Tensor, Tensor]:
         hidden = self._run_block(anchors, cache).unflatten(0, (-1, self.reach))[:, : self.tokens]
         normed = rms_norm(hidden.flatten(0, 1), self._norm_gain, self._config.rms_norm_eps)
-        logits = project_logits(normed, self._head).unflatten(0, (-1, self.tokens))
+        logits = self._head.logits(normed).unflatten(0, (-1, self.tokens))
         chain, links = [anchors.tokens], []
         for depth in range(self.tokens):
             links.append(self._markov_embedding.index_select(0, chain[-1]))
@@ -107,7 +109,7 @@ class DSpark:
         tokens = (
             anchors.tokens[:, None].repeat(1, size).masked_fill_(self._is_noise, self._config.dspark_noise_token_id)
         )
-        streams = start_streams(self._embedding.index_select(0, tokens.flatten()))
+        streams = start_streams(self._embedding.embed(tokens.flatten()))
         for stage in self._stages:
             x, streams = stage.before_attention(streams)
             streams = stage.after_attention(stage.attention(x, block, cache, state), streams)

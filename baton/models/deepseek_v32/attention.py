@@ -1,5 +1,7 @@
 """Multi-head latent attention. The latent's expansion into keys and values is applied to queries and outputs."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,7 @@ from baton.models.deepseek.cached_rows import CachedRows, if_native, pages
 from baton.models.deepseek_v32.config import INNER_NORM_EPS, V32Config
 from baton.models.deepseek_v32.indexer import Indexer
 from baton.models.layers.storage import load_linear, read_stack
+from baton.models.shards import head_run
 
 HISTORY = "history"
 
@@ -46,11 +49,16 @@ class Attention:
         self._down = load_linear(source, storage, parts, config.hidden_size)
         self._query_gain = read(f"{prefix}.q_a_layernorm.weight", (rank,), source.dtype, mean=1)
         self._latent_gain = read(f"{prefix}.kv_a_layernorm.weight", (width,), source.dtype, mean=1)
-        self._query = load_linear(source, storage, {f"{prefix}.q_b_proj": heads * (unrotated + rotated)}, rank)
-        expansion = read_stack(source, storage, [{f"{prefix}.kv_b_proj": heads * (unrotated + values)}], width)
-        by_head = expansion.dequantised(0).to(source.dtype).unflatten(0, (heads, -1))
+        self._team = source.ranks.tensor
+        own = partial(head_run, heads, team=self._team)
+        query, expanded = unrotated + rotated, unrotated + values  # of one head
+        self._query = load_linear(source, storage, {f"{prefix}.q_b_proj": heads * query}, rank, rows=own(query))
+        expansion = read_stack(source, storage, [{f"{prefix}.kv_b_proj": heads * expanded}], width, rows=own(expanded))
+        by_head = expansion.dequantised(0).to(source.dtype).unflatten(0, (-1, expanded))
         self._into_latent, self._from_latent = by_head[:, :unrotated], by_head[:, unrotated:].mT
-        self._output = load_linear(source, storage, {f"{prefix}.o_proj": config.hidden_size}, heads * values)
+        self._output = load_linear(
+            source, storage, {f"{prefix}.o_proj": config.hidden_size}, heads * values, columns=own(values)
+        )
 
     def store(self, x: Tensor, batch: Batch, cache: CacheTensors) -> Tensor:
         """Cache the rows of the normed input x [T, hidden]. Returns its query latent, not yet normed."""
@@ -70,12 +78,12 @@ class Attention:
             seen = Listed(rows, self._indexer(x, latent, own, batch, cache))
         else:
             seen = Paged(rows, own, 1, batch.max_context, first=int(self._skips_first))
-        heads = self._query(latent).unflatten(1, (config.num_attention_heads, -1))
+        heads = self._query(latent).unflatten(1, (len(self._into_latent), -1))
         unrotated, turning = heads.split([config.qk_nope_head_dim, config.qk_rope_head_dim], 2)
         absorbed = _by_head(unrotated, self._into_latent)
         queries = Queries(absorbed, turning, self._rotary, batch.positions, config.softmax_scale)
         outputs = latent_attention(queries, seen, self._rotated_keys.rows(cache).values)
-        return self._output(_by_head(outputs, self._from_latent).flatten(1))
+        return self._team.sum(self._output(_by_head(outputs, self._from_latent).flatten(1)))
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:

@@ -10,11 +10,18 @@ from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deepseek_v32.config import V32Config
 from baton.models.deepseek_v32.layer import Layer, read_gain
-from baton.models.layers.head import project_logits
+from baton.models.layers.vocabulary import Vocabulary
+
+
+def loads_mtp(config: V32Config, source: ModelSource) -> bool:
+    shipped = not source.weights.lacks(f"model.layers.{config.num_hidden_layers}.input_layernorm.weight")
+    return config.num_nextn_predict_layers > 0 and shipped and source.speculation.method == "auto"
 
 
 class MtpLayer:
-    def __init__(self, config: V32Config, source: ModelSource, rotary: Tensor, embedding: Tensor, head: Tensor) -> None:
+    def __init__(
+        self, config: V32Config, source: ModelSource, rotary: Tensor, embedding: Vocabulary, head: Vocabulary
+    ) -> None:
         prefix, hidden = f"model.layers.{config.num_hidden_layers}", config.hidden_size
         self._embedding, self._head, self._eps = embedding, head, config.rms_norm_eps
         self._embedding_gain, self._hidden_gain, self._final_gain = (
@@ -29,10 +36,10 @@ class MtpLayer:
 
     def __call__(self, batch: Batch, previous: Tensor, cache: CacheTensors) -> tuple[Tensor, Tensor]:
         hidden, _ = self.layer(*self._enter(batch.tokens, previous), self._final_gain, batch, cache)
-        return hidden, project_logits(hidden, self._head)
+        return hidden, self._head.logits(hidden)
 
     def _enter(self, tokens: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
         """The attention's input, and the residual stream."""
-        embedded = rms_norm(self._embedding.index_select(0, tokens), self._embedding_gain, self._eps)
+        embedded = rms_norm(self._embedding.embed(tokens), self._embedding_gain, self._eps)
         residual = linear(torch.cat([embedded, rms_norm(previous, self._hidden_gain, self._eps)], 1), self._join)
         return rms_norm(residual, self.layer.input_gain, self._eps), residual

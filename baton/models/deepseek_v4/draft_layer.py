@@ -15,14 +15,19 @@ from baton.models.deepseek.rotary import RotaryTables
 from baton.models.deepseek_v4.cache_layout import WINDOW
 from baton.models.deepseek_v4.config import V4Config
 from baton.models.deepseek_v4.layer import Layer, head_mhc
-from baton.models.layers.head import project_logits
 from baton.models.layers.mhc import start_streams
 from baton.models.layers.storage import load_linear
+from baton.models.layers.vocabulary import Vocabulary
+
+
+def loads_mtp(config: V4Config, source: ModelSource) -> bool:
+    declared = config.num_nextn_predict_layers > 0 and not config.dspark_block_size
+    return declared and source.speculation.method == "auto" and not source.weights.lacks("mtp.0.attn_norm.weight")
 
 
 class MtpLayer:
     def __init__(
-        self, config: V4Config, source: ModelSource, rotary: RotaryTables, embedding: Tensor, head: Tensor
+        self, config: V4Config, source: ModelSource, rotary: RotaryTables, embedding: Vocabulary, head: Vocabulary
     ) -> None:
         self._config, self._embedding, self._head = config, embedding, head
         hidden = config.hidden_size
@@ -40,10 +45,10 @@ class MtpLayer:
 
     def __call__(self, batch: Batch, previous: Tensor, cache: CacheTensors) -> tuple[Tensor, Tensor]:
         seen = window_slots(pages(batch, cache, WINDOW), self._config.sliding_window, torch.ones_like(batch.positions))
-        x, streams = self._enter(self._embedding.index_select(0, batch.tokens), previous)
+        x, streams = self._enter(self._embedding.embed(batch.tokens), previous)
         attended = self._layer.attention(x, batch, cache, AttentionState({WINDOW: seen}))
         hidden, streams = enter_sublayer(self._layer.after_attention(attended, streams), self._head_mhc)
-        return streams.values, project_logits(hidden, self._head)
+        return streams.values, self._head.logits(hidden)
 
     def _enter(self, embeddings: Tensor, previous: Tensor) -> tuple[Tensor, Streams]:
         eps = self._config.rms_norm_eps

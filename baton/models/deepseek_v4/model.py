@@ -1,7 +1,5 @@
 """DeepSeek-V4, with its vision tower and its MTP or DSpark drafter if the checkpoint has them."""
 
-import re
-
 from torch import Tensor
 
 from baton.images import Image
@@ -14,26 +12,18 @@ from baton.models.deepseek.images import place_images
 from baton.models.deepseek.rotary import RotaryTables, rotary_tables
 from baton.models.deepseek_v4.cache_layout import TRAIL, cache_spec
 from baton.models.deepseek_v4.config import V4Config, parse_config
-from baton.models.deepseek_v4.draft_layer import MtpLayer
+from baton.models.deepseek_v4.draft_layer import MtpLayer, loads_mtp
 from baton.models.deepseek_v4.images import ImageBlocks, visible_windows
 from baton.models.deepseek_v4.layer import Layer, head_mhc
-from baton.models.layers.head import project_logits
+from baton.models.deepseek_v4.sharding import plan
 from baton.models.layers.mhc import collapse_streams, start_streams
 from baton.models.layers.mtp import DEFAULT_DRAFTS, HiddenTrail, MtpDrafter
+from baton.models.layers.vocabulary import Vocabulary
 
 
 def build(source: ModelSource) -> Model:
-    config = parse_config(source.config)
-    model = V4Model(config, source)
-    # Drafts are never images, text in a hashed layer needs no bias, and activations are never rounded to FP4.
-    unused = [r"mtp\.\d+\.ffn\.gate\.bias_vl", r".+\.experts\.\d+\.w[123]\.input_scale"]
-    unused += [rf"layers\.{layer}\.ffn\.gate\.bias" for layer in range(config.num_hash_layers)]
-    if model.drafter is None:
-        unused.append(r"mtp\..+")
-    if config.vision is None:
-        unused += [r"(vision|aligner)\..+", "image_(start|pad|newline|end)", r"layers\.\d+\.ffn\.gate\.bias_vl"]
-    pattern = re.compile("|".join(unused))
-    source.weights.finish(lambda name: pattern.fullmatch(name) is not None)
+    model = V4Model(parse_config(source.config), source)
+    source.weights.finish(plan(source).unused)
     return model
 
 
@@ -41,15 +31,15 @@ class V4Model(Model):
     def __init__(self, config: V4Config, source: ModelSource) -> None:
         self._config, self.vocab_size, self.max_length = config, config.vocab_size, config.max_position_embeddings
         self._trail = HiddenTrail(TRAIL, (STREAMS, config.hidden_size), source.dtype)
-        dspark, mtp = draft_count(config, source) > 0, _has_mtp(config, source)
+        dspark, mtp = draft_count(config, source) > 0, loads_mtp(config, source)
         self.cache_spec = cache_spec(config, source, dspark=dspark, trail=self._trail.field if mtp else None)
 
-        read, hidden, rotary = source.weights.read, config.hidden_size, rotary_tables(config, source)
+        hidden, rotary = config.hidden_size, rotary_tables(config, source)
         self._image_blocks = config.vision and ImageBlocks(config.vision, source, hidden)
-        self._embedding = read("embed.weight", (config.vocab_size, hidden), source.dtype, std=1)
+        self._embedding = Vocabulary(source, "embed", config.vocab_size, hidden, std=1)
         self._layers = [Layer(config, source, index, rotary) for index in range(config.num_hidden_layers)]
         self._head_mhc = head_mhc(config, source)
-        self._head = read("head.weight", (config.vocab_size, hidden), source.dtype, std=hidden**-0.5)
+        self._head = Vocabulary(source, "head", config.vocab_size, hidden)
         self._mtp = MtpLayer(config, source, rotary, self._embedding, self._head) if mtp else None
         self.drafter = self._dspark = self._load_dspark(source, rotary) if dspark else None
         if self._mtp:
@@ -61,7 +51,7 @@ class V4Model(Model):
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
         config = self._config
         ids = batch.tokens.clamp(max=self.vocab_size - 1) if config.vision else batch.tokens  # images' ids lie past it
-        embeddings = self._embedding.index_select(0, ids)
+        embeddings = self._embedding.embed(ids)
         in_image, state = place_images(embeddings, batch), visible_windows(config, batch, cache)
         # A layer's output is mixed into the streams when the next one enters them.
         targets, target_states = config.dspark_target_layer_ids if self._dspark else (), []
@@ -79,7 +69,7 @@ class V4Model(Model):
         if self._mtp:
             self._trail.store(streams.values, batch, cache)
             self._mtp.store(embeddings, self._trail.previous(batch, cache), batch, cache)
-        return project_logits(hidden.index_select(0, batch.outputs), self._head)
+        return self._head.logits(hidden.index_select(0, batch.outputs))
 
     def _load_dspark(self, source: ModelSource, rotary: RotaryTables) -> DSpark:
         config = self._config
@@ -94,8 +84,3 @@ class V4Model(Model):
             self._head,
             ("markov_w1", "markov_w2"),
         )
-
-
-def _has_mtp(config: V4Config, source: ModelSource) -> bool:
-    declared = config.num_nextn_predict_layers > 0 and not config.dspark_block_size
-    return declared and source.speculation.method == "auto" and not source.weights.lacks("mtp.0.attn_norm.weight")

@@ -14,6 +14,7 @@ from baton.models.deepseek_v41.engram import Engram, EngramAddresses
 from baton.models.deepseek_v41.layer import Layer
 from baton.models.layers.lookup_table import choose_placement, table_bytes
 from baton.models.layers.mhc import start_streams
+from baton.models.layers.vocabulary import Vocabulary
 
 
 class Encoder:
@@ -22,8 +23,7 @@ class Encoder:
         self.placement = choose_placement(
             source, table_bytes(sum(config.engram_num_embeddings), config.engram_head_dim)
         )
-        shape = config.vocab_size, config.hidden_size
-        self.embedding = source.weights.read("embed.weight", shape, source.dtype, std=1)
+        self.embedding = Vocabulary(source, "embed", config.vocab_size, config.hidden_size, std=1)
         self._engrams: dict[int, Engram] = {}
         self._layers: list[Layer] = []
         for index in range(config.decoder_start + 1):
@@ -34,7 +34,7 @@ class Encoder:
 
     def __call__(self, batch: Batch, cache: CacheTensors) -> tuple[Streams, Tensor | None]:
         """The first decoder layer's input, and which tokens lie in images."""
-        embeddings = self.embedding.index_select(0, batch.tokens)
+        embeddings = self.embedding.embed(batch.tokens)
         in_image = place_images(embeddings, batch)
         addresses = self._addresses(batch, cache, in_image)
 

@@ -1,7 +1,5 @@
 """DeepSeek-V4.1, whole or as the encoder half that prefill needs under generation-side replay."""
 
-import re
-
 import torch
 from torch import Tensor
 
@@ -22,24 +20,15 @@ from baton.models.deepseek_v41.config import V41Config, parse_config
 from baton.models.deepseek_v41.encoder import Encoder
 from baton.models.deepseek_v41.images import ImageSpans
 from baton.models.deepseek_v41.layer import Layer
-from baton.models.layers.head import project_logits
+from baton.models.deepseek_v41.sharding import plan
 from baton.models.layers.mhc import collapse_streams, select_tokens
+from baton.models.layers.vocabulary import Vocabulary
 
 
 def build(source: ModelSource) -> Model:
     config = parse_config(source.config)
     model = (EncoderOnlyModel if source.encoder_only else WholeModel)(config, source)
-    # Drafts are never images, and activations are never rounded to FP4.
-    unused = [r"mtp\.\d+\.ffn\.gate\.bias_vl", r".+\.experts\.\d+\.w[123]\.input_scale"]
-    if model.drafter is None:
-        unused.append(r"mtp\..+")
-    if config.vision is None:
-        unused += [r"(vision|aligner)\..+", "image_(start|end|newline)", r"layers\.\d+\.ffn\.gate\.bias_vl"]
-    if source.encoder_only:
-        decoder = "|".join(map(str, range(config.decoder_start, config.num_hidden_layers)))
-        unused += [rf"layers\.({decoder})\..+", r"(norm|head)\.weight"]
-    pattern = re.compile("|".join(unused))
-    source.weights.finish(lambda name: pattern.fullmatch(name) is not None)
+    source.weights.finish(plan(source).unused)
     return model
 
 
@@ -86,7 +75,7 @@ class WholeModel(_EncodingModel):
         layers = range(config.decoder_start, config.num_hidden_layers)
         self._decoder = {index: Layer(config, source, index, self._rotary) for index in layers}
         self._norm_gain = read("norm.weight", (hidden,), source.dtype, mean=1)
-        self._head = read("head.weight", (config.vocab_size, hidden), source.dtype, std=hidden**-0.5)
+        self._head = Vocabulary(source, "head", config.vocab_size, hidden)
         if draft_count(config, source):
             stages = [Layer(config, source, stage, self._rotary) for stage in config.draft_stages]
             shared = self._encoder.embedding, self._head
@@ -112,4 +101,4 @@ class WholeModel(_EncodingModel):
         if self.drafter:
             self.drafter.write_context(target_states, batch, cache)
         hidden = collapse_streams(streams).index_select(0, outputs)
-        return project_logits(rms_norm(hidden, self._norm_gain, config.rms_norm_eps), self._head)
+        return self._head.logits(rms_norm(hidden, self._norm_gain, config.rms_norm_eps))

@@ -5,14 +5,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from baton.cache.spec import Field
 from baton.kernels.paged_attention import PagedSequences, paged_attention
 from baton.kernels.rotate_and_store import HeadNorms, rotate_and_store
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deltanet.loading import Loader
+from baton.models.dense.cached_heads import key_value_fields
 from baton.models.dense.linear import Linear
 from baton.models.dense.rotary import Rotary
+from baton.models.shards import head_run
 
 HISTORY = "history"
 
@@ -37,31 +38,32 @@ class Attention:
     def __init__(self, loader: Loader, prefix: str, label: str, rotary: Rotary, *, stores_alone: bool = False) -> None:
         config, order = loader.config, rotary.channel_order
         hidden, heads, kv_heads = config.hidden_size, config.num_attention_heads, config.num_key_value_heads
-        head_dim = config.head_dim
+        head_dim, self._team = config.head_dim, loader.source.ranks.tensor
 
-        def read_heads(name: str, count: int) -> Tensor:
-            return loader.matrix(f"{prefix}.{name}", count * head_dim, hidden).view(count, head_dim, hidden)
+        def read_heads(name: str, count: int, width: int = head_dim) -> Tensor:
+            shard = {0: [head_run(count, width, self._team)]}
+            return loader.matrix(f"{prefix}.{name}", count * width, hidden, shard).view(-1, width, hidden)
 
         # Reordering the channels of queries and keys alike changes no score.
-        query, gate = read_heads("q_proj", 2 * heads).unflatten(0, (heads, 2)).unbind(1)
+        query, gate = read_heads("q_proj", heads, 2 * head_dim).chunk(2, 1)
         parts = [gate, query[:, order], read_heads("k_proj", kv_heads)[:, order], read_heads("v_proj", kv_heads)]
-        weight = torch.cat(parts).flatten(0, 1)
-        self._width = heads * head_dim
+        weight, own = torch.cat(parts).flatten(0, 1), head_run(heads, head_dim, self._team)
+        self._width = len(own)
         self._project = Linear(weight)
         if stores_alone:
             self._project_kv = Linear(weight[2 * self._width :])
-        self._output = Linear(loader.matrix(f"{prefix}.o_proj", hidden, self._width))
+        self._output = Linear.load_columns(loader.source, f"{prefix}.o_proj", hidden, heads * head_dim, own)
         query_norm, key_norm = (loader.norm(f"{prefix}.{name}", head_dim)[order] for name in ("q_norm", "k_norm"))
         self._norms = HeadNorms(query_norm, key_norm, config.rms_norm_eps)
-        dtype = str(loader.source.dtype).removeprefix("torch.")
-        self.fields = tuple(Field(f"{name}.{label}", (kv_heads, head_dim), dtype) for name in ("keys", "values"))
+        self.fields = key_value_fields(loader.source, label, kv_heads, head_dim)
 
     def __call__(self, hidden: Tensor, places: Places, cache: CacheTensors) -> Tensor:
         keys, values = (cache[field.name] for field in self.fields)
         projected = self._project(hidden)
         gate, qkv = projected[:, : self._width], projected[:, self._width :]
         queries = rotate_and_store(qkv, places.turns, self._norms, keys, values, places.slots)
-        return self._output(paged_attention(queries, keys, values, places.sequences).flatten(1) * gate.sigmoid())
+        attended = paged_attention(queries, keys, values, places.sequences).flatten(1)
+        return self._team.sum(self._output(attended * gate.sigmoid()))
 
     def store(self, hidden: Tensor, places: Places, cache: CacheTensors) -> None:
         """Write the tokens' keys and values, without attending. Needs `stores_alone`."""

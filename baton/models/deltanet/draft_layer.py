@@ -1,7 +1,6 @@
 """The checkpoint's multi-token prediction layer. It shares the backbone's embedding and head."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from baton.kernels.rms_norm import rms_norm
@@ -12,11 +11,11 @@ from baton.models.deltanet.layer import Layer
 from baton.models.deltanet.loading import Loader
 from baton.models.dense.linear import Linear
 from baton.models.dense.rotary import Rotary
-from baton.models.layers.head import project_logits
+from baton.models.layers.vocabulary import Vocabulary
 
 
 class MtpLayer:
-    def __init__(self, loader: Loader, rotary: Rotary, embedding: Tensor, head: Tensor) -> None:
+    def __init__(self, loader: Loader, rotary: Rotary, embedding: Vocabulary, head: Vocabulary) -> None:
         config, hidden = loader.config, loader.config.hidden_size
         self._rotary, self._embedding, self._head, self._eps = rotary, embedding, head, config.rms_norm_eps
         self._embedding_norm = loader.norm("mtp.pre_fc_norm_embedding", hidden)
@@ -34,10 +33,10 @@ class MtpLayer:
         hidden, residual = self._enter(batch.tokens, previous)
         attended = self._attention(hidden, Places.of(batch, self._rotary, skips_first=True), cache)
         hidden, _ = self._layer.finish(attended, residual, self._final_norm)
-        return hidden, project_logits(hidden, self._head)
+        return hidden, self._head.logits(hidden)
 
     def _enter(self, tokens: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
         """The attention's input, and the residual stream."""
-        embedded = rms_norm(F.embedding(tokens, self._embedding), self._embedding_norm, self._eps)
+        embedded = rms_norm(self._embedding.embed(tokens), self._embedding_norm, self._eps)
         residual = self._join(torch.cat([embedded, rms_norm(previous, self._hidden_norm, self._eps)], 1))
         return rms_norm(residual, self._layer.input_norm, self._eps), residual

@@ -3,37 +3,40 @@
 import torch
 from torch import Tensor
 
-from baton.cache.spec import Field
-from baton.kernels.deltanet import Convolution, Step, convolve, delta_rule
+from baton.cache.spec import Field, Split
+from baton.kernels.deltanet import Convolution, Heads, Step, convolve, delta_rule
 from baton.kernels.gated_norm import gated_norm
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deltanet.loading import Loader
 from baton.models.dense.linear import Linear
+from baton.models.shards import head_run
 
 
 class LinearAttention:
     def __init__(self, loader: Loader, prefix: str, label: str, block_tokens: int, max_drafts: int) -> None:
         config, source, heads = loader.config, loader.source, loader.config.heads
         read, taps = source.weights.read, config.linear_conv_kernel_dim
+        self._team = team = source.ranks.tensor
+        keys, values = head_run(heads.key_count, 1, team), head_run(heads.value_count, 1, team)
+        channels, by_head = channel_split(heads), (heads.value_count,)
         self._project = Linear(_read_projection(loader, prefix))
+        shard = {0: channels.held(team.rank, team.size)}
+        filters = read(f"{prefix}.conv1d.weight", (heads.channels, 1, taps), source.dtype, std=0.5, shard=shard)
         self._convolution = Convolution(
-            heads,
-            read(f"{prefix}.conv1d.weight", (heads.channels, 1, taps), source.dtype, std=0.5)[:, 0].T.contiguous(),
-            read(f"{prefix}.A_log", (heads.value_count,), torch.float32, mean=-2, std=1).exp(),
-            read(f"{prefix}.dt_bias", (heads.value_count,), torch.float32, std=0.5),
+            heads._replace(key_count=len(keys), value_count=len(values)),
+            filters[:, 0].T.contiguous(),
+            read(f"{prefix}.A_log", by_head, torch.float32, mean=-2, std=1, shard={0: [values]}).exp(),
+            read(f"{prefix}.dt_bias", by_head, torch.float32, std=0.5, shard={0: [values]}),
         )
         self._gain = read(f"{prefix}.norm.weight", (heads.value_dim,), torch.float32, mean=1, std=0.1)
         self._eps = config.rms_norm_eps
-        self._output = Linear(
-            loader.matrix(f"{prefix}.out_proj", config.hidden_size, heads.value_count * heads.value_dim)
-        )
-        state_shape, input_shape = (
-            (heads.value_count, heads.key_dim, heads.value_dim),
-            (taps - 1 + max_drafts, heads.inputs),
-        )
+        columns = heads.value_count * heads.value_dim, head_run(heads.value_count, heads.value_dim, team)
+        self._output = Linear.load_columns(source, f"{prefix}.out_proj", config.hidden_size, *columns)
+        state_shape, input_shape = (*by_head, heads.key_dim, heads.value_dim), (taps - 1 + max_drafts, heads.inputs)
+        each_head, dtype = ((heads.value_count, 1),), str(source.dtype).removeprefix("torch.")
         self.fields = (
-            Field(f"state.{label}", state_shape, source.settings.state_dtype, block_tokens),
-            Field(f"inputs.{label}", input_shape, str(source.dtype).removeprefix("torch."), block_tokens),
+            Field(f"state.{label}", state_shape, source.settings.state_dtype, block_tokens, Split(0, each_head)),
+            Field(f"inputs.{label}", input_shape, dtype, block_tokens, Split(1, channels.sections + 2 * each_head)),
         )
 
     def __call__(self, hidden: Tensor, step: Step, cache: CacheTensors) -> Tensor:
@@ -41,21 +44,33 @@ class LinearAttention:
         states, recent = (cache[field.name][:, 0] for field in self.fields)
         mixed, gates = convolve(projected[:, : heads.inputs], self._convolution, recent, step)
         reads = delta_rule(mixed, gates, heads, states, step)
-        return self._output(gated_norm(reads, projected[:, heads.inputs :], self._gain, self._eps))
+        return self._team.sum(self._output(gated_norm(reads, projected[:, heads.inputs :], self._gain, self._eps)))
+
+
+def channel_split(heads: Heads) -> Split:
+    """Of queries, keys and values."""
+    keys = heads.key_count, heads.key_dim
+    return Split(0, (keys, keys, (heads.value_count, heads.value_dim)))
 
 
 def _read_projection(loader: Loader, prefix: str) -> Tensor:
     """Rows in the order of `Heads.inputs`, then the output gate's."""
-    heads, hidden = loader.config.heads, loader.config.hidden_size
-    keys, values = heads.key_count * heads.key_dim, heads.value_count * heads.value_dim
+    heads, team = loader.config.heads, loader.source.ranks.tensor
+    qkv, gate, scalar = channel_split(heads).sections, (heads.value_count, heads.value_dim), (heads.value_count, 1)
+
+    def read(name: str, *sections: tuple[int, int], groups: int = 1) -> Tensor:
+        """The rank's heads, section by section. The stored rows are `groups` runs, each with its share of them all."""
+        total, offset, runs = sum(count * width for count, width in sections), 0, []
+        for count, width in sections:
+            for head in head_run(count, 1, team):
+                group, within = divmod(head, count // groups)
+                first = group * total // groups + offset + within * width
+                runs.append(range(first, first + width))
+            offset += count // groups * width
+        return loader.matrix(f"{prefix}.in_proj_{name}", total, loader.config.hidden_size, {0: runs})
+
     if not loader.config.is_next:
-        widths = {"qkv": heads.channels, "b": heads.value_count, "a": heads.value_count, "z": values}
-        return torch.cat([loader.matrix(f"{prefix}.in_proj_{name}", width, hidden) for name, width in widths.items()])
-
-    def ungroup(name: str, widths: list[int]) -> list[Tensor]:
-        """Qwen3-Next keeps each key head's share of every part together."""
-        groups = loader.matrix(f"{prefix}.{name}", sum(widths), hidden).view(heads.key_count, -1, hidden)
-        return [part.flatten(0, 1) for part in groups.split([width // heads.key_count for width in widths], 1)]
-
-    *qkv, gate = ungroup("in_proj_qkvz", [keys, keys, values, values])
-    return torch.cat([*qkv, *ungroup("in_proj_ba", [heads.value_count] * 2), gate])
+        return torch.cat([read("qkv", *qkv), read("b", scalar), read("a", scalar), read("z", gate)])
+    # Qwen3-Next keeps each key head's share of every part together.
+    qkvz, gate_rows = read("qkvz", *qkv, gate, groups=heads.key_count), len(head_run(*gate, team))
+    return torch.cat([qkvz[:-gate_rows], read("ba", scalar, scalar, groups=heads.key_count), qkvz[-gate_rows:]])

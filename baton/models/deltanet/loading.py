@@ -8,18 +8,28 @@ from torch import Tensor
 from baton.models.base import ModelSource
 from baton.models.deltanet.config import HybridConfig
 from baton.models.dense.linear import read_matrix
+from baton.models.layers.mtp import DEFAULT_DRAFTS
+from baton.models.shards import Shard
 
 
 class Loader:
     def __init__(self, source: ModelSource, config: HybridConfig) -> None:
         self.source, self.config = source, config
 
+    @property
+    def max_drafts(self) -> int:
+        return self.source.speculation.drafts(DEFAULT_DRAFTS if self.has("mtp.") else 0)
+
+    @property
+    def loads_mtp(self) -> bool:
+        return self.source.speculation.method == "auto" and self.max_drafts > 0
+
     def has(self, prefix: str) -> bool:
         """Whether any tensor's name starts so. Releases and exporters differ in their names."""
         return any(name.startswith(prefix) for name in self._names)
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> Tensor:
-        return read_matrix(self.source, name, outputs, inputs)
+    def matrix(self, name: str, outputs: int, inputs: int, shard: Shard | None = None) -> Tensor:
+        return read_matrix(self.source, name, outputs, inputs, shard)
 
     def norm(self, name: str, size: int) -> Tensor:
         """A float32 gain. It is stored less 1, and the sum would lose bits in a 16-bit type."""

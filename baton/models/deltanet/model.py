@@ -1,6 +1,5 @@
 """The hybrid decoder, and its cache: a history of keys and values, and a window of snapshots."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from baton.cache.spec import CacheSpec, Field, Group
@@ -15,9 +14,10 @@ from baton.models.deltanet.draft_layer import MtpLayer
 from baton.models.deltanet.layer import Layer
 from baton.models.deltanet.linear_attention import LinearAttention
 from baton.models.deltanet.loading import Loader
+from baton.models.deltanet.sharding import plan
 from baton.models.dense.rotary import Rotary
-from baton.models.layers.head import project_logits
-from baton.models.layers.mtp import DEFAULT_DRAFTS, HiddenTrail, MtpDrafter
+from baton.models.layers.mtp import HiddenTrail, MtpDrafter
+from baton.models.layers.vocabulary import Vocabulary
 
 SNAPSHOTS = "snapshots"
 _REACHED = "reached"
@@ -35,12 +35,12 @@ class HybridModel(Model):
         loader, block_tokens = Loader(source, config), source.settings.block_tokens or _DEFAULT_BLOCK_TOKENS
         self._rotary = Rotary(text, config.head_dim, config.max_position_embeddings, source.device, partial=True)
         self._eps = config.rms_norm_eps
-        self._max_drafts = source.speculation.drafts(DEFAULT_DRAFTS if loader.has("mtp.") else 0)
+        self._max_drafts = loader.max_drafts
         self.vocab_size, self.max_length = config.vocab_size, self._rotary.max_length
 
         root = "model.language_model" if loader.has("model.language_model.") else "model"
         shape = (config.vocab_size, config.hidden_size)
-        self._embedding = loader.matrix(f"{root}.embed_tokens", *shape)
+        self._embedding = Vocabulary(source, f"{root}.embed_tokens", *shape)
         self._mixers: list[Attention | LinearAttention] = []
         self._layers: list[Layer] = []
         for index, kind in enumerate(config.layer_types):
@@ -52,15 +52,14 @@ class HybridModel(Model):
             )
             self._layers.append(Layer(loader, prefix, has_experts=config.has_experts(index)))
         self._final_norm = loader.norm(f"{root}.norm", config.hidden_size)
-        self._head = self._embedding if config.tie_word_embeddings else loader.matrix("lm_head", *shape)
+        self._head = self._embedding if config.tie_word_embeddings else Vocabulary(source, "lm_head", *shape)
 
         self._mtp: MtpLayer | None = None
         self._trail = HiddenTrail(SNAPSHOTS, (config.hidden_size,), source.dtype)
-        if source.speculation.method == "auto" and self._max_drafts:
+        if loader.loads_mtp:
             self._mtp = MtpLayer(loader, self._rotary, self._embedding, self._head)
             self.drafter = MtpDrafter(self._mtp, self._trail, self._max_drafts)
-        unused = ("model.visual.", "lm_head.weight", *(() if self._mtp else ("mtp.",)))
-        source.weights.finish(lambda name: name.startswith(unused))
+        source.weights.finish(plan(source).unused)
         self.cache_spec = self._declare_cache(block_tokens)
 
     def _declare_cache(self, block_tokens: int) -> CacheSpec:
@@ -76,7 +75,7 @@ class HybridModel(Model):
 
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
         places = Places.of(batch, self._rotary)
-        residual = F.embedding(batch.tokens, self._embedding)
+        residual = self._embedding.embed(batch.tokens)
         step = Step(
             batch.block_tables[SNAPSHOTS],
             batch.rows,
@@ -97,4 +96,4 @@ class HybridModel(Model):
         if self._mtp:
             self._trail.store(hidden, batch, cache)
             self._mtp.store(batch.tokens, self._trail.previous(batch, cache), places, cache)
-        return project_logits(hidden.index_select(0, batch.outputs), self._head)
+        return self._head.logits(hidden.index_select(0, batch.outputs))

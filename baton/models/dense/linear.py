@@ -7,12 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.models.base import ModelSource
+from baton.models.shards import Shard
 
 _TYPICAL_ROWS = 16  # a hint for oneDNN's choice of layout; any number of rows works
 
 
-def read_matrix(source: ModelSource, name: str, outputs: int, inputs: int) -> Tensor:
-    return source.weights.read(f"{name}.weight", (outputs, inputs), source.dtype, std=inputs**-0.5)
+def read_matrix(source: ModelSource, name: str, outputs: int, inputs: int, shard: Shard | None = None) -> Tensor:
+    return source.weights.read(f"{name}.weight", (outputs, inputs), source.dtype, std=inputs**-0.5, shard=shard)
+
+
+def _read_bias(source: ModelSource, name: str, outputs: int, shard: Shard | None = None) -> Tensor:
+    return source.weights.read(f"{name}.bias", (outputs,), source.dtype, std=0.1, shard=shard)
 
 
 class Linear:
@@ -24,18 +29,24 @@ class Linear:
             self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
 
     @classmethod
-    def load(
-        cls, source: ModelSource, prefix: str, inputs: int, outputs: dict[str, int], *, bias: bool = False
+    def load_rows(
+        cls, source: ModelSource, prefix: str, inputs: int, outputs: dict[str, tuple[int, range]], *, bias: bool = False
     ) -> "Linear":
-        """Projections of one input, stacked so that one product serves them all. `outputs` maps names to widths."""
-        widths = {f"{prefix}.{name}": width for name, width in outputs.items()}
-        weight = torch.cat([read_matrix(source, name, width, inputs) for name, width in widths.items()])
-        if not bias:
-            return cls(weight)
-        biases = [
-            source.weights.read(f"{name}.bias", (width,), source.dtype, std=0.1) for name, width in widths.items()
-        ]
-        return cls(weight, torch.cat(biases))
+        """Projections of one input, stacked so that one product serves them all.
+
+        `outputs` maps names to their widths, and the rows of them to hold.
+        """
+        parts = [(f"{prefix}.{name}", width, {0: [rows]}) for name, (width, rows) in outputs.items()]
+        weight = torch.cat([read_matrix(source, name, width, inputs, shard) for name, width, shard in parts])
+        return cls(weight, torch.cat([_read_bias(source, *part) for part in parts]) if bias else None)
+
+    @classmethod
+    def load_columns(
+        cls, source: ModelSource, name: str, outputs: int, inputs: int, columns: range, *, bias: bool = False
+    ) -> "Linear":
+        """One term of a product that the ranks sum. The term of the first columns has the bias."""
+        offset = _read_bias(source, name, outputs) if bias else None
+        return cls(read_matrix(source, name, outputs, inputs, {1: [columns]}), None if columns.start else offset)
 
     def __call__(self, hidden: Tensor) -> Tensor:
         if self._prepacked:

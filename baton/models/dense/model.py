@@ -1,20 +1,22 @@
 """The dense decoder: pre-norm layers of grouped-query attention and a gated SiLU feed-forward."""
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from baton.cache.spec import CacheSpec, Field, Group
+from baton.cache.spec import CacheSpec, Group
 from baton.kernels.paged_attention import PagedSequences, paged_attention
 from baton.kernels.rms_norm import add_rms_norm, rms_norm
 from baton.kernels.rotate_and_store import HeadNorms, rotate_and_store
 from baton.models.base import Model, ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
+from baton.models.dense.cached_heads import key_value_fields
 from baton.models.dense.config import DenseConfig, read_config
 from baton.models.dense.feed_forward import FeedForward
 from baton.models.dense.linear import Linear
 from baton.models.dense.rotary import Rotary
-from baton.models.layers.head import project_logits
+from baton.models.dense.sharding import plan
+from baton.models.layers.vocabulary import Vocabulary
+from baton.models.shards import head_run
 
 _GROUP = "history"
 _DEFAULT_BLOCK_TOKENS = 16
@@ -33,40 +35,41 @@ class Layer:
         prefix = f"model.layers.{index}"
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
         hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
-        query_width, kv_width = config.num_attention_heads * head_dim, config.num_key_value_heads * head_dim
-        qkv_widths = {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width}
+        self._team, kv_heads = source.ranks.tensor, config.num_key_value_heads
+        queries, rows = (
+            (count * head_dim, head_run(count, head_dim, self._team))
+            for count in (config.num_attention_heads, kv_heads)
+        )
+        qkv = {"q_proj": queries, "k_proj": rows, "v_proj": rows}
         self.attention_norm = _read_norm(source, f"{prefix}.input_layernorm", hidden)
         self.mlp_norm = _read_norm(source, f"{prefix}.post_attention_layernorm", hidden)
-        self._qkv = Linear.load(source, attention, hidden, qkv_widths, bias=config.has_qkv_bias)
-        self._output = Linear.load(source, attention, query_width, {"o_proj": hidden}, bias=config.has_output_bias)
+        self._qkv = Linear.load_rows(source, attention, hidden, qkv, bias=config.has_qkv_bias)
+        self._output = Linear.load_columns(source, f"{attention}.o_proj", hidden, *queries, bias=config.has_output_bias)
         self.feed_forward = FeedForward(source, mlp, hidden, inner, bias=config.mlp_bias)
         self._head_norms = None
         if config.has_head_norms:
             query, key = (_read_norm(source, f"{attention}.{name}", head_dim) for name in ("q_norm", "k_norm"))
             self._head_norms = HeadNorms(query, key, config.rms_norm_eps)
-        row, dtype = (config.num_key_value_heads, head_dim), str(source.dtype).removeprefix("torch.")
-        self.fields = (Field(f"keys.{index}", row, dtype), Field(f"values.{index}", row, dtype))
+        self.fields = key_value_fields(source, str(index), kv_heads, head_dim)
 
     def attend(
         self, hidden: Tensor, turns: Tensor, slots: Tensor, sequences: PagedSequences, cache: CacheTensors
     ) -> Tensor:
         keys, values = (cache[field.name] for field in self.fields)
         queries = rotate_and_store(self._qkv(hidden), turns, self._head_norms, keys, values, slots)
-        return self._output(paged_attention(queries, keys, values, sequences).flatten(1))
+        return self._team.sum(self._output(paged_attention(queries, keys, values, sequences).flatten(1)))
 
 
 class DenseModel(Model):
     def __init__(self, source: ModelSource, config: DenseConfig) -> None:
         self._eps = config.rms_norm_eps
         self._rotary = Rotary(source.config, config.head_dim, config.max_position_embeddings, source.device)
-        weights, tied = source.weights, config.tie_word_embeddings
-        shape, std = (config.vocab_size, config.hidden_size), config.hidden_size**-0.5
-        self._embedding = weights.read("model.embed_tokens.weight", shape, source.dtype, std=std)
+        shape = config.vocab_size, config.hidden_size
+        self._embedding = Vocabulary(source, "model.embed_tokens", *shape)
         self._layers = [Layer(source, config, index) for index in range(config.num_hidden_layers)]
         self._final_norm = _read_norm(source, "model.norm", config.hidden_size)
-        self._head = self._embedding if tied else weights.read("lm_head.weight", shape, source.dtype, std=std)
-        # Some exporters store the tied head again, and old ones stored the rotary frequencies.
-        weights.finish(lambda name: name == "lm_head.weight" or name.endswith(".rotary_emb.inv_freq"))
+        self._head = self._embedding if config.tie_word_embeddings else Vocabulary(source, "lm_head", *shape)
+        source.weights.finish(plan(source).unused)
         history = Group(_GROUP, "history", tuple(field for layer in self._layers for field in layer.fields))
         self.cache_spec = CacheSpec(source.settings.block_tokens or _DEFAULT_BLOCK_TOKENS, (history,))
         self.vocab_size = config.vocab_size
@@ -78,11 +81,11 @@ class DenseModel(Model):
             table, batch.rows, batch.positions, batch.query_starts, batch.max_query, batch.speculative
         )
         turns = self._rotary.turns(batch.positions)
-        residual = F.embedding(batch.tokens, self._embedding)
+        residual = self._embedding.embed(batch.tokens)
         hidden = rms_norm(residual, self._layers[0].attention_norm, self._eps)
         next_norms = [layer.attention_norm for layer in self._layers[1:]] + [self._final_norm]
         for layer, next_norm in zip(self._layers, next_norms, strict=True):
             attended = layer.attend(hidden, turns, slots, sequences, cache)
             hidden, residual = add_rms_norm(attended, residual, layer.mlp_norm, self._eps)
             hidden, residual = add_rms_norm(layer.feed_forward(hidden), residual, next_norm, self._eps)
-        return project_logits(hidden.index_select(0, batch.outputs), self._head)
+        return self._head.logits(hidden.index_select(0, batch.outputs))

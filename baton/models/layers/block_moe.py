@@ -1,14 +1,17 @@
 """SwiGLU layers whose matrices are unquantised or FP8 with float32 scales: a dense one, and a mixture of experts."""
 
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor
 
 from baton.kernels.activations import swiglu
 from baton.kernels.block_products import block_moe
-from baton.kernels.moe_routing import Gate, combine, route
+from baton.kernels.moe_routing import Gate, route
 from baton.models.base import ModelSource
+from baton.models.layers.expert_share import ExpertShare
 from baton.models.layers.storage import Storage, load_linear, read_stack
+from baton.models.shards import deal
 
 
 class SwigluForm(NamedTuple):
@@ -27,22 +30,27 @@ class SwigluForm(NamedTuple):
 
 class Swiglu:
     def __init__(self, source: ModelSource, prefix: str, form: SwigluForm) -> None:
-        self._up = load_linear(source, form.storage, form.up_parts(prefix), form.hidden)
-        self._down = load_linear(source, form.storage, form.down_parts(prefix), form.inner)
-        self._limit = form.limit
+        self._team, self._limit = source.ranks.tensor, form.limit
+        own = deal(form.inner, form.storage.unit(form.inner), self._team)
+        self._up = load_linear(source, form.storage, form.up_parts(prefix), form.hidden, rows=own)
+        self._down = load_linear(source, form.storage, form.down_parts(prefix), form.inner, columns=own)
+
+    def own_term(self, x: Tensor) -> Tensor:
+        return self._down(swiglu(self._up(x), self._limit, rounded=False).values)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._down(swiglu(self._up(x), self._limit, rounded=False).values)
+        return self._team.sum(self.own_term(x))
 
 
 class BlockMoE:
     def __init__(self, source: ModelSource, prefix: str, form: SwigluForm, gate: Gate) -> None:
-        experts = [f"{prefix}.experts.{expert}" for expert in range(len(gate.weight))]
-        self._gate, self._limit = gate, form.limit
-        self._up = read_stack(source, form.storage, [form.up_parts(each) for each in experts], form.hidden)
-        self._down = read_stack(source, form.storage, [form.down_parts(each) for each in experts], form.inner)
+        self._gate, storage = gate, form.storage
+        self._share = share = ExpertShare(source, len(gate.weight), form.inner, storage.unit(form.inner))
+        names = [f"{prefix}.experts.{expert}" for expert in share.experts]
+        up = read_stack(source, storage, [form.up_parts(each) for each in names], form.hidden, rows=share.inner)
+        down = read_stack(source, storage, [form.down_parts(each) for each in names], form.inner, columns=share.inner)
+        self._run = partial(block_moe, up=up, down=down, limit=form.limit, among=share.among)
         self._shared = Swiglu(source, f"{prefix}.shared_experts", form)
 
     def __call__(self, x: Tensor, in_image: Tensor | None = None, ids: Tensor | None = None) -> Tensor:
-        routed = block_moe(x, *route(x, self._gate, in_image, ids), self._up, self._down, self._limit)
-        return combine(routed, self._shared(x))
+        return self._share.mix(x, *route(x, self._gate, in_image, ids), self._run, partial(self._shared.own_term, x))

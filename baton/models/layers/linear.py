@@ -14,6 +14,7 @@ from baton.kernels.activations import Rows, quantise
 from baton.kernels.block_scales import SCALE_BLOCK
 from baton.kernels.fp8_linear import Fp8Matrix, fp8_linear
 from baton.models.base import ModelSource
+from baton.models.shards import matrix_shard
 
 logger = logging.getLogger(__name__)
 
@@ -26,25 +27,37 @@ class Fp8Linear:
 
     @classmethod
     def load(
-        cls, source: ModelSource, parts: dict[str, int], in_features: int, groups: int = 1, tile: int = SCALE_BLOCK
+        cls,
+        source: ModelSource,
+        parts: dict[str, int],
+        in_features: int,
+        groups: int = 1,
+        tile: int = SCALE_BLOCK,
+        *,
+        rows: range | None = None,
+        columns: range | None = None,
     ) -> Fp8Linear:
-        """`parts` maps checkpoint prefixes to output widths. They are joined, so that one product serves them all."""
-        values, exponents = [], []
+        """`parts` maps checkpoint prefixes to output widths. They are joined, so that one product serves them all.
+
+        With `rows` or `columns`, only those of each part are held. `groups` counts the groups that are.
+        """
+        read, values, exponents, columns = source.weights.read, [], [], columns or range(in_features)
         for name, width in parts.items():
             scale_blocks(name, in_features)
-            tiles = -(-width // tile), -(-in_features // tile)
-            weight = source.weights.read(f"{name}.weight", (width, in_features), torch.float8_e4m3fn, std=RANDOM_STD)
-            scales = source.weights.read(f"{name}.scale", tiles, torch.float8_e8m0fnu, mean=random_scale(in_features))
-            values.append(weight)
-            exponents.append(scales.view(torch.uint8).repeat_interleave(tile, 0)[:width])
-        return cls.pack(source, ", ".join(parts), torch.cat(values), torch.cat(exponents), groups, tile)
+            own, tiles = rows or range(width), (-(-width // tile), -(-in_features // tile))
+            shard = matrix_shard(own, columns)
+            values.append(
+                read(f"{name}.weight", (width, in_features), torch.float8_e4m3fn, std=RANDOM_STD, shard=shard)
+            )
+            shard = matrix_shard(own, columns, tile, tile)
+            scales = read(f"{name}.scale", tiles, torch.float8_e8m0fnu, mean=random_scale(in_features), shard=shard)
+            exponents.append(spread_scales(scales.view(torch.uint8), 0, own, tile, 1))
+        by_block = spread_scales(torch.cat(exponents), 1, columns, tile, SCALE_BLOCK)
+        return cls.pack(source, ", ".join(parts), torch.cat(values), by_block, groups)
 
     @classmethod
-    def pack(
-        cls, source: ModelSource, name: str, values: Tensor, exponents: Tensor, groups: int, tile: int
-    ) -> Fp8Linear:
-        """From E4M3 [N, K] and an E8M0 byte for each `tile` weights of a row."""
-        exponents = exponents.repeat_interleave(tile // SCALE_BLOCK, 1)[:, : values.shape[1] // SCALE_BLOCK]
+    def pack(cls, source: ModelSource, name: str, values: Tensor, exponents: Tensor, groups: int) -> Fp8Linear:
+        """From E4M3 [N, K] and an E8M0 byte for each 32 weights of a row."""
         fold = source.dtype != torch.float32
         matrix = Fp8Matrix.pack(values, exponents.contiguous(), groups, fold=fold)
         if fold and not matrix.folded:
@@ -54,6 +67,11 @@ class Fp8Linear:
     def __call__(self, x: Tensor) -> Tensor:
         """[T, groups * in_features] -> [T, sum of widths]. Output slice g is made from input slice g."""
         return fp8_linear(quantise(x, self.matrix.groups) if self.matrix.folded else Rows.unrounded(x), self.matrix)
+
+
+def spread_scales(scales: Tensor, axis: int, run: range, tile: int, step: int) -> Tensor:
+    """From the scales of the tiles that cover `run`, one for each `step` weights of it."""
+    return scales.repeat_interleave(tile // step, axis).narrow(axis, run.start % tile // step, -(-len(run) // step))
 
 
 def random_scale(in_features: int) -> float:

@@ -31,16 +31,20 @@ def table_bytes(rows: int, width: int) -> int:
     return rows * (width + width // SCALE_BLOCK)
 
 
-def choose_placement(source: ModelSource, size: int) -> Placement:
+def preferred_placement(source: ModelSource, size: int) -> Placement:
     """Where a model's tables, of `size` bytes in all, are to live."""
-    on_gpu, host = source.device.type == "cuda", _host_bytes()
-    device = torch.cuda.get_device_properties(source.device).total_memory if on_gpu else host
-    placement = source.settings.lookup_tables
-    if placement == "auto":
-        can_pin = on_gpu and size <= _HOST_SHARE * host
-        placement = "device" if size <= _DEVICE_SHARE * device else "pinned" if can_pin else "mapped"
+    if source.settings.lookup_tables != "auto":
+        return source.settings.lookup_tables
+    can_pin = source.device.type == "cuda" and size <= _HOST_SHARE * _host_bytes()
+    return "device" if size <= _DEVICE_SHARE * _device_bytes(source.device) else "pinned" if can_pin else "mapped"
+
+
+def choose_placement(source: ModelSource, size: int) -> Placement:
+    """The preferred one, if the tables fit there."""
+    placement = preferred_placement(source, size)
+    if source.settings.lookup_tables == "auto":
         logger.info("model.lookup_tables: chose %s for %.3g GB of tables", placement, size / 1e9)
-    room = device if placement == "device" else host
+    room = _device_bytes(source.device) if placement == "device" else _host_bytes()
     if placement != "mapped" and size > room:
         raise ConfigError(
             f"model.lookup_tables: {placement} needs {size / 1e9:.3g} GB of memory, and there are {room / 1e9:.3g}; "
@@ -96,6 +100,10 @@ def _pin(table: Unread, device: torch.device) -> Tensor:
                 f"({runtime.cudaGetErrorString(status)}); mapped needs no locked memory"
             )
     return shared
+
+
+def _device_bytes(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else _host_bytes()
 
 
 def _host_bytes() -> int:

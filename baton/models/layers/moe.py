@@ -17,9 +17,11 @@ from baton.kernels.block_scales import SCALE_BLOCK
 from baton.kernels.fp4_moe import Fp4Experts, fp4_moe, pair_rows
 from baton.kernels.fp4_weights import NVFP4_BLOCK, Fp4Stack
 from baton.kernels.fp8_linear import Fp8Matrix, fp8_linear
-from baton.kernels.moe_routing import Gate, combine, route
+from baton.kernels.moe_routing import Gate, route
 from baton.models.base import ModelSource
+from baton.models.layers.expert_share import ExpertShare
 from baton.models.layers.linear import Fp8Linear, scale_blocks, warn_unfolded
+from baton.models.shards import deal, matrix_shard
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +31,7 @@ _RANDOM_FP4_RMS = 2.9  # of uniformly drawn codes
 @dataclass(frozen=True)
 class MoE:
     gate: Gate
+    share: ExpertShare
     experts: Fp4Experts
     shared_up: Fp8Matrix
     shared_down: Fp8Matrix
@@ -45,15 +48,15 @@ class MoE:
         tile: int = SCALE_BLOCK,
     ) -> MoE:
         """`tile` is that of the shared expert's scales."""
-        (experts, hidden), shared = gate.weight.shape, f"{prefix}.shared_experts"
-        return cls(
-            gate,
-            load_experts(source, f"{prefix}.experts", experts, hidden, intermediate, swiglu_limit),
-            Fp8Linear.load(
-                source, {f"{shared}.w1": intermediate, f"{shared}.w3": intermediate}, hidden, 1, tile
-            ).matrix,
-            Fp8Linear.load(source, {f"{shared}.w2": hidden}, intermediate, 1, tile).matrix,
+        (count, hidden), shared = gate.weight.shape, f"{prefix}.shared_experts"
+        share = ExpertShare(source, count, intermediate, SCALE_BLOCK)
+        experts = load_experts(
+            source, f"{prefix}.experts", share.experts, hidden, intermediate, swiglu_limit, share.inner
         )
+        own, up_parts = deal(intermediate, SCALE_BLOCK, source.ranks.tensor), (f"{shared}.w1", f"{shared}.w3")
+        up = Fp8Linear.load(source, dict.fromkeys(up_parts, intermediate), hidden, 1, tile, rows=own)
+        down = Fp8Linear.load(source, {f"{shared}.w2": hidden}, intermediate, 1, tile, columns=own)
+        return cls(gate, share, experts, up.matrix, down.matrix)
 
     def route(self, x: Tensor, in_image: Tensor | None = None, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each token's experts (int32 [T, top_k], best first) and their float32 weights."""
@@ -71,10 +74,17 @@ class MoE:
             both = fp8_linear(rounded if self.shared_up.folded else exact, self.shared_up)
             middle = swiglu(both, self.experts.swiglu_limit, rounded=self.shared_down.folded)
             shared = fp8_linear(middle, self.shared_down)
-        routed = fp4_moe(rounded if self.experts.up.folded else exact, *self.route(x, in_image, ids), self.experts)
-        if side is not None:
-            torch.cuda.current_stream().wait_stream(side)
-        return combine(routed, shared)
+
+        def run(rows: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+            operand = (rounded if rows is x else quantise(rows)) if self.experts.up.folded else Rows.unrounded(rows)
+            return fp4_moe(operand, chosen, weights, self.experts, self.share.among)
+
+        def await_shared() -> Tensor:
+            if side is not None:
+                torch.cuda.current_stream().wait_stream(side)
+            return shared
+
+        return self.share.mix(x, *self.route(x, in_image, ids), run, await_shared)
 
 
 def load_gate(
@@ -108,24 +118,34 @@ def _read_table(source: ModelSource, name: str, ids: int, top_k: int, experts: i
 
 
 def load_experts(
-    source: ModelSource, prefix: str, count: int, hidden: int, intermediate: int, swiglu_limit: float
+    source: ModelSource,
+    prefix: str,
+    held: range,
+    hidden: int,
+    intermediate: int,
+    swiglu_limit: float,
+    inner: range | None = None,
 ) -> Fp4Experts:
-    """Reads `{prefix}.{expert}.w1`, `w2` and `w3`, as MXFP4 or NVFP4. One checkpoint may hold both kinds."""
+    """Reads `{prefix}.{expert}.w1`, `w2` and `w3`, as MXFP4 or NVFP4. One checkpoint may hold both kinds.
+
+    `inner` is the run of the intermediate width to hold.
+    """
     nvfp4 = source.weights.lacks(f"{prefix}.0.w1.scale") and not source.weights.lacks(f"{prefix}.0.w1.weight_scale")
-    read = functools.partial(_read_nvfp4 if nvfp4 else _read_mxfp4, source)
+    read, inner = functools.partial(_read_nvfp4 if nvfp4 else _read_mxfp4, source), inner or range(intermediate)
     pack: Callable[..., Fp4Stack] = Fp4Stack.pack_nvfp4 if nvfp4 else Fp4Stack.pack
 
-    def read_up(expert: int) -> tuple[Tensor, ...]:
-        gate, up = (read(f"{prefix}.{expert}.{name}", intermediate, hidden) for name in ("w1", "w3"))
+    def read_up(index: int) -> tuple[Tensor, ...]:
+        names = (f"{prefix}.{held[index]}.{name}" for name in ("w1", "w3"))
+        gate, up = (read(name, intermediate, hidden, (inner, range(hidden))) for name in names)
         return tuple(map(pair_rows, gate, up))
 
-    def read_down(expert: int) -> tuple[Tensor, ...]:
-        return read(f"{prefix}.{expert}.w2", hidden, intermediate)
+    def read_down(index: int) -> tuple[Tensor, ...]:
+        return read(f"{prefix}.{held[index]}.w2", hidden, intermediate, (range(hidden), inner))
 
     scale_blocks(f"{prefix}.0.w1", hidden)
     scale_blocks(f"{prefix}.0.w2", intermediate)
     fold = source.dtype != torch.float32
-    up, down = pack(count, read_up, fold=fold), pack(count, read_down, fold=fold)
+    up, down = pack(len(held), read_up, fold=fold), pack(len(held), read_down, fold=fold)
     if fold and (up.nvfp4 or down.nvfp4):
         logger.warning("%s: NVFP4 scales that are not MXFP4's need the exact kernel, which is slower", prefix)
     elif fold and not (up.folded and down.folded):
@@ -133,18 +153,24 @@ def load_experts(
     return Fp4Experts(up, down, swiglu_limit)
 
 
-def _read_mxfp4(source: ModelSource, name: str, rows: int, columns: int) -> tuple[Tensor, ...]:
+def _read_mxfp4(
+    source: ModelSource, name: str, rows: int, columns: int, own: tuple[range, range]
+) -> tuple[Tensor, ...]:
     read, scale = source.weights.read, columns**-0.5 / _RANDOM_FP4_RMS
-    pairs = read(f"{name}.weight", (rows, columns // 2), torch.int8)
-    exponents = read(f"{name}.scale", (rows, columns // SCALE_BLOCK), torch.float8_e8m0fnu, mean=scale)
+    pairs = read(f"{name}.weight", (rows, columns // 2), torch.int8, shard=matrix_shard(*own, 1, 2))
+    shape, shard = (rows, columns // SCALE_BLOCK), matrix_shard(*own, 1, SCALE_BLOCK)
+    exponents = read(f"{name}.scale", shape, torch.float8_e8m0fnu, mean=scale, shard=shard)
     return pairs.view(torch.uint8), exponents.view(torch.uint8)
 
 
-def _read_nvfp4(source: ModelSource, name: str, rows: int, columns: int) -> tuple[Tensor, ...]:
+def _read_nvfp4(
+    source: ModelSource, name: str, rows: int, columns: int, own: tuple[range, range]
+) -> tuple[Tensor, ...]:
     read = source.weights.read
-    pairs = read(f"{name}.weight", (rows, columns // 2), torch.uint8)
-    scales = read(f"{name}.weight_scale", (rows, columns // NVFP4_BLOCK), torch.float8_e4m3fn)
-    return pairs, scales.view(torch.uint8), read(f"{name}.weight_scale_2", (), torch.float32).expand(rows)
+    pairs = read(f"{name}.weight", (rows, columns // 2), torch.uint8, shard=matrix_shard(*own, 1, 2))
+    shape, shard = (rows, columns // NVFP4_BLOCK), matrix_shard(*own, 1, NVFP4_BLOCK)
+    scales = read(f"{name}.weight_scale", shape, torch.float8_e4m3fn, shard=shard)
+    return pairs, scales.view(torch.uint8), read(f"{name}.weight_scale_2", (), torch.float32).expand(len(pairs))
 
 
 @functools.cache

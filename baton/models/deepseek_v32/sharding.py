@@ -1,0 +1,38 @@
+"""How ranks divide V3.2 and V3."""
+
+from baton.kernels.block_scales import SCALE_BLOCK
+from baton.models.base import ModelSource
+from baton.models.deepseek_v32.config import V32Config, parse_config
+from baton.models.deepseek_v32.draft_layer import loads_mtp
+from baton.models.layers.storage import Storage
+from baton.models.layout import Experts, Heads, Inner, Plan, Rule, Tokens, swiglu_rules
+
+
+def plan(source: ModelSource) -> Plan:
+    config = parse_config(source.config)
+    mtp = f"model.layers.{config.num_hidden_layers}."
+    unused: tuple[str, ...] = (f"{mtp}embed_tokens.", f"{mtp}shared_head.head.")  # copies of the backbone's
+    if config.num_nextn_predict_layers and not loads_mtp(config, source):
+        unused = (mtp,)
+    return Plan(_rules(config), lambda name: name.startswith(unused))
+
+
+def _rules(config: V32Config) -> list[Rule]:
+    storage, count = config.storage, config.num_attention_heads
+
+    def heads(width: int, unit: int) -> Heads:
+        return Heads.of("num_attention_heads", count, width, unit=1 if storage is Storage.PLAIN else unit)
+
+    def inner(key: str, routed: bool = False) -> Inner:
+        return Inner(key, getattr(config, key), storage.unit(getattr(config, key)), routed)
+
+    experts = Experts("n_routed_experts", config.n_routed_experts)
+    return [
+        *swiglu_rules(r".+\.experts\.\d+", inner("moe_intermediate_size", routed=True), experts),
+        Rule(r".+\.q_b_proj\..+", (heads(config.qk_nope_head_dim + config.qk_rope_head_dim, SCALE_BLOCK),)),
+        Rule(r".+\.kv_b_proj\..+", (heads(config.qk_nope_head_dim + config.v_head_dim, SCALE_BLOCK),)),
+        Rule(r".+\.o_proj\..+", (None, heads(config.v_head_dim, storage.unit(count * config.v_head_dim)))),
+        *swiglu_rules(r".+\.shared_experts", inner("moe_intermediate_size")),
+        *(swiglu_rules(r".+\.mlp", inner("intermediate_size")) if config.first_k_dense_replace else ()),
+        Rule(r"(model\.embed_tokens|lm_head)\.weight", (Tokens(config.vocab_size),)),
+    ]

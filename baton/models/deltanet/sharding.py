@@ -1,0 +1,46 @@
+"""How ranks divide a hybrid model."""
+
+from baton.models.base import ModelSource
+from baton.models.deltanet.config import HybridConfig, read_config, text_section
+from baton.models.deltanet.linear_attention import channel_split
+from baton.models.deltanet.loading import Loader
+from baton.models.dense.sharding import decoder_rules
+from baton.models.layout import Experts, Heads, Inner, Plan, Rule, swiglu_rules
+from baton.models.shards import PLAIN_UNIT
+
+
+def plan(source: ModelSource) -> Plan:
+    config = read_config(text_section(source.config))
+    rules = decoder_rules(config.vocab_size, config.num_attention_heads, config.num_key_value_heads)
+    rules += _linear_attention_rules(config)
+    if config.num_experts:
+        rules += _expert_rules(config)
+    if not all(map(config.has_experts, range(config.num_hidden_layers))):
+        rules += swiglu_rules(r".+\.mlp", Inner("intermediate_size", config.intermediate_size, PLAIN_UNIT))
+    unused = ["model.visual."] + ["lm_head.weight"] * config.tie_word_embeddings
+    if not Loader(source, config).loads_mtp:
+        unused.append("mtp.")
+    return Plan(rules, lambda name: name.startswith(tuple(unused)))
+
+
+def _linear_attention_rules(config: HybridConfig) -> list[Rule]:
+    heads = config.heads
+    values, qkv = Heads.of("linear_num_value_heads", heads.value_count), channel_split(heads).sections
+    return [
+        Rule(r".+\.(in_proj_([abz]|ba)\.weight|A_log|dt_bias)", (values,)),
+        Rule(r".+\.(in_proj_qkv|conv1d)\.weight", (Heads("linear_num_key_heads", qkv, copied=True),)),
+        Rule(r".+\.in_proj_qkvz\.weight", (Heads("linear_num_key_heads", (*qkv, qkv[-1]), copied=True),)),
+        Rule(r".+\.out_proj\.weight", (None, values)),
+    ]
+
+
+def _expert_rules(config: HybridConfig) -> list[Rule]:
+    experts = Experts("num_experts", config.num_experts)
+    inner = Inner("moe_intermediate_size", config.moe_intermediate_size, PLAIN_UNIT, routed=True)
+    shared = Inner("shared_expert_intermediate_size", config.shared_expert_intermediate_size, PLAIN_UNIT)
+    return [
+        Rule(r".+\.experts\.gate_up_proj", (experts, inner)),
+        Rule(r".+\.experts\.down_proj", (experts, None, inner)),
+        *swiglu_rules(r".+\.experts\.\d+", inner, experts),
+        *swiglu_rules(r".+\.shared_expert", shared),
+    ]

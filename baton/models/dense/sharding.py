@@ -1,0 +1,30 @@
+"""How ranks divide a dense model."""
+
+from baton.models.base import ModelSource
+from baton.models.dense.config import read_config
+from baton.models.layout import Heads, Inner, Plan, Rule, Tokens, swiglu_rules
+from baton.models.shards import PLAIN_UNIT
+
+
+def plan(source: ModelSource) -> Plan:
+    config = read_config(source.config)
+
+    def unused(name: str) -> bool:
+        # Some exporters store the tied head again, and old ones stored the rotary frequencies.
+        return (config.tie_word_embeddings and name == "lm_head.weight") or name.endswith(".rotary_emb.inv_freq")
+
+    rules = decoder_rules(config.vocab_size, config.num_attention_heads, config.num_key_value_heads)
+    return Plan(
+        rules + swiglu_rules(r".+\.mlp", Inner("intermediate_size", config.intermediate_size, PLAIN_UNIT)), unused
+    )
+
+
+def decoder_rules(vocabulary: int, heads: int, kv_heads: int) -> list[Rule]:
+    """For the embedding, the head and grouped-query attention."""
+    queries = Heads.of("num_attention_heads", heads)
+    return [
+        Rule(r"(.+\.embed_tokens|lm_head)\.weight", (Tokens(vocabulary),)),
+        Rule(r".+\.q_proj\..+", (queries,)),
+        Rule(r".+\.[kv]_proj\..+", (Heads.of("num_key_value_heads", kv_heads, copied=True),)),
+        Rule(r".+\.o_proj\.weight", (None, queries)),
+    ]

@@ -1,0 +1,138 @@
+"""What a family's tensors are divided by, and so which layouts it can take. No weight is read to tell."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from baton.cache.spec import Split
+from baton.errors import ConfigError
+from baton.models.ranks import Ranks, Team
+from baton.models.shards import deal, describe, expert_team, held_experts, vocabulary_run
+
+MOST_RANKS = 64  # of a layout that a message suggests
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Sections of an axis, each dealt evenly by its heads."""
+
+    key: str  # in config.json
+    sections: tuple[tuple[int, int], ...]  # as in `Split`
+    copied: bool = False  # there may be more ranks than heads
+    unit: int = 1  # the weight format allows cuts at multiples of this
+
+    @classmethod
+    def of(cls, key: str, count: int, width: int = 1, *, copied: bool = False, unit: int = 1) -> "Heads":
+        return cls(key, ((count, width),), copied, unit)
+
+    @property
+    def size(self) -> int:
+        return sum(count * width for count, width in self.sections)
+
+    def held(self, ranks: Ranks) -> list[range]:
+        return Split(0, self.sections).held(ranks.tensor.rank, ranks.tensor.size)
+
+    def problem(self, ranks: Ranks) -> str | None:
+        (count, width), size = self.sections[0], ranks.tensor.size
+        if count % size and (size % count or not self.copied):
+            return f"tp must divide{' or be a multiple of' * self.copied} {self.key}, which is {count}"
+        if size > 1 and count // size * width % self.unit:
+            return f"a rank's share of {self.key} is {count // size * width} wide, not a multiple of {self.unit}"
+        return None
+
+
+@dataclass(frozen=True)
+class Inner:
+    """The inner width of a feed-forward layer or, if `routed`, of each routed expert."""
+
+    key: str
+    size: int
+    unit: int
+    routed: bool = False
+
+    def held(self, ranks: Ranks) -> list[range]:
+        return [deal(self.size, self.unit, self._team(ranks))]
+
+    def problem(self, ranks: Ranks) -> str | None:
+        if (parts := self._team(ranks).size) > -(-self.size // self.unit):
+            return f"{self.key}, which is {self.size}, cannot be cut into {parts} parts in units of {self.unit}"
+        return None
+
+    def _team(self, ranks: Ranks) -> Team:
+        return expert_team(ranks) if self.routed else ranks.tensor
+
+
+@dataclass(frozen=True)
+class Experts:
+    key: str
+    size: int
+
+    def held(self, ranks: Ranks) -> list[range]:
+        return [held_experts(self.size, ranks)]
+
+    def problem(self, ranks: Ranks) -> str | None:
+        return f"ep must not exceed {self.key}, which is {self.size}" if ranks.expert_groups > self.size else None
+
+
+@dataclass(frozen=True)
+class Tokens:
+    size: int
+
+    def held(self, ranks: Ranks) -> list[range]:
+        return [vocabulary_run(self.size, ranks.tensor)]
+
+    def problem(self, ranks: Ranks) -> str | None:
+        return None
+
+
+Division = Heads | Inner | Experts | Tokens
+
+
+class Rule(NamedTuple):
+    """An axis shorter or longer than its division, as that of scales is, is cut at the same fractions."""
+
+    pattern: str  # of whole names
+    axes: tuple[Division | None, ...]  # the leading ones; None is whole
+    experts: Experts | None = None  # the tensors are one for each of these
+    padded: int = 1  # on the device, the last axis is padded to a multiple of this many of its division
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The first rule that matches a tensor holds. Without one, every rank has all of it."""
+
+    rules: list[Rule]
+    unused: Callable[[str], bool]  # the tensors that are not loaded
+    on_host: Callable[[str], bool] = lambda name: False
+
+    def problem(self, ranks: Ranks) -> str | None:
+        divisions = dict.fromkeys(each for rule in self.rules for each in (*rule.axes, rule.experts) if each)
+        if (ranks.expert_groups > 1 or ranks.attention_dp) and not any(isinstance(d, Experts) for d in divisions):
+            return "ep and attention_dp need routed experts, and it has none"
+        return next(filter(None, (division.problem(ranks) for division in divisions)), None)
+
+    def layouts(self, tp: int, attention_dp: bool) -> Iterator[Ranks]:
+        """The valid ones, each as its first rank."""
+        candidates = (Ranks(Team(0, tp), ep, attention_dp) for ep in range(1, tp + 1) if tp % ep == 0)
+        return (ranks for ranks in candidates if self.problem(ranks) is None)
+
+    def check(self, ranks: Ranks) -> None:
+        if (problem := self.problem(ranks)) is None:
+            return
+        modes = ranks.attention_dp, not ranks.attention_dp
+        same_size = [describe(each) for mode in modes for each in self.layouts(ranks.all.size, mode)]
+        sizes = [str(tp) for tp in range(1, MOST_RANKS + 1) if any(self.layouts(tp, False))]
+        nearest = f", and these would work: {'; '.join(same_size[:3])}" if same_size else ""
+        raise ConfigError(
+            f"the model cannot run with {describe(ranks)}: {problem}. "
+            f"Without attention_dp it takes a tp of {', '.join(sizes)}{nearest}"
+        )
+
+
+def swiglu_rules(prefix: str, inner: Inner, experts: Experts | None = None, padded: int = 1) -> list[Rule]:
+    """The matrices, scales and biases under `prefix`, by either set of names."""
+    return [
+        Rule(rf"{prefix}\.(w[123]\.weight_scale_2|down_proj\.bias)", (), experts),
+        Rule(rf"{prefix}\.(w[13]|gate_proj|up_proj)\..+", (inner,), experts),
+        Rule(rf"{prefix}\.(w2|down_proj)\..+", (None, inner), experts, padded),
+    ]

@@ -1,0 +1,71 @@
+"""The parts of a tensor that one rank holds."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from baton.cache.spec import held_heads
+from baton.models.ranks import Ranks, Team
+
+Shard = Mapping[int, Sequence[range]]  # by axis: the runs that are held, one after another. Other axes are whole.
+
+PLAIN_UNIT = 16  # of an unquantised width; tensor cores are slow on rows that are not aligned
+
+
+def deal(size: int, unit: int, team: Team) -> range:
+    """A rank's run of whole units. Shares differ by one unit at most."""
+    units = -(-size // unit)
+    return range(team.rank * units // team.size * unit, min(size, (team.rank + 1) * units // team.size * unit))
+
+
+def head_run(heads: int, width: int, team: Team) -> range:
+    own = held_heads(heads, team.rank, team.size)
+    return range(own.start * width, own.stop * width)
+
+
+def vocabulary_run(size: int, team: Team) -> range:
+    """Only the last runs fall short, so that gathered logits have their padding at the end."""
+    rows = -(-size // team.size)
+    return range(size)[team.rank * rows : (team.rank + 1) * rows]
+
+
+def held_experts(count: int, ranks: Ranks) -> range:
+    return deal(count, 1, Team(ranks.all.rank // expert_team(ranks).size, ranks.expert_groups))
+
+
+def expert_team(ranks: Ranks) -> Team:
+    """A rank's place among those that split the same experts. They have no collectives of their own."""
+    size = ranks.all.size // ranks.expert_groups
+    return Team(ranks.all.rank % size, size)
+
+
+def covering(run: range, tile: int) -> range:
+    """The tiles that a run touches."""
+    return range(run.start // tile, -(-run.stop // tile))
+
+
+def matrix_shard(rows: range, columns: range, row_tile: int = 1, column_tile: int = 1) -> Shard:
+    """Of a matrix or, with tiles, of what has one entry for each of its tiles."""
+    return {0: [covering(rows, row_tile)], 1: [covering(columns, column_tile)]}
+
+
+def is_whole(shard: Shard | None, shape: tuple[int, ...]) -> bool:
+    return all(
+        [run.start for run in runs] == [0, *(run.stop for run in runs[:-1])] and runs[-1].stop == shape[axis]
+        for axis, runs in (shard or {}).items()
+    )
+
+
+def take(tensor: Tensor, shard: Shard | None) -> Tensor:
+    """Short of the whole tensor, a contiguous copy that touches nothing outside the shard."""
+    if shard is None or is_whole(shard, tensor.shape):
+        return tensor
+    for axis, runs in sorted(shard.items(), key=lambda item: len(item[1])):
+        pieces = [tensor.narrow(axis, run.start, len(run)) for run in runs]
+        tensor = pieces[0] if len(pieces) == 1 else torch.cat(pieces, axis)
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def describe(ranks: Ranks) -> str:
+    return f"tp={ranks.all.size} ep={ranks.expert_groups}" + " attention_dp=true" * ranks.attention_dp

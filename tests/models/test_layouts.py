@@ -1,0 +1,143 @@
+"""Every layout of ranks is the model that one rank is."""
+
+import functools
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from baton.errors import CheckpointError
+from baton.models.ranks import ONE_RANK
+from tests.support import sharded_models
+from tests.support.rank_pool import RankPool
+from tests.support.sharded_models import WRITERS, report
+
+# tp, ep, attention_dp
+TP2, EP2, DP2 = (2, 1, False), (2, 2, False), (2, 2, True)
+LAYOUTS = {
+    "llama": [TP2, (4, 1, False)],
+    "qwen2": [(3, 1, False)],
+    "qwen3": [TP2],
+    "qwen3.5": [TP2],
+    "qwen3.5-moe": [(1, 1, False), (1, 1, True), TP2, EP2, DP2, (4, 2, False), (3, 1, True)],
+    "qwen3-next": [TP2, (4, 4, False), (4, 2, True)],
+    "v3": [TP2, DP2],
+    "v3.2": [TP2, EP2, DP2],
+    "v3.2-plain": [TP2],
+    "v4-mtp": [TP2, EP2, DP2],
+    "v4-plain": [TP2, DP2],
+    "v4-vision": [TP2, DP2],
+    "v4.1": [TP2, EP2, DP2, (4, 2, True)],
+    "v4.1-nvfp4": [TP2, EP2],
+}
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    pool = RankPool(4, tmp_path_factory.mktemp("ranks"))
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    return functools.cache(lambda name: WRITERS[name](tmp_path_factory.mktemp("model")))
+
+
+@pytest.fixture(scope="module")
+def single(folder_of, device):
+    return functools.cache(
+        lambda name, script=0, settings=(): report(ONE_RANK, folder_of(name), device, settings, script)
+    )
+
+
+def assert_same_model(own, whole, rank, layout):
+    tp, _, attention_dp = layout
+    assert own.spec == whole.spec
+    for actual, expected in zip(own.outputs, whole.outputs, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-4, rtol=0, equal_nan=False, strict=True)
+    for field in (field for group in whole.spec.groups for field in group.fields):
+        expected = whole.cache[field.name]
+        if field.split and not attention_dp:
+            expected = expected.take([i for run in field.split.held(rank, tp) for i in run], 2 + field.split.axis)
+        np.testing.assert_allclose(own.cache[field.name], expected, atol=1e-4, rtol=0, err_msg=field.name, strict=True)
+
+
+def disagreements(ours, theirs):
+    return {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]}
+
+
+@pytest.mark.parametrize(("name", "layout"), [(name, each) for name in LAYOUTS for each in LAYOUTS[name]], ids=str)
+def test_ranks_compute_and_cache_what_one_does_from_their_shards(name, layout, pool, folder_of, single, device):
+    reports, (tp, _, attention_dp) = pool.run(layout, report, folder_of(name), device), layout
+    assert single(name).read_bytes == single(name).estimated_bytes
+    for rank, own in enumerate(reports):
+        whole = single(name, rank if attention_dp else 0)
+        assert_same_model(own, whole, rank, layout)
+        assert own.read_bytes == own.estimated_bytes
+        assert (own.read_bytes < whole.read_bytes) == (tp > 1)
+        assert own.fingerprint == reports[0].fingerprint
+        assert not disagreements(own.fingerprint, whole.fingerprint)
+        assert {key for key in whole.fingerprint if key.endswith("(a sample)")} <= own.fingerprint.keys()
+        if not attention_dp:
+            assert all(map(np.array_equal, own.outputs, reports[0].outputs))
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "v3.2", "v4-mtp"])
+def test_random_weights_are_one_model_in_any_layout(name, pool, folder_of, single, device):
+    settings = (("weights", "random"),)
+    for rank, own in enumerate(pool.run(TP2, report, folder_of(name), device, settings)):
+        assert_same_model(own, single(name, 0, settings), rank, TP2)
+
+
+def test_the_encoder_half_is_divided_too(pool, folder_of, device):
+    arguments = folder_of("v4.1"), device, {"decoder_replay": True}, 0, True
+    whole = report(ONE_RANK, *arguments)
+    for rank, own in enumerate(pool.run(EP2, report, *arguments)):
+        assert_same_model(own, whole, rank, EP2)
+        assert own.read_bytes == own.estimated_bytes
+
+
+@pytest.fixture
+def edited(folder_of, tmp_path):
+    def edit(change):
+        shutil.copytree(folder_of("v4-mtp"), tmp_path, dirs_exist_ok=True)
+        tensors = load_file(tmp_path / "model.safetensors")
+        change(tensors)
+        save_file(tensors, tmp_path / "model.safetensors")
+        return tmp_path
+
+    return edit
+
+
+def flip(place):
+    return lambda tensors: tensors["layers.1.ffn.experts.2.w1.weight"][place].bitwise_xor_(1)
+
+
+@pytest.mark.parametrize(
+    ("place", "ours", "theirs", "keys"),
+    [
+        ((0, 0), TP2, EP2, [" (a sample)"]),
+        ((50, 0), TP2, TP2, [" (in shards for tp=2 ep=1)"]),
+        ((50, 0), DP2, (1, 1, False), [""]),
+    ],
+)
+def test_workers_notice_a_changed_weight(place, ours, theirs, keys, pool, folder_of, edited, device):
+    original = pool.run(ours, sharded_models.fingerprint, [folder_of("v4-mtp")] * 2, device)[0]
+    changed = pool.run(theirs, sharded_models.fingerprint, [edited(flip(place))] * 2, device)[0]
+    assert disagreements(original, changed) == {f"tensor layers.1.ffn.experts.*.w1.weight{key}" for key in keys}
+
+
+def test_ranks_refuse_copies_of_a_checkpoint_that_differ(pool, folder_of, edited, device):
+    for error in pool.run(TP2, sharded_models.fingerprint, [folder_of("v4-mtp"), edited(flip((0, 0)))], device):
+        assert isinstance(error, CheckpointError)
+        assert "layers.1.ffn.experts.2.w1.weight differs" in str(error)
+
+
+def test_every_rank_names_an_expert_that_none_reads(pool, edited, device):
+    folder = edited(lambda tensors: tensors.update({"layers.0.ffn.experts.3.w1.weight": torch.ones(2)}))
+    for error in pool.run(EP2, sharded_models.fingerprint, [folder] * 2, device):
+        assert isinstance(error, CheckpointError)
+        assert str(error).startswith("tensor layers.0.ffn.experts.3.w1.weight has no place")

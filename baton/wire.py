@@ -1,4 +1,4 @@
-"""ZMQ sockets, set up alike at both ends of a router's links."""
+"""ZMQ sockets, set up alike at both ends of a link to a router or between ranks."""
 
 import functools
 import hashlib
@@ -46,7 +46,7 @@ def cluster_secret(config: Config, host: str) -> str:
     if secret and len(secret) < _SHORTEST_SECRET:
         raise ConfigError(f"{SECRET_VARIABLE} must have at least {_SHORTEST_SECRET} characters")
     if not secret and not config.security.allow_insecure and not _is_loopback(host):
-        raise ConfigError(f"the router's host {host} is not loopback: set {SECRET_VARIABLE} or security.allow_insecure")
+        raise ConfigError(f"the host {host} is not loopback: set {SECRET_VARIABLE} or security.allow_insecure")
     return secret
 
 

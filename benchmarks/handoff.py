@@ -42,7 +42,7 @@ class Side:
             blocks = [pool.allocate() for _ in range(pool.capacity)]
             for block in random.sample(blocks, len(blocks)):
                 pool.unpin(block)
-        self.staging = Staging(tensors, settings, self.device)
+        self.staging = Staging(tensors.spec, tensors, settings)
         self.agent = Agent(name, self.staging.buffer, settings.interfaces)
         self.holding = Holding(spec, [0] * tokens, tokens, "")
         self.wanted = self.cache.reserve(self.holding, self.cache.match(self.holding), tokens, 0)

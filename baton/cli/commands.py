@@ -29,7 +29,7 @@ Url = Annotated[str, typer.Option(help="The router's HTTP address.")]
 _DEFAULT_URL = "http://127.0.0.1:8000"
 
 
-def configured(run: Callable[[Config], None]) -> None:
+def configured(run: Callable[..., None]) -> None:
     """Make `run` a command with the options that every component shares."""
 
     @app.command(run.__name__, help=run.__doc__)
@@ -42,6 +42,7 @@ def configured(run: Callable[[Config], None]) -> None:
         grpc_port: Annotated[int | None, typer.Option(help="gRPC port.")] = None,
         settings: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
         parent: Annotated[int | None, typer.Option(hidden=True)] = None,
+        local_rank: Annotated[int, typer.Option(hidden=True)] = 0,
     ) -> None:
         if parent:
             from baton.cluster.local import die_with_parent
@@ -61,7 +62,7 @@ def configured(run: Callable[[Config], None]) -> None:
         logging.getLogger("baton").addHandler(handler)
         logging.getLogger("baton").setLevel(logging.INFO)
         load = load_with_policy_file if run.__name__ in ("serve", "router") else load_config
-        run(load(config, [*followed, *(settings or []), *overrides]))
+        run(load(config, [*followed, *(settings or []), *overrides]), *([local_rank] if local_rank else []))
 
 
 @configured
@@ -81,21 +82,21 @@ def router(config: Config) -> None:
 
 
 @configured
-def prefill(config: Config) -> None:
-    """Run one prefill worker."""
+def prefill(config: Config, local_rank: int = 0) -> None:
+    """Run one prefill worker, or its ranks on this node."""
     from baton.prefill_worker.worker import PrefillWorker
     from baton.worker.program import run_worker
 
-    run_worker(PrefillWorker, "prefill", config)
+    run_worker(PrefillWorker, "prefill", config, local_rank)
 
 
 @configured
-def decode(config: Config) -> None:
-    """Run one decode worker."""
+def decode(config: Config, local_rank: int = 0) -> None:
+    """Run one decode worker, or its ranks on this node."""
     from baton.decode_worker.worker import DecodeWorker
     from baton.worker.program import run_worker
 
-    run_worker(DecodeWorker, "decode", config)
+    run_worker(DecodeWorker, "decode", config, local_rank)
 
 
 @app.command()

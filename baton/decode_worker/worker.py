@@ -1,7 +1,6 @@
 """Generates. A prompt is either computed here, on the prefix cache, or received from a prefill worker."""
 
 import logging
-from collections.abc import Callable
 
 from baton import messages as m
 from baton.config.schema import Config
@@ -9,7 +8,6 @@ from baton.engine.plan import Event, Revoked, Sampled, Started
 from baton.engine.sequence import Sequence, State
 from baton.kv_transfer.links import LinkMonitor
 from baton.kv_transfer.receiver import Delivered, Failed
-from baton.models.registry import LoadedModel
 from baton.worker.base import Worker
 
 logger = logging.getLogger(__name__)
@@ -18,10 +16,7 @@ _BORROWERS = "borrowers"
 
 
 class DecodeWorker(Worker):
-    def __init__(
-        self, identity: m.Identity, loaded: LoadedModel, config: Config, report: Callable[[str], None]
-    ) -> None:
-        super().__init__(identity, loaded, config, report)
+    def _set_up(self, config: Config) -> None:
         self._links = LinkMonitor(self._reader, self.staging, config.transfer)
         self._replays_tails = config.model.replay_on_generation
         self._can_lend = config.transfer.staging_parcels > 1

@@ -2,13 +2,14 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from baton.engine.pace import PaceMeter, StepShape
 from baton.engine.plan import Plan
 from baton.engine.runner import Runner
 from baton.engine.sampler import PendingStep
 from baton.engine.scheduler import Scheduler
+from baton.engine.step import Span
 from baton.engine.throttle import Throttle
 
 
@@ -32,12 +33,17 @@ class Engine:
         if self._launched and self._launched[0][1].advance():
             self._digest(*self._launched.popleft())
             return True
-        if self._may_launch() and (plan := self.scheduler.plan(self._width())):
-            if not self._launched:
-                self._step_began = time.perf_counter()
-            self._launched.append((plan, self.runner.launch(plan)))
-            return True
-        return False
+        return self._may_launch() and self._launch_next()
+
+    def _launch_next(self) -> bool:
+        if plan := self.scheduler.plan(self._width()):
+            self._launch(plan)
+        return plan is not None
+
+    def _launch(self, plan: Plan, padding: Iterable[Span] = ()) -> None:
+        if not self._launched:
+            self._step_began = time.perf_counter()
+        self._launched.append((plan, self.runner.launch(plan, padding)))
 
     def _digest(self, plan: Plan, step: PendingStep) -> None:
         outcome, began, self._step_began = step.result(), self._step_began, time.perf_counter()

@@ -6,7 +6,8 @@ import torch
 
 from baton.engine.decoding import DecodeStep
 from baton.engine.sampler import Outputs
-from baton.engine.tables import COLUMNS, Span, aligned, token_columns
+from baton.engine.step import Span
+from baton.engine.tables import COLUMNS, aligned, token_columns
 from baton.models.registry import LoadedModel
 
 

@@ -1,5 +1,7 @@
 """Turns plans into device work."""
 
+from collections.abc import Callable, Iterable
+
 import torch
 from torch import Tensor
 
@@ -7,9 +9,10 @@ from baton.engine.decoding import DecodeStep
 from baton.engine.device import upload
 from baton.engine.graphs import DecodeGraphs
 from baton.engine.ngram import NgramDrafter
-from baton.engine.plan import Chunk, Plan
+from baton.engine.plan import Plan
 from baton.engine.sampler import Outputs, PendingStep, Sampler
-from baton.engine.tables import Span, Tables, aligned, token_columns
+from baton.engine.step import NewRow, Span, Step, span_of
+from baton.engine.tables import EncodedImages, Tables, aligned, token_columns
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.registry import LoadedModel
@@ -20,7 +23,9 @@ class Runner:
         model, device = loaded.model, loaded.device
         self._loaded = loaded
         self._max_running = max_running
-        self.cache = CacheTensors(model.cache_spec, block_counts, device)
+        self.on_launch: Callable[[Step], None] = lambda step: None
+        self.cache = CacheTensors(model.cache_spec.on_each_of(loaded.ranks.tensor.size), block_counts, device)
+        self._images: EncodedImages = {}  # for each row, at most the one that its last chunk ended in
         self._tables = Tables(model.cache_spec, max_running, loaded.max_length, device)
         self._sampler = Sampler(max_running, model.vocab_size, device)
         self._ngrams = None
@@ -36,17 +41,25 @@ class Runner:
         self._graphs = DecodeGraphs(self._decode_step, self._loaded, self._max_running, widths)
 
     @torch.no_grad()
-    def launch(self, plan: Plan) -> PendingStep:
+    def launch(self, plan: Plan, padding: Iterable[Span] = ()) -> PendingStep:
         """Queue one step, without waiting for the device."""
-        self._tables.add_blocks(plan.new_blocks)
-        if plan.new_rows:
-            self._sampler.start(plan.new_rows)
-        if self._ngrams:
-            for sequence in plan.new_rows:
-                self._ngrams.start(sequence.row, sequence.tokens)
-        spans = [self._span(chunk) for chunk in plan.chunks]
-        outputs = self._decode(spans, plan.width) if plan.is_decode else self._mixed(spans)
-        return PendingStep(plan.chunks, outputs, self._sampler, self._tables)
+        rows = [NewRow(each.row, each.sampling, each.tokens if self._ngrams else []) for each in plan.new_rows]
+        step = Step([*map(span_of, plan.chunks), *padding], rows, plan.new_blocks, plan.is_decode, plan.width)
+        self.on_launch(step)
+        return PendingStep(plan.chunks, self.run(step), self._sampler, self._tables)
+
+    @torch.no_grad()
+    def run(self, step: Step) -> Outputs:
+        """All of a step but its sampling."""
+        self._tables.share_newest(self._loaded.ranks.tensor)
+        self._tables.add_blocks(step.new_blocks)
+        if step.new_rows:
+            self._sampler.start(step.new_rows)
+        for row, _, tokens in step.new_rows:
+            self._images.pop(row, None)
+            if self._ngrams:
+                self._ngrams.start(row, tokens)
+        return self._decode(step.spans, step.width) if step.is_decode else self._mixed(step.spans)
 
     def _decode(self, spans: list[Span], width: int) -> Outputs:
         if self._graphs:
@@ -56,7 +69,7 @@ class Runner:
         return self._decode_step(columns, len(spans), width, max_context)
 
     def _mixed(self, spans: list[Span]) -> Outputs:
-        batch = self._tables.batch(spans)
+        batch = self._tables.batch(spans, {span.row: self._encode_images(span) for span in spans if span.images})
         last = batch.tail or batch
         rows, positions = (each.index_select(0, batch.outputs) for each in (last.rows, last.positions))
         return Outputs(self._forward(batch), rows, positions)
@@ -66,18 +79,9 @@ class Runner:
             self._ngrams.record(batch)
         return self._loaded.model.forward(batch, self.cache)
 
-    def _span(self, chunk: Chunk) -> Span:
-        sequence, match = chunk.sequence, chunk.sequence.holding.match
-        floors = sequence.replay_floor, match.window_floor
-        images = self._encode_images(chunk) if sequence.images else ()
-        return Span(sequence.row, chunk.start, chunk.tokens, *floors, match.held, chunk.samples, chunk.scored, images)
-
-    def _encode_images(self, chunk: Chunk) -> tuple[tuple[int, Tensor], ...]:
-        kept, encode = chunk.sequence.encoded_images, self._loaded.model.encode_image
-        encoded = {
-            image.start: kept[image.start] if image.start in kept else encode(image)
-            for image in chunk.sequence.images
-            if image.start < chunk.start + len(chunk.tokens) and chunk.start < image.stop
-        }
-        chunk.sequence.encoded_images = dict(list(encoded.items())[-1:])
-        return tuple(encoded.items())
+    def _encode_images(self, span: Span) -> dict[int, Tensor]:
+        kept, encode = self._images.pop(span.row, {}), self._loaded.model.encode_image
+        encoded = {image.start: kept[image.start] if image.start in kept else encode(image) for image in span.images}
+        if (last := span.images[-1]).stop > span.start + len(span.tokens):
+            self._images[span.row] = {last.start: encoded[last.start]}
+        return encoded

@@ -10,6 +10,7 @@ from baton.engine.device import Download, upload
 from baton.engine.nudging import apply_nudges
 from baton.engine.plan import Chunk, Outcome
 from baton.engine.sequence import Sequence, State
+from baton.engine.step import NewRow
 from baton.engine.tables import Tables
 from baton.kernels.sample import drop_unlikely, sample, truncate
 from baton.models.base import Choose
@@ -40,11 +41,11 @@ class Sampler:
         self._floats = torch.zeros((3, rows + 1), device=device)  # temperature, top_p, min_p
         self._integers = torch.zeros((2, rows + 1), dtype=torch.int64, device=device)  # seed, top_k
 
-    def start(self, sequences: list[Sequence]) -> None:
-        settings = [sequence.sampling for sequence in sequences]
+    def start(self, new_rows: list[NewRow]) -> None:
+        settings = [each.sampling for each in new_rows]
         rows, floats, integers = upload(
             self._floats.device,
-            np.array([sequence.row for sequence in sequences], np.int64),
+            np.array([each.row for each in new_rows], np.int64),
             np.array([(each.temperature, each.top_p, each.min_p) for each in settings], np.float32).T,
             np.array([(each.seed, min(each.top_k, self._vocab_size)) for each in settings], np.int64).T,
         )

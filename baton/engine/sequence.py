@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any
 
 from baton.cache.manager import BlockIndices, Holding
 from baton.cache.spec import CacheSpec
@@ -46,7 +45,6 @@ class Sequence:
         self.computed = 0  # positions whose state is final
         self.in_flight = 0  # positions in launched steps; with drafts, at most this many
         self.wanted: BlockIndices = {}  # while receiving
-        self.encoded_images: dict[int, Any] = {}  # the runner's, for an image that the last chunk ended in
         self.on_computed: Callable[[Sequence], None] | None = None  # called before any window expires
 
     @property

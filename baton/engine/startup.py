@@ -9,9 +9,11 @@ from baton.cache.manager import CacheManager
 from baton.cache.sizing import block_counts
 from baton.config.schema import GPU_SHARE, RAM_SHARE, WorkerConfig
 from baton.engine.engine import Engine
+from baton.engine.lockstep import LockstepEngine, Proposal
 from baton.engine.rehearsal import rehearse
 from baton.engine.runner import Runner
 from baton.engine.scheduler import Scheduler
+from baton.engine.step import Step
 from baton.engine.throttle import Throttle, widths
 from baton.models.registry import LoadedModel
 
@@ -25,9 +27,13 @@ def build_engine(
     generates: bool = True,
     staging_bytes: int = 0,
     report: Callable[[str], None] = print,
+    tell: Callable[[Step | Proposal], None] = lambda message: None,
 ) -> Engine:
-    """An engine that does not generate never decodes, so it needs no graphs."""
-    spec, on_gpu = loaded.model.cache_spec, loaded.device.type == "cuda"
+    """An engine that does not generate never decodes, so it needs no graphs.
+
+    All of a worker's ranks build theirs at once, and `tell` reaches the others.
+    """
+    spec, ranks, on_gpu = loaded.model.cache_spec, loaded.ranks, loaded.device.type == "cuda"
     step_tokens = settings.step_tokens or (8192 if on_gpu else 512)
     fraction = settings.memory_fraction or (GPU_SHARE if on_gpu else RAM_SHARE)
     draft_widths = widths(loaded.drafts if generates else 0, loaded.speculation.shorten)
@@ -39,18 +45,22 @@ def build_engine(
         memory = psutil.virtual_memory()
         budget = min(int(fraction * memory.total), memory.available)
     counts = block_counts(
-        spec,
-        budget - staging_bytes,
+        spec.on_each_of(ranks.tensor.size),
+        min(ranks.all.exchange(budget)) - staging_bytes,
         max_running=settings.max_running,
         step_tokens=step_tokens,
         draft_reach=loaded.draft_reach,
         max_tokens=settings.cache_tokens,
     )
     runner, runs_ahead = Runner(loaded, counts, settings.max_running), not loaded.model.waits_for_device
-    if on_gpu and generates and runs_ahead and settings.cuda_graphs:
+    if on_gpu and generates and runs_ahead and settings.cuda_graphs and ranks.all.fits_graphs:
         report("capturing graphs")
         runner.capture_graphs(draft_widths)
     cache = CacheManager(spec, counts)
     scheduler = Scheduler(cache, settings.max_running, step_tokens, loaded.max_length, loaded.draft_reach)
     throttle = Throttle(draft_widths[-1], loaded.speculation.shorten)
-    return Engine(scheduler, runner, throttle, overlap=settings.overlap and runs_ahead)
+    overlap = settings.overlap and runs_ahead
+    if ranks.attention_dp:
+        return LockstepEngine(scheduler, runner, throttle, ranks.all, tell, overlap=overlap)
+    runner.on_launch = tell
+    return Engine(scheduler, runner, throttle, overlap=overlap)

@@ -1,7 +1,6 @@
 """Each running sequence's row of device state, and the batches made from it."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,23 +11,12 @@ from baton.cache.pool import SCRATCH_BLOCK
 from baton.cache.spec import CacheSpec
 from baton.engine.device import upload
 from baton.engine.plan import ON_DEVICE
+from baton.engine.step import Span
 from baton.models.batch import Batch, ImageRun
+from baton.models.ranks import Team
 
 COLUMNS = 6  # for each token: its id, position, row, replay floor, window floor and held history
-
-
-class Span(NamedTuple):
-    """A chunk, reduced to what the device is told."""
-
-    row: int
-    start: int
-    tokens: list[int]
-    replay_floor: int = 0
-    window_floor: int = 0
-    held: int = 0
-    samples: bool = True
-    scored: int = 0
-    images: tuple[tuple[int, Tensor], ...] = ()  # each whole image that it overlaps: first position, vectors
+EncodedImages = dict[int, dict[int, Tensor]]  # by row, then by first position
 
 
 def token_columns(spans: list[Span], width: int) -> NDArray[np.int32]:
@@ -66,12 +54,16 @@ class Tables:
     def set_newest(self, rows: Tensor, tokens: Tensor, positions: Tensor) -> None:
         self._newest[:, rows] = torch.stack([tokens, positions])
 
-    def batch(self, spans: list[Span]) -> Batch:
+    def share_newest(self, team: Team) -> None:
+        """Only the first rank samples."""
+        team.copy_from_first(self._newest)
+
+    def batch(self, spans: list[Span], images: EncodedImages) -> Batch:
         """The batch for any mixture of chunks, with a tail if some tokens lie below their replay floor.
 
         Its outputs are the last token of each span that samples, and then the scored tokens.
         """
-        batch = self._plain_batch(spans)
+        batch = self._plain_batch(spans, images)
         if all(span.start >= span.replay_floor for span in spans):
             return batch
         kept: list[int] = []
@@ -82,7 +74,7 @@ class Tables:
                 tails.append(span._replace(start=span.start + skipped, tokens=span.tokens[skipped:]))
                 kept += range(offset + skipped, offset + len(span.tokens))
             offset += len(span.tokens)
-        tail = self._plain_batch(tails)
+        tail = self._plain_batch(tails, images)
         (tail_tokens,) = upload(self._device, np.array(kept, np.int32))
         return replace(batch, tail=tail, tail_tokens=tail_tokens, outputs=tail.outputs)
 
@@ -114,7 +106,7 @@ class Tables:
             outputs=outputs,
         )
 
-    def _plain_batch(self, spans: list[Span]) -> Batch:
+    def _plain_batch(self, spans: list[Span], images: EncodedImages) -> Batch:
         sizes = [len(span.tokens) for span in spans]
         offsets = np.cumsum([0, *sizes], dtype=np.int32)
         placed = list(zip(spans, offsets.tolist(), strict=False))
@@ -126,12 +118,13 @@ class Tables:
         )
         longest, max_context = max(sizes, default=0), max((s.start + len(s.tokens) for s in spans), default=0)
         batch = self.batch_from_columns(self.resolve(columns), count, query_starts, wanted, longest, max_context)
-        return replace(batch, images=tuple(run for span, first in placed for run in _image_runs(span, first)))
+        runs = [run for span, first in placed if span.images for run in _image_runs(span, first, images[span.row])]
+        return replace(batch, images=tuple(runs))
 
 
-def _image_runs(span: Span, first: int) -> list[ImageRun]:
+def _image_runs(span: Span, first: int, images: dict[int, Tensor]) -> list[ImageRun]:
     runs = []
-    for start, vectors in span.images:
+    for start, vectors in images.items():
         position = max(start, span.start)
         if len(inside := vectors[position - start : span.start + len(span.tokens) - start]):
             runs.append(ImageRun(first + position - span.start, position, inside))

@@ -18,6 +18,7 @@ def widths(drafts: int, shorten: bool) -> list[int]:
 
 class Throttle:
     def __init__(self, drafts: int, shorten: bool) -> None:
+        self.widest = drafts
         self._widths = widths(drafts, shorten)
         self._adapts = shorten and drafts > 0
         self._rounds = [0.0] * drafts  # by depth: those that accepted the drafts before it, and tried this one
@@ -27,7 +28,7 @@ class Throttle:
 
     def width(self, batch: int) -> int:
         if not self._adapts:
-            return self._widths[-1]
+            return self.widest
         seconds = [self._seconds.get((batch.bit_length(), width)) for width in self._widths]
         seen = zip(self._accepted, self._rounds, strict=True)
         chances = [(accepted + _PRIOR_ACCEPTED) / (rounds + _PRIOR_ROUNDS) for accepted, rounds in seen]

@@ -4,16 +4,16 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from baton.cache.pool import SCRATCH_BLOCK
 from baton.cache.spec import CacheSpec
 from baton.config.schema import TransferConfig
-from baton.engine.device import Download, upload
-from baton.kernels import parcel
+from baton.engine.device import Download
+from baton.kv_transfer.shards import Copy, Shards
 from baton.models.cache_tensors import CacheTensors
+from baton.models.ranks import ALONE, Team
 
 Blocks = dict[str, list[int]]  # by group: block ids
 _ALIGNMENT = 256
@@ -35,20 +35,33 @@ def staging_bytes(spec: CacheSpec, settings: TransferConfig) -> int:
 class Staging:
     """Slots are named by their offset. One more, never leased, is for measuring links."""
 
-    def __init__(self, cache: CacheTensors, settings: TransferConfig, device: torch.device) -> None:
-        self.slot_bytes = slot_bytes(cache.spec, settings)
-        self.buffer = torch.empty(staging_bytes(cache.spec, settings), dtype=torch.uint8, device=device)
+    def __init__(
+        self,
+        spec: CacheSpec,
+        cache: CacheTensors,
+        settings: TransferConfig,
+        team: Team = ALONE,
+        tell: Callable[[Copy], None] = lambda copy: None,
+    ) -> None:
+        """`cache` is this rank's share of `spec`, which `team` divides."""
+        device = cache.device
+        self.slot_bytes = slot_bytes(spec, settings)
+        self.buffer = torch.empty(staging_bytes(spec, settings), dtype=torch.uint8, device=device)
         self.probe_slot = settings.staging_parcels * self.slot_bytes
-        self._layouts = {name: parcel.BlockLayout(arena, cache.layouts[name]) for name, arena in cache.arenas.items()}
+        self._block_bytes = {group.name: spec.block_bytes(group) for group in spec.groups}
+        self._shards = Shards(spec, cache, team, self.slot_bytes, tell)
         self._free = list(range(0, self.probe_slot, self.slot_bytes))
         self._quota = -(-settings.staging_parcels // 2)  # so that one stalled peer leaves slots for the others
         self._leased: dict[int, str] = {}
         self._per_peer: Counter[str] = Counter()
         # Copies run beside the engine's steps. Their blocks are pinned, and no launched step writes to them.
-        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-        if self._stream is not None:
+        # Among ranks they queue with the steps instead, as collectives on two streams can deadlock.
+        self._stream: torch.cuda.Stream | None = None
+        if device.type == "cuda" and team.devices is None:
+            self._stream = torch.cuda.Stream(device, priority=-1)
             self._stream.wait_stream(torch.cuda.current_stream(device))
-            for name in self._layouts:  # compiles the kernels
+        if device.type == "cuda":
+            for name in self._block_bytes:  # compiles the kernels
                 self.pack(self.probe_slot, {name: [SCRATCH_BLOCK]})
                 self.unpack(self.probe_slot, {name: [SCRATCH_BLOCK]}).result()
 
@@ -69,28 +82,23 @@ class Staging:
         self._free.append(slot)
 
     def segment_bytes(self, group: str, blocks: int) -> int:
-        return _aligned(blocks * self._layouts[group].block_bytes)
+        return _aligned(blocks * self._block_bytes[group])
 
     def blocks_within(self, group: str, room: int) -> int:
-        return room // self._layouts[group].block_bytes
+        return room // self._block_bytes[group]
 
     def pack(self, slot: int, blocks: Blocks) -> Download:
         """The download gives one checksum for each group."""
-        return self._copy(parcel.pack, slot, blocks)
+        return self._copy(self._shards.pack, slot, blocks)
 
     def unpack(self, slot: int, blocks: Blocks) -> Download:
-        return self._copy(parcel.unpack, slot, blocks)
+        return self._copy(self._shards.unpack, slot, blocks)
 
-    def _copy(
-        self, copy: Callable[[parcel.BlockLayout, Tensor, Tensor], Tensor], offset: int, blocks: Blocks
-    ) -> Download:
-        device = self.buffer.device
+    def _copy(self, copy: Callable[[str, list[int], Tensor], Tensor], offset: int, blocks: Blocks) -> Download:
         stream: AbstractContextManager[object] = torch.cuda.stream(self._stream) if self._stream else nullcontext()
         with stream:
             checksums = []
-            uploaded = upload(device, *(np.array(ids, np.int32) for ids in blocks.values()))
-            for name, ids in zip(blocks, uploaded, strict=True):
-                layout = self._layouts[name]
-                checksums.append(copy(layout, ids, self.buffer[offset : offset + len(ids) * layout.block_bytes]))
+            for name, ids in blocks.items():
+                checksums.append(copy(name, ids, self.buffer[offset : offset + len(ids) * self._block_bytes[name]]))
                 offset += self.segment_bytes(name, len(ids))
-            return Download(device, *(checksum[0] for checksum in checksums))
+            return Download(self.buffer.device, *(checksum[0] for checksum in checksums))

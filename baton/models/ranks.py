@@ -12,6 +12,9 @@ from msgspec import msgpack
 from torch import Tensor
 
 Value = TypeVar("Value")
+# torch 2.13 renames these.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Team:
             return x[None]
         out = x.new_empty(self.size, *x.shape)
         if x.numel():  # as bytes, since gloo knows few types
-            dist.all_gather_into_tensor(_bytes(out), _bytes(x.contiguous()), self.devices)
+            _all_gather(_bytes(out), _bytes(x.contiguous()), self.devices)
         return out
 
     def sum_own(self, x: Tensor) -> Tensor:
@@ -47,7 +50,7 @@ class Team:
         if self.devices is None or not x.numel():
             return x[self.rank]
         out = torch.empty_like(x[0])
-        dist.reduce_scatter_tensor(out.view(-1), x.view(-1), group=self.devices)
+        _reduce_scatter(out.view(-1), x.view(-1), group=self.devices)
         return out
 
     def copy_from_first(self, x: Tensor) -> Tensor:
@@ -72,7 +75,7 @@ class Team:
         framed = len(encoded).to_bytes(8, "little") + encoded
         padded = torch.frombuffer(bytearray(framed.ljust(self.most(len(framed)))), dtype=torch.uint8)
         out = padded.new_empty(self.size, len(padded))
-        dist.all_gather_into_tensor(out.view(-1), padded, self.hosts)
+        _all_gather(out.view(-1), padded, self.hosts)
         rows = [row.numpy().tobytes() for row in out]
         return [msgpack.decode(row[8 : 8 + int.from_bytes(row[:8], "little")], type=kind) for row in rows]
 

@@ -1,12 +1,9 @@
 """Computes prompts, and ships the state that a decode worker lacks while it does."""
 
-from collections.abc import Callable
-
 from baton import messages as m
 from baton.config.schema import Config
 from baton.engine.plan import Event, Paused, Revoked, Sampled, Started
 from baton.engine.sequence import Sequence, State
-from baton.models.registry import LoadedModel
 from baton.prefill_worker.pulls import Pulls
 from baton.worker.base import Worker
 
@@ -14,10 +11,7 @@ from baton.worker.base import Worker
 class PrefillWorker(Worker):
     """Its sequences are keyed by transfer id."""
 
-    def __init__(
-        self, identity: m.Identity, loaded: LoadedModel, config: Config, report: Callable[[str], None]
-    ) -> None:
-        super().__init__(identity, loaded, config, report)
+    def _set_up(self, config: Config) -> None:
         self._pulls = Pulls(self.scheduler, self._receiver, self._reader)
 
     def _handle(self, message: m.ToWorker) -> None:

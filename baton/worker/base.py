@@ -6,38 +6,53 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 from baton import messages as m
-from baton.config.schema import Config
+from baton.config.schema import Config, Role
+from baton.engine.engine import Engine
+from baton.engine.lockstep import Proposal
 from baton.engine.plan import Aborted, Event
 from baton.engine.sequence import Sequence
 from baton.engine.startup import build_engine
 from baton.engine.steering import SteeringFactory
+from baton.engine.step import Step
 from baton.errors import ConfigError
 from baton.kv_transfer.agent import Agent
 from baton.kv_transfer.reader import Reader
 from baton.kv_transfer.receiver import Receiver
 from baton.kv_transfer.sender import Sender
+from baton.kv_transfer.shards import Copy
 from baton.kv_transfer.staging import Staging, staging_bytes
 from baton.models.registry import LoadedModel
 from baton.worker.reports import Reports
 
 logger = logging.getLogger(__name__)
+Tell = Callable[[Step | Copy | Proposal], None]
+
+
+def start_engine(loaded: LoadedModel, config: Config, role: Role, report: Callable[[str], None], tell: Tell) -> Engine:
+    reserved, generates = staging_bytes(loaded.model.cache_spec, config.transfer), role == "decode"
+    return build_engine(
+        loaded, config.worker(role), generates=generates, staging_bytes=reserved, report=report, tell=tell
+    )
 
 
 class Worker(ABC):
     def __init__(
-        self, identity: m.Identity, loaded: LoadedModel, config: Config, report: Callable[[str], None]
+        self,
+        identity: m.Identity,
+        loaded: LoadedModel,
+        config: Config,
+        report: Callable[[str], None],
+        tell: Tell = lambda message: None,
     ) -> None:
+        """`tell` reaches the worker's other ranks."""
         self.identity = identity
         self._loaded = loaded
         self._settings = config.worker(identity.role)
-        reserved = staging_bytes(loaded.model.cache_spec, config.transfer)
-        self.engine = build_engine(
-            loaded, self._settings, generates=identity.role == "decode", staging_bytes=reserved, report=report
-        )
+        self.engine = start_engine(loaded, config, identity.role, report, tell)
         self._steering_for = SteeringFactory(loaded.folder, loaded.model.vocab_size)
         self.scheduler = self.engine.scheduler
         self.cache = self.scheduler.cache
-        self.staging = Staging(self.engine.runner.cache, config.transfer, loaded.device)
+        self.staging = Staging(self.cache.spec, self.engine.runner.cache, config.transfer, loaded.ranks.tensor, tell)
         self._agent = Agent(f"{identity.id}-{uuid.uuid4().hex}", self.staging.buffer, config.transfer.interfaces)
         self._endpoint = self._agent.endpoint(self.staging.slot_bytes)
         self._reader = Reader(self._agent, loaded.device)
@@ -46,6 +61,7 @@ class Worker(ABC):
         self._sequences: dict[int, Sequence] = {}
         self._outbox: list[m.ToRouter] = []
         self._reports = Reports(self.scheduler, self.engine.meter)
+        self._set_up(config)
 
     @property
     def busy(self) -> bool:
@@ -121,6 +137,9 @@ class Worker(ABC):
 
     def _link_speeds(self) -> dict[str, float]:
         return {}
+
+    @abstractmethod
+    def _set_up(self, config: Config) -> None: ...
 
     @abstractmethod
     def _handle(self, message: m.ToWorker) -> None: ...

@@ -1,23 +1,29 @@
 """A worker as a process: load, register, then loop until told to stop."""
 
-import faulthandler
 import gc
 import logging
 import os
-import signal
 import socket
 import sys
 import time
-from pathlib import Path
+import traceback
+from collections.abc import Callable
 
 import torch
 
 from baton import messages as m
 from baton.config.schema import Config, Role
-from baton.errors import ConfigError
-from baton.models.registry import load_model
-from baton.worker.base import Worker
+from baton.engine.lockstep import LockstepEngine, Proposal
+from baton.engine.step import Step
+from baton.errors import BatonError
+from baton.kv_transfer.shards import Copy, Shards
+from baton.kv_transfer.staging import slot_bytes
+from baton.models.registry import LoadedModel, load_model
+from baton.worker.base import Worker, start_engine
+from baton.worker.ranks.crew import Crew
+from baton.worker.ranks.meeting import Meeting, meet
 from baton.worker.switchboard import Switchboard
+from baton.worker.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 _BUSY_WAIT_S = 50e-6
@@ -25,84 +31,119 @@ _IDLE_WAIT_S = 0.1
 _REPORT_INTERVAL_S = 0.2
 
 
-def run_worker(kind: type[Worker], role: Role, config: Config) -> None:
-    settings = config.worker(role)
+def run_worker(kind: type[Worker], role: Role, config: Config, local_rank: int = 0) -> None:
+    if config.worker(role).tp == 1:
+        return _run_rank(kind, role, meet(config, role, 0))
+    # Closing a process group waits for the other ranks, which may be gone or stuck. So a rank ends without doing so.
+    status = 1
+    try:
+        _run_rank(kind, role, meet(config, role, local_rank))
+        status = 0
+    except SystemExit:
+        status = 0
+    except BatonError as error:
+        print(f"error: {error}", file=sys.stderr)
+    except Exception:
+        traceback.print_exc()
+    finally:
+        sys.stderr.flush()
+        os._exit(status)
+
+
+def _run_rank(kind: type[Worker], role: Role, meeting: Meeting) -> None:
+    settings = meeting.config.worker(role)
     if settings.threads:
         torch.set_num_threads(settings.threads)
     sys.setswitchinterval(2e-4)  # the reader thread should not wait long for the interpreter
-    identity = m.Identity(f"{role}-{os.urandom(3).hex()}", role, socket.gethostname(), os.getpid())
-    routers = Switchboard(config)
-    report = _Reporter(identity, routers)
-    routers.wait_for_a_router(1)  # so that it hears of a long download
+    crew = Crew(meeting.bus, settings.caches, meeting.config.router.drain_s)
+    watchdog = Watchdog(settings.stall_s, settings.heartbeat_file)
+    try:
+        if meeting.ranks.tensor.rank:
+            _follow(role, meeting, crew, watchdog)
+        else:
+            _lead(kind, role, meeting, crew, watchdog)
+    finally:
+        watchdog.stop()
+    if meeting.bus and not meeting.bus.rank:
+        meeting.bus.stop_the_others()
+
+
+def _load(role: Role, meeting: Meeting, report: Callable[[str], None]) -> LoadedModel:
+    config, settings = meeting.config, meeting.config.worker(role)
     report("fetching the model")
-    loaded = load_model(
+    return load_model(
         config.model,
         config.speculation,
         encoder_only=role == "prefill" and config.model.replay_on_generation,
         gpu=settings.gpu or 0,
+        ranks=meeting.ranks,
+        memory_fraction=settings.memory_fraction,
         progress=lambda done: report(f"reading weights {done:.0%}"),
     )
-    worker = kind(identity, loaded, config, report)
+
+
+def _lead(kind: type[Worker], role: Role, meeting: Meeting, crew: Crew, watchdog: Watchdog) -> None:
+    """The part of a rank that has a scheduler, and that routers know."""
+    name = f"{meeting.worker}.{meeting.ranks.all.rank}" if meeting.ranks.attention_dp else meeting.worker
+    identity = m.Identity(name, role, socket.gethostname(), os.getpid())
+    routers = Switchboard(meeting.config)
+    report = _Reporter(identity, routers)
+    routers.wait_for_a_router(1)  # so that it hears of a long download
+    loaded = _load(role, meeting, report)
+    worker = kind(identity, loaded, meeting.config, report, crew.tell)
     logger.info("%s is ready on %s, with room for %d tokens", identity.id, loaded.device, worker.cache.history_tokens)
+    if meeting.bus:
+        routers.wake_for(meeting.bus.socket)
     gc.freeze()  # or a full collection would walk the whole model between two steps
+    crew.listen_for_sigterm()
     try:
-        _serve(worker, routers, _Watchdog(settings.stall_s, settings.heartbeat_file), _Drain(config.router.drain_s))
+        _serve(worker, routers, crew, watchdog)
     finally:
-        faulthandler.cancel_dump_traceback_later()
         worker.close()
         routers.close()
 
 
-class _Watchdog:
-    """Ends a wedged process, from a thread that needs no interpreter, so that its requests move and it is restarted."""
-
-    def __init__(self, stall_s: float, heartbeat_file: str) -> None:
-        self._stall_s = stall_s
-        self._heartbeat_file = heartbeat_file
-        self._next_feed = 0.0
-
-    def feed(self) -> None:
-        if (now := time.monotonic()) > self._next_feed:  # each feed starts a thread
-            self._next_feed = now + self._stall_s / 10
-            faulthandler.dump_traceback_later(self._stall_s * 1.1, exit=True)
-            if self._heartbeat_file:
-                try:
-                    Path(self._heartbeat_file).touch()
-                except OSError as error:
-                    raise ConfigError(f"cannot touch the heartbeat_file {error.filename}: {error.strerror}") from error
-
-
-class _Drain:
-    """After SIGTERM, a worker serves what it has until the deadline. The router moves whatever is left."""
-
-    def __init__(self, drain_s: float) -> None:
-        self.deadline: float | None = None
-        self._drain_s = drain_s
-        signal.signal(signal.SIGTERM, self._begin)
-
-    def _begin(self, *_: object) -> None:
-        self.deadline = self.deadline or time.monotonic() + self._drain_s
-
-
-def _serve(worker: Worker, routers: Switchboard, watchdog: _Watchdog, drain: _Drain) -> None:
+def _serve(worker: Worker, routers: Switchboard, crew: Crew, watchdog: Watchdog) -> None:
     farewell: list[m.ToRouter] = []
     routers.greet(lambda: worker.introduction() + farewell)
     wait = 0.0
     while True:
         if outgoing := worker.take_messages():
             routers.send(outgoing)
-        if drain.deadline and not farewell:
+        if crew.deadline and not farewell:
             logger.info("draining")
             farewell.append(m.Draining())
             routers.send(farewell)
-        if drain.deadline and (routers.has_drained or time.monotonic() > drain.deadline):
+        if crew.deadline and (routers.has_drained or time.monotonic() > crew.deadline):
+            crew.finish()
+        if crew.has_ended:
             return
         for message in routers.receive(wait):
             worker.handle(message)
+        for proposal in crew.receive():
+            assert isinstance(proposal, Proposal) and isinstance(worker.engine, LockstepEngine)
+            worker.engine.hear(proposal)
         progressed = worker.advance()
         if progressed or not worker.engine.busy:
             watchdog.feed()
         wait = 0 if progressed else _BUSY_WAIT_S if worker.busy else _IDLE_WAIT_S
+
+
+def _follow(role: Role, meeting: Meeting, crew: Crew, watchdog: Watchdog) -> None:
+    """The part of a rank that does its share of whatever the first one does."""
+    loaded = _load(role, meeting, lambda activity: None)
+    runner, spec = start_engine(loaded, meeting.config, role, lambda _: None, crew.tell).runner, loaded.model.cache_spec
+    shards = Shards(spec, runner.cache, loaded.ranks.tensor, slot_bytes(spec, meeting.config.transfer), crew.tell)
+    gc.freeze()
+    crew.listen_for_sigterm()
+    while not crew.has_ended:
+        watchdog.feed()
+        for work in crew.receive(_IDLE_WAIT_S):
+            match work:
+                case Step():
+                    runner.run(work)
+                case Copy():
+                    shards.follow(work)
 
 
 class _Reporter:

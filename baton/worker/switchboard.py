@@ -32,6 +32,10 @@ class Switchboard:
         """Whether no router has a request here, or will send one."""
         return all(link.has_drained for link in self._links.values() if link.is_up)
 
+    def wake_for(self, socket: zmq.Socket[bytes]) -> None:
+        """Make `receive` return when this socket has a message."""
+        self._poller.register(socket, zmq.POLLIN)
+
     def wait_for_a_router(self, timeout_s: float) -> None:
         deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline and not any(link.is_up for link in self._links.values()):
@@ -49,7 +53,7 @@ class Switchboard:
 
     def receive(self, timeout_s: float) -> list[m.ToWorker]:
         self._follow_finder()
-        if timeout_s < 1e-3 or not self._links:  # finer than ZMQ can wait
+        if timeout_s < 1e-3 or not self._poller.sockets:  # finer than ZMQ can wait
             if timeout_s:
                 time.sleep(timeout_s)
             timeout_s = 0

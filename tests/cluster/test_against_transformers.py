@@ -8,6 +8,7 @@ from tests.support.deepseek_checkpoints import write_v32
 from tests.support.families import EXACT
 from tests.support.hybrid_checkpoints import write_hybrid
 from tests.support.hybrid_models import prompt
+from tests.support.questions import WHOLE_DISTRIBUTION, distributions
 from tests.support.served import serve, token_ids
 
 WRITERS = {
@@ -15,7 +16,7 @@ WRITERS = {
     "qwen3.5-moe": lambda folder: write_hybrid(folder, "qwen3_5_moe_text"),
 }
 SETTINGS = ["model.block_tokens=16", "model.max_length=512", "router.max_top_logprobs=512", "prefill.step_tokens=50"]
-REPLY = 12
+REPLY = WHOLE_DISTRIBUTION["max_tokens"]
 
 
 @pytest.mark.parametrize("family", WRITERS)
@@ -23,13 +24,10 @@ REPLY = 12
 def test_served_log_probabilities_match(family, tmp_path):
     folder, tokens = WRITERS[family](tmp_path), prompt(123)
     with serve(folder, *EXACT, *SETTINGS, "policy.max_local_prefill_tokens=32", "speculation.shorten=false") as served:
-        options = {"max_tokens": REPLY, "logprobs": 512, "return_tokens_as_token_ids": True}
-        completions = [served.complete(tokens, **options) for _ in range(2)]
+        completions = [served.complete(tokens, **WHOLE_DISTRIBUTION) for _ in range(2)]
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
     for route, completion in zip(("remote", "local"), completions, strict=True):
         text = torch.tensor([tokens + token_ids(completion)[:-1]])
         expected = reference(text, use_cache=False).logits[0, -REPLY:].log_softmax(-1)
-        steps = completion["choices"][0]["logprobs"]["top_logprobs"]
-        actual = torch.tensor([[step[f"token_id:{token}"] for token in range(512)] for step in steps])
         assert completion["baton"]["route"] == route and completion["baton"]["acceptance_length"]
-        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(distributions(completion), expected, atol=1e-4, rtol=0)

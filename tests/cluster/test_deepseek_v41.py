@@ -1,28 +1,21 @@
 """DeepSeek-V4.1's reference numbers, through real processes."""
 
-import base64
 import json
 import shutil
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
 from baton.sampling import Sampling
 from tests.support.families import EXACT, V41_TINY
 from tests.support.in_process import reply, start_cluster
 from tests.support.nvfp4 import convert_to_nvfp4
+from tests.support.questions import WHOLE_DISTRIBUTION, ask_about, distributions
 from tests.support.served import serve, token_ids
 from tests.support.v41_tiny import TEXT_CASES
 
 CASES = list(TEXT_CASES.values())
 GOLDEN = ["model.dtype=float32", "model.decoder_replay=false", "router.max_top_logprobs=512"]
-WHOLE_DISTRIBUTION = {"max_tokens": 16, "logprobs": 512, "return_tokens_as_token_ids": True}
-
-
-def distributions(completion):
-    steps = completion["choices"][0]["logprobs"]["top_logprobs"]
-    return torch.tensor([[step[f"token_id:{token}"] for token in range(512)] for step in steps])
 
 
 @pytest.mark.parametrize(("variant", "route"), [("exact", "remote"), ("exact", "local"), ("cache_rounded", "remote")])
@@ -42,13 +35,6 @@ def test_tiny_matches_its_goldens(variant, route):
         if variant == "exact" or name in ("len2", "len7"):
             error = (distributions(completion) - expected[f"{name}/{variant}/step_logits"].log_softmax(-1)).abs().max()
             assert error <= (1e-4 if variant == "exact" else 2e-2), name
-
-
-def ask_about(served, image):
-    url = f"data:image/png;base64,{base64.b64encode((V41_TINY / image).read_bytes()).decode()}"
-    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Ship in the road, fast " * 6}]
-    options = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
-    return served.call("/v1/chat/completions", {"messages": [{"role": "user", "content": parts}]} | options)
 
 
 def test_windows_drafts_images_and_every_option_together(tmp_path):

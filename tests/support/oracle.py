@@ -19,15 +19,15 @@ class Oracle:
         self._texts = torch.tensor([text + [0] * (width - len(text)) for text in [*texts, []]], device=device)
         self._text_of_row = torch.full((len(runner._sampler._floats[0]),), len(texts), device=device)
         self.own_drafts = torch.full((len(texts) + 1, width, self._inner.tokens), -1, dtype=torch.int32, device=device)
-        start = runner._sampler.start
+        launch = runner.launch
 
-        def start_rows(sequences):
-            for sequence in sequences:
+        def note_rows_and_launch(plan, *padding):
+            for sequence in plan.new_rows:
                 known = (n for n, text in enumerate(texts) if text[: len(sequence.tokens)] == sequence.tokens)
                 self._text_of_row[sequence.row] = next(known, len(texts))
-            start(sequences)
+            return launch(plan, *padding)
 
-        runner._sampler.start, runner._decode_step._drafter = start_rows, self
+        runner.launch, runner._decode_step._drafter = note_rows_and_launch, self
         if runner._graphs:
             runner.capture_graphs(widths(self._inner.tokens, shorten=True))
 

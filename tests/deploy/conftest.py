@@ -7,6 +7,7 @@ from baton.config.load import load_config
 from baton.models.registry import load_model
 from baton.sampling import Sampling
 from tests.support.dense_checkpoints import write_dense
+from tests.support.families import V41_TINY
 from tests.support.in_process import InProcessCluster, reply
 from tests.support.needs import need
 from tests.support.network import can_make_networks
@@ -15,20 +16,31 @@ from tests.support.served import MODEST
 
 class Tiny(NamedTuple):
     folder: str
+    settings: dict  # of the model
     prompts: list
     replies: list  # greedy, from one process
-    reply_tokens: int = 96
+    reply_tokens: int
+
+
+def _with_replies(folder, lengths, reply_tokens, **settings):
+    draw = random.Random(0)
+    prompts = [draw.choices(range(2, 500), k=length) for length in lengths]
+    model = [f"model.{key}={value}" for key, value in {"name": folder, "device": "cpu", **settings}.items()]
+    config = load_config(overrides=[*model, "prefill.workers=0", *MODEST])
+    with InProcessCluster(load_model(config.model), config) as single:
+        requests = single.generate(prompts, Sampling(max_tokens=reply_tokens))
+    return Tiny(str(folder), settings, prompts, [reply(request) for request in requests], reply_tokens)
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    folder = str(write_dense(tmp_path_factory.mktemp("tiny"), "llama"))
-    draw = random.Random(0)
-    prompts = [draw.choices(range(2, 512), k=length) for length in (40, 150, 333, 600)]
-    config = load_config(overrides=[f"model.name={folder}", "model.device=cpu", "prefill.workers=0", *MODEST])
-    with InProcessCluster(load_model(config.model), config) as single:
-        requests = single.generate(prompts, Sampling(max_tokens=Tiny._field_defaults["reply_tokens"]))
-    return Tiny(folder, prompts, [reply(request) for request in requests])
+    return _with_replies(write_dense(tmp_path_factory.mktemp("tiny"), "llama"), (40, 150, 333, 600), 96)
+
+
+@pytest.fixture(scope="session")
+def tiny_moe():
+    """Unrounded, so that the order of a sum over ranks cannot change a token."""
+    return _with_replies(V41_TINY, (20, 45, 70, 150), 12, dtype="float32", kv_cache="unrounded")
 
 
 @pytest.fixture(scope="session")

@@ -20,27 +20,30 @@ from tests.deploy.pods import Pod
 from tests.support.served import token_ids, wait_until
 
 ON_CPU = {"gpuResource": "", "env": [{"name": "UCX_TLS", "value": "tcp"}]}
+WORKER = {"threads": 1, "cache_tokens": 8192, "max_running": 8, "stall_s": 40}
+WORKER_PODS = ("decode-0-1", "decode-0-0", "prefill")
 VALUES = {
     "model": {"name": "/mnt/models/tiny", "volume": {"persistentVolumeClaim": {"claimName": "models"}}},
     "secrets": SECRETS,
     "tlsSecret": "tls",
     "policy": {"type": "always_remote"},
-    "settings": {role: {"threads": 1, "cache_tokens": 8192, "stall_s": 40} for role in ("prefill", "decode")},
+    "settings": {"prefill": WORKER, "decode": WORKER | {"tp": 2, "nodes": 2}},
     "prefill": ON_CPU,
-    "decode": ON_CPU,
+    "decode": ON_CPU | {"replicas": 1},
     "serviceMonitor": {"enabled": True},
     "dashboard": {"enabled": True},
 }
 
 
 @pytest.fixture(scope="module")
-def release(namespaces, tiny, tmp_path_factory):
-    folder, manifests = tmp_path_factory.mktemp("release"), render(VALUES)
-    with Hosts("router", "prefill", "decode") as hosts, hosts.inside("router"):
+def release(namespaces, tiny_moe, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    manifests = render(VALUES | {"settings": VALUES["settings"] | {"model": tiny_moe.settings}})
+    with Hosts("router", *WORKER_PODS) as hosts, hosts.inside("router"):
         certificate, key = make_certificate(folder, hosts.addresses["router"])
         outside = {
             "tls": {path.name: path.read_bytes() for path in (certificate, key)},
-            "models": {f"tiny/{path.name}": path.read_bytes() for path in Path(tiny.folder).iterdir()},
+            "models": {f"tiny/{path.name}": path.read_bytes() for path in Path(tiny_moe.folder).iterdir()},
         }
         trusting = urllib.request.HTTPSHandler(context=ssl.create_default_context(cafile=certificate))
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), trusting)
@@ -51,24 +54,30 @@ def release(namespaces, tiny, tmp_path_factory):
             return opener.open(urllib.request.Request(url, body and json.dumps(body).encode(), headers)).read()
 
         def complete():
-            options = {"max_tokens": tiny.reply_tokens, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
-            body = {"prompt": tiny.prompts[1], "cache_salt": os.urandom(4).hex(), **options}
+            options = {
+                "temperature": 0,
+                "ignore_eos": True,
+                "return_token_ids": True,
+                "cache_salt": os.urandom(4).hex(),
+            }
+            body = {"prompt": tiny_moe.prompts[1], "max_tokens": tiny_moe.reply_tokens, **options}
             return json.loads(call("/v1/completions", body))
 
         pods = {"router": Pod(hosts, "router", manifests, outside, folder / "router")}
         wait_until(lambda: pods["router"].passes("startup"))
         assert pods["router"].passes("liveness")
         assert not pods["router"].passes("readiness")
-        for role in ("prefill", "decode"):
-            pods[role] = Pod(hosts, role, manifests, outside, folder / role)
-            assert not pods[role].passes("startup")
+        for name in WORKER_PODS:
+            pods[name] = Pod(hosts, name, manifests, outside, folder / name)
+            assert not pods[name].passes("startup")
+        wait_until(lambda: all(pod.passes("startup") for pod in pods.values()))
         wait_until(lambda: any(worker["links"] for worker in json.loads(call("/v1/cluster"))["workers"]))
         yield SimpleNamespace(pods=pods, manifests=manifests, call=call, complete=complete)
 
 
-def test_it_answers_through_a_prefill_worker_and_wants_a_key(release, tiny):
+def test_a_worker_of_two_pods_answers_through_a_prefill_worker_and_a_key_is_wanted(release, tiny_moe):
     completion = release.complete()
-    assert token_ids(completion) == tiny.replies[1]
+    assert token_ids(completion) == tiny_moe.replies[1]
     assert completion["baton"]["route"] == "remote"
     with pytest.raises(urllib.error.HTTPError, match="401"):
         release.call("/v1/models", key="wrong")
@@ -113,3 +122,8 @@ def test_the_dashboard_uses_only_what_the_service_monitor_can_scrape(release):
 def test_an_upgraded_policy_applies_without_a_restart(release):
     release.pods["router"].update_volumes(render(VALUES | {"policy": {"type": "always_local"}}))
     wait_until(lambda: release.complete()["baton"]["route"] == "local", 30)
+
+
+def test_stopping_one_pod_ends_its_whole_worker_cleanly(release):
+    release.pods["decode-0-1"].process.terminate()
+    assert [release.pods[name].process.wait(60) for name in ("decode-0-0", "decode-0-1")] == [0, 0]

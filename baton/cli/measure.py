@@ -41,10 +41,11 @@ def measure(
     gc.freeze()  # as a worker does
     scheduler = engine.scheduler
     survey = Survey(engine, loaded.model.vocab_size, context or 16 * scheduler.step_tokens)
+    on_gpu = loaded.device.type == "cuda"
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     costs = Costs(
         model=Path(chosen.model.name).name,
-        device=torch.cuda.get_device_name(loaded.device) if loaded.device.type == "cuda" else cpu,
+        device=torch.cuda.get_device_name(loaded.device) if on_gpu else cpu,
         method=METHOD,
         settings=[each for each in as_overrides(chosen) if not each.startswith("model.name=")],
         max_length=scheduler.max_length,
@@ -52,6 +53,8 @@ def measure(
         block_counts={name: pool.capacity + 1 for name, pool in scheduler.cache.pools.items()},
         cache_spec=scheduler.cache.spec,
         timings=survey.run(worker.max_running, lambda activity: print(activity, file=sys.stderr)),
+        host_computes=not on_gpu,
+        runs_ahead=on_gpu and worker.overlap and not loaded.model.waits_for_device,
     )
     costs.write(out)
     print(

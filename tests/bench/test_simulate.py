@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from baton.bench.report import read_report
@@ -35,8 +36,8 @@ ROUND = Costs(
 )
 
 
-def play(workload, *settings, link=1e9):
-    recording = Simulator(workload, ROUND, link).run(load_config(overrides=settings))
+def play(workload, *settings, link=1e9, **traits):
+    recording = Simulator(workload, replace(ROUND, **traits), link).run(load_config(overrides=settings))
     return sorted(recording.records, key=lambda record: (record.arrival_s, record.prompt_tokens))
 
 
@@ -53,9 +54,25 @@ def test_one_request_takes_what_its_steps_and_its_last_parcel_add_up_to():
     assert remote.first_token_s == pytest.approx(0.148 + 256e3 / 1e8 + 0.002)  # the first chunk's parcel overlaps
 
 
-def test_skipping_uneventful_steps_changes_nothing(monkeypatch):
+def test_a_prompt_waits_for_the_decode_step_that_is_already_launched():
+    workload = prompts((0, 100), (0.055, 950), reply=50)  # the first one's steps end at each 10 ms
+    plain, behind = (play(workload, "prefill.workers=0", runs_ahead=each) for each in (False, True))
+    assert (plain[1].first_token_s, behind[1].first_token_s) == pytest.approx((0.005 + 0.105, 0.015 + 0.105))
+    assert behind[0].first_token_s == plain[0].first_token_s
+
+
+def test_a_host_that_computes_attends_to_a_hand_off_only_between_steps():
+    workload = prompts((0, 100), (0.055, 950), reply=50)
+    free, held = (play(workload, "policy.type=threshold", host_computes=each)[1] for each in (False, True))
+    assert free.first_token_s == pytest.approx(0.005 + 0.105 + 960e3 / 1e9 + 0.002)
+    # It is admitted at 60 ms and says so at 70, is offered the parcel at 175, reads it at 180 and unpacks it at 190.
+    assert held.first_token_s == pytest.approx(0.19 - 0.055)
+
+
+@pytest.mark.parametrize("traits", [{}, {"host_computes": True}, {"runs_ahead": True}], ids=str)
+def test_skipping_uneventful_steps_changes_nothing(monkeypatch, traits):
     def times():
-        records = play(workload, "policy.type=threshold", "decode.workers=2", "decode.max_running=4")
+        records = play(workload, "policy.type=threshold", "decode.workers=2", "decode.max_running=4", **traits)
         return [value for each in records for value in (each.first_token_s, each.p99_gap_s, each.end_to_end_s)]
 
     workload = converse(Conversations(count=10, per_second=5, pause_s=1))
@@ -139,6 +156,7 @@ def test_measured_costs_can_be_simulated(tmp_path):
     arguments = ["measure", str(write_dense(tmp_path, "llama")), f"--out={tmp_path / 'costs.json'}", "--context=128"]
     CliRunner().invoke(app, [*arguments, *(f"--set=decode.{each}" for each in settings)], catch_exceptions=False)
     costs = read_costs(tmp_path / "costs.json")
+    assert costs.host_computes == ("CPU" in costs.device) != costs.runs_ahead
     assert {shape.decodes for shape, _ in costs.timings if not shape.tokens} == {1, 2, 4}
     assert any(shape.decodes and shape.tokens and shape.pairs > 128 * shape.tokens for shape, _ in costs.timings)
     (record,) = Simulator(prompts((0, 100)), costs, 1e9).run(load_config(overrides=["prefill.workers=0"])).records

@@ -26,6 +26,8 @@ class Costs(Struct, frozen=True, kw_only=True):
     block_counts: dict[str, int]
     cache_spec: CacheSpec
     timings: list[tuple[StepShape, float]]
+    host_computes: bool = False  # as on a CPU, where a worker attends to nothing else during a step
+    runs_ahead: bool = False  # a step is queued on the device while a decode step runs
 
     def write(self, path: Path) -> None:
         lines = [
@@ -68,9 +70,11 @@ class StepTimes:
         self._terms = min(fits, key=lambda terms: np.square((amounts @ terms.T).max(1) - seconds).sum())
         self.mean_error = float(np.mean([abs(self.seconds(shape) / seconds - 1) for shape, seconds in costs.timings]))
 
-    def seconds(self, shape: StepShape) -> float:
+    def seconds(self, shape: StepShape, queued_s: float = 0.0) -> float:
+        """`queued_s` is what the device has yet to run when the host begins a step with a prompt."""
         if shape.tokens:
-            return float((self._terms @ _amounts(shape)).max())
+            host_s, device_s = (self._terms @ _amounts(shape)).tolist()
+            return float(max(host_s, queued_s + device_s))
         past_largest = max(1.0, shape.decodes / self._batches[-1])
         batch_s = float(np.interp(shape.decodes, self._batches, self._batch_s))
         return batch_s * past_largest + self._context_s * shape.decode_context

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from baton.bench.simulation.costs import StepTimes
+from baton.bench.simulation.costs import Costs, StepTimes
 from baton.bench.simulation.timeline import Timeline
 from baton.engine.pace import PaceMeter, StepShape
 from baton.engine.plan import Outcome, Plan
@@ -26,21 +26,34 @@ class _Stretch:
 
 class SimulatedEngine:
     def __init__(
-        self, scheduler: Scheduler, times: StepTimes, timeline: Timeline, on_steps: Callable[[list[float]], None]
+        self,
+        scheduler: Scheduler,
+        costs: Costs,
+        times: StepTimes,
+        timeline: Timeline,
+        on_steps: Callable[[list[float]], None],
     ) -> None:
         """`on_steps` is given the moments at which the steps just committed ended."""
         self.meter = PaceMeter()
         self._scheduler = scheduler
+        self._costs = costs
         self._times = times
         self._timeline = timeline
         self._on_steps = on_steps
         self._stretch: _Stretch | None = None
+        self._queued_s = 0.0  # the decode step that a real engine would have launched behind the one just ended
+
+    @property
+    def holds_host(self) -> bool:
+        return self._costs.host_computes and self._stretch is not None
 
     def launch(self) -> None:
+        queued_s, self._queued_s = self._queued_s, 0.0
         if self._stretch is None and (plan := self._scheduler.plan()):
             shape, steps = StepShape.of(plan), self._uneventful_steps(plan)
             midway = shape._replace(decode_context=shape.decode_context + shape.decodes * (steps // 2))
-            self._stretch = _Stretch(plan, shape, self._timeline.now, self._times.seconds(midway), steps)
+            step_s = self._times.seconds(midway, queued_s if shape.decodes else 0.0)
+            self._stretch = _Stretch(plan, shape, self._timeline.now, step_s, steps)
             self._schedule_end(self._stretch)
 
     def interrupt(self) -> None:
@@ -74,4 +87,5 @@ class SimulatedEngine:
         self.meter.record(stretch.shape, stretch.step_s, steps)
         samples = [Sample(chunk.sequence.tokens[-1:] * steps) for chunk in plan.chunks if chunk.samples]
         self._scheduler.commit(plan, Outcome(samples, []))
+        self._queued_s = stretch.step_s if self._costs.runs_ahead and plan.is_decode else 0.0
         self._on_steps([stretch.began + step * stretch.step_s for step in range(1, steps + 1)])

@@ -49,7 +49,7 @@ class SimulatedWorker(ABC):
         step_tokens = self._settings.step_tokens or costs.step_tokens
         cache = CacheManager(self._spec, counts)
         self.scheduler = Scheduler(cache, self._settings.max_running, step_tokens, costs.max_length)
-        self._engine = SimulatedEngine(self.scheduler, world.times, world.timeline, self._advance)
+        self._engine = SimulatedEngine(self.scheduler, costs, world.times, world.timeline, self._on_steps)
         self._reports = Reports(self.scheduler, self._engine.meter)
         self._sequences: dict[int, Sequence] = {}
         self._incoming: dict[int, tuple[Sequence, int]] = {}  # by transfer id: for whom, and how many bytes
@@ -57,6 +57,7 @@ class SimulatedWorker(ABC):
         self._link_free_at = 0.0  # everything that a worker receives shares one link
         self._inbox: deque[m.ToWorker] = deque()
         self._outbox: list[m.ToRouter] = []
+        self._postponed: list[Callable[[], None]] = []  # until the step that holds the host has ended
 
     def introduction(self) -> list[m.ToRouter]:
         limits = self.scheduler.max_length, self._settings.max_running, self._settings.max_waiting
@@ -65,8 +66,21 @@ class SimulatedWorker(ABC):
 
     def post(self, message: m.ToWorker) -> None:
         if not self._inbox:
-            self._world.timeline.at(0, self._read_inbox)
+            self._at(0, self._read_inbox)
         self._inbox.append(message)
+
+    def _at(self, moment: float, action: Callable[[], None]) -> None:
+        """Then, or as soon after as the host is free."""
+
+        def attend() -> None:
+            if self._engine.holds_host:
+                self._postponed.append(action)
+                self._engine.interrupt()
+            else:
+                action()
+                self._advance()
+
+        self._world.timeline.at(moment, attend)
 
     def _read_inbox(self) -> None:
         while self._inbox:
@@ -78,7 +92,6 @@ class SimulatedWorker(ABC):
                         self._arrive_later(transfer, first)
                 case _:
                     self._handle(message)
-        self._advance([])
 
     def _arrive_later(self, transfer: int, first: Sample | None) -> None:
         def arrive() -> None:
@@ -87,16 +100,32 @@ class SimulatedWorker(ABC):
                 self._outbox.append(self._receipt(transfer, sequence, size))
                 self.scheduler.finish_receiving(sequence, first)
                 self._engine.interrupt()
-                self._advance([self._world.timeline.now])
+                self._digest_events([self._world.timeline.now])
 
-        self._world.timeline.at(self._link_free_at + _DELIVERY_S, arrive)
+        self._at(self._link_free_at + _DELIVERY_S, arrive)
 
-    def _advance(self, step_ends: list[float]) -> None:
+    def _on_steps(self, step_ends: list[float]) -> None:
+        self._digest_events(step_ends)
+        postponed, self._postponed = self._postponed, []
+        for action in postponed:
+            action()
+        self._advance()
+
+    def _advance(self) -> None:
+        if self._world.costs.host_computes:
+            self._send()  # since what the launch brings must wait for its step
+        self._engine.launch()
+        self._digest_events([])
+        if not self._engine.holds_host:
+            self._send()
+        elif self._outbox:
+            self._engine.interrupt()
+
+    def _digest_events(self, step_ends: list[float]) -> None:
         for event in self.scheduler.take_events():
             self._on_event(event, step_ends)
-        self._engine.launch()
-        for event in self.scheduler.take_events():
-            self._on_event(event, [])
+
+    def _send(self) -> None:
         outbox, self._outbox = self._outbox, []
         for message in outbox + self._reports.news(self._links):
             self._world.to_router(self.link, message)

@@ -112,8 +112,8 @@ class Plan:
         return next(filter(None, (division.problem(ranks) for division in divisions)), None)
 
     def layouts(self, tp: int, attention_dp: bool) -> Iterator[Ranks]:
-        """The valid ones, each as its first rank."""
-        candidates = (Ranks(Team(0, tp), ep, attention_dp) for ep in range(1, tp + 1) if tp % ep == 0)
+        """The valid ones, each as its first rank. Whole experts come first, since narrow ones run slower."""
+        candidates = (Ranks(Team(0, tp), ep, attention_dp) for ep in range(tp, 0, -1) if tp % ep == 0)
         return (ranks for ranks in candidates if self.problem(ranks) is None)
 
     def check(self, ranks: Ranks) -> None:

@@ -132,6 +132,7 @@ def test_sparse_attention_at_released_widths(device, ratio, history_format, list
         (torch.float16, 3, 128, None, SELECTED, 1),
         (torch.float16, 3, 256, FP8_FLOAT, 0, 2),
         *(on_gpu(torch.bfloat16, 128, 512, FP8_FLOAT, 2048, splits) for splits in (1, 3, 16)),
+        on_gpu(torch.bfloat16, 16, 512, FP8_FLOAT, 2048, 3),  # one of eight ranks
         on_gpu(torch.bfloat16, 128, 512, None, 2048, 1),
         on_gpu(torch.bfloat16, 128, 512, FP8_FLOAT, 0, 2),
     ],

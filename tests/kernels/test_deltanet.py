@@ -133,7 +133,12 @@ def test_a_narrow_pool_equals_up_casting_and_down_casting(device, form, state_dt
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("dtype", "heads", "drafts"),
-    [(torch.bfloat16, RELEASED, 0), (torch.bfloat16, Heads(16, 48, 128, 128), 7), (torch.float32, RELEASED, 3)],
+    [
+        (torch.bfloat16, RELEASED, 0),
+        (torch.bfloat16, Heads(16, 48, 128, 128), 7),
+        (torch.float32, RELEASED, 3),
+        (torch.bfloat16, Heads(2, 6, 128, 128), 3),
+    ],
     ids=str,
 )
 def test_released_shapes(device, dtype, heads, drafts):

@@ -94,6 +94,7 @@ def test_packing_is_exact_and_folds_up_to_the_widest_span(device, span):
     [
         (160, 96, 4, 2, [1, 20, 270]),
         pytest.param(5120, 2304, 24, 6, [1, 64, 100, 3000], marks=pytest.mark.gpu),
+        pytest.param(5120, 288, 24, 6, [1, 100, 3000], marks=pytest.mark.gpu, id="one-of-8-ranks"),
         pytest.param(5120, 2304, 200, 6, [2, 2100], marks=pytest.mark.gpu, id="past-2-GiB"),
     ],
 )

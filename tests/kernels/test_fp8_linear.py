@@ -37,6 +37,7 @@ def test_layer_follows_the_format_on_a_column_slice(device, dtype, tolerance, pa
 
 
 RELEASED = [(1792, 5120, 1), (32768, 1280, 1), (8192, 4096, 8), (5120, 8192, 1)]
+RELEASED += [(4096, 4096, 4), (1024, 4096, 1), (576, 5120, 1), (5120, 288, 1)]  # shares of two and eight ranks
 
 
 @pytest.mark.parametrize(

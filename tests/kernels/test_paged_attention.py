@@ -125,7 +125,9 @@ def test_store_and_attention_reach_past_two_billion_elements(device, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(32, 8, 128), (9, 3, 64), (14, 2, 96), (16, 2, 256)])
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"), [(32, 8, 128), (9, 3, 64), (14, 2, 96), (16, 2, 256), (2, 1, 256)]
+)
 def test_serving_shapes(device, dtype, heads, kv_heads, head_dim):
     spans = [(0, 1025), (9000, 1), (3000, 517), *((cached, 1) for cached in range(0, 2000, 97))]
     case = Case(spans, device, dtype, heads, kv_heads, head_dim)

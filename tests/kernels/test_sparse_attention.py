@@ -57,6 +57,7 @@ def test_small_shapes_equal_the_twin(device, counts, packed, dtype, splits):
     [
         *((64, (128, 512), True, torch.bfloat16, splits) for splits in (1, 2, 4, 10)),
         (64, (128, 0), True, torch.bfloat16, 1),
+        *((heads, (128, 512), True, torch.bfloat16, 2) for heads in (8, 16, 32)),  # a rank's share
         (128, (133, 70), True, torch.bfloat16, 2),
         (64, (128, 512), False, torch.bfloat16, 1),
         (64, (128, 512), True, torch.float16, 2),

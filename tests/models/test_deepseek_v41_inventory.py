@@ -8,11 +8,16 @@ import pytest
 import torch
 
 from baton.config.schema import ModelConfig, SpeculationConfig
+from baton.errors import ConfigError
 from baton.kernels.fp4_weights import Fp4Stack
 from baton.kernels.fp8_linear import Fp8Matrix
 from baton.models.base import ModelSource
 from baton.models.deepseek_v41.model import build
+from baton.models.deepseek_v41.sharding import plan
 from baton.models.layers import moe
+from baton.models.memory_estimate import WeightEstimate
+from baton.models.ranks import Ranks, Team
+from baton.models.stored import Stored
 from baton.models.weights import Unread
 from benchmarks.v41_slice import slice_config
 
@@ -89,6 +94,35 @@ def test_every_released_tensor_is_accounted_for(reference_data, load_shapes):
     assert inventory.keys() - weights.asked.keys() == set(filter(weights.unused, inventory)) == never_used
     layers = [int(name.split(".")[1]) for name in weights.asked if name.startswith("layers.")]
     assert layers == sorted(layers)  # as shards are
+
+
+@pytest.fixture
+def released_estimate(reference_data):
+    released, stored = reference_data / "models" / "data" / "deepseek-v4.1", {}
+    for name, entry in expand(json.loads((released / "tensor_inventory.json").read_text())["patterns"]):
+        tensor = Stored(Path(), 0, 0, tuple(entry["shape"]), entry["dtype"])
+        stored[name] = tensor._replace(size=math.prod(tensor.shape) * tensor.dtype.itemsize)
+    config, settings = json.loads((released / "config.json").read_text()), ModelConfig(lookup_tables="pinned")
+    source = ModelSource(Path(), config, Shapes(), settings, torch.device("meta"), torch.bfloat16, SpeculationConfig())
+    return WeightEstimate(plan(source), stored, torch.bfloat16)
+
+
+def test_the_released_model_needs_eight_gpus_of_80_gb_or_four_of_141(released_estimate):
+    assert released_estimate.host_bytes == (384_006_168 + 384_016_682) * (256 + 8)
+    for memory, tp in ((80e9, 8), (141e9, 4)):
+        for attention_dp in (False, True):
+            released_estimate.check(Ranks(Team(0, tp), tp, attention_dp), 0.9 * memory)
+        with pytest.raises(ConfigError, match=f"The smallest layout that fits is tp={tp} ep={tp},"):
+            released_estimate.check(Ranks(), 0.9 * memory)
+
+
+def test_the_estimate_counts_the_padding_of_experts_that_are_cut(released_estimate):
+    whole, cut = (released_estimate.of_rank(Ranks(Team(0, 8), ep)) for ep in (8, 1))
+    pairs, scales = torch.zeros(16, 288 // 2, dtype=torch.uint8), torch.zeros(16, 288 // 32, dtype=torch.uint8)
+    stack = Fp4Stack.pack(1, lambda _: (pairs, scales), fold=False)
+    row_padding = (stack.codes.nbytes + stack.scales.nbytes - pairs.nbytes - scales.nbytes) // 16
+    assert cut.read == whole.read
+    assert cut.held - whole.held == (40 * 384 + 3 * 128) * 5120 * row_padding
 
 
 def test_the_encoder_half_of_the_slice_holds_at_most_55_percent(load_shapes):

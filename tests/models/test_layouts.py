@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from baton.errors import CheckpointError
 from baton.models.ranks import ONE_RANK
 from tests.support import sharded_models
+from tests.support.matrices import worst_row_error
 from tests.support.rank_pool import RankPool
 from tests.support.sharded_models import WRITERS, report
 
@@ -90,6 +91,28 @@ def test_random_weights_are_one_model_in_any_layout(name, pool, folder_of, singl
     settings = (("weights", "random"),)
     for rank, own in enumerate(pool.run(TP2, report, folder_of(name), device, settings)):
         assert_same_model(own, single(name, 0, settings), rank, TP2)
+
+
+@pytest.mark.parametrize(
+    ("name", "job", "layout"),
+    [
+        ("v4-vision", sharded_models.logits_with_images, EP2),
+        ("v4.1", sharded_models.logits_with_replay, TP2),
+        ("v4.1", sharded_models.logits_with_replay, DP2),
+    ],
+)
+def test_images_and_replay_give_one_ranks_logits(name, job, layout, pool, folder_of, device):
+    expected = job(ONE_RANK, folder_of(name), device)
+    for logits in pool.run(layout, job, folder_of(name), device):
+        np.testing.assert_allclose(logits, expected, atol=1e-4, rtol=0, equal_nan=False, strict=True)
+
+
+# Whole experts differ only by bfloat16 sums. A cut one rounds each part of its inner row with a scale of its own.
+@pytest.mark.parametrize(("layout", "tokens", "bound"), [(DP2, (1, 20), 0.01), (TP2, (20, 20), 0.03)])
+def test_rounded_experts_stay_near_one_ranks(layout, tokens, bound, pool, device):
+    for count, own in zip(tokens, pool.run(layout, sharded_models.rounded_mixture, device, tokens), strict=True):
+        expected = sharded_models.rounded_mixture(ONE_RANK, device, [count])
+        assert worst_row_error(torch.tensor(own), torch.tensor(expected)) < bound
 
 
 def test_the_encoder_half_is_divided_too(pool, folder_of, device):

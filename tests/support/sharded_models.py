@@ -3,20 +3,25 @@
 import functools
 import random
 import shutil
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+import torch
+
 from baton.config.schema import ModelConfig, SpeculationConfig
 from baton.models import registry
+from baton.models.base import ModelSource
+from baton.models.layers.moe import MoE, load_gate
 from baton.models.memory_estimate import WeightEstimate
-from baton.models.weights import Checkpoint
+from baton.models.weights import Checkpoint, RandomWeights
 from tests.support.deepseek_checkpoints import SMALLEST_V4, write_v4, write_v32
 from tests.support.dense_checkpoints import write_dense
 from tests.support.direct import DirectRunner
 from tests.support.families import V41_TINY
 from tests.support.hybrid_checkpoints import write_hybrid
 from tests.support.nvfp4 import convert_to_nvfp4
-from tests.support.v4_tiny import VISION
+from tests.support.v4_tiny import CASES, VISION, images_of
 
 _TWO_LAYERS = {"num_hidden_layers": 2, "full_attention_interval": 2}
 _V32 = {"num_hidden_layers": 2, "n_routed_experts": 8, "n_group": 2, "topk_group": 1, "num_experts_per_tok": 2}
@@ -92,6 +97,33 @@ def report(ranks, folder, device, settings=(), script=None, encoder_only=False):
         sum({call.args[1]: call.args[2].nbytes for call in reads.call_args_list}.values()),
         checks.call_args and checks.call_args.args[0].of_rank(ranks).read,
     )
+
+
+def logits_with_images(ranks, folder, device):
+    """Of V4-Vision, whose images have ids past the vocabulary."""
+    runner, case = (
+        DirectRunner(load(ranks, folder, device).model, device, 1, ranks=ranks.tensor.size),
+        CASES["one_image"],
+    )
+    runner.images[0] = images_of(case)
+    return runner.step({0: case["input_ids"]}).cpu().numpy()
+
+
+def logits_with_replay(ranks, folder, device):
+    """Of V4.1, for a chunk that lies wholly below the replay floor and one that crosses it."""
+    model = load(ranks, folder, device, {"decoder_replay": True}).model
+    runner = DirectRunner(model, device, 1, ranks=ranks.tensor.size)
+    runner.floors[0] = 24
+    return torch.cat([runner.step({0: range(start, start + 20)}) for start in (3, 23)]).cpu().numpy()
+
+
+def rounded_mixture(ranks, device, tokens):
+    """The output of random FP4 experts in bfloat16, where activations are rounded to FP8, for `tokens[rank]` rows."""
+    weights = RandomWeights(device)
+    source = ModelSource(Path(), {}, weights, ModelConfig(), device, torch.bfloat16, ranks=ranks)
+    gate = load_gate(source, "ffn", hidden=128, experts=6, top_k=2, scaling=1, normalise=True)
+    moe = MoE.load(source, "ffn", gate, intermediate=96, swiglu_limit=10)
+    return moe(weights.read("x", (tokens[ranks.all.rank], 128), torch.bfloat16, std=1)).float().cpu().numpy()
 
 
 def _run(runner, script):

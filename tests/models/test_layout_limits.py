@@ -1,0 +1,69 @@
+"""Layouts that a model cannot take, or that do not fit, are refused before any weight is read."""
+
+import logging
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from baton.errors import ConfigError
+from baton.models import registry
+from baton.models.ranks import Ranks, Team
+from baton.models.weights import Checkpoint
+from tests.support.sharded_models import WRITERS, load
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def no_reads(monkeypatch):
+    monkeypatch.setattr(Checkpoint, "read", lambda *arguments, **options: pytest.fail("a weight was read"))
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "problem", "advice"),
+    [
+        ("qwen3", (4, 1, False), "tp=4 ep=1: tp must divide num_attention_heads, which is 6", "a tp of 1, 2, 6"),
+        ("qwen3", (3, 1, False), "tp must divide or be a multiple of num_key_value_heads", "a tp of 1, 2, 6"),
+        ("qwen3", (2, 2, False), "ep and attention_dp need routed experts", "would work: tp=2 ep=1"),
+        ("qwen3.5", (1, 1, True), "attention_dp=true: ep and attention_dp need", "would work: tp=1 ep=1"),
+        (
+            "qwen3.5-moe",
+            (6, 6, True),
+            "ep must not exceed num_experts, which is 5",
+            "work: tp=6 ep=3 attention_dp=true",
+        ),
+        ("v3", (4, 1, True), "256, cannot be cut into 4 parts in units of 128", "work: tp=4 ep=4 attention_dp=true"),
+        ("v4-mtp", (4, 2, False), "tp must divide o_groups, which is 2", "work: tp=4 ep=2 attention_dp=true"),
+        ("v4.1", (8, 8, True), "ep must not exceed dspark_n_routed_experts", "work: tp=8 ep=4 attention_dp=true"),
+    ],
+)
+def test_a_refusal_names_the_cause_and_what_would_work(name, layout, problem, advice, tmp_path, no_reads):
+    tp, ep, attention_dp = layout
+    with pytest.raises(ConfigError, match=f"{re.escape(problem)}.*{re.escape(advice)}($|;)"):
+        load(Ranks(Team(0, tp), ep, attention_dp), WRITERS[name](tmp_path), CPU)
+
+
+def test_heads_that_would_cut_a_tile_of_scales_are_refused(tmp_path, no_reads):
+    folder = WRITERS["v3.2"](tmp_path, v_head_dim=96)
+    with pytest.raises(ConfigError, match="share of num_attention_heads is 192 wide, not a multiple of 128"):
+        load(Ranks(Team(0, 2)), folder, CPU)
+
+
+def test_weights_that_fit_no_layout_are_refused(tmp_path, monkeypatch, no_reads):
+    monkeypatch.setattr(registry, "room_for_weights", lambda device, fraction: 1000)
+    with pytest.raises(ConfigError, match=r"does not fit: with tp=1 ep=1, weights take .* No layout"):
+        load(Ranks(), WRITERS["qwen3"](tmp_path), CPU)
+
+
+def test_the_fraction_limits_weights_only_on_a_gpu(tmp_path, device, caplog):
+    folder = WRITERS["qwen3"](tmp_path)
+    size = sum(tensor.nbytes for tensor in load_file(folder / "model.safetensors").values())
+    with caplog.at_level(logging.INFO):
+        if device.type == "cuda":
+            with pytest.raises(ConfigError, match="does not fit"):
+                load(Ranks(), folder, device, memory_fraction=1e-9)
+        else:
+            load(Ranks(), folder, device, memory_fraction=1e-9)
+    assert f"weights take {size / 1e9:.4g} GB on a rank" in caplog.text

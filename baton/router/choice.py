@@ -39,8 +39,12 @@ def choose_prefill(
     decode: Member,
     lendable: int,
     policy: PolicyConfig,
+    yields: bool = False,
 ) -> PrefillChoice:
-    """`lendable` is the prefix whose state the decode worker could lend."""
+    """`lendable` is the prefix whose state the decode worker could lend.
+
+    Prompts that yield count as queued only for another that `yields`.
+    """
     worthwhile, fixed, share = _pull_terms(candidates, decode, lendable, policy)
     pulls_below = lendable - worthwhile
 
@@ -48,7 +52,7 @@ def choose_prefill(
         return length - lendable + fixed + share * (lendable - have) if have < pulls_below else length - have
 
     # Of those with the usual match, only the least busy can win.
-    queue = attrgetter("queued_tokens", "last_chosen")
+    queue = attrgetter("queued_tokens" if yields else "tokens_ahead", "last_chosen")
     finalists = [each for each in candidates if each.id in cached.others]
     if len(finalists) < len(candidates):
         finalists.append(min(filterfalse(set(finalists).__contains__, candidates), key=queue))

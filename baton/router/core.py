@@ -293,7 +293,7 @@ class Router:
             self._fall_back(request, reason_if_not)
             return
         length, cached, settings = len(request.job.tokens), self._cached(request, decode), self._policy.settings
-        choice = choose_prefill(candidates, length, cached, decode, admission.lendable, settings)
+        choice = choose_prefill(candidates, length, cached, decode, admission.lendable, settings, request.rule.yields)
         self._handoffs.start(request, choice)
         if not request.reply:
             request.served.prefill_worker = choice.member.id

@@ -121,6 +121,16 @@ def test_adaptive_stalls_a_stream_only_to_rescue_a_request(reply, gaps, queued, 
     assert not request.handoff or cluster.last(m.Prefill).yields == (expected[1] == "late_anyway")
 
 
+@pytest.mark.parametrize(("length", "expected"), [(8000, ("prefill0", False)), (100_000, ("prefill1", True))])
+def test_only_a_late_prompt_avoids_a_worker_whose_backlog_yields(length, expected):
+    cluster = Cluster("policy.type=adaptive", prefill=2, pace=SLUGGISH)
+    cluster.stream(10)
+    cluster.report("prefill0", queued_tokens=90_000, yielding_tokens=90_000)
+    cluster.report("prefill1", queued_tokens=30_000)
+    request = cluster.ask(length)
+    assert (request.served.prefill_worker, request.rule.yields) == expected
+
+
 def test_a_decision_carries_its_estimates_and_their_error_is_counted():
     def ratios():
         return REGISTRY.get_sample_value("baton_prediction_ratio_sum", {"route": "local"}) or 0

@@ -1,14 +1,21 @@
-"""CUDA graphs for steps in which every sequence decodes."""
+"""CUDA graphs for decode steps and for steps with short prompts. All share one pool of memory."""
 
 from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
-from baton.engine.decoding import DecodeStep
 from baton.engine.sampler import Outputs
+from baton.engine.short_prompts import Shape
 from baton.engine.step import Span
 from baton.engine.tables import COLUMNS, aligned, token_columns
 from baton.models.registry import LoadedModel
+
+Run = Callable[[Tensor], Outputs]  # from a step's inputs, flat and int32
 
 
 def graph_sizes(max_running: int) -> list[int]:
@@ -18,32 +25,38 @@ def graph_sizes(max_running: int) -> list[int]:
     )
 
 
-class DecodeGraphs:
-    """A graph for each draft width and each of a few batch sizes, sharing memory. Smaller batches are padded."""
+class Graphs:
+    """Capture only what has been rehearsed. A replay's outputs are valid until the next; padding comes last in them."""
 
-    def __init__(self, step: DecodeStep, loaded: LoadedModel, max_running: int, widths: list[int]) -> None:
+    def __init__(self, loaded: LoadedModel, max_running: int) -> None:
         self._sizes = graph_sizes(max_running)
-        self._columns = torch.zeros((COLUMNS, aligned(max_running)), dtype=torch.int32, device=loaded.device)
-        logits = torch.empty((max_running * (1 + max(widths)), loaded.model.vocab_size), device=loaded.device)
-        self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Outputs]] = {}
+        self._logits = torch.empty((max_running * (1 + loaded.drafts), loaded.model.vocab_size), device=loaded.device)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._graphs: dict[object, tuple[torch.cuda.CUDAGraph, Tensor, Outputs]] = {}
 
-        def run(size: int, width: int) -> Outputs:
-            outputs = step(self._columns[:, : aligned(size)], size, width, loaded.max_length)
-            return outputs._replace(logits=logits[: len(outputs.logits)].copy_(outputs.logits))
+    def capture_prompts(self, run: Callable[[Shape, Tensor], Outputs], shapes: list[Shape]) -> None:
+        for shape in reversed(shapes):  # largest first, so that the others fit in its memory
+            self._capture(shape, partial(run, shape), sum(shape.sections()))
 
-        pool = torch.cuda.graph_pool_handle()
+    def capture_decodes(self, run: Callable[[int, int, Tensor], Outputs], widths: list[int]) -> None:
+        """One for each draft width and each of a few batch sizes."""
         for width in reversed(widths):
-            for size in reversed(self._sizes):  # largest first, so that the others fit in its memory
-                run(size, width)  # compiles, which a capture must not
-                graph = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
-                    outputs = run(size, width)
-                self._graphs[size, width] = graph, outputs
+            for size in reversed(self._sizes):
+                self._capture((size, width), partial(run, size, width), COLUMNS * aligned(size))
 
-    def replay(self, spans: list[Span], width: int) -> Outputs:
-        """Valid until the next replay. Padding sequences come last."""
-        columns = torch.from_numpy(token_columns(spans, self._columns.shape[1]))
-        self._columns.copy_(columns.pin_memory(), non_blocking=True)
-        graph, outputs = self._graphs[self._sizes[bisect_left(self._sizes, len(spans))], width]
+    def replay_decode(self, spans: list[Span], width: int) -> Outputs:
+        size = self._sizes[bisect_left(self._sizes, len(spans))]
+        return self.replay((size, width), token_columns(spans, aligned(size)).ravel())
+
+    def replay(self, key: object, inputs: NDArray[np.int32]) -> Outputs:
+        graph, buffer, outputs = self._graphs[key]
+        buffer.copy_(torch.from_numpy(inputs).pin_memory(), non_blocking=True)
         graph.replay()
         return outputs
+
+    def _capture(self, key: object, run: Run, inputs: int) -> None:
+        graph, buffer = torch.cuda.CUDAGraph(), self._logits.new_zeros(inputs, dtype=torch.int32)
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            outputs = run(buffer)
+            outputs = outputs._replace(logits=self._logits[: len(outputs.logits)].copy_(outputs.logits))
+        self._graphs[key] = graph, buffer, outputs

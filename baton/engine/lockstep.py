@@ -9,7 +9,7 @@ from baton.engine.engine import Engine
 from baton.engine.plan import Plan
 from baton.engine.runner import Runner
 from baton.engine.scheduler import Scheduler
-from baton.engine.step import PADDING, Span
+from baton.engine.step import PADDING, Span, span_of
 from baton.engine.throttle import Throttle
 from baton.models.ranks import Team
 
@@ -74,7 +74,7 @@ class LockstepEngine(Engine):
     def _propose(self, plan: Plan | None) -> Proposal:
         if plan is None:
             return Proposal(self._rank)
-        has_tail = any(each.start + len(each.tokens) > each.sequence.replay_floor for each in plan.chunks)
+        has_tail = any(span_of(chunk).tail_length for chunk in plan.chunks)
         return Proposal(self._rank, len(plan.chunks), plan.is_decode, self._width() if plan.width else None, has_tail)
 
 

@@ -15,25 +15,42 @@ _COSTLIEST = Sampling(max_tokens=1, temperature=1, top_p=0.9, top_logprobs=1)
 
 
 def rehearse(
-    loaded: LoadedModel, max_running: int, step_tokens: int, widths: list[int], report: Callable[[str], None]
+    loaded: LoadedModel,
+    max_running: int,
+    step_tokens: int,
+    widths: list[int],
+    graph_tokens: int,
+    report: Callable[[str], None],
 ) -> int:
-    """Returns the most GPU memory in use, weights included. `widths` are those of the decode steps to run."""
+    """Returns the GPU memory that weights and steps need. `widths` are those of the decode steps to run.
+
+    Decode steps and those of up to `graph_tokens` count twice, since graphs keep their memory to themselves.
+    """
     torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
     runner = Runner(loaded, {group.name: 1 for group in loaded.model.cache_spec.groups}, max_running)
-    longest, most = loaded.max_length, min(max_running, step_tokens)
-    plans = [_plan(loaded, count, 1, longest) for count in _powers_of_two(most)]
-    last_anchor = max(1, longest - loaded.draft_reach)
-    plans += [_plan(loaded, count, 1, last_anchor, width) for width in widths for count in _powers_of_two(most)]
-    for tokens in _powers_of_two(min(step_tokens, longest)):
-        plans += [_plan(loaded, 1, tokens, tokens), _plan(loaded, 1, tokens, longest)]
-    plans.append(_plan(loaded, max(1, step_tokens // longest), min(step_tokens, longest), longest))
+    plans, resident, peaks = _plans(loaded, max_running, step_tokens, widths), torch.cuda.memory_allocated(), [0, 0]
     for done, plan in enumerate(plans):
         report(f"compiling kernels {done / len(plans):.0%}")
+        torch.cuda.reset_peak_memory_stats()
         runner.launch(plan).result()
+        is_captured = plan.is_decode or sum(len(chunk.tokens) for chunk in plan.chunks) <= graph_tokens
+        peaks[is_captured] = max(peaks[is_captured], torch.cuda.max_memory_allocated() - resident)
     del runner
     torch.cuda.empty_cache()
-    return torch.cuda.max_memory_allocated()
+    return resident + max(peaks) + peaks[True]
+
+
+def _plans(loaded: LoadedModel, max_running: int, step_tokens: int, widths: list[int]) -> list[Plan]:
+    longest, counts = loaded.max_length, _powers_of_two(min(max_running, step_tokens))
+    plans = [] if 0 in widths else [_plan(loaded, count, 1, longest) for count in counts]
+    last_anchor = max(1, longest - loaded.draft_reach)
+    plans += [_plan(loaded, count, 1, last_anchor, width) for width in widths for count in counts]
+    for tokens in _powers_of_two(min(step_tokens, longest)):
+        plans += [_plan(loaded, 1, tokens, tokens), _plan(loaded, 1, tokens, longest)]
+        if (image := loaded.model.smallest_image) and image.stop <= tokens:
+            plans.append(_plan(loaded, 1, tokens, tokens))
+            plans[-1].chunks[0].sequence.images = (image,)
+    return [*plans, _plan(loaded, max(1, step_tokens // longest), min(step_tokens, longest), longest)]
 
 
 def _plan(loaded: LoadedModel, sequences: int, tokens: int, context: int, width: int | None = None) -> Plan:

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from baton.engine.decoding import DecodeStep
 from baton.engine.device import upload
-from baton.engine.graphs import DecodeGraphs
+from baton.engine.graphs import Graphs
 from baton.engine.ngram import NgramDrafter
 from baton.engine.plan import Plan
 from baton.engine.sampler import Outputs, PendingStep, Sampler
+from baton.engine.short_prompts import Shape, run_padded
 from baton.engine.step import NewRow, Span, Step, span_of
-from baton.engine.tables import EncodedImages, Tables, aligned, token_columns
+from baton.engine.tables import COLUMNS, EncodedImages, Tables, aligned, token_columns
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.registry import LoadedModel
@@ -34,11 +35,17 @@ class Runner:
         counting = torch.arange(aligned(max_running * (1 + loaded.drafts)) + 1, dtype=torch.int32, device=device)
         drafter = model.drafter or self._ngrams
         self._decode_step = DecodeStep(self._forward, drafter, self.cache, self._tables, self._sampler, counting)
-        self._graphs: DecodeGraphs | None = None
+        self._graphs: Graphs | None = None
+        self.prompt_shapes: list[Shape] = []  # a step that one of these holds is padded to the first that does
 
     @torch.no_grad()
     def capture_graphs(self, widths: list[int]) -> None:
-        self._graphs = DecodeGraphs(self._decode_step, self._loaded, self._max_running, widths)
+        def decode(size: int, width: int, columns: Tensor) -> Outputs:
+            return self._decode_step(columns.view(COLUMNS, -1), size, width, self._loaded.max_length)
+
+        self._graphs = Graphs(self._loaded, self._max_running)
+        self._graphs.capture_prompts(self._padded, self.prompt_shapes)
+        self._graphs.capture_decodes(decode, widths)
 
     @torch.no_grad()
     def launch(self, plan: Plan, padding: Iterable[Span] = ()) -> PendingStep:
@@ -63,16 +70,22 @@ class Runner:
 
     def _decode(self, spans: list[Span], width: int) -> Outputs:
         if self._graphs:
-            return self._graphs.replay(spans, width)
+            return self._graphs.replay_decode(spans, width)
         (columns,) = upload(self._loaded.device, token_columns(spans, aligned(len(spans))))
         max_context = max(span.start for span in spans) + (self._loaded.draft_reach if width else 1)
         return self._decode_step(columns, len(spans), width, max_context)
 
     def _mixed(self, spans: list[Span]) -> Outputs:
+        if shape := next((each for each in self.prompt_shapes if each.holds(spans)), None):
+            inputs = shape.inputs(spans)
+            if self._graphs:
+                return self._graphs.replay(shape, inputs)
+            return self._padded(shape, *upload(self._loaded.device, inputs))
         batch = self._tables.batch(spans, {span.row: self._encode_images(span) for span in spans if span.images})
-        last = batch.tail or batch
-        rows, positions = (each.index_select(0, batch.outputs) for each in (last.rows, last.positions))
-        return Outputs(self._forward(batch), rows, positions)
+        return Outputs.of(self._forward(batch), batch)
+
+    def _padded(self, shape: Shape, inputs: Tensor) -> Outputs:
+        return run_padded(self._forward, self._tables, shape, inputs, self._loaded.max_length)
 
     def _forward(self, batch: Batch) -> Tensor:
         if self._ngrams:

@@ -32,6 +32,11 @@ class Outputs(NamedTuple):
     positions: Tensor
     round: Round | None = None
 
+    @classmethod
+    def of(cls, logits: Tensor, batch: Batch) -> "Outputs":
+        last = batch.tail or batch
+        return cls(logits, last.rows.index_select(0, batch.outputs), last.positions.index_select(0, batch.outputs))
+
 
 class Sampler:
     """Holds each row's settings. The noise for a token depends on the seed and its position alone."""

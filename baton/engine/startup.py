@@ -13,6 +13,7 @@ from baton.engine.lockstep import LockstepEngine, Proposal
 from baton.engine.rehearsal import rehearse
 from baton.engine.runner import Runner
 from baton.engine.scheduler import Scheduler
+from baton.engine.short_prompts import shapes
 from baton.engine.step import Step
 from baton.engine.throttle import Throttle, widths
 from baton.models.registry import LoadedModel
@@ -29,16 +30,19 @@ def build_engine(
     report: Callable[[str], None] = print,
     tell: Callable[[Step | Proposal], None] = lambda message: None,
 ) -> Engine:
-    """An engine that does not generate never decodes, so it needs no graphs.
-
-    All of a worker's ranks build theirs at once, and `tell` reaches the others.
-    """
+    """All of a worker's ranks build theirs at once, and `tell` reaches the others."""
     spec, ranks, on_gpu = loaded.model.cache_spec, loaded.ranks, loaded.device.type == "cuda"
     step_tokens = settings.step_tokens or (8192 if on_gpu else 512)
     fraction = settings.memory_fraction or (GPU_SHARE if on_gpu else RAM_SHARE)
     draft_widths = widths(loaded.drafts if generates else 0, loaded.speculation.shorten)
+    decode_widths, runs_ahead = draft_widths if generates else [], not loaded.model.waits_for_device
+    has_graphs = on_gpu and runs_ahead and settings.cuda_graphs and ranks.all.fits_graphs
+    # Under attention DP, ranks with different prompts would each pick another graph.
+    longest_padded = min(step_tokens, loaded.max_length) if has_graphs and not ranks.attention_dp else 0
+    padded = shapes(longest_padded, settings.max_running, spec.replay_tail)
     if on_gpu:
-        peak = rehearse(loaded, settings.max_running, step_tokens, draft_widths if generates else [], report)
+        graph_tokens = padded[-1].tokens if padded else 0
+        peak = rehearse(loaded, settings.max_running, step_tokens, decode_widths, graph_tokens, report)
         free, total = torch.cuda.mem_get_info(loaded.device)
         budget = min(int(fraction * total), free + torch.cuda.memory_reserved()) - peak - _GPU_HEADROOM
     else:
@@ -52,10 +56,11 @@ def build_engine(
         draft_reach=loaded.draft_reach,
         max_tokens=settings.cache_tokens,
     )
-    runner, runs_ahead = Runner(loaded, counts, settings.max_running), not loaded.model.waits_for_device
-    if on_gpu and generates and runs_ahead and settings.cuda_graphs and ranks.all.fits_graphs:
+    runner = Runner(loaded, counts, settings.max_running)
+    if has_graphs:
         report("capturing graphs")
-        runner.capture_graphs(draft_widths)
+        runner.prompt_shapes = padded
+        runner.capture_graphs(decode_widths)
     cache = CacheManager(spec, counts)
     scheduler = Scheduler(cache, settings.max_running, step_tokens, loaded.max_length, loaded.draft_reach)
     throttle = Throttle(draft_widths[-1], loaded.speculation.shorten)

@@ -20,6 +20,11 @@ class Span(NamedTuple):
     scored: int = 0
     images: tuple[Image, ...] = ()  # those that it overlaps
 
+    @property
+    def tail_length(self) -> int:
+        """How many of its tokens are at or past their replay floor."""
+        return max(0, min(len(self.tokens), self.start + len(self.tokens) - self.replay_floor))
+
 
 PADDING = Span(row=0, start=0, tokens=[0], samples=False)
 

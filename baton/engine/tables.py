@@ -1,6 +1,7 @@
 """Each running sequence's row of device state, and the batches made from it."""
 
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -32,6 +33,24 @@ def token_columns(spans: list[Span], width: int) -> NDArray[np.int32]:
     return columns
 
 
+def split_tail(spans: list[Span]) -> tuple[list[Span], list[int]]:
+    """The parts of the spans that are at or past their replay floor, and those tokens' places in the batch."""
+    tails, kept, stop = [], list[int](), 0
+    for span in spans:
+        stop += len(span.tokens)
+        if count := span.tail_length:
+            tails.append(span._replace(start=span.start + len(span.tokens) - count, tokens=span.tokens[-count:]))
+            kept += range(stop - count, stop)
+    return tails, kept
+
+
+def output_places(spans: list[Span]) -> list[int]:
+    """The last token of each span that samples, and then the scored tokens."""
+    placed = list(zip(spans, accumulate((len(span.tokens) for span in spans), initial=0), strict=False))
+    outputs = [first + len(span.tokens) - 1 for span, first in placed if span.samples]
+    return outputs + [index for span, first in placed for index in range(first, first + span.scored)]
+
+
 def aligned(tokens: int) -> int:
     """A width that puts every line of an int32 matrix on a 16-byte boundary."""
     return -(-tokens // 4) * 4
@@ -59,21 +78,11 @@ class Tables:
         team.copy_from_first(self._newest)
 
     def batch(self, spans: list[Span], images: EncodedImages) -> Batch:
-        """The batch for any mixture of chunks, with a tail if some tokens lie below their replay floor.
-
-        Its outputs are the last token of each span that samples, and then the scored tokens.
-        """
+        """The batch for any mixture of chunks, with a tail if some tokens lie below their replay floor."""
         batch = self._plain_batch(spans, images)
         if all(span.start >= span.replay_floor for span in spans):
             return batch
-        kept: list[int] = []
-        tails, offset = [], 0
-        for span in spans:
-            skipped = max(0, span.replay_floor - span.start)
-            if skipped < len(span.tokens):
-                tails.append(span._replace(start=span.start + skipped, tokens=span.tokens[skipped:]))
-                kept += range(offset + skipped, offset + len(span.tokens))
-            offset += len(span.tokens)
+        tails, kept = split_tail(spans)
         tail = self._plain_batch(tails, images)
         (tail_tokens,) = upload(self._device, np.array(kept, np.int32))
         return replace(batch, tail=tail, tail_tokens=tail_tokens, outputs=tail.outputs)
@@ -110,11 +119,9 @@ class Tables:
         sizes = [len(span.tokens) for span in spans]
         offsets = np.cumsum([0, *sizes], dtype=np.int32)
         placed = list(zip(spans, offsets.tolist(), strict=False))
-        outputs = [first + len(span.tokens) - 1 for span, first in placed if span.samples]
-        outputs += [index for span, first in placed for index in range(first, first + span.scored)]
         count = sum(sizes)
         columns, query_starts, wanted = upload(
-            self._device, token_columns(spans, aligned(count)), offsets, np.array(outputs, np.int32)
+            self._device, token_columns(spans, aligned(count)), offsets, np.array(output_places(spans), np.int32)
         )
         longest, max_context = max(sizes, default=0), max((s.start + len(s.tokens) for s in spans), default=0)
         batch = self.batch_from_columns(self.resolve(columns), count, query_starts, wanted, longest, max_context)

@@ -55,6 +55,7 @@ class Model(ABC):
     vocab_size: int
     max_length: int
     drafter: Drafter | None = None
+    smallest_image: Image | None = None  # a blank one at position 0, for start-up to compile with
     waits_for_device: bool = False  # `forward` reads device values on the host, which rules out graphs and overlap
 
     @abstractmethod

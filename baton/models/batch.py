@@ -24,8 +24,8 @@ class Batch:
     positions that the group no longer needs are stale. Block 0 is scratch: padding sequences (row 0, from position 0)
     use it, and so do writes to history that is already held.
 
-    A step that is `speculative` or has `max_query == 1` may be captured in a CUDA graph, with `max_context` set to the
-    longest supported length. Kernels must therefore take their real work from `positions` and `query_starts`.
+    A step without images may be captured in a CUDA graph. Then `max_query` and `max_context` are only bounds, and the
+    last sequences may be empty. Kernels must therefore take their real work from `positions` and `query_starts`.
     """
 
     tokens: Tensor  # [T]

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from baton.config.load import load_config
+from baton.engine.short_prompts import shapes
 from baton.engine.throttle import widths
 from baton.models.registry import load_model
 from baton.sampling import Sampling
@@ -123,6 +124,20 @@ def test_equals_an_uninterrupted_run(family, features):
     assert all(bool(request.served.transferred_bytes) == remote for request in requests)
     assert any(request.cached_tokens for request in requests) == ("hit" in features)
     assert sum(name == "decode-0" for name, _ in preempted) == (len(requests) if "preempted" in features else 0)
+
+
+def test_steps_padded_for_graphs_change_nothing(family):
+    """On a GPU, every other test takes this path too."""
+    with family.cluster("policy.max_local_prefill_tokens=20", "prefill.step_tokens=50") as cluster:
+        used = set()
+        for worker in cluster.workers.values():
+            runner = worker.engine.runner
+            runner.prompt_shapes, runner._graphs = shapes(64, 24, family.spec.replay_tail), None
+            runner._padded = lambda shape, inputs, run=runner._padded: used.add(shape) or run(shape, inputs)
+        requests = cluster.generate(family.prompts, GREEDY)
+        cluster.assert_nothing_held()
+    assert_equal(requests, family.expected)
+    assert used and {request.served.route for request in requests} == {"local", "remote"}
 
 
 @pytest.mark.parametrize("pattern", ["none", "all", "every prefix"])

@@ -36,6 +36,7 @@ class V4Model(Model):
 
         hidden, rotary = config.hidden_size, rotary_tables(config, source)
         self._image_blocks = config.vision and ImageBlocks(config.vision, source, hidden)
+        self.smallest_image = config.vision.blank_image(length=9) if config.vision else None
         self._embedding = Vocabulary(source, "embed", config.vocab_size, hidden, std=1)
         self._layers = [Layer(config, source, index, rotary) for index in range(config.num_hidden_layers)]
         self._head_mhc = head_mhc(config, source)

@@ -40,6 +40,7 @@ class _EncodingModel(Model):
         self._config = config
         self._rotary = rotary_tables(config, source)
         self._image_spans = config.vision and ImageSpans(config.vision, source, config.hidden_size)
+        self.smallest_image = config.vision.blank_image(length=4) if config.vision else None
         self._encoder = Encoder(config, source, self._rotary)
         self.waits_for_device = self._encoder.placement == "mapped"
 

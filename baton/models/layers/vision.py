@@ -24,6 +24,11 @@ class TowerConfig(Struct, frozen=True):
     downsample_ratio: Count
     rope_theta: Annotated[float, Meta(gt=0)]
 
+    def blank_image(self, length: int) -> Image:
+        """It gives one vector, and takes `length` positions with its markers."""
+        side = self.patch_size * self.downsample_ratio
+        return Image(0, length, side, side, bytes(3 * side * side), b"")
+
 
 class VisionTower:
     def __init__(self, config: TowerConfig, source: ModelSource, output_width: int) -> None:

@@ -95,6 +95,7 @@ class Offer(Message):
     offset: int  # in the sender's staging buffer
     last: bool
     first_token: Sample | None  # on the last parcel, if the hand-off reaches the last token
+    packing_s: float = 0.0  # on the last parcel: since the end of the prefill
 
     def header_checksum(self) -> int:
         return xxhash.xxh3_64_intdigest(encode(structs.replace(self, checksums=[])))
@@ -146,6 +147,8 @@ class Status(Message):
     pace: Pace | None = None
     newest: dict[int, int] = {}  # by router tag: the last request or transfer that these figures include
     yielding_tokens: int = 0  # the part of `queued_tokens` that lets other prompts go first
+    working_bytes: int = 0
+    late_kernels: int = 0
 
 
 class Draining(Message):

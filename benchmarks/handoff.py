@@ -2,6 +2,8 @@
 
 The clock runs from before the first block is packed until the last is verified. A served hand-off hides most of this
 behind prefill. A pipe carries the offers and acknowledgements that a router would relay.
+
+For comparison, the same bytes are then read with a NIXL descriptor for each page, which is one field of one block.
 """
 
 import argparse
@@ -77,6 +79,24 @@ def receive(pipe: Connection, receiver: Receiver) -> int:
         time.sleep(50e-6)  # as a worker's loop does
 
 
+def read_page_by_page(side: Side) -> tuple[int, float]:
+    """How many pages there are, and the median milliseconds. Gaps keep NIXL from merging them, as in a used pool."""
+    spec, pieces, offset = side.cache.spec, [], 0
+    for group in spec.groups:
+        for size in [field.block_bytes(spec.block_tokens) for field in group.fields] * len(side.wanted[group.name]):
+            pieces.append((offset, offset, size))
+            offset += size + 256
+    if offset > len(side.staging.buffer):
+        raise SystemExit("the pages do not fit in the staging buffer, which stands in for a registered cache")
+    milliseconds = []
+    for _ in range(ROUNDS):
+        started, handle = time.perf_counter(), side.agent.start_read("sender", *pieces)
+        while not side.agent.has_finished(handle):
+            pass
+        milliseconds.append((time.perf_counter() - started) * 1e3)
+    return len(pieces), statistics.median(milliseconds[2:])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=65536)
@@ -97,10 +117,12 @@ def main() -> None:
         size = receive(pipe, receiver)
         milliseconds.append((time.perf_counter() - started) * 1e3)
     reader.close()
+    pages, paged = read_page_by_page(side)
     sending.kill()
     where = torch.cuda.get_device_name() if side.device.type == "cuda" else "CPU"
     typical, worst = statistics.median(milliseconds[2:]), max(milliseconds[2:])
     print(f"{where}: {tokens:,} tokens, {size / 1e6:.1f} MB, median {typical:.2f} ms, worst {worst:.2f} ms")
+    print(f"as {pages:,} pages: median {paged:.2f} ms, {paged / typical:.1f}× as long")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Serves a slice with a worker of each role, and times it at the client: python -m benchmarks.serving
 
-Every prompt comes by the remote route. Decoding is timed on its repeat, which takes the local one.
+Every cold prompt comes by the remote route. Decoding is timed on its repeat, which takes the local one.
 """
 
 import argparse
@@ -22,6 +22,7 @@ import aiohttp
 
 from baton.cluster.local import LocalCluster
 from baton.config.load import load_config
+from benchmarks.gpu_use import GpuUse
 from benchmarks.slices import write_config
 
 CONTEXT = 8192
@@ -73,16 +74,28 @@ class Load:
         first_tokens = await asyncio.gather(*map(self.first_token_seconds, prompts))
         if context > CONTEXT:
             print(f"{context:,} tokens: {first_tokens[0]:.1f} s to the first token")
-        streams = await asyncio.gather(*(self.stream(prompt, REPLY, "local") for prompt in prompts))
+        with GpuUse() as use:
+            streams = await asyncio.gather(*(self.stream(prompt, REPLY, "local") for prompt in prompts))
         if len({each.last_token for each in streams}) < batch / 2:
             print("warning: the replies have converged, so a step may visit fewer experts than its floor assumes")
         start, stop = max(each.arrivals[16] for each in streams), min(each.arrivals[-16] for each in streams)
+        print(f"batch {batch} at {context:,} tokens: the GPU was idle {use.idle_between(start, stop):.1%} of the time")
         tokens = sum(start < when <= stop for each in streams for when in each.arrivals)
         return (stop - start) * batch / tokens, statistics.mean(each.acceptance_length for each in streams)
 
 
 async def prefill(load: Load) -> float:
     return CONTEXT / statistics.median([await load.first_token_seconds(load.prompt(CONTEXT)) for _ in range(7)])
+
+
+async def follow_up(load: Load) -> float:
+    """The median time to the first token of turns that each add 64 tokens."""
+    prompt, seconds = load.prompt(CONTEXT), []
+    await load.first_token_seconds(prompt)
+    for _ in range(9):
+        stream = await load.stream(prompt := prompt + load.prompt(64), 1, "local")
+        seconds.append(stream.arrivals[0] - stream.sent)
+    return statistics.median(seconds)
 
 
 async def step_of_1(load: Load) -> float:
@@ -95,7 +108,7 @@ async def token_of_64(load: Load) -> float:
 
 
 async def end_of_handoff(load: Load) -> float:
-    """The mean time from the last parcel's offer until the router hears that the request can decode."""
+    """The mean time from the end of prefill until the router hears that the request can decode."""
 
     async def totals() -> list[float]:
         metrics = await load.metrics()
@@ -119,6 +132,7 @@ DEFAULTS = ()
 Measurement = tuple[tuple[str, ...], Callable[[Load], Awaitable[float]]]
 PARTS: dict[str, list[Measurement]] = {
     "prefill": [(PLAIN, prefill)],
+    "follow-up": [(PLAIN, follow_up)],
     "replay": [(PLAIN, prefill), (EVERY_LAYER, prefill)],
     "decode": [(PLAIN, step_of_1), (PLAIN, token_of_64)],
     "speculation": [(PLAIN, step_of_1), (ALL_DRAFTS, step_of_1), (PLAIN, token_of_64), (DEFAULTS, token_of_64)],
@@ -131,6 +145,8 @@ def report(part: str, figures: list[float], floors: dict[int, float]) -> None:
     match part, figures:
         case "prefill", [rate]:
             print(f"prefill at 8k: {rate:,.0f} tokens/s")
+        case "follow-up", [seconds]:
+            print(f"64 more tokens at 8k, on the decode worker: {seconds * 1e3:.1f} ms to the first token")
         case "replay", [replayed, whole]:
             print(f"prefill at 8k, every layer: {whole:,.0f} tokens/s; decoder replay gives {replayed / whole:.2f}×")
         case "decode", steps:
@@ -140,7 +156,7 @@ def report(part: str, figures: list[float], floors: dict[int, float]) -> None:
             print(f"drafting and verifying five tokens, batch 1: {drafted * 1e3:.2f} ms, {drafted / plain:.2f} steps")
             print(f"useless drafts, batch 64: {plain_64 / drafted_64:.1%} of plain throughput")
         case "handoff", [seconds]:
-            print(f"hand-off at 64k, from the last offer: {seconds * 1e3:.2f} ms")
+            print(f"hand-off at 64k, from the end of prefill: {seconds * 1e3:.2f} ms")
         case "long", [short, long]:
             print(f"decode at 1M, batch 1: {long * 1e3:.2f} ms, {long / short:.2f}× the step at 8k")
 
@@ -156,7 +172,15 @@ async def measure(url: str, wanted: list[Measurement]) -> dict[Measurement, floa
     headers, timeout = {"Content-Type": "application/json"}, aiohttp.ClientTimeout()
     async with aiohttp.ClientSession(url, headers=headers, timeout=timeout) as session:
         load = Load(session)
-        return {measurement: await measurement[1](load) for measurement in wanted}
+        figures = {measurement: await measurement[1](load) for measurement in wanted}
+        await asyncio.sleep(1.2)  # for the workers' next look at their memory
+        metrics = await load.metrics()
+    memory, late = (
+        [float(value) for value in re.findall(rf"baton_worker_{name}{{.+}} (.+)", metrics)]
+        for name in ("working_bytes", "late_kernels")
+    )
+    print(f"at most {max(memory) / 1e9:.1f} GB besides weights and cache; {sum(late):.0f} late kernels")
+    return figures
 
 
 def main() -> None:

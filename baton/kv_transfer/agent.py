@@ -59,15 +59,16 @@ class Agent:
             with suppress(LinkError):  # NIXL forgets a peer by itself when it sees it disconnect
                 self._call(self._agent.invalidateRemoteMD, name)
 
-    def start_read(self, peer: str, remote_offset: int, local_offset: int, size: int) -> int:
-        """Returns a handle. Over shared memory, this call does the whole copy."""
-        nixl, (name, endpoint) = self._nixl, self._peers[peer]
-        local = nixl.nixlXferDList(
-            self._memory(self._gpu), [(self._buffer.data_ptr() + local_offset, size, self._gpu or 0)]
-        )
-        remote = nixl.nixlXferDList(
-            self._memory(endpoint.gpu), [(endpoint.address + remote_offset, size, endpoint.gpu or 0)]
-        )
+    def start_read(self, peer: str, *pieces: tuple[int, int, int]) -> int:
+        """Each piece is (remote offset, local offset, size). Returns a handle.
+
+        Over shared memory, this call does the whole copy.
+        """
+        nixl, (name, endpoint), address = self._nixl, self._peers[peer], self._buffer.data_ptr()
+        here = [(address + offset, size, self._gpu or 0) for _, offset, size in pieces]
+        there = [(endpoint.address + offset, size, endpoint.gpu or 0) for offset, _, size in pieces]
+        local = nixl.nixlXferDList(self._memory(self._gpu), here)
+        remote = nixl.nixlXferDList(self._memory(endpoint.gpu), there)
         handle: int = self._call(self._agent.createXferReq, nixl.NIXL_READ, local, remote, name, "", [])
         try:
             self._call(self._agent.postXferReq, handle, "")

@@ -63,7 +63,7 @@ class Reader:
                 if not self._agent.is_connected(peer):
                     self._agent.connect(peer, self._endpoints[peer])
                 started = time.perf_counter()
-                self._reads[self._agent.start_read(peer, remote_offset, local_offset, size)] = peer, started, future
+                self._reads[self._agent.start_read(peer, (remote_offset, local_offset, size))] = peer, started, future
             except LinkError as error:
                 self._fail(peer, future, error)
 

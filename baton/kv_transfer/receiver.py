@@ -126,7 +126,7 @@ class Receiver:
                 return False
             for name, block in self._each(parcel.blocks):
                 self._cache.pools[name].unpin(block)
-            if parcel.checksums.result() != parcel.offer.checksums[:-1]:
+            if parcel.checksums.result()[0] != parcel.offer.checksums[:-1]:
                 self._fail(transfer, "checksum_mismatch")
             elif transfer in self._deliveries:
                 self._accept(parcel)

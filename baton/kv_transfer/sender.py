@@ -1,5 +1,6 @@
 """Packs blocks into parcels and offers them. The receiver pulls."""
 
+import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -19,6 +20,7 @@ class _Shipment:
     uncollected: dict[str, deque[int]]
     collected: dict[str, deque[tuple[int, int]]]  # (index, block), pinned until packed
     first_token: Sample | None = None
+    collected_at: float = 0.0
     finished: bool = False  # nothing is left to collect
     parts: int = 0
     acknowledged: int = 0
@@ -70,7 +72,7 @@ class Sender:
     def collect(self, transfer: int, holding: Holding, computed: int) -> None:
         """Take hold of the wanted blocks that are final: full ones of history, and at the end all the rest."""
         shipment, spec = self._shipments[transfer], self._cache.spec
-        at_end = computed == shipment.position
+        at_end, shipment.collected_at = computed == shipment.position, time.perf_counter()
         # The last block is left for the end, so that there is a last parcel to close the hand-off.
         full = min(max(computed, holding.match.held), shipment.position - 1) // spec.block_tokens
         for group in spec.groups:
@@ -109,9 +111,11 @@ class Sender:
         while self._packing and self._packing[0].checksums.ready():
             offer, blocks, checksums = self._packing.popleft()
             self._unpin(blocks)
-            if offer.transfer in self._shipments:
-                offer.checksums = [*checksums.result(), offer.header_checksum()]
-                self._shipments[offer.transfer].slots[offer.part] = offer.offset
+            if sent := self._shipments.get(offer.transfer):
+                if offer.last and sent.collected_at:
+                    offer.packing_s = time.perf_counter() - sent.collected_at
+                offer.checksums = [*checksums.result()[0], offer.header_checksum()]
+                sent.slots[offer.part] = offer.offset
                 offers.append(offer)
             else:
                 self._staging.give_back(offer.offset)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,13 @@ from baton.models.cache_tensors import CacheTensors
 from baton.models.ranks import Team
 
 _Shape = tuple[int, tuple[tuple[int, int], ...]]  # of a field's block: rows, and each section's (heads, bytes of one)
+
+
+class Places(NamedTuple):
+    """Block ids."""
+
+    listed: list[int]
+    on_device: Tensor
 
 
 class Copy(Struct, tag=True, array_like=True):
@@ -32,57 +40,59 @@ class Shards:
     def __init__(
         self, spec: CacheSpec, cache: CacheTensors, team: Team, parcel_bytes: int, tell: Callable[[Copy], None]
     ) -> None:
-        self._spec, self._team, self._tell, self._device = spec, team, tell, cache.device
+        self._spec, self._team, self._tell = spec, team, tell
         self._groups = {group.name: group for group in spec.groups}
         self._own = {name: parcel.BlockLayout(arena, cache.layouts[name]) for name, arena in cache.arenas.items()}
         if team.devices is not None:
             self._scratch = torch.empty(parcel_bytes, dtype=torch.uint8, device=cache.device)
             self._whole = {g.name: parcel.BlockLayout(self._scratch, [(0, spec.block_bytes(g))]) for g in spec.groups}
 
-    def pack(self, group: str, blocks: list[int], out: Tensor) -> Tensor:
+    def pack(self, group: str, blocks: Places, out: Tensor) -> Tensor:
         """Returns the checksum, as `parcel.pack` does."""
         if self._team.devices is None or not any(field.split for field in self._groups[group].fields):
-            return parcel.pack(self._own[group], self._ids(blocks), out)
-        self._tell(Copy(True, group, blocks))
-        gathered = self._gather(group, blocks)
-        for whole, parts in self._sections(group, self._rows(group, blocks), gathered):
+            return parcel.pack(self._own[group], blocks.on_device, out)
+        self._tell(Copy(True, group, blocks.listed))
+        gathered = self._gather(group, blocks.on_device)
+        for whole, parts in self._sections(group, self._rows(group, blocks.on_device), gathered):
             copies = max(1, self._team.size // whole.shape[2])
             whole.unflatten(2, (-1, parts.shape[3])).copy_(parts[::copies].movedim(0, 2))
-        return parcel.pack(self._whole[group], self._ids(range(len(blocks))), out)
+        return parcel.pack(self._whole[group], _in_order(blocks.on_device), out)
 
-    def unpack(self, group: str, blocks: list[int], received: Tensor) -> Tensor:
+    def unpack(self, group: str, blocks: Places, received: Tensor) -> Tensor:
         if self._team.devices is None:
-            return parcel.unpack(self._own[group], self._ids(blocks), received)
-        self._tell(Copy(False, group, blocks))
-        checksum = parcel.unpack(self._whole[group], self._ids(range(len(blocks))), received)
-        self._spread(group, blocks)
+            return parcel.unpack(self._own[group], blocks.on_device, received)
+        self._tell(Copy(False, group, blocks.listed))
+        checksum = parcel.unpack(self._whole[group], _in_order(blocks.on_device), received)
+        self._spread(group, blocks.on_device)
         return checksum
 
     def follow(self, copy: Copy) -> None:
-        (self._gather if copy.packing else self._spread)(copy.group, copy.blocks)
+        (blocks,) = upload(self._scratch.device, np.array(copy.blocks, np.int32))
+        (self._gather if copy.packing else self._spread)(copy.group, blocks)
 
-    def _gather(self, group: str, blocks: list[int]) -> Tensor:
+    def _gather(self, group: str, blocks: Tensor) -> Tensor:
         own = self._scratch.new_empty(len(blocks), self._own[group].block_bytes)
-        parcel.pack(self._own[group], self._ids(blocks), own.view(-1))
+        parcel.pack(self._own[group], blocks, own.view(-1))
         return self._team.gather(own)
 
-    def _spread(self, group: str, blocks: list[int]) -> None:
+    def _spread(self, group: str, blocks: Tensor) -> None:
         rows = self._team.copy_from_first(self._rows(group, blocks))
         own = rows.new_empty(len(blocks), self._own[group].block_bytes)
         for whole, part in self._sections(group, rows, own):
             held = held_heads(whole.shape[2], self._team.rank, self._team.size)
             part.copy_(whole[:, :, held.start : held.stop])
-        parcel.unpack(self._own[group], self._ids(blocks), own.view(-1))
+        parcel.unpack(self._own[group], blocks, own.view(-1))
 
-    def _rows(self, group: str, blocks: list[int]) -> Tensor:
-        return self._scratch[: len(blocks) * self._spec.block_bytes(self._groups[group])].view(len(blocks), -1)
-
-    def _ids(self, blocks: list[int] | range) -> Tensor:
-        return upload(self._device, np.array(blocks, np.int32))[0]
+    def _rows(self, group: str, blocks: Tensor) -> Tensor:
+        return self._scratch[: len(blocks) * self._whole[group].block_bytes].view(len(blocks), -1)
 
     def _sections(self, group: str, whole: Tensor, parts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         shapes = _shapes(self._groups[group], self._spec.block_tokens)
         return zip(_views(whole, shapes, 1), _views(parts, shapes, self._team.size), strict=True)
+
+
+def _in_order(blocks: Tensor) -> Tensor:
+    return torch.arange(len(blocks), dtype=blocks.dtype, device=blocks.device)
 
 
 def _shapes(group: Group, block_tokens: int) -> list[_Shape]:

@@ -4,14 +4,15 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from baton.cache.pool import SCRATCH_BLOCK
 from baton.cache.spec import CacheSpec
 from baton.config.schema import TransferConfig
-from baton.engine.device import Download
-from baton.kv_transfer.shards import Copy, Shards
+from baton.engine.device import Download, upload
+from baton.kv_transfer.shards import Copy, Places, Shards
 from baton.models.cache_tensors import CacheTensors
 from baton.models.ranks import ALONE, Team
 
@@ -88,17 +89,20 @@ class Staging:
         return room // self._block_bytes[group]
 
     def pack(self, slot: int, blocks: Blocks) -> Download:
-        """The download gives one checksum for each group."""
+        """The download is a list with a checksum for each group."""
         return self._copy(self._shards.pack, slot, blocks)
 
     def unpack(self, slot: int, blocks: Blocks) -> Download:
         return self._copy(self._shards.unpack, slot, blocks)
 
-    def _copy(self, copy: Callable[[str, list[int], Tensor], Tensor], offset: int, blocks: Blocks) -> Download:
+    def _copy(self, copy: Callable[[str, Places, Tensor], Tensor], offset: int, blocks: Blocks) -> Download:
+        device = self.buffer.device
         stream: AbstractContextManager[object] = torch.cuda.stream(self._stream) if self._stream else nullcontext()
         with stream:
             checksums = []
-            for name, ids in blocks.items():
-                checksums.append(copy(name, ids, self.buffer[offset : offset + len(ids) * self._block_bytes[name]]))
+            uploaded = upload(device, *(np.array(ids, np.int32) for ids in blocks.values()))
+            for (name, ids), on_device in zip(blocks.items(), uploaded, strict=True):
+                segment = self.buffer[offset : offset + len(ids) * self._block_bytes[name]]
+                checksums.append(copy(name, Places(ids, on_device), segment))
                 offset += self.segment_bytes(name, len(ids))
-            return Download(self.buffer.device, *(checksum[0] for checksum in checksums))
+            return Download(device, torch.cat(checksums))

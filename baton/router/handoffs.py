@@ -53,7 +53,7 @@ class Handoffs:
             case m.Offer():
                 request.mark("first_offer")
                 if message.last:
-                    request.mark("prefilled")
+                    request.mark("prefilled", ago_s=message.packing_s)
                 self._send(decode.link, message)
             case m.Acknowledge():
                 self._send((decode if is_pull else prefill).link, message)

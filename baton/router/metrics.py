@@ -41,7 +41,7 @@ UNCACHED_TOKENS = Histogram("baton_uncached_tokens", "Prompt tokens that the dec
 QUEUE = Histogram("baton_queue_seconds", "From routing a request to its admission", buckets=_SECONDS)
 FIRST_TOKEN = Histogram("baton_first_token_seconds", "From routing a request to its first token", buckets=_SECONDS)
 INTER_TOKEN = _Gaps()
-TRANSFER = Histogram("baton_transfer_seconds", "From a hand-off's last offer to its end", buckets=_SECONDS)
+TRANSFER = Histogram("baton_transfer_seconds", "From the end of a prefill to the end of its hand-off", buckets=_SECONDS)
 TRANSFERRED_BYTES = Counter("baton_transferred_bytes", "KV moved by completed hand-offs")
 FAILED_HANDOFFS = Counter("baton_failed_handoffs", "Hand-offs that were retried or computed locally", ["reason"])
 MISPREDICTIONS = Counter("baton_mispredicted_hits", "Requests whose decode worker had less cached than the index said")
@@ -96,6 +96,8 @@ class WorkerGauges(Collector):
             ("running", "Requests that a worker has admitted"),
             ("queued_tokens", "Prompt tokens that a worker has yet to compute"),
             ("cache_usage", "The share of a worker's history pool that is pinned"),
+            ("working_bytes", "The most GPU memory that a worker has held besides weights and cache"),
+            ("late_kernels", "Kernels that a worker compiled or loaded while a request waited"),
             ("preemptions", "Requests that a worker has preempted since it started"),
         ):
             gauge = GaugeMetricFamily(f"baton_worker_{name}", meaning, labels=["worker", "role"])

@@ -78,8 +78,8 @@ class Request:
             self._at_last_loss = [each.info.identity.worker for each in self.workers]
         return self._losses
 
-    def mark(self, stage: str) -> float:
-        return self.times.setdefault(stage, self._clock())
+    def mark(self, stage: str, ago_s: float = 0.0) -> float:
+        return self.times.setdefault(stage, self._clock() - ago_s)
 
     def add(self, step: m.Tokens) -> None:
         sample = step.sample

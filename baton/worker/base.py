@@ -3,7 +3,10 @@
 import logging
 import uuid
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable
+
+import torch
 
 from baton import messages as m
 from baton.config.schema import Config, Role
@@ -22,9 +25,11 @@ from baton.kv_transfer.sender import Sender
 from baton.kv_transfer.shards import Copy
 from baton.kv_transfer.staging import Staging, staging_bytes
 from baton.models.registry import LoadedModel
+from baton.worker.device_watch import DeviceWatch
 from baton.worker.reports import Reports
 
 logger = logging.getLogger(__name__)
+_BLOCKS_HASHED_AT_ONCE = 16
 Tell = Callable[[Step | Copy | Proposal], None]
 
 
@@ -48,6 +53,7 @@ class Worker(ABC):
         self.identity = identity
         self._loaded = loaded
         self._settings = config.worker(identity.role)
+        weight_bytes = torch.cuda.memory_allocated() if loaded.device.type == "cuda" else 0
         self.engine = start_engine(loaded, config, identity.role, report, tell)
         self._steering_for = SteeringFactory(loaded.folder, loaded.model.vocab_size)
         self.scheduler = self.engine.scheduler
@@ -59,7 +65,9 @@ class Worker(ABC):
         self._receiver = Receiver(self.cache, self.staging, self._reader, config.transfer.timeout_s)
         self._sender = Sender(self.cache, self.staging)
         self._sequences: dict[int, Sequence] = {}
+        self._unhashed: deque[Sequence] = deque()
         self._outbox: list[m.ToRouter] = []
+        self._watch = DeviceWatch(weight_bytes + sum(each.nbytes for each in self.engine.runner.cache.arenas.values()))
         self._reports = Reports(self.scheduler, self.engine.meter)
         self._set_up(config)
 
@@ -100,25 +108,38 @@ class Worker(ABC):
         progressed = self.engine.advance()
         progressed |= self._digest_events()
         progressed |= self._advance_transfers()
-        return self._digest_events() or progressed
+        return self._digest_events() or progressed or self._hash_ahead()
 
     def take_messages(self) -> list[m.ToRouter]:
         """Everything since the last call. It travels as one frame, so a request's end arrives with its cache events."""
-        outbox, self._outbox = self._outbox + self._reports.news(self._link_speeds()), []
+        device = self._watch.working_bytes(), self._watch.late_kernels
+        outbox, self._outbox = self._outbox + self._reports.news(self._link_speeds(), *device), []
         return outbox
 
     def close(self) -> None:
         self._reader.close()
+        self._watch.close()
 
     def _new_sequence(self, key: int, job: m.Job) -> Sequence:
         sequence = Sequence(self.cache.spec, key, job, self._steering_for(job))
         self._sequences[key] = sequence
+        self._unhashed.append(sequence)
         self._reports.note_arrival(key)
         return sequence
 
     def _end(self, key: int) -> None:
         if sequence := self._sequences.pop(key, None):
             self.scheduler.end(sequence)
+            if sequence in self._unhashed:
+                self._unhashed.remove(sequence)
+
+    def _hash_ahead(self) -> bool:
+        """In idle moments. Otherwise a long prompt would be hashed when its blocks are published, as its user waits."""
+        if not self._unhashed:
+            return False
+        if not self._unhashed[0].holding.hashes.work_ahead(_BLOCKS_HASHED_AT_ONCE):
+            self._unhashed.popleft()
+        return True
 
     def _digest_events(self) -> bool:
         events = self.scheduler.take_events()

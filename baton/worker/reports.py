@@ -25,7 +25,7 @@ class Reports:
         stored = {name: pool.published() for name, pool in self._scheduler.cache.pools.items()}
         return m.CacheEvents(self._event_number, True, stored, {})
 
-    def news(self, links: dict[str, float]) -> list[m.ToRouter]:
+    def news(self, links: dict[str, float], working_bytes: int = 0, late_kernels: int = 0) -> list[m.ToRouter]:
         scheduler, cache = self._scheduler, self._scheduler.cache
         news: list[m.ToRouter] = []
         stored, evicted = {}, {}
@@ -49,6 +49,8 @@ class Reports:
             decode_step_s=self._meter.decode_step_s,
             pace=self._meter.pace,
             newest=self._newest,
+            working_bytes=working_bytes,
+            late_kernels=late_kernels,
         )
         if status != self.status:
             self.status = status

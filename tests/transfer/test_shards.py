@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from baton.cache.spec import CacheSpec, Field, Group, Split
-from baton.kv_transfer.shards import Shards
+from baton.kv_transfer.shards import Places, Shards
 from baton.models.cache_tensors import CacheTensors
 from baton.models.ranks import ALONE
 
@@ -53,15 +53,18 @@ def first_of(caches):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_parcels_convert_between_layouts(ranks, device):
+    def places(blocks):
+        return Places(blocks, torch.tensor(blocks, dtype=torch.int32, device=device))
+
     whole = CacheTensors(SPEC, {"history": 6}, device)
     whole.arenas["history"].random_(0, 64)  # never NaN
     parcel, repacked = torch.zeros(2, -(-SIZE // 16) * 16, dtype=torch.uint8, device=device)[:, :SIZE]
-    checksum = Shards(SPEC, whole, ALONE, SIZE, None).pack("history", BLOCKS, parcel)
+    checksum = Shards(SPEC, whole, ALONE, SIZE, None).pack("history", places(BLOCKS), parcel)
     caches = [CacheTensors(SPEC.on_each_of(ranks), {"history": 6}, device) for _ in range(ranks)]
     shards, placed = first_of(caches), [2, 5, 1]
-    assert shards.unpack("history", placed, parcel) == checksum
+    assert shards.unpack("history", places(placed), parcel) == checksum
     for rank, cache in enumerate(caches):
         for field in FIELDS:
             assert torch.equal(cache[field.name][placed], share(field, whole[field.name][BLOCKS], rank, ranks))
-    assert shards.pack("history", placed, repacked) == checksum
+    assert shards.pack("history", places(placed), repacked) == checksum
     assert torch.equal(repacked, parcel)

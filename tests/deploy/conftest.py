@@ -6,8 +6,8 @@ import pytest
 from baton.config.load import load_config
 from baton.models.registry import load_model
 from baton.sampling import Sampling
+from tests.support.deepseek_checkpoints import write_v32
 from tests.support.dense_checkpoints import write_dense
-from tests.support.families import V41_TINY
 from tests.support.in_process import InProcessCluster, reply
 from tests.support.needs import need
 from tests.support.network import can_make_networks
@@ -24,7 +24,7 @@ class Tiny(NamedTuple):
 
 def _with_replies(folder, lengths, reply_tokens, **settings):
     draw = random.Random(0)
-    prompts = [draw.choices(range(2, 500), k=length) for length in lengths]
+    prompts = [draw.choices(range(2, 512), k=length) for length in lengths]
     model = [f"model.{key}={value}" for key, value in {"name": folder, "device": "cpu", **settings}.items()]
     config = load_config(overrides=[*model, "prefill.workers=0", *MODEST])
     with InProcessCluster(load_model(config.model), config) as single:
@@ -38,9 +38,10 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tiny_moe():
+def tiny_moe(tmp_path_factory):
     """Unrounded, so that the order of a sum over ranks cannot change a token."""
-    return _with_replies(V41_TINY, (20, 45, 70, 150), 12, dtype="float32", kv_cache="unrounded")
+    folder = write_v32(tmp_path_factory.mktemp("moe"), quantised=False, num_hidden_layers=2)
+    return _with_replies(folder, (10, 20, 45, 70), 12, dtype="float32", kv_cache="unrounded")
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ from tests.deploy.pods import Pod
 from tests.support.served import token_ids, wait_until
 
 ON_CPU = {"gpuResource": "", "env": [{"name": "UCX_TLS", "value": "tcp"}]}
-WORKER = {"threads": 1, "cache_tokens": 8192, "max_running": 8, "stall_s": 40}
+WORKER = {"threads": 1, "cache_tokens": 8192, "max_running": 4, "step_tokens": 64, "stall_s": 40}
 WORKER_PODS = ("decode-0-1", "decode-0-0", "prefill")
 VALUES = {
     "model": {"name": "/mnt/models/tiny", "volume": {"persistentVolumeClaim": {"claimName": "models"}}},

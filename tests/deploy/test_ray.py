@@ -7,6 +7,7 @@ import secrets
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -251,6 +252,48 @@ class TestThreeNodes:
         assert "needs API keys" in failure
         assert "no cluster named baton" in cluster.baton("down", cluster.file, status=1)
         wait_until(lambda: not any(cluster.hosts.programs(node, *ROLES) for node in NODES))
+
+    def test_workers_that_span_two_nodes_outlive_a_rank_and_drain(self, cluster, tiny_moe):
+        hosts, router = cluster.hosts, cluster.router("head")
+        assert "a decode worker spans 3 nodes, and Ray has 2" in cluster.up(status=1, decode={"tp": 3, "nodes": 3})
+        small = {"max_running": 4, "step_tokens": 64, "cache_tokens": 4096}
+        cluster.up(
+            ray={"routers": 1},
+            model={"name": tiny_moe.folder, **tiny_moe.settings},
+            policy={"type": "always_remote"},
+            speculation={"method": "none"},
+            prefill=small,
+            decode=small | {"workers": 2, "tp": 2, "ep": 2, "attention_dp": True, "nodes": 2},
+        )
+
+        def nodes_of_workers():
+            """The nodes of each decode worker's ranks, which must all be ready."""
+            nodes = defaultdict(set)
+            for rank in router.workers("decode"):
+                assert rank["state"] == "ready" and all(rank["links"].values()) and rank["links"]
+                nodes[rank["id"].partition(".")[0]].add(cluster.node_of(rank))
+            return nodes
+
+        before = nodes_of_workers()
+        assert [len(nodes) for nodes in before.values()] == [2, 2]
+        victim = next(rank for rank in router.workers("decode") if rank["id"].endswith(".1"))
+        with load(router, tiny_moe) as served:
+            with holding_a_stream(router, victim) as process:
+                process.kill()
+            wait_until(lambda: any(each["migrations"] for each in served))
+        assert any(each["transferred_bytes"] for each in served)
+
+        wait_until(lambda: sum(rank["state"] == "ready" for rank in router.workers("decode")) == 4)  # unasked
+        cluster.up()
+        after = nodes_of_workers()
+        assert [len(nodes) for nodes in after.values()] == [2, 2]
+        assert set(before) - set(after) == {victim["id"].partition(".")[0]}
+
+        with load(router, tiny_moe, pause_s=0) as served:
+            wait_until(lambda: any(each["decode_worker"].partition(".")[0] not in before for each in served))
+            cluster.up(decode={"workers": 1})
+        assert not any(each["migrations"] for each in served)
+        assert sum(len(hosts.programs(node, "decode")) for node in NODES) == 2
 
 
 def test_without_an_address_ray_starts_on_loopback_and_a_dead_worker_is_replaced(namespaces, tiny):

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
 
-import uvloop
 from prometheus_client import REGISTRY
 
 from baton.config.schema import Config
@@ -24,7 +23,12 @@ logger = logging.getLogger(__name__)
 
 
 def run_router(config: Config) -> None:
-    uvloop.run(_serve(config))
+    try:
+        from uvloop import run
+    except ImportError:  # it is only faster
+        asyncio.run(_serve(config))
+    else:
+        run(_serve(config))
 
 
 async def _serve(config: Config) -> None:

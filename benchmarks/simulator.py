@@ -1,12 +1,13 @@
 """Sets the simulator's predictions beside a real cluster's figures: python -m benchmarks.simulator
 
 On a GPU, one worker serves the V4.1 slice. On a CPU, a worker of each role serves a small model on one thread.
-Weights are random. The costs are measured first, in another process, and nothing of the real runs goes into them.
+Weights are random. Steps, link and door are timed beforehand, and nothing of the compared runs goes into them.
 """
 
 import argparse
 import asyncio
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import aiohttp
 import psutil
 from msgspec.structs import replace
 
@@ -95,17 +97,27 @@ CPU = Case(
 )
 
 
-async def serve(url: str, workloads: list[Workload]) -> list[Summary]:
-    summaries = []
+async def serve(url: str, workload: Workload, salt: int) -> Summary:
     async with Server(url, 120) as server:
-        model = await server.first_model()
-        for salt, workload in enumerate(workloads):
-            replay = Replay(server, workload, Bodies(model, Prompts(workload.block_tokens, VOCAB_SIZE, salt)))
-            await replay.run()
-            summaries.append(summarise(replay.recording, Targets()))
-            if summaries[-1].completed < len(workload.requests):
-                sys.exit(f"requests failed: {summaries[-1].errors}")
-    return summaries
+        bodies = Bodies(await server.first_model(), Prompts(workload.block_tokens, VOCAB_SIZE, salt))
+        replay = Replay(server, workload, bodies)
+        await replay.run()
+    summary = summarise(replay.recording, Targets())
+    if summary.completed < len(workload.requests):
+        raise RuntimeError(f"requests failed: {summary.errors}")
+    return summary
+
+
+async def time_door(url: str, trial: Workload) -> float:
+    """The mean by which a first token takes longer at the client than in the router."""
+
+    async def routers_total_s() -> float:
+        async with aiohttp.request("GET", f"{url}/metrics") as response:
+            return float(re.findall(r"baton_first_token_seconds_sum (.+)", await response.text())[0])
+
+    await serve(url, trial, salt=-1)  # which warms everything up
+    before, summary = await routers_total_s(), await serve(url, trial, salt=-2)
+    return summary.first_token_s.mean - (await routers_total_s() - before) / summary.completed
 
 
 def compare(load: str, real: Summary, simulated: Summary) -> bool:
@@ -140,7 +152,7 @@ def main() -> None:
     arguments, began, foreign_s = parser.parse_args(), time.monotonic(), foreign_cpu_s()
     case = GPU if count_gpus(load_config(overrides=arguments.settings)) else CPU
     loads = {"steady": converse(case.steady), "burst": converse(case.burst)}
-    warm_up = converse(replace(case.steady, count=3, per_second=10, pause_s=0.5, seed=1))
+    trial = converse(replace(case.steady, count=2, per_second=5, pause_s=0.5, seed=1))
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary, case.name)
         write_config(folder, case.model())
@@ -152,12 +164,14 @@ def main() -> None:
         with LocalCluster(config) as cluster:
             cluster.start()
             speeds = [speed for worker in ask_for_workers(cluster.url) or [] for speed in worker["links"].values()]
-            _, *runs = asyncio.run(serve(cluster.url, [warm_up, *loads.values()]))
+            door_s = asyncio.run(time_door(cluster.url, trial))
+            runs = [asyncio.run(serve(cluster.url, load, salt)) for salt, load in enumerate(loads.values())]
     link = f", a link of {speeds[0] / 1e9:.1f} GB/s" if speeds else ""
-    print(f"{case.name} on {costs.device}{link}; random weights; steps fit to {StepTimes(costs).mean_error:.1%}")
+    print(f"{case.name} on {costs.device}{link}; random weights")
+    print(f"the steps' fit is off by {StepTimes(costs).mean_error:.1%}, and the door takes {door_s * 1e3:.1f} ms")
     missed = []
     for (name, workload), real in zip(loads.items(), runs, strict=True):
-        recording = Simulator(workload, costs, min(speeds, default=float("inf"))).run(config)
+        recording = Simulator(workload, costs, min(speeds, default=float("inf")), door_s).run(config)
         if not compare(name, real, summarise(recording, Targets())):
             missed.append(name)
     took_s = time.monotonic() - began

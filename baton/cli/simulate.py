@@ -1,5 +1,6 @@
 """The options of `baton simulate`."""
 
+import math
 import re
 import sys
 import time
@@ -22,6 +23,12 @@ def _cluster(text: str, *names: str, **checks: Any) -> Any:
     return typer.Option(*names, help=text, rich_help_panel="Cluster", **checks)
 
 
+def _delay(milliseconds: float) -> float:
+    if not 0 <= milliseconds < math.inf:
+        raise BatonError(f"--door-ms must be a finite number, 0 or more, not {milliseconds}")
+    return milliseconds
+
+
 @with_load
 def simulate(
     load: Load,
@@ -30,6 +37,7 @@ def simulate(
     workers: Annotated[int | None, _cluster("Try splits of so many workers.", min=1, max=_MAX_WORKERS)] = None,
     policy: Annotated[list[str] | None, _cluster("A type, a threshold in tokens or module:Class. Repeat it.")] = None,
     link_gb_per_s: Annotated[float, _cluster("Into each worker.", callback=positive)] = 50.0,
+    door_ms: Annotated[float, _cluster("A request's time in the client, network and door.", callback=_delay)] = 0.0,
     config: Annotated[Path | None, _cluster("A file of settings.")] = None,
     settings: Annotated[list[str] | None, _cluster("Any setting.", "--set", metavar="KEY=VALUE")] = None,
     saturation: Annotated[
@@ -63,7 +71,7 @@ def simulate(
             candidates[label] = Candidate(label, chosen)
     measured = read_costs(costs)
     files = ReportFiles(out or Path(time.strftime("simulated-%Y%m%d-%H%M%S")))
-    simulator = Simulator(load.workload, measured, link_gb_per_s * 1e9)
+    simulator = Simulator(load.workload, measured, link_gb_per_s * 1e9, door_ms / 1000)
     rates: list[float | None] = [*load.rates]
     if saturation:
         most = simulator.saturation(

@@ -54,6 +54,13 @@ def test_one_request_takes_what_its_steps_and_its_last_parcel_add_up_to():
     assert remote.first_token_s == pytest.approx(0.148 + 256e3 / 1e8 + 0.002)  # the first chunk's parcel overlaps
 
 
+def test_the_door_delays_a_request_but_not_its_arrival():
+    (record,) = (
+        Simulator(prompts((0, 1280)), ROUND, 1e9, 0.005).run(load_config(overrides=["prefill.workers=0"])).records
+    )
+    assert (record.arrival_s, record.first_token_s, record.end_to_end_s) == pytest.approx((0, 0.153, 0.193))
+
+
 def test_a_prompt_waits_for_the_decode_step_that_is_already_launched():
     workload = prompts((0, 100), (0.055, 950), reply=50)  # the first one's steps end at each 10 ms
     plain, behind = (play(workload, "prefill.workers=0", runs_ahead=each) for each in (False, True))
@@ -138,6 +145,7 @@ def test_the_command_sweeps_recommends_and_imports_no_torch(tmp_path):
     ("option", "error"),
     [
         ("--layout=3:0", "PREFILL:DECODE"),
+        ("--door-ms=nan", "finite number"),
         ("--layout=900:1", "at most 256"),
         ("--policy=adaptiv", "expected adaptive"),
         ("--policy=nowhere:Mine", "cannot import nowhere"),

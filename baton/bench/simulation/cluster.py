@@ -24,7 +24,9 @@ from baton.sampling import Sampling
 class Simulator:
     """For one workload, at any rate. Its prompts are hashed once, and from then on their tokens do not matter."""
 
-    def __init__(self, workload: Workload, costs: Costs, link_bytes_per_s: float) -> None:
+    def __init__(self, workload: Workload, costs: Costs, link_bytes_per_s: float, door_s: float = 0.0) -> None:
+        """`door_s` is what the client, the network and the router's door add to each request."""
+        self.door_s = door_s
         self.workload, self.costs, self.link_bytes_per_s = workload, costs, link_bytes_per_s
         self.times = StepTimes(costs)
         prompts, size = Prompts(workload.block_tokens), costs.cache_spec.block_tokens
@@ -36,7 +38,7 @@ class Simulator:
     def run(self, config: Config, rate: float | None = None) -> Recording:
         cluster = _Cluster(self, config)
         for number, request in enumerate((self.workload.at_rate(rate) if rate else self.workload).requests):
-            cluster.timeline.at(request.arrival_s, partial(cluster.submit, number))
+            cluster.timeline.at(request.arrival_s + self.door_s, partial(cluster.submit, number))
         return cluster.run()
 
     def saturation(self, config: Config) -> float:
@@ -93,7 +95,10 @@ class _Cluster:
             self._deliveries[self._router.submit(generation, self._simulator.hashes[number]).id] = []
         except BatonError as error:
             now = self.timeline.now
-            record = Record(arrival_s=now, prompt_tokens=planned.prompt_tokens, outcome="failed", error=str(error))
+            arrival_s = now - self._simulator.door_s
+            record = Record(
+                arrival_s=arrival_s, prompt_tokens=planned.prompt_tokens, outcome="failed", error=str(error)
+            )
             self._recording.add(record, [], now)
             self.submit_next()
 
@@ -107,7 +112,7 @@ class _Cluster:
     def _record(self, request: Request) -> None:
         job = request.job
         record = Record(
-            arrival_s=request.times["routed"],
+            arrival_s=request.times["routed"] - self._simulator.door_s,
             prompt_tokens=job.prompt_length,
             output_tokens=len(request.reply),
             cached_tokens=request.cached_tokens,

@@ -69,6 +69,7 @@ def _run(simulator: Simulator, candidate: Candidate, rate: float | None, setting
     about = {
         "costs": f"{costs.model} on {costs.device}",
         "link": f"{simulator.link_bytes_per_s / 1e9:g} GB/s",
+        "door": f"{simulator.door_s * 1e3:g} ms",
     }
     return Run.of(
         candidate.label,

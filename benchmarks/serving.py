@@ -114,9 +114,10 @@ async def end_of_handoff(load: Load) -> float:
         metrics = await load.metrics()
         return [float(re.findall(rf"baton_transfer_seconds_{each} (.+)", metrics)[0]) for each in ("sum", "count")]
 
+    await load.first_token_seconds(load.prompt(CONTEXT))  # the first one allocates
     before = await totals()
     for _ in range(3):
-        await load.first_token_seconds(load.prompt(65536))
+        await load.stream(load.prompt(65536), 2, "remote")
     seconds, count = (now - then for now, then in zip(await totals(), before, strict=True))
     return seconds / count
 

@@ -18,6 +18,7 @@ class Engine:
         self.scheduler = scheduler
         self.runner = runner
         self.meter = PaceMeter()
+        self.on_launch: Callable[[Plan], None] = lambda plan: None
         self.on_step: Callable[[StepShape], None] = lambda shape: None
         self._throttle = throttle
         self._overlap = overlap
@@ -44,6 +45,7 @@ class Engine:
         if not self._launched:
             self._step_began = time.perf_counter()
         self._launched.append((plan, self.runner.launch(plan, padding)))
+        self.on_launch(plan)
 
     def _digest(self, plan: Plan, step: PendingStep) -> None:
         outcome, began, self._step_began = step.result(), self._step_began, time.perf_counter()

@@ -46,11 +46,16 @@ def _plans(loaded: LoadedModel, max_running: int, step_tokens: int, widths: list
     last_anchor = max(1, longest - loaded.draft_reach)
     plans += [_plan(loaded, count, 1, last_anchor, width) for width in widths for count in counts]
     for tokens in _powers_of_two(min(step_tokens, longest)):
-        plans += [_plan(loaded, 1, tokens, tokens), _plan(loaded, 1, tokens, longest)]
+        plans.append(_plan(loaded, 1, tokens, tokens))
+        if tokens > 1:  # one token far along sizes the buffers for a long context, without all the work
+            plans.append(_plan(loaded, 1, tokens - 1, tokens - 1))
+            plans[-1].chunks.extend(_plan(loaded, 1, 1, longest).chunks)
         if (image := loaded.model.smallest_image) and image.stop <= tokens:
             plans.append(_plan(loaded, 1, tokens, tokens))
             plans[-1].chunks[0].sequence.images = (image,)
-    return [*plans, _plan(loaded, max(1, step_tokens // longest), min(step_tokens, longest), longest)]
+    if step_tokens > longest:
+        plans.append(_plan(loaded, step_tokens // longest, longest, longest))
+    return plans
 
 
 def _plan(loaded: LoadedModel, sequences: int, tokens: int, context: int, width: int | None = None) -> Plan:

@@ -21,7 +21,8 @@ class _Shipment:
     collected: dict[str, deque[tuple[int, int]]]  # (index, block), pinned until packed
     first_token: Sample | None = None
     collected_at: float = 0.0
-    finished: bool = False  # nothing is left to collect
+    is_collected: bool = False  # nothing is left to collect
+    is_finished: bool = False  # and the first token, if there is one, is known
     parts: int = 0
     acknowledged: int = 0
     closed: bool = False  # the last parcel has been packed
@@ -67,12 +68,14 @@ class Sender:
             for index, block in places.items():
                 self._cache.pools[name].pin(block)
                 self._shipments[transfer].collected[name].append((index, block))
+        self._shipments[transfer].is_collected = True
         self.finish(transfer, None)
 
     def collect(self, transfer: int, holding: Holding, computed: int) -> None:
         """Take hold of the wanted blocks that are final: full ones of history, and at the end all the rest."""
         shipment, spec = self._shipments[transfer], self._cache.spec
-        at_end, shipment.collected_at = computed == shipment.position, time.perf_counter()
+        at_end = shipment.is_collected = computed == shipment.position
+        shipment.collected_at = time.perf_counter()
         # The last block is left for the end, so that there is a last parcel to close the hand-off.
         full = min(max(computed, holding.match.held), shipment.position - 1) // spec.block_tokens
         for group in spec.groups:
@@ -83,10 +86,20 @@ class Sender:
                 self._cache.pools[group.name].pin(block)
                 shipment.collected[group.name].append((index, block))
 
+    def collect_early(self, endings: list[tuple[int, Holding, int]]) -> None:
+        """For transfers that the step just launched will complete: pack behind it, while the host has time.
+
+        Every copy then waits for that step, so this is skipped if others are already waiting for slots.
+        """
+        if endings and not any(any(each.collected.values()) for each in self._shipments.values()):
+            self._staging.wait_for_launched_steps()
+            for ending in endings:
+                self.collect(*ending)
+
     def finish(self, transfer: int, first_token: Sample | None) -> None:
-        """Call it between the last `collect` and the next `advance`, so that the last parcel is marked as such."""
+        """The last parcel is not offered before this."""
         shipment = self._shipments[transfer]
-        shipment.first_token, shipment.finished = first_token, True
+        shipment.first_token, shipment.is_finished = first_token, True
 
     def acknowledge(self, transfer: int, part: int) -> None:
         shipment = self._shipments.get(transfer)
@@ -108,18 +121,23 @@ class Sender:
             while any(shipment.collected.values()) and (slot := self._staging.lease(shipment.peer)) is not None:
                 self._pack(transfer, shipment, slot)
         offers = []
-        while self._packing and self._packing[0].checksums.ready():
+        while self._packing and self._is_ready(self._packing[0]):
             offer, blocks, checksums = self._packing.popleft()
             self._unpin(blocks)
             if sent := self._shipments.get(offer.transfer):
-                if offer.last and sent.collected_at:
-                    offer.packing_s = time.perf_counter() - sent.collected_at
+                if offer.last:
+                    offer.first_token = sent.first_token
+                    offer.packing_s = sent.collected_at and time.perf_counter() - sent.collected_at
                 offer.checksums = [*checksums.result()[0], offer.header_checksum()]
                 sent.slots[offer.part] = offer.offset
                 offers.append(offer)
             else:
                 self._staging.give_back(offer.offset)
         return offers
+
+    def _is_ready(self, packing: _Packing) -> bool:
+        shipment = self._shipments.get(packing.offer.transfer)
+        return (not packing.offer.last or not shipment or shipment.is_finished) and packing.checksums.ready()
 
     def _pack(self, transfer: int, shipment: _Shipment, slot: int) -> None:
         indices: BlockIndices = {}
@@ -130,8 +148,8 @@ class Sender:
                 indices[name] = [index for index, _ in taken]
                 blocks[name] = [block for _, block in taken]
                 room -= self._staging.segment_bytes(name, len(taken))
-        last = shipment.closed = shipment.finished and not any(shipment.collected.values())
-        offer = Offer(transfer, shipment.parts, indices, [], slot, last, shipment.first_token if last else None)
+        last = shipment.closed = shipment.is_collected and not any(shipment.collected.values())
+        offer = Offer(transfer, shipment.parts, indices, [], slot, last, None)
         shipment.parts += 1
         self._packing.append(_Packing(offer, blocks, self._staging.pack(slot, blocks)))
 

@@ -60,7 +60,7 @@ class Staging:
         self._stream: torch.cuda.Stream | None = None
         if device.type == "cuda" and team.devices is None:
             self._stream = torch.cuda.Stream(device, priority=-1)
-            self._stream.wait_stream(torch.cuda.current_stream(device))
+            self.wait_for_launched_steps()
         if device.type == "cuda":
             for name in self._block_bytes:  # compiles the kernels
                 self.pack(self.probe_slot, {name: [SCRATCH_BLOCK]})
@@ -87,6 +87,11 @@ class Staging:
 
     def blocks_within(self, group: str, room: int) -> int:
         return room // self._block_bytes[group]
+
+    def wait_for_launched_steps(self) -> None:
+        """On the device, and for all copies from now on."""
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream(self.buffer.device))
 
     def pack(self, slot: int, blocks: Blocks) -> Download:
         """The download is a list with a checksum for each group."""

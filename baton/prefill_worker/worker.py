@@ -2,7 +2,7 @@
 
 from baton import messages as m
 from baton.config.schema import Config
-from baton.engine.plan import Event, Paused, Revoked, Sampled, Started
+from baton.engine.plan import Event, Paused, Plan, Revoked, Sampled, Started
 from baton.engine.sequence import Sequence, State
 from baton.prefill_worker.pulls import Pulls
 from baton.worker.base import Worker
@@ -13,6 +13,7 @@ class PrefillWorker(Worker):
 
     def _set_up(self, config: Config) -> None:
         self._pulls = Pulls(self.scheduler, self._receiver, self._reader)
+        self.engine.on_launch = self._collect_early
 
     def _handle(self, message: m.ToWorker) -> None:
         match message:
@@ -38,6 +39,16 @@ class PrefillWorker(Worker):
 
     def _collect(self, sequence: Sequence) -> None:
         self._sender.collect(sequence.request, sequence.holding, sequence.computed)
+
+    def _collect_early(self, plan: Plan) -> None:
+        stops = ((chunk.sequence, chunk.start + len(chunk.tokens)) for chunk in plan.chunks)
+        self._sender.collect_early(
+            [
+                (sequence.request, sequence.holding, stop)
+                for sequence, stop in stops
+                if sequence.state is State.RUNNING and stop == (sequence.pause_at or len(sequence.tokens))
+            ]
+        )
 
     def _on_event(self, event: Event) -> None:
         key = event.sequence.request

@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
 from baton.kernels.hopper import unpack_fp4
+from baton.kernels.overlap import await_inputs
 
 WIDTH = gl.constexpr(128)
 KEYS = gl.constexpr(128)
@@ -52,6 +53,7 @@ def token_logits_kernel(
     PRODUCTS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEADS, 16])
     token = gl.program_id(0).to(gl.int64)
     start, step = gl.program_id(1) * KEYS, gl.num_programs(1) * KEYS
+    await_inputs(True)
     length = (gl.load(positions + token) + 1) // RATIO
     blocks = table + gl.load(sequences + token).to(gl.int64) * table_stride
     if pool is not None:

@@ -9,6 +9,8 @@ DRAWS = {
     "negative": lambda count: -torch.rand(count) - 1,
     "few_values": lambda count: torch.randint(-2, 3, (count,)).float(),
     "signed_zeros": lambda count: torch.randn(count) * (torch.rand(count) < 4 / max(count, 1)),
+    "last_bits": lambda count: (torch.randint(3000, (count,)).int() + 0x3F800000).view(torch.float32),
+    "infinite": lambda count: torch.tensor([-torch.inf, torch.inf])[(torch.rand(count) < 0.01).long()],
     "rising": lambda count: torch.arange(count).float(),
 }
 
@@ -40,6 +42,13 @@ def test_released_sizes_equal_the_twin(device, k):
     lengths = [k, k + 1, 8 * k, 8 * k + 1, 64 * k + 3, 1 << 20]
     scores = ragged([draw(length) for draw in DRAWS.values() for length in lengths], device, torch.nan)
     assert torch.equal(top_k_triton(scores, k), top_k_torch(scores, k))
+
+
+@pytest.mark.parametrize("length", [16384, 16385])
+def test_a_row_may_fill_the_top_of_the_tree_or_outgrow_it(device, length):
+    torch.manual_seed(0)
+    scores = ragged([torch.randn(length), torch.arange(length).float()], device, torch.inf)
+    assert torch.equal(top_k_triton(scores, 3), top_k_torch(scores, 3))
 
 
 def test_nan_scores_still_give_distinct_indices_within_the_row(device):

@@ -11,12 +11,15 @@ from torch import Tensor
 
 from baton.kernels import dispatch, hopper
 from baton.kernels import index_logits_hopper as gluon_kernel
+from baton.kernels import index_runs_hopper as fp8_kernel
 from baton.kernels.row_codecs import e4m3_values, load_rows
-from baton.kernels.row_formats import FP4_E8M0, FP4_HADAMARD, Rows
+from baton.kernels.row_formats import FP4_E8M0, FP4_HADAMARD, FP8_FLOAT, FP8_HADAMARD, Rows
 from baton.kernels.slot_lists import Pages, look_up_slots
 from baton.kernels.top_k import Scores
 
 _PROGRAMS = 2048  # enough to fill a GPU several times over, and few enough that idle ones cost little
+_FP8_PROGRAMS = 4096
+_FP8_FORMATS = FP4_E8M0, FP4_HADAMARD, FP8_FLOAT, FP8_HADAMARD
 _RUN_TILE = {"KEYS": 256, "num_warps": 8, "num_stages": 3}
 _RUN_TILE_FLOAT32 = {"KEYS": 64, "STEP": 1, "num_warps": 4, "num_stages": 1}
 _RUN_TOKENS = 64
@@ -24,11 +27,21 @@ _TWIN_PRODUCTS = 1 << 20
 
 
 def index_logits(
-    queries: Tensor, weights: Tensor, keys: Rows, pages: Pages, ratio: int, longest: int, one_each: bool
+    queries: Tensor,
+    weights: Tensor,
+    keys: Rows,
+    pages: Pages,
+    ratio: int,
+    longest: int,
+    one_each: bool,
+    rounded: bool = False,
 ) -> Scores:
-    """Score every visible key. `one_each` scores tokens one by one, which is quicker if few share a sequence."""
+    """Score every visible key. `one_each` scores tokens one by one, which is quicker if few share a sequence.
+
+    `rounded` promises queries in the keys' format, as `index_queries` leaves them, which FP8 tensor cores can take.
+    """
     if dispatch.runs_triton(queries):
-        return index_logits_triton(queries, weights, keys, pages, ratio, longest, one_each)
+        return index_logits_triton(queries, weights, keys, pages, ratio, longest, one_each, rounded)
     return index_logits_torch(queries, weights, keys, pages, ratio, longest)
 
 
@@ -70,20 +83,35 @@ def pool_logits_torch(
 
 
 def index_logits_triton(
-    queries: Tensor, weights: Tensor, keys: Rows, pages: Pages, ratio: int, longest: int, one_each: bool
+    queries: Tensor,
+    weights: Tensor,
+    keys: Rows,
+    pages: Pages,
+    ratio: int,
+    longest: int,
+    one_each: bool,
+    rounded: bool = False,
 ) -> Scores:
     if one_each:
         return _score_each_token(queries, weights, keys, pages, ratio, longest, None, 1)
     tokens, heads, width = queries.shape
     scores = Scores.empty(tokens, longest, queries.device)
-    tile = _RUN_TILE_FLOAT32 if queries.dtype == torch.float32 else _RUN_TILE | {"STEP": 2 if heads <= 32 else 1}
-    token_groups = triton.cdiv(tokens, _RUN_TOKENS)
-    _run_logits_kernel[(token_groups, _key_programs(scores, tile["KEYS"], token_groups))](
-        *(queries, weights, keys.values, keys.scales, pages.table, pages.table.stride(0), pages.sequences),
-        *(pages.positions, scores.values, scores.values.shape[1], scores.lengths, tokens),
-        *(heads, width, keys.codec, pages.block_rows, ratio, _RUN_TOKENS),
-        **tile,
+    operands = (
+        *(keys.values, keys.scales, pages.table, pages.table.stride(0), pages.sequences, pages.positions),
+        *(scores.values, scores.values.shape[1], scores.lengths, tokens, heads),
     )
+    if rounded and keys.format in _FP8_FORMATS and _suits_hopper(queries):
+        token_groups = triton.cdiv(tokens, fp8_kernel.TOKENS.value)
+        grid = token_groups, _key_programs(scores, fp8_kernel.KEYS.value, token_groups, _FP8_PROGRAMS)
+        fp8_kernel.run_logits_kernel[grid](
+            *fp8_kernel.fold_queries(queries, weights), *operands, keys.codec[0], pages.block_rows, ratio, maxnreg=168
+        )
+    else:
+        tile = _RUN_TILE_FLOAT32 if queries.dtype == torch.float32 else _RUN_TILE | {"STEP": 2 if heads <= 32 else 1}
+        token_groups = triton.cdiv(tokens, _RUN_TOKENS)
+        _run_logits_kernel[(token_groups, _key_programs(scores, tile["KEYS"], token_groups))](
+            queries, weights, *operands, width, keys.codec, pages.block_rows, ratio, _RUN_TOKENS, **tile
+        )
     return scores
 
 
@@ -111,16 +139,19 @@ def _score_each_token(
         *(pages.block_rows, ratio, 0 if pool is None else pool.shape[1], pool_block),
     )
     grid = tokens, _key_programs(scores, gluon_kernel.KEYS.value, tokens)
-    released_shape = heads in (32, 64) and width == gluon_kernel.WIDTH.value
-    if released_shape and keys.format in (FP4_E8M0, FP4_HADAMARD) and hopper.takes(queries):
-        gluon_kernel.token_logits_kernel[grid](*operands, heads, num_warps=gluon_kernel.WARPS)
+    if keys.format in (FP4_E8M0, FP4_HADAMARD) and _suits_hopper(queries):
+        gluon_kernel.token_logits_kernel[grid](*operands, heads, num_warps=gluon_kernel.WARPS, launch_pdl=True)
     else:
         _token_logits_kernel[grid](*operands, heads, width, keys.codec, gluon_kernel.KEYS.value, num_stages=1)
     return scores
 
 
-def _key_programs(scores: Scores, tile_keys: int, token_programs: int) -> int:
-    return min(triton.cdiv(scores.values.shape[1], tile_keys), triton.cdiv(_PROGRAMS, token_programs))
+def _suits_hopper(queries: Tensor) -> bool:
+    return queries.shape[1] in (32, 64) and queries.shape[2] == gluon_kernel.WIDTH.value and hopper.takes(queries)
+
+
+def _key_programs(scores: Scores, tile_keys: int, token_programs: int, programs: int = _PROGRAMS) -> int:
+    return min(triton.cdiv(scores.values.shape[1], tile_keys), triton.cdiv(programs, token_programs))
 
 
 @triton.jit(do_not_specialize=["table", "table_stride", "sequences", "positions", "pool"])

@@ -13,7 +13,7 @@ import torch
 
 from baton.kernels.block_scores import block_scores
 from baton.kernels.index_logits import index_logits, index_logits_torch, pool_logits
-from baton.kernels.row_formats import FP4_E8M0, FP4_HADAMARD, FP8_HADAMARD, Rows, quantise
+from baton.kernels.row_formats import FP4_E8M0, FP4_HADAMARD, FP8_HADAMARD, Rows, dequantise, quantise
 from baton.kernels.slot_lists import Pages
 from baton.kernels.top_k import Scores, top_k, top_k_torch
 from benchmarks.kernels.timing import time_us
@@ -28,44 +28,43 @@ CACHED_KEYS = 1 << 23
 LONGEST = 1 << 20
 
 
-def check(name: str, operands: tuple, scores: Scores, selected: int) -> None:
+def check(name: str, operands: tuple, scores: Scores, selected: int, tolerance: float) -> None:
     queries, weights, keys, pages, ratio = operands
     last = slice(-4, None)
     scores = Scores(scores.values[last], scores.lengths[last])
     expected = index_logits_torch(
         queries[last], weights[last], keys, pages.of_tokens(last), ratio, scores.values.shape[1]
     )
-    close = torch.allclose(scores.masked(), expected.masked(), atol=1e-3, rtol=0)
+    close = torch.allclose(scores.masked(), expected.masked(), atol=tolerance, rtol=0)
     if not close or not torch.equal(top_k(scores, selected), top_k_torch(scores, selected)):
         raise SystemExit(f"{name}: the kernels differ from their twins")
 
 
 def measure(model: str, keys: Rows, sequences: int, run: int, length: int) -> None:
     """The last `run` tokens of each of several sequences of `length`."""
-    _, heads, selected = MODELS[model]
+    row_format, heads, selected = MODELS[model]
     name = f"{model} {'decode' if run == 1 else 'prefill'}, {sequences} x {run} tokens, {length} keys"
     tokens, blocks = sequences * run, length // BLOCK_ROWS
     copies = min(8, CACHED_KEYS // (sequences * length)) if run == 1 else 1
     tables = torch.randperm(CACHED_KEYS // BLOCK_ROWS, dtype=torch.int32)[: copies * sequences * blocks]
     owners = torch.arange(sequences, dtype=torch.int32).repeat_interleave(run)
     positions = torch.arange(length - run, length, dtype=torch.int32).repeat(sequences)
-    queries, weights = (
-        torch.randn(tokens, heads, WIDTH).bfloat16(),
-        (torch.randn(tokens, heads) * 32 / heads).bfloat16(),
-    )
+    queries = dequantise(*quantise(torch.randn(tokens, heads, WIDTH), row_format), row_format).bfloat16()
+    weights = (torch.randn(tokens, heads) * 32 / heads).bfloat16()
     inputs = [
         (queries, weights, keys, Pages(table, owners, positions, BLOCK_ROWS), 1)
         for table in tables.view(copies, sequences, blocks)
     ]
 
     def score(operands: tuple) -> Scores:
-        return index_logits(*operands, LONGEST if run == 1 else length, run == 1)
+        return index_logits(*operands, LONGEST if run == 1 else length, run == 1, rounded=True)
 
     def make_pool() -> torch.Tensor:
         return top_k(block_scores(scores, POOL_BLOCK), POOL_BLOCKS)
 
     scores = score(inputs[0])
-    check(name, inputs[0], scores, selected)
+    # Scores are about 50. FP8 keys in prefill meet the tensor cores' short sums.
+    check(name, inputs[0], scores, selected, 0.15 if run > 1 and row_format.bits == 8 else 1e-3)
     pool = make_pool()
     steps = (
         score,

@@ -3,7 +3,7 @@ import torch
 
 from baton.kernels.block_scores import block_scores_torch
 from baton.kernels.index_logits import index_logits_torch, index_logits_triton, pool_logits_torch, pool_logits_triton
-from baton.kernels.row_formats import FP4_E8M0, FP4_HADAMARD, FP8_HADAMARD
+from baton.kernels.row_formats import FP4_E8M0, FP4_HADAMARD, FP8_HADAMARD, dequantise, quantise
 from baton.kernels.top_k import top_k_torch
 from tests.support.packed_rows import random_rows, scattered_pages
 
@@ -63,3 +63,40 @@ def test_pooled_scores_equal_the_twin(device, dtype, row_format, width, ratio):
     every = index_logits_torch(*operands, int(operands[3].positions.max()) + 1)
     pool = top_k_torch(block_scores_torch(every, 8), 20)
     assert_same_scores(pool_logits_triton(*operands, pool, 8), pool_logits_torch(*operands, pool, 8))
+
+
+def rounded_operands(row_format, heads, ratio, device):
+    """Runs that start and end inside a step of tokens, cross groups of them, and see no key or several tiles."""
+    spans = [range(5), range(601, 602), range(3, 266), range(1277, 1284), range(2), range(40, 41)]
+    queries, *rest = operands_for(spans, torch.bfloat16, row_format, 128, ratio, device, heads)
+    sizes = 2.0 ** torch.randint(-2, 1, (*queries.shape[:2], 4), device=device).repeat_interleave(32, 2)
+    return dequantise(*quantise(queries * sizes, row_format), row_format).bfloat16(), *rest, 1 << 19
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("row_format", "heads", "ratio"), [(FP4_E8M0, 32, 1), (FP4_HADAMARD, 64, 4)])
+def test_rounded_fp4_runs_equal_the_twin(device, row_format, heads, ratio):
+    operands = rounded_operands(row_format, heads, ratio, device)
+    assert_same_scores(index_logits_triton(*operands, one_each=False, rounded=True), index_logits_torch(*operands))
+
+
+@pytest.mark.gpu
+def test_rounded_fp8_runs_lose_only_the_bits_of_a_short_sum(device):
+    operands = rounded_operands(FP8_HADAMARD, 64, 1, device)
+    scores, expected = index_logits_triton(*operands, one_each=False, rounded=True), index_logits_torch(*operands)
+    assert torch.equal(scores.lengths, expected.lengths)
+    largest = float(expected.masked().max())
+    torch.testing.assert_close(scores.masked(), expected.masked(), atol=largest * 2**-11, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("span", [14, 15, 40])
+def test_small_blocks_of_a_key_are_exact_up_to_the_widest_span(device, span):
+    queries, weights, keys, *rest = rounded_operands(FP4_E8M0, 32, 1, device)
+    # Each head reads one channel of the small blocks, so the sums are exact and any error is the fold's.
+    queries = torch.eye(128, device=device)[32::3].expand_as(queries).bfloat16().contiguous()
+    keys.scales[:] = torch.tensor([127 + span, 127, 127, 127], device=device)
+    operands = queries, torch.ones_like(weights), keys, *rest
+    scores, expected = index_logits_triton(*operands, one_each=False, rounded=True), index_logits_torch(*operands)
+    moved = 0 if span <= 14 else 2.0 ** (span - 16)  # half of E4M3's least step
+    torch.testing.assert_close(scores.masked(), expected.masked(), atol=32 * moved, rtol=0)

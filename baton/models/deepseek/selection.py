@@ -36,7 +36,10 @@ class Search(NamedTuple):
 def select_rows(
     search: Search, queries: Tensor, weights: Tensor, keys: Rows, pages: Pages, batch: Batch, pool: Tensor | None = None
 ) -> Selection:
-    """Select from the rows of `pool`, if there is one. Scores only rank, so `weights` may lack a constant factor."""
+    """Select from the rows of `pool`, if there is one. `queries` come from `index_queries`.
+
+    Scores only rank, so `weights` may lack a constant factor.
+    """
     block, ratio = search.pool_block, search.ratio
     longest = batch.max_context // ratio if pool is None else pool.shape[1] * block
     tile = max(16, SCORES_AT_ONCE // max(1, longest) // 16 * 16)  # slices stay aligned, so nothing recompiles
@@ -45,7 +48,7 @@ def select_rows(
         tokens = slice(first, first + tile)
         operands = queries[tokens], weights[tokens], keys, pages.of_tokens(tokens), ratio
         if pool is None:
-            scores = index_logits(*operands, longest, batch.max_query == 1 or batch.speculative)
+            scores = index_logits(*operands, longest, batch.max_query == 1 or batch.speculative, rounded=True)
         else:
             scores = pool_logits(*operands, pool[tokens], block)
         if search.skips_first:

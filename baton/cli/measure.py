@@ -23,6 +23,8 @@ def measure(
     """Time a model's steps on this machine, without speculation, for `baton simulate`."""
     named = [override("model.name", model)] if model else []
     chosen = load_config(config, [*(settings or []), *named, "speculation.method=none"])
+    if chosen.decode.tp > 1:
+        raise BatonError(f"decode.tp is {chosen.decode.tp}, but only a worker of one rank can be measured")
     if out.exists() or not os.access(out.parent, os.W_OK):
         raise BatonError(f"{out} exists; choose another name" if out.exists() else f"cannot write in {out.parent}")
 
@@ -55,6 +57,7 @@ def measure(
         timings=survey.run(worker.max_running, lambda activity: print(activity, file=sys.stderr)),
         host_computes=not on_gpu,
         runs_ahead=on_gpu and worker.overlap and not loaded.model.waits_for_device,
+        graphs=[(shape.tokens, shape.tail_tokens) for shape in engine.runner.prompt_shapes],
     )
     costs.write(out)
     print(

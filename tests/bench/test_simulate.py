@@ -129,6 +129,17 @@ def test_the_fit_follows_the_measured_steps_where_the_device_is_the_limit():
     assert all(times.seconds(shape) == pytest.approx(seconds, rel=0.05) for shape, seconds in steady)
 
 
+def test_a_step_that_a_graph_holds_costs_what_it_is_padded_to():
+    def prompt(tokens, tail=8):
+        return StepShape(0, 0, 1, tokens, 0, tail, 1)
+
+    graphs, eager = [(64, 16), (128, 16), (256, 16)], [(prompt(512), 0.1), (prompt(1024), 0.2)]
+    timings = [*ROUND.timings[:2], *((prompt(tokens), tokens * 1e-4) for tokens, _ in graphs), *eager]
+    times = StepTimes(replace(ROUND, graphs=graphs, timings=timings))
+    assert [times.seconds(prompt(tokens)) for tokens in (9, 65, 128)] == pytest.approx([0.0064, 0.0128, 0.0128])
+    assert times.seconds(prompt(128, tail=17)) > 0.02
+
+
 def test_the_command_sweeps_recommends_and_imports_no_torch(tmp_path):
     script = "import sys; sys.modules['torch'] = None; from baton.cli.commands import main; main()"
     options = ["--workers=2", "--policy=adaptive", "--policy=64", "--saturation=0.5", "--conversations=4"]

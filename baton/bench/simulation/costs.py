@@ -28,6 +28,7 @@ class Costs(Struct, frozen=True, kw_only=True):
     timings: list[tuple[StepShape, float]]
     host_computes: bool = False  # as on a CPU, where a worker attends to nothing else during a step
     runs_ahead: bool = False  # a step is queued on the device while a decode step runs
+    graphs: list[tuple[int, int]] = []  # for steps with a prompt: the tokens and tail tokens that each is padded to
 
     def write(self, path: Path) -> None:
         lines = [
@@ -54,6 +55,7 @@ class StepTimes:
     """Decoding is interpolated between the measured batch sizes, with a term for context.
 
     A step with a prompt takes the longer of two linear times: the host's to launch it, and the device's to run it.
+    One that a graph holds has a linear time of its own, in the tokens that it is padded to.
     """
 
     def __init__(self, costs: Costs) -> None:
@@ -62,22 +64,40 @@ class StepTimes:
         rows = [[*(shape.decodes == batch for batch in self._batches), shape.decode_context] for shape, _ in decodes]
         *self._batch_s, self._context_s = _fit(np.array(rows, float), np.array([s for _, s in decodes])).tolist()
 
+        self._graphs = costs.graphs
         prompts = [(shape, seconds) for shape, seconds in costs.timings if shape.tokens]
-        amounts, seconds = np.array([_amounts(shape) for shape, _ in prompts], float), np.array([s for _, s in prompts])
-        tokens = np.array([shape.tokens for shape, _ in prompts])
-        fits = [np.stack([_fit(amounts, seconds)] * 2)]
-        fits += [_fit_longer_of_two(amounts, seconds, tokens <= knee) for knee in np.unique(tokens)[:-1]]
-        self._terms = min(fits, key=lambda terms: np.square((amounts @ terms.T).max(1) - seconds).sum())
+        if padded := [(amounts, seconds) for shape, seconds in prompts if (amounts := self._padded(shape))]:
+            self._graph_terms = _fit(np.array([row for row, _ in padded], float), np.array([s for _, s in padded]))
+        else:
+            self._graphs = []
+        self._terms = _fit_prompts([each for each in prompts if not self._padded(each[0])] or prompts)
         self.mean_error = float(np.mean([abs(self.seconds(shape) / seconds - 1) for shape, seconds in costs.timings]))
 
     def seconds(self, shape: StepShape, queued_s: float = 0.0) -> float:
         """`queued_s` is what the device has yet to run when the host begins a step with a prompt."""
+        if shape.tokens and (amounts := self._padded(shape)):
+            return queued_s + float(self._graph_terms @ amounts)
         if shape.tokens:
             host_s, device_s = (self._terms @ _amounts(shape)).tolist()
             return float(max(host_s, queued_s + device_s))
         past_largest = max(1.0, shape.decodes / self._batches[-1])
         batch_s = float(np.interp(shape.decodes, self._batches, self._batch_s))
         return batch_s * past_largest + self._context_s * shape.decode_context
+
+    def _padded(self, shape: StepShape) -> list[int] | None:
+        for tokens, tail in self._graphs:
+            if shape.tokens + shape.decodes <= tokens and (not tail or shape.tail_tokens + shape.decodes <= tail):
+                return [1, tokens, tail, shape.pairs, shape.decode_context]
+        return None
+
+
+def _fit_prompts(prompts: list[tuple[StepShape, float]]) -> Matrix:
+    """The host's terms and the device's."""
+    amounts, seconds = np.array([_amounts(shape) for shape, _ in prompts], float), np.array([s for _, s in prompts])
+    tokens = np.array([shape.tokens for shape, _ in prompts])
+    fits = [np.stack([_fit(amounts, seconds)] * 2)]
+    fits += [_fit_longer_of_two(amounts, seconds, tokens <= knee) for knee in np.unique(tokens)[:-1]]
+    return min(fits, key=lambda terms: np.square((amounts @ terms.T).max(1) - seconds).sum())
 
 
 def _amounts(shape: StepShape) -> list[int]:

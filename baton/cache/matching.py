@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
-from itertools import accumulate, groupby, takewhile
+from itertools import groupby
 from operator import and_
 from typing import NamedTuple
 
@@ -36,7 +36,11 @@ def match_prefix(
     for name in histories[1:]:
         with_history = map(and_, with_history, holders(name, known))
     # holding[n]: the caches with the first n blocks of history
-    holding = list(takewhile(bool, accumulate(with_history, and_, initial=caches)))
+    holding = [caches]
+    for these, alike in groupby(with_history):
+        if not (still := holding[-1] & these):
+            break
+        holding += [still] * len(list(alike))
     by_held, longer, blocks = [], 0, len(holding) - 1
     for these, run in groupby(reversed(holding)):
         by_held.append((blocks * size, these & ~longer))

@@ -93,7 +93,7 @@ class Router:
 
     def limits(self) -> Limits:
         decoders = self._decoders()
-        return Limits(decoders[0].info.vocab_size, max(member.info.max_length for member in decoders))
+        return Limits(decoders[0].info.vocab_size, max(member.max_length for member in decoders))
 
     def trouble(self) -> str | None:
         return self.members.trouble()
@@ -193,7 +193,7 @@ class Router:
     def _place(self, request: Request) -> None:
         job = request.job
         length = job.prompt_length + job.sampling.max_tokens
-        fitting = [member for member in self._decoders() if length <= member.info.max_length]
+        fitting = [member for member in self._decoders() if length <= member.max_length]
         if not fitting:
             limit = self.limits().max_length
             raise RequestError("max_tokens", f"prompt and reply need {length} tokens, and the limit is {limit}")

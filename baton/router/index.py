@@ -87,9 +87,10 @@ class PrefixIndex:
 
     def cached_tokens(self, spec: CacheSpec, hashes: BlockHashes, length: int, prompt_length: int) -> Cached:
         def holders(group: str, blocks: list[bytes]) -> Iterator[int]:
-            return map(
-                or_, map(self._holders[group].get, blocks, repeat(0)), map(self._promised.get, blocks, repeat(0))
-            )
+            held = map(self._holders[group].get, blocks, repeat(0))
+            if self._promised.keys().isdisjoint(blocks):
+                return held
+            return map(or_, held, map(self._promised.get, blocks, repeat(0)))
 
         matches = match_prefix(spec, hashes, length, prompt_length, holders, self._everyone)
         parts = sorted((which.bit_count(), which, match.cached) for which, match in matches)
@@ -108,10 +109,10 @@ class PrefixIndex:
 
 
 def _store(holders: dict[bytes, int], hashes: list[bytes], stream: _Stream) -> None:
-    bit = stream.bit
-    shared = {block_hash: holders[block_hash] | bit for block_hash in filter(holders.__contains__, hashes)}
-    holders.update(dict.fromkeys(hashes, bit))  # most blocks have one holder, and share its integer
-    holders.update(shared)
+    """Blocks with the same holders share one integer, which saves memory, and cache misses in a walk."""
+    before = list(map(holders.get, hashes, repeat(0)))
+    after = {bits: bits | stream.bit for bits in set(before)}
+    holders.update(zip(hashes, map(after.__getitem__, before), strict=True))
 
 
 def _drop(holders: dict[bytes, int], hashes: Iterable[bytes], stream: _Stream) -> None:

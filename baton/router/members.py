@@ -16,6 +16,7 @@ class Member:
     def __init__(self, link: bytes, info: m.Register) -> None:
         self.link, self.info = link, info
         self.id, self.role = info.identity.id, info.identity.role
+        self.max_length = info.max_length
         self.status = m.Status()
         self.draining = False
         self.requests = 0  # from this router
@@ -80,12 +81,9 @@ class Members:
 
     def prefillers(self, decode: Member, job: m.Job) -> list[Member]:
         """The prefill workers that could take this job, and that `decode` can read from."""
-        length, speed = len(job.tokens), decode.status.links.get
-        return [
-            member
-            for member in self.of_role("prefill")
-            if member.has_room and not member.draining and length < member.info.max_length and speed(member.id) != 0
-        ]
+        length, prefills = len(job.tokens), self.of_role("prefill")
+        able = [member for member in prefills if member.has_room and not member.draining and length < member.max_length]
+        return list(filter(decode.reaches, able)) if 0 in decode.status.links.values() else able
 
     def trouble(self) -> str | None:
         decoders, prefillers = self.serving("decode"), self.serving("prefill")

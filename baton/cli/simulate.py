@@ -60,6 +60,8 @@ def simulate(
     targets = {"policy.first_token_ms": first_token_ms, "policy.gap_ms": gap_ms}
     common = [*(settings or []), *(override(key, value) for key, value in targets.items() if value is not None)]
     base = load_config(config, common)
+    if max(base.prefill.tp, base.decode.tp) > 1:
+        raise BatonError("prefill.tp and decode.tp must be 1: only workers of one rank can be simulated")
     layouts = [*map(_read_layout, layout or []), *(_splits(workers) if workers else [])]
     candidates = {}
     for prefill, decode in layouts or [_read_layout(f"{base.prefill.workers}:{base.decode.workers}")]:

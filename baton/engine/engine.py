@@ -29,6 +29,11 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._launched)
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether other ranks may have begun a step that needs this one."""
+        return False
+
     def advance(self) -> bool:
         """Digest a finished step or launch a new one, without waiting. Returns whether either happened."""
         if self._launched and self._launched[0][1].advance():

@@ -29,6 +29,7 @@ class Graphs:
     """Capture only what has been rehearsed. A replay's outputs are valid until the next; padding comes last in them."""
 
     def __init__(self, loaded: LoadedModel, max_running: int) -> None:
+        self.holds_decodes = False  # a prefill worker's do not, though a request that has moved may end in one
         self._sizes = graph_sizes(max_running)
         self._logits = torch.empty((max_running * (1 + loaded.drafts), loaded.model.vocab_size), device=loaded.device)
         self._pool = torch.cuda.graph_pool_handle()
@@ -40,6 +41,7 @@ class Graphs:
 
     def capture_decodes(self, run: Callable[[int, int, Tensor], Outputs], widths: list[int]) -> None:
         """One for each draft width and each of a few batch sizes."""
+        self.holds_decodes = bool(widths)
         for width in reversed(widths):
             for size in reversed(self._sizes):
                 self._capture((size, width), partial(run, size, width), COLUMNS * aligned(size))

@@ -47,6 +47,10 @@ class LockstepEngine(Engine):
     def busy(self) -> bool:
         return super().busy or self._proposed is not None
 
+    @property
+    def is_awaited(self) -> bool:
+        return bool(self._proposals[self._rank])
+
     def hear(self, proposal: Proposal) -> None:
         self._proposals[proposal.rank].append(proposal)
 

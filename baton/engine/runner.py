@@ -69,7 +69,7 @@ class Runner:
         return self._decode(step.spans, step.width) if step.is_decode else self._mixed(step.spans)
 
     def _decode(self, spans: list[Span], width: int) -> Outputs:
-        if self._graphs:
+        if self._graphs and self._graphs.holds_decodes:
             return self._graphs.replay_decode(spans, width)
         (columns,) = upload(self._loaded.device, token_columns(spans, aligned(len(spans))))
         max_context = max(span.start for span in spans) + (self._loaded.draft_reach if width else 1)

@@ -35,7 +35,8 @@ def build_engine(
     step_tokens = settings.step_tokens or (8192 if on_gpu else 512)
     fraction = settings.memory_fraction or (GPU_SHARE if on_gpu else RAM_SHARE)
     draft_widths = widths(loaded.drafts if generates else 0, loaded.speculation.shorten)
-    decode_widths, runs_ahead = draft_widths if generates else [], not loaded.model.waits_for_device
+    decode_widths = draft_widths if generates else []
+    runs_ahead = not any(ranks.all.exchange(loaded.model.waits_for_device))  # which may depend on a node's memory
     has_graphs = on_gpu and runs_ahead and settings.cuda_graphs and ranks.all.fits_graphs
     # Under attention DP, ranks with different prompts would each pick another graph.
     longest_padded = min(step_tokens, loaded.max_length) if has_graphs and not ranks.attention_dp else 0
@@ -50,7 +51,7 @@ def build_engine(
         budget = min(int(fraction * memory.total), memory.available)
     counts = block_counts(
         spec.on_each_of(ranks.tensor.size),
-        min(ranks.all.exchange(budget)) - staging_bytes,
+        min(ranks.all.exchange(budget - staging_bytes)),
         max_running=settings.max_running,
         step_tokens=step_tokens,
         draft_reach=loaded.draft_reach,

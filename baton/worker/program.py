@@ -116,7 +116,7 @@ def _serve(worker: Worker, routers: Switchboard, crew: Crew, watchdog: Watchdog)
             routers.send(farewell)
         if crew.deadline and (routers.has_drained or time.monotonic() > crew.deadline):
             crew.finish()
-        if crew.has_ended:
+        if crew.has_ended and not (crew.is_first and worker.engine.is_awaited):
             return
         for message in routers.receive(wait):
             worker.handle(message)

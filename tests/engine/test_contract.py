@@ -194,6 +194,17 @@ def test_a_short_follow_up_stays_on_its_decode_worker(family, reply_length, repl
         assert second.served.transferred_bytes == 0
 
 
+def test_a_moved_request_may_leave_its_prefill_worker_one_token(family):
+    """That step counts as decoding, for which a prefill worker has no graphs."""
+    prompt = family.tokens(64, seed=64)
+    with family.cluster("policy.type=always_remote", "decode.workers=2", "prefill.step_tokens=32") as cluster:
+        request = cluster.submit(prompt, GREEDY)
+        cluster.run_until(lambda: reply(request))
+        cluster.lose(request.served.decode_worker)
+        cluster.run_until(lambda: request.finish_reason)
+    assert_equal([request], family.uninterrupted([prompt]))
+
+
 def test_seeded_sampling_is_the_same_by_every_route(family):
     sampling = Sampling(max_tokens=12, temperature=1.5, top_k=50, top_p=0.95, seed=7)
     prompts = family.prompts[-3:]

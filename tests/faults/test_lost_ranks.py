@@ -61,6 +61,9 @@ def test_a_lost_rank_ends_its_worker_and_sigterm_to_one_drains_all(nodes, layout
     moved = finish(streams)
 
     await_ready(nodes, caches)
+    if layout is TP:
+        stray = nodes.start("decode", "decode.node=1")
+        assert stray.process.wait(120) == 1 and "has all its ranks" in stray.log
     streams = begin_streams(nodes)
     ranks[1].process.send_signal(signal.SIGTERM)
     drained = finish(streams)

@@ -39,6 +39,10 @@ class Welcome(_Message):
     store_port: int
 
 
+class Full(_Message):
+    """The answer to a rank that comes when the worker has all of its own."""
+
+
 class Drain(_Message):
     pass
 
@@ -53,17 +57,17 @@ class Stop(_Message):
     pass
 
 
-Message = Hello | Welcome | Drain | Finished | Stop | Step | Copy | Proposal
+Message = Hello | Welcome | Full | Drain | Finished | Stop | Step | Copy | Proposal
 _encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(Message).decode
 
 
 class Bus:
     def __init__(self, config: Config, rank: int, host: str, port: int) -> None:
-        self.rank, self.port = rank, port
+        self.rank, self.host, self.port = rank, host, port
         self.address = ""  # this rank's own, as the others reach it; known once a message has come
         self._links: dict[bytes, int] = {}  # on the first rank: the others' descriptors
         self._ranks: dict[int, int] = {}  # by descriptor, of those that are still there
-        self._is_parting = False
+        self._is_full = self._is_parting = False
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER if rank else zmq.ROUTER)
         wire.configure(self.socket, config, host)
         monitor: zmq.Socket[bytes]
@@ -78,6 +82,7 @@ class Bus:
         if self.rank:
             self.socket.send(_encode(message))
         else:
+            self._is_full |= isinstance(message, Welcome)
             self._relay(_encode(message))
 
     def receive(self, timeout_s: float = 0) -> list[Message]:
@@ -88,6 +93,9 @@ class Bus:
                 message = _decode(frame.buffer)
             except DecodeError as error:
                 logger.warning("ignored a frame that is not from a rank of this version: %s", error)
+                continue
+            if isinstance(message, Hello) and self._is_full:
+                self.socket.send_multipart([sender[0], _encode(Full())])
                 continue
             if isinstance(message, Hello | Welcome):
                 self._note_connection(message, sender, int(frame.get(zmq.SRCFD)))
@@ -110,7 +118,8 @@ class Bus:
         while True:
             try:
                 family = socket.AF_INET6 if ":" in host else socket.AF_INET
-                self.socket.bind(wire.address(str(socket.getaddrinfo(host, None, family)[0][4][0]), self.port))
+                self.host = str(socket.getaddrinfo(host, None, family)[0][4][0])
+                self.socket.bind(wire.address(self.host, self.port))
                 self.port = int(self.socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
                 return
             except (OSError, UnicodeError, zmq.ZMQError) as error:

@@ -16,6 +16,7 @@ class Crew:
         self.deadline: float | None = None
         self._bus = bus
         self._rank = bus.rank if bus else 0
+        self.is_first = not self._rank
         self._drain_s = drain_s
         self._serving = set(range(caches))
         self._was_signalled = self._was_stopped = False
@@ -23,7 +24,7 @@ class Crew:
     @property
     def has_ended(self) -> bool:
         """A rank that has drained goes on, since the others need its experts."""
-        return self._was_stopped if self._rank else not self._serving
+        return not self._serving if self.is_first else self._was_stopped
 
     def listen_for_sigterm(self) -> None:
         signal.signal(signal.SIGTERM, self._on_signal)

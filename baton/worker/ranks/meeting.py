@@ -18,7 +18,7 @@ from baton.config.schema import GPU_SHARE, RAM_SHARE, Config, Role
 from baton.errors import BatonError, ConfigError
 from baton.models.ranks import ONE_RANK, Ranks, Team
 from baton.models.registry import choose_device
-from baton.worker.ranks.bus import Bus, Hello, Welcome
+from baton.worker.ranks.bus import Bus, Full, Hello, Welcome
 
 logger = logging.getLogger(__name__)
 # One rank may load for far longer than another. The bus and the watchdog see to those that are dead or stuck.
@@ -49,6 +49,8 @@ def meet(config: Config, role: Role, local_rank: int) -> Meeting:
     for_children = replace(config, **{role: replace(settings, rank_port=bus.port)})
     children = [] if local_rank else [_start(for_children, role, each) for each in range(1, settings.ranks_per_node)]
     if rank:
+        if not local_rank:
+            logger.info("waiting for rank 0 at %s:%d, and for the other nodes", bus.host, bus.port)
         bus.send(Hello(rank, _common_settings(config, role)))
         welcome = _await_welcome(bus, children)
         worker, store = welcome.worker, dist.TCPStore(host, welcome.store_port, timeout=_PATIENCE)
@@ -102,7 +104,7 @@ def _common_settings(config: Config, role: Role) -> dict[str, Any]:
 def _await_hellos(bus: Bus, children: list[subprocess.Popen[bytes]], size: int, settings: dict[str, Any]) -> None:
     missing = set(range(1, size))
     if len(missing) > len(children):
-        logger.info("waiting on port %d for the ranks of the other nodes", bus.port)
+        logger.info("waiting on %s:%d for the ranks of the other nodes", bus.host, bus.port)
     while missing:
         _check(children)
         for hello in (each for each in bus.receive(0.1) if isinstance(each, Hello)):
@@ -120,6 +122,8 @@ def _await_welcome(bus: Bus, children: list[subprocess.Popen[bytes]]) -> Welcome
         for message in bus.receive(0.1):
             if isinstance(message, Welcome):
                 return message
+            if isinstance(message, Full):
+                raise ConfigError(f"the worker at {bus.host}:{bus.port} has all its ranks; give each its own rank_port")
 
 
 def _check(children: list[subprocess.Popen[bytes]]) -> None:

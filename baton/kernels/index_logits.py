@@ -1,7 +1,8 @@
 """The indexer's scores: for each token and visible key, a weighted sum over heads of rectified products.
 
 `queries` is [T, heads, width] and `weights` [T, heads], both contiguous. A token at position p sees the first
-(p + 1) // ratio keys of its sequence. Work follows the positions; `longest` only sizes the result.
+(p + 1) // ratio keys of its sequence. Work follows the positions; `longest` only sizes the result. `rounded`
+promises queries in the keys' format, as `index_queries` leaves them, which FP8 tensor cores can take.
 """
 
 import torch
@@ -9,9 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels import dispatch, hopper
-from baton.kernels import index_logits_hopper as gluon_kernel
-from baton.kernels import index_runs_hopper as fp8_kernel
+from baton.kernels import dispatch, hopper, index_folding
+from baton.kernels import index_logits_hopper as fp8_tokens
+from baton.kernels import index_runs_hopper as fp8_runs
 from baton.kernels.row_codecs import e4m3_values, load_rows
 from baton.kernels.row_formats import FP4_E8M0, FP4_HADAMARD, FP8_FLOAT, FP8_HADAMARD, Rows
 from baton.kernels.slot_lists import Pages, look_up_slots
@@ -36,21 +37,26 @@ def index_logits(
     one_each: bool,
     rounded: bool = False,
 ) -> Scores:
-    """Score every visible key. `one_each` scores tokens one by one, which is quicker if few share a sequence.
-
-    `rounded` promises queries in the keys' format, as `index_queries` leaves them, which FP8 tensor cores can take.
-    """
+    """Score every visible key. `one_each` scores tokens one by one, which is quicker if few share a sequence."""
     if dispatch.runs_triton(queries):
         return index_logits_triton(queries, weights, keys, pages, ratio, longest, one_each, rounded)
     return index_logits_torch(queries, weights, keys, pages, ratio, longest)
 
 
 def pool_logits(
-    queries: Tensor, weights: Tensor, keys: Rows, pages: Pages, ratio: int, pool: Tensor, pool_block: int
+    queries: Tensor,
+    weights: Tensor,
+    keys: Rows,
+    pages: Pages,
+    ratio: int,
+    pool: Tensor,
+    pool_block: int,
+    rounded: bool = False,
 ) -> Scores:
     """Score the visible keys in each token's blocks `pool` [T, blocks], which ascend and include the newest."""
-    score = pool_logits_triton if dispatch.runs_triton(queries) else pool_logits_torch
-    return score(queries, weights, keys, pages, ratio, pool, pool_block)
+    if dispatch.runs_triton(queries):
+        return pool_logits_triton(queries, weights, keys, pages, ratio, pool, pool_block, rounded)
+    return pool_logits_torch(queries, weights, keys, pages, ratio, pool, pool_block)
 
 
 def index_logits_torch(queries: Tensor, weights: Tensor, keys: Rows, pages: Pages, ratio: int, longest: int) -> Scores:
@@ -93,7 +99,7 @@ def index_logits_triton(
     rounded: bool = False,
 ) -> Scores:
     if one_each:
-        return _score_each_token(queries, weights, keys, pages, ratio, longest, None, 1)
+        return _score_each_token(queries, weights, keys, pages, ratio, longest, None, 1, rounded)
     tokens, heads, width = queries.shape
     scores = Scores.empty(tokens, longest, queries.device)
     operands = (
@@ -101,10 +107,10 @@ def index_logits_triton(
         *(scores.values, scores.values.shape[1], scores.lengths, tokens, heads),
     )
     if rounded and keys.format in _FP8_FORMATS and _suits_hopper(queries):
-        token_groups = triton.cdiv(tokens, fp8_kernel.TOKENS.value)
-        grid = token_groups, _key_programs(scores, fp8_kernel.KEYS.value, token_groups, _FP8_PROGRAMS)
-        fp8_kernel.run_logits_kernel[grid](
-            *fp8_kernel.fold_queries(queries, weights), *operands, keys.codec[0], pages.block_rows, ratio, maxnreg=168
+        token_groups = triton.cdiv(tokens, fp8_runs.TOKENS.value)
+        grid = token_groups, _key_programs(scores, fp8_runs.KEYS.value, token_groups, _FP8_PROGRAMS)
+        fp8_runs.run_logits_kernel[grid](
+            *fp8_runs.fold_queries(queries, weights), *operands, keys.codec[0], pages.block_rows, ratio, maxnreg=168
         )
     else:
         tile = _RUN_TILE_FLOAT32 if queries.dtype == torch.float32 else _RUN_TILE | {"STEP": 2 if heads <= 32 else 1}
@@ -116,9 +122,18 @@ def index_logits_triton(
 
 
 def pool_logits_triton(
-    queries: Tensor, weights: Tensor, keys: Rows, pages: Pages, ratio: int, pool: Tensor, pool_block: int
+    queries: Tensor,
+    weights: Tensor,
+    keys: Rows,
+    pages: Pages,
+    ratio: int,
+    pool: Tensor,
+    pool_block: int,
+    rounded: bool = False,
 ) -> Scores:
-    return _score_each_token(queries, weights, keys, pages, ratio, pool.shape[1] * pool_block, pool, pool_block)
+    return _score_each_token(
+        queries, weights, keys, pages, ratio, pool.shape[1] * pool_block, pool, pool_block, rounded
+    )
 
 
 def _score_each_token(
@@ -130,6 +145,7 @@ def _score_each_token(
     longest: int,
     pool: Tensor | None,
     pool_block: int,
+    rounded: bool,
 ) -> Scores:
     tokens, heads, width = queries.shape
     scores = Scores.empty(tokens, longest, queries.device)
@@ -138,16 +154,19 @@ def _score_each_token(
         *(pages.positions, scores.values, scores.values.shape[1], scores.lengths, pool),
         *(pages.block_rows, ratio, 0 if pool is None else pool.shape[1], pool_block),
     )
-    grid = tokens, _key_programs(scores, gluon_kernel.KEYS.value, tokens)
-    if keys.format in (FP4_E8M0, FP4_HADAMARD) and _suits_hopper(queries):
-        gluon_kernel.token_logits_kernel[grid](*operands, heads, num_warps=gluon_kernel.WARPS, launch_pdl=True)
+    grid = tokens, _key_programs(scores, fp8_tokens.KEYS.value, tokens)
+    if rounded and keys.format in (FP4_E8M0, FP4_HADAMARD) and _suits_hopper(queries):
+        registers = 96 if heads == 32 else None  # room for a fifth program on each multiprocessor
+        fp8_tokens.token_logits_kernel[grid](
+            *operands, heads, num_warps=fp8_tokens.WARPS, maxnreg=registers, launch_pdl=True
+        )
     else:
-        _token_logits_kernel[grid](*operands, heads, width, keys.codec, gluon_kernel.KEYS.value, num_stages=1)
+        _token_logits_kernel[grid](*operands, heads, width, keys.codec, fp8_tokens.KEYS.value, num_stages=1)
     return scores
 
 
 def _suits_hopper(queries: Tensor) -> bool:
-    return queries.shape[1] in (32, 64) and queries.shape[2] == gluon_kernel.WIDTH.value and hopper.takes(queries)
+    return queries.shape[1] in (32, 64) and queries.shape[2] == index_folding.WIDTH.value and hopper.takes(queries)
 
 
 def _key_programs(scores: Scores, tile_keys: int, token_programs: int, programs: int = _PROGRAMS) -> int:

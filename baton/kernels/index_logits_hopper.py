@@ -1,24 +1,21 @@
-"""One token's index scores in Gluon, for Hopper GPUs, bfloat16 and packed 128-wide keys.
+"""One token's index scores on Hopper's FP8 tensor cores, for FP4 keys and a query rounded as they are.
 
-Each thread unpacks one block of a key straight into the registers that the tensor cores read. That shuffles the
-channels, so the query is shuffled to match. Unpacked keys are 2^-16 of their value: that lets one product apply both
-a block's scale and the change of exponent bias.
+Each thread folds one block of a key straight into the registers that the tensor cores read. That shuffles the
+channels, so the query is shuffled to match.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
-from baton.kernels.hopper import unpack_fp4
+from baton.kernels.index_folding import WIDTH, fold_floats, fold_fp4
 from baton.kernels.overlap import await_inputs
 
-WIDTH = gl.constexpr(128)
 KEYS = gl.constexpr(128)
 WARPS = 4
 
-_KEY_FACTOR = gl.constexpr(2.0**16)
 _QUERY = gl.constexpr(gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0]))
-_SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
+_SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, rank=2))
 _WORDS = gl.constexpr(  # [key, block, word]
     gl.DistributedLinearLayout(
         reg_bases=[[0, 0, 1], [0, 0, 2], [8, 0, 0], [64, 0, 0]],
@@ -50,7 +47,7 @@ def token_logits_kernel(
     POOL_BLOCK: gl.constexpr,
     HEADS: gl.constexpr,
 ) -> None:
-    PRODUCTS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEADS, 16])
+    PRODUCTS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEADS, 32])
     token = gl.program_id(0).to(gl.int64)
     start, step = gl.program_id(1) * KEYS, gl.num_programs(1) * KEYS
     await_inputs(True)
@@ -67,17 +64,20 @@ def token_logits_kernel(
         slots = _slots(blocks, pool, start, length, BLOCK_ROWS, POOL_BLOCK)
         next_slots = _slots(blocks, pool, start + step, length, BLOCK_ROWS, POOL_BLOCK)
         words, scale_bytes = _fetch(values, scales, slots)
-        shared_query = gl.allocate_shared_memory(gl.bfloat16, [HEADS, WIDTH], _SHARED, _shuffle_channels(query))
+        query, query_scales = fold_floats(query)
+        weight *= gl.convert_layout(query_scales, gl.SliceLayout(0, PRODUCTS))
+        shared_query = gl.allocate_shared_memory(gl.float8e4nv, [HEADS, WIDTH], _SHARED, _shuffle_channels(query))
         fence_async_shared()
         gl.thread_barrier()
         for first in range(start, length, step):
-            keys = unpack_fp4(words, gl.minimum(scale_bytes.to(gl.int32) + 110, 254) << 7)
-            keys = gl.convert_layout(_shuffle_channels(keys), gl.DotOperandLayout(0, PRODUCTS, 2), assert_trivial=True)
+            keys, factors = fold_fp4(words, scale_bytes)
+            keys = gl.convert_layout(_shuffle_channels(keys), gl.DotOperandLayout(0, PRODUCTS, 4), assert_trivial=True)
             words, scale_bytes = _fetch(values, scales, next_slots)
             next_slots = _slots(blocks, pool, first + 2 * step, length, BLOCK_ROWS, POOL_BLOCK)
             products = gl.zeros([KEYS, HEADS], gl.float32, PRODUCTS)
             products = warpgroup_mma(keys, shared_query.permute((1, 0)), products, use_acc=False)
-            sums = gl.sum(gl.maximum(products, 0.0) * weight[None, :], 1) * _KEY_FACTOR
+            sums = gl.sum(gl.maximum(products, 0.0) * weight[None, :], 1)
+            sums *= gl.convert_layout(factors, gl.SliceLayout(1, PRODUCTS), assert_trivial=True)
             columns = first + gl.arange(0, KEYS, gl.SliceLayout(1, PRODUCTS))
             gl.store(scores + token * scores_stride + columns, sums, columns < length)
 
@@ -103,12 +103,11 @@ def _slots(
 def _fetch(values: gl.tensor, scales: gl.tensor, slots: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
     blocks = slots.to(gl.int64)[:, None] * 4 + gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(2, _WORDS)))[None, :]
     words = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, _WORDS)))[None, :][:, None, :]
-    blocks = blocks[:, :, None]
-    return gl.load(values.to(gl.pointer_type(gl.int32)) + blocks * 4 + words), gl.load(scales + blocks)
+    return gl.load(values.to(gl.pointer_type(gl.int32)) + blocks[:, :, None] * 4 + words), gl.load(scales + blocks)
 
 
 @gluon.jit
 def _shuffle_channels(rows: gl.tensor) -> gl.tensor:
-    """Deal out the four blocks a pair of channels at a time."""
+    """Deal out the four blocks four channels at a time."""
     COUNT: gl.constexpr = rows.shape[0]
-    return gl.reshape(gl.permute(gl.reshape(rows, [COUNT, 4, 16, 2]), (0, 2, 1, 3)), [COUNT, WIDTH])
+    return gl.reshape(gl.permute(gl.reshape(rows, [COUNT, 4, 8, 4]), (0, 2, 1, 3)), [COUNT, WIDTH])

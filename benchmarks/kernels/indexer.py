@@ -70,7 +70,7 @@ def measure(model: str, keys: Rows, sequences: int, run: int, length: int) -> No
         score,
         lambda operands: top_k(score(operands), selected),
         lambda operands: make_pool(),
-        lambda operands: top_k(pool_logits(*operands, pool, POOL_BLOCK), selected),
+        lambda operands: top_k(pool_logits(*operands, pool, POOL_BLOCK, rounded=True), selected),
     )
     times = (
         time_us(*(partial(step, operands) for operands in inputs)) for step in (steps if model == "v4.1" else steps[:2])

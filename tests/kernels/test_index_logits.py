@@ -75,9 +75,13 @@ def rounded_operands(row_format, heads, ratio, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("row_format", "heads", "ratio"), [(FP4_E8M0, 32, 1), (FP4_HADAMARD, 64, 4)])
-def test_rounded_fp4_runs_equal_the_twin(device, row_format, heads, ratio):
-    operands = rounded_operands(row_format, heads, ratio, device)
-    assert_same_scores(index_logits_triton(*operands, one_each=False, rounded=True), index_logits_torch(*operands))
+def test_rounded_fp4_scores_equal_the_twin(device, row_format, heads, ratio):
+    *operands, longest = rounded_operands(row_format, heads, ratio, device)
+    expected = index_logits_torch(*operands, longest)
+    for one_each in (False, True):
+        assert_same_scores(index_logits_triton(*operands, longest, one_each, rounded=True), expected)
+    pool = top_k_torch(block_scores_torch(expected, 8), 20)
+    assert_same_scores(pool_logits_triton(*operands, pool, 8, rounded=True), pool_logits_torch(*operands, pool, 8))
 
 
 @pytest.mark.gpu
@@ -90,13 +94,14 @@ def test_rounded_fp8_runs_lose_only_the_bits_of_a_short_sum(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("one_each", [False, True])
 @pytest.mark.parametrize("span", [14, 15, 40])
-def test_small_blocks_of_a_key_are_exact_up_to_the_widest_span(device, span):
+def test_small_blocks_of_a_key_are_exact_up_to_the_widest_span(device, span, one_each):
     queries, weights, keys, *rest = rounded_operands(FP4_E8M0, 32, 1, device)
     # Each head reads one channel of the small blocks, so the sums are exact and any error is the fold's.
     queries = torch.eye(128, device=device)[32::3].expand_as(queries).bfloat16().contiguous()
     keys.scales[:] = torch.tensor([127 + span, 127, 127, 127], device=device)
     operands = queries, torch.ones_like(weights), keys, *rest
-    scores, expected = index_logits_triton(*operands, one_each=False, rounded=True), index_logits_torch(*operands)
+    scores, expected = index_logits_triton(*operands, one_each, rounded=True), index_logits_torch(*operands)
     moved = 0 if span <= 14 else 2.0 ** (span - 16)  # half of E4M3's least step
     torch.testing.assert_close(scores.masked(), expected.masked(), atol=32 * moved, rtol=0)

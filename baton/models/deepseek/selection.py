@@ -50,7 +50,7 @@ def select_rows(
         if pool is None:
             scores = index_logits(*operands, longest, batch.max_query == 1 or batch.speculative, rounded=True)
         else:
-            scores = pool_logits(*operands, pool[tokens], block)
+            scores = pool_logits(*operands, pool[tokens], block, rounded=True)
         if search.skips_first:
             scores.values[:, 0].fill_(-torch.inf)
         chosen.append(top_k(scores, search.top_k))

@@ -135,6 +135,18 @@ def test_serving_shapes(device, dtype, heads, kv_heads, head_dim):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "block_tokens", "dtype"),
+    [(6, 2, 128, 8, torch.float16), (32, 8, 128, 16, torch.bfloat16), (2, 2, 256, 256, torch.bfloat16)],
+    ids=str,
+)
+def test_ragged_chunks_of_wide_heads(device, heads, kv_heads, head_dim, block_tokens, dtype):
+    spans = [(0, 3), (127, 2), (5, 0), (128, 33), (700, 1), (63, 130), (1000, 300)]
+    case = Case(spans, device, dtype, heads, kv_heads, head_dim, block_tokens)
+    case.check(paged_attention_triton(*case.inputs()))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("queries", [2, 4, 8])
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(32, 8, 128), (16, 2, 256)])
 def test_speculative_serving_shapes(device, heads, kv_heads, head_dim, queries):

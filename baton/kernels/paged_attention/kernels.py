@@ -6,7 +6,9 @@ Scores are in base 2: SCALE includes log2(e).
 import triton
 import triton.language as tl
 
-_PER_STEP = ["block_table", "table_stride", "table_rows", "positions", "query_starts"]
+from baton.kernels.overlap import await_inputs
+
+PER_STEP = ["block_table", "table_stride", "table_rows", "positions", "query_starts"]
 
 
 @triton.jit
@@ -64,7 +66,7 @@ def _split_keys(length: tl.tensor, splits: tl.tensor, MIN_SPLIT_KEYS: tl.constex
     return tl.cdiv(length, splits * MIN_SPLIT_KEYS) * MIN_SPLIT_KEYS
 
 
-@triton.jit(do_not_specialize=_PER_STEP)
+@triton.jit(do_not_specialize=PER_STEP)
 def decode_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -87,8 +89,10 @@ def decode_kernel(
     SKIPS_FIRST: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One sequence, KV head and split. A short sequence leaves its later splits idle."""
+    await_inputs(OVERLAP)
     tl.static_assert(MIN_SPLIT_KEYS % KEYS == 0)
     sequence, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     split, splits = tl.program_id(1), tl.num_programs(1)
@@ -140,8 +144,10 @@ def merge_kernel(
     MIN_SPLIT_KEYS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     QUERIES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """One query and head: the weighted mean of its splits."""
+    await_inputs(OVERLAP)
     query, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     sequence, index = tl.program_id(0) // QUERIES, tl.program_id(0) % QUERIES
     first_token = tl.load(query_starts + sequence)
@@ -170,7 +176,26 @@ def _first_tile(query_starts: tl.tensor, sequence: tl.tensor, GROUP: tl.constexp
     return tl.load(query_starts + sequence) * GROUP // ROWS + sequence
 
 
-@triton.jit(do_not_specialize=[*_PER_STEP, "sequence_count"])
+@triton.jit
+def locate_tile(
+    query_starts: tl.tensor, sequence_count: tl.tensor, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A prefill program's KV head, its sequence's first token and token count, and its first pair in that sequence."""
+    kv_head = tl.program_id(0) % KV_HEADS
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # the last tiles have the most keys, and go first
+    sequence, beyond = 0, sequence_count
+    while beyond - sequence > 1:
+        middle = (sequence + beyond) // 2
+        reached = _first_tile(query_starts, middle, GROUP, ROWS) <= tile
+        sequence = tl.where(reached, middle, sequence)
+        beyond = tl.where(reached, beyond, middle)
+    first_token = tl.load(query_starts + sequence)
+    query_count = tl.load(query_starts + sequence + 1) - first_token
+    first_pair = (tile - _first_tile(query_starts, sequence, GROUP, ROWS)) * ROWS
+    return kv_head, first_token, query_count, first_pair
+
+
+@triton.jit(do_not_specialize=[*PER_STEP, "sequence_count"])
 def prefill_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -192,17 +217,7 @@ def prefill_kernel(
     KEYS: tl.constexpr,
 ) -> None:
     """One KV head and ROWS of a sequence's (token, head in group) pairs, so that any group size fills the tile."""
-    kv_head = tl.program_id(0) % KV_HEADS
-    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # the last tiles have the most keys, and go first
-    sequence, beyond = 0, sequence_count
-    while beyond - sequence > 1:
-        middle = (sequence + beyond) // 2
-        reached = _first_tile(query_starts, middle, GROUP, ROWS) <= tile
-        sequence = tl.where(reached, middle, sequence)
-        beyond = tl.where(reached, beyond, middle)
-    first_token = tl.load(query_starts + sequence)
-    query_count = tl.load(query_starts + sequence + 1) - first_token
-    first_pair = (tile - _first_tile(query_starts, sequence, GROUP, ROWS)) * ROWS
+    kv_head, first_token, query_count, first_pair = locate_tile(query_starts, sequence_count, KV_HEADS, GROUP, ROWS)
     if (query_count == 1) | (first_pair >= query_count * GROUP):
         return
     first_position = tl.load(positions + first_token)

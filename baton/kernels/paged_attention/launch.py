@@ -8,11 +8,13 @@ import torch
 import triton
 from torch import Tensor
 
+from baton.kernels import hardware, overlap
+from baton.kernels.paged_attention import prefill_hopper
 from baton.kernels.paged_attention.kernels import decode_kernel, merge_kernel, prefill_kernel
 from baton.kernels.paged_attention.sequences import PagedSequences
 
 MAX_SPLITS = 64
-_MIN_SPLITS = 4  # so that one long sequence in a large batch does not finish alone
+_MIN_SPLITS = 3  # so that one long sequence in a large batch does not finish alone
 _DECODE_PROGRAMS = 1024  # enough to fill the largest GPUs about twice
 _MIN_SPLIT_KEYS = 128
 _MAX_DECODE_ROWS = 64  # a speculative step with more (token, head) pairs in a group is served as a prefill
@@ -26,10 +28,10 @@ class Tiling(NamedTuple):
     stages: int  # the block lookup takes half of them, so loads overlap arithmetic only from 5 up
 
 
-def decode_tiling(lanes: int, dtype: torch.dtype) -> Tiling:
+def decode_tiling(lanes: int, rows: int, dtype: torch.dtype) -> Tiling:
     if dtype == torch.float32:
         return Tiling(16, 32 if lanes <= 128 else 16, 8, 2)
-    return Tiling(16, 64 if lanes <= 128 else 32, 4, 5)
+    return Tiling(16, 64 if lanes <= 128 else 32, 2 if lanes == 128 and rows <= 16 else 4, 5)
 
 
 def prefill_tiling(lanes: int, dtype: torch.dtype, device: torch.device) -> Tiling:
@@ -93,10 +95,11 @@ def paged_attention_triton(
         "BLOCK_TOKENS": block_tokens,
     }
 
-    tiling = decode or decode_tiling(lanes, queries.dtype)
+    early = overlap.supported(queries.device)
     split_queries = triton.next_power_of_2(sequences.max_query)
     if not sequences.speculative or split_queries * group > _MAX_DECODE_ROWS:
         split_queries = 1
+    tiling = decode or decode_tiling(lanes, split_queries * group, queries.dtype)
     parts = queries.new_empty(count, split_queries, heads, splits, head_dim, dtype=torch.float32)
     log_weights = queries.new_empty(count, split_queries, heads, splits, dtype=torch.float32)
     decode_kernel[(count * kv_heads, splits)](
@@ -111,6 +114,8 @@ def paged_attention_triton(
         KEYS=tiling.keys,
         num_warps=tiling.warps,
         num_stages=tiling.stages,
+        OVERLAP=early,
+        launch_pdl=early,
     )
     merge_kernel[(count * split_queries, heads)](
         parts,
@@ -124,8 +129,20 @@ def paged_attention_triton(
         MIN_SPLIT_KEYS=_MIN_SPLIT_KEYS,
         MAX_SPLITS=MAX_SPLITS,
         QUERIES=split_queries,
+        OVERLAP=early,
+        launch_pdl=early,
     )
-    if sequences.max_query > split_queries:
+    if sequences.max_query <= split_queries:
+        return out
+    pipelined = head_dim in prefill_hopper.TILINGS and queries.itemsize == 2 and hardware.runs_gluon(queries.device)
+    if pipelined and prefill is None:
+        grid = ((tokens * group // prefill_hopper.ROWS.value + count) * kv_heads,)
+        prefill_hopper.pipelined_prefill_kernel[grid](
+            *(*inputs, out, count, shape["SCALE"], kv_heads, group, head_dim, block_tokens),
+            *prefill_hopper.TILINGS[head_dim],
+            launch_pdl=True,
+        )
+    else:
         tiling = prefill or prefill_tiling(lanes, queries.dtype, queries.device)
         prefill_kernel[((tokens * group // tiling.rows + count) * kv_heads,)](
             *inputs,

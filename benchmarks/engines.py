@@ -37,9 +37,9 @@ Generate = Callable[[list[list[int]]], int]  # prompts -> tokens generated
 
 
 def best_rate(generate: Generate, requests: int) -> float:
-    """Of three rounds, each with new prompts."""
+    """Of two rounds, each with new prompts. The first may include a warm-up."""
     rates = []
-    for seed in range(3):
+    for seed in range(2):
         prompts = [random.Random(f"{seed} {n}").choices(range(10, 40_000), k=128) for n in range(requests)]
         started = time.perf_counter()
         rates.append(generate(prompts) / (time.perf_counter() - started))
@@ -99,7 +99,7 @@ def main() -> None:
         theirs = continuous_batching(folder, reply) if on_gpu else batched_generate(ModelConfig().name, reply)
     for name, generate in {"transformers": theirs, **({"llama.cpp": served(other, reply)} if other else {})}.items():
         rate = best_rate(generate, requests)
-        print(f"{name}: {rate:,.0f} tokens/s; Baton is {ours / rate:.2f}× that")
+        print(f"{name}: {rate:,.0f} tokens/s; Baton is {ours / rate:.2f}× that", flush=True)
 
 
 if __name__ == "__main__":

@@ -12,12 +12,14 @@ from baton.engine.scheduler import Scheduler
 from baton.engine.step import Span
 from baton.engine.throttle import Throttle
 
+BUSY_WAIT_S = 50e-6  # between calls of `advance`, while the device is at work
+
 
 class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner, throttle: Throttle, *, overlap: bool) -> None:
         self.scheduler = scheduler
         self.runner = runner
-        self.meter = PaceMeter()
+        self.meter = PaceMeter(scheduler.graph_tokens)
         self.on_launch: Callable[[Plan], None] = lambda plan: None
         self.on_step: Callable[[StepShape], None] = lambda shape: None
         self._throttle = throttle

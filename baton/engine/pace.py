@@ -42,7 +42,8 @@ class StepShape(NamedTuple):
 class PaceMeter:
     """Fits `Pace` to recent steps by least squares of the relative error, which a stray slow step hardly moves."""
 
-    def __init__(self) -> None:
+    def __init__(self, graph_tokens: tuple[int, ...] = ()) -> None:
+        self._graph_tokens = graph_tokens
         self.pace: Pace | None = None
         self.decode_step_s = 0.0
         self._shortest_s = math.inf
@@ -51,7 +52,9 @@ class PaceMeter:
     def record(self, shape: StepShape, seconds: float, steps: int = 1) -> None:
         if shape.tokens:
             self._shortest_s = min(self._shortest_s, seconds if shape.samples else math.inf)
-            self._fit([shape.tokens, 1, shape.pairs, shape.decodes], max(seconds, 1e-6))
+            rooms = (size - shape.decodes for size in self._graph_tokens)
+            with_padding = next((room for room in rooms if room >= shape.tokens), shape.tokens)
+            self._fit([with_padding, 1, shape.pairs, shape.decodes], max(seconds, 1e-6))
             self._decoded_s = 0.0
             return
         if not 0.9 < self.decode_step_s / max(seconds, 1e-6) < 1.1:  # so that not every step is news

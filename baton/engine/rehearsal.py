@@ -40,6 +40,12 @@ def rehearse(
     return resident + max(peaks) + peaks[True]
 
 
+def claim_working_memory(runner: Runner, loaded: LoadedModel, step_tokens: int) -> None:
+    """Capturing graphs hands it back to the driver, and the first long prompt would wait to get it again."""
+    tokens = min(step_tokens, loaded.max_length)
+    runner.launch(_plan(loaded, 1, tokens, tokens)).result()
+
+
 def _plans(loaded: LoadedModel, max_running: int, step_tokens: int, widths: list[int]) -> list[Plan]:
     longest, counts = loaded.max_length, _powers_of_two(min(max_running, step_tokens))
     plans = [] if 0 in widths else [_plan(loaded, count, 1, longest) for count in counts]

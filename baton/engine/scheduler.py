@@ -13,15 +13,23 @@ from baton.sampling import Sample
 
 _RESERVABLE_SHARE = 0.5  # of the history pool; a lone reservation may exceed it
 _SCORED_PER_STEP = 256  # each such token takes a row of logits
+PROMPT_ENDS = 2  # under bounded replay, a graph has room for the tails of this many prompts
 
 
 class Scheduler:
     """First come, first served, but for prompts that yield. A step may be planned while the last one runs."""
 
     def __init__(
-        self, cache: CacheManager, max_running: int, step_tokens: int, max_length: int, draft_reach: int = 0
+        self,
+        cache: CacheManager,
+        max_running: int,
+        step_tokens: int,
+        max_length: int,
+        draft_reach: int = 0,
+        graph_tokens: tuple[int, ...] = (),
     ) -> None:
-        """`draft_reach` is how many positions a round of drafting may write."""
+        """`draft_reach` is how many positions a round of drafting may write. Steps are padded to `graph_tokens`."""
+        self.graph_tokens = graph_tokens
         self.cache = cache
         self.max_length = min(max_length, cache.history_tokens)
         self.waiting: deque[Sequence] = deque()
@@ -30,7 +38,8 @@ class Scheduler:
         self.preemptions = 0
         self.step_tokens = step_tokens
         self._draft_reach = draft_reach
-        self._drafted_last = False
+        self._drafted_last = self._prefilled_last = False
+        self._owes_a_quick_step = False  # to a stream whose first gap began during a step with a prompt
         self._free_rows = list(range(max_running, 0, -1))
         self._steps_in_flight = 0
         self._events: list[Event] = []
@@ -64,6 +73,7 @@ class Scheduler:
         """A peer has filled the reservation and, if that reaches the last token, sampled the next."""
         self.receiving.remove(sequence)
         self._run(sequence, sequence.handoff_at)
+        self._owes_a_quick_step |= self._prefilled_last and self._steps_in_flight > 0
         self._advance(sequence, first)
 
     def recompute(self, sequence: Sequence) -> None:
@@ -125,6 +135,7 @@ class Scheduler:
             plan.new_blocks.extend((group, sequence.row, index, block) for group, index, block in unsent)
             unsent.clear()
         self._steps_in_flight += 1
+        self._prefilled_last, self._owes_a_quick_step = not plan.is_decode, False
         return plan
 
     def _continue_running(self, decodes: bool, prefills: bool, width: int) -> list[Chunk] | None:
@@ -166,8 +177,15 @@ class Scheduler:
             return budget
         if len(self.running) + len(self.receiving) == (sequence.state is State.RUNNING):
             return budget
+        if self._owes_a_quick_step and chunks:
+            return 0
         taken = [chunk for chunk in chunks if not chunk.sequence.is_decoding]
         smallest = min(each.chunk_tokens or budget for each in (sequence, *(chunk.sequence for chunk in taken)))
+        if self.graph_tokens and smallest <= self.graph_tokens[-1]:  # padding takes as long as tokens do
+            if self.cache.spec.replay_tail and len(taken) >= PROMPT_ENDS:
+                return 0
+            rooms = (size - (len(chunks) - len(taken)) for size in self.graph_tokens)
+            smallest = max((room for room in rooms if 0 < room <= smallest), default=smallest)
         return min(budget, smallest - sum(len(chunk.tokens) for chunk in taken))
 
     def _cost(self, chunk: Chunk) -> int:

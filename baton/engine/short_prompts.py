@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from baton.engine.sampler import Outputs
+from baton.engine.scheduler import PROMPT_ENDS
 from baton.engine.step import PADDING, Span
 from baton.engine.tables import COLUMNS, Tables, aligned, output_places, split_tail, token_columns
 from baton.models.batch import Batch
@@ -47,8 +48,8 @@ class Shape(NamedTuple):
 
 
 def shapes(longest: int, sequences: int, replay_tail: int) -> list[Shape]:
-    """Smallest first. A tail has room for two prompts' ends beside a full batch."""
-    tail = 2 * replay_tail + sequences
+    """Smallest first."""
+    tail = PROMPT_ENDS * replay_tail + sequences
     sizes = [size for size in _SIZES if replay_tail <= size <= longest]
     return [Shape(size, replay_tail and min(size, aligned(max(tail, size // 4))), sequences) for size in sizes]
 

@@ -10,7 +10,7 @@ from baton.cache.sizing import block_counts
 from baton.config.schema import GPU_SHARE, RAM_SHARE, WorkerConfig
 from baton.engine.engine import Engine
 from baton.engine.lockstep import LockstepEngine, Proposal
-from baton.engine.rehearsal import rehearse
+from baton.engine.rehearsal import claim_working_memory, rehearse
 from baton.engine.runner import Runner
 from baton.engine.scheduler import Scheduler
 from baton.engine.short_prompts import shapes
@@ -41,9 +41,9 @@ def build_engine(
     # Under attention DP, ranks with different prompts would each pick another graph.
     longest_padded = min(step_tokens, loaded.max_length) if has_graphs and not ranks.attention_dp else 0
     padded = shapes(longest_padded, settings.max_running, spec.replay_tail)
+    sizes = tuple(shape.tokens for shape in padded)
     if on_gpu:
-        graph_tokens = padded[-1].tokens if padded else 0
-        peak = rehearse(loaded, settings.max_running, step_tokens, decode_widths, graph_tokens, report)
+        peak = rehearse(loaded, settings.max_running, step_tokens, decode_widths, max(sizes, default=0), report)
         free, total = torch.cuda.mem_get_info(loaded.device)
         budget = min(int(fraction * total), free + torch.cuda.memory_reserved()) - peak - _GPU_HEADROOM
     else:
@@ -62,8 +62,10 @@ def build_engine(
         report("capturing graphs")
         runner.prompt_shapes = padded
         runner.capture_graphs(decode_widths)
+    if on_gpu:
+        claim_working_memory(runner, loaded, step_tokens)
     cache = CacheManager(spec, counts)
-    scheduler = Scheduler(cache, settings.max_running, step_tokens, loaded.max_length, loaded.draft_reach)
+    scheduler = Scheduler(cache, settings.max_running, step_tokens, loaded.max_length, loaded.draft_reach, sizes)
     throttle = Throttle(draft_widths[-1], loaded.speculation.shorten)
     overlap = settings.overlap and runs_ahead
     if ranks.attention_dp:

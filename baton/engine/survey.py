@@ -5,7 +5,7 @@ import statistics
 import time
 from collections.abc import Callable
 
-from baton.engine.engine import Engine
+from baton.engine.engine import BUSY_WAIT_S, Engine
 from baton.engine.pace import StepShape
 from baton.engine.sequence import Sequence
 from baton.messages import Job
@@ -54,7 +54,10 @@ class Survey:
 
     def _chunks(self, context: list[int], batch: int) -> list[Timing]:
         timings = []
-        for tokens in _doublings(_SHORTEST_CHUNK, self._longest_chunk - batch):
+        longest = self._longest_chunk - batch
+        for tokens in sorted(
+            {*_doublings(_SHORTEST_CHUNK, longest), max(1, longest * 3 // 8), max(1, longest * 5 // 8)}
+        ):
             timings.append(_median([self._prefill(context + self._tokens(tokens))[-1] for _ in range(_REPEATS)]))
         return timings
 
@@ -81,8 +84,10 @@ class Survey:
         if not self._engine.busy:
             self._last_step_ended = time.perf_counter()
         while not condition():
-            if not self._engine.advance() and not self._engine.busy:
-                return
+            if not self._engine.advance():
+                if not self._engine.busy:
+                    return
+                time.sleep(BUSY_WAIT_S)  # as a worker does
             self._scheduler.take_events()
 
     def _note(self, shape: StepShape) -> None:

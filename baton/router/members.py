@@ -3,11 +3,15 @@
 from itertools import count
 from typing import Any
 
+from msgspec.structs import replace
+
 from baton import messages as m
 from baton.config.schema import Role
 from baton.router.generation import WorkerStatus
 from baton.router.index import PrefixIndex
 from baton.router.situation import Load
+
+_BORROWED_PACE_ERROR = 0.1  # the other role's steps are of other sizes
 
 
 class Member:
@@ -51,7 +55,9 @@ class Member:
         self.recount()
 
     def describe(self, peer: "Member") -> Load:
-        info, status, pace = self.info, self.status, self.status.pace or peer.status.pace
+        info, status, pace = self.info, self.status, self.status.pace
+        if not pace and (pace := peer.status.pace):
+            pace = replace(pace, error=max(pace.error, _BORROWED_PACE_ERROR))
         tokens = self.tokens_ahead, self.queued_tokens, info.step_tokens
         return Load(self.load, info.max_running, *tokens, status.decode_step_s, pace)
 

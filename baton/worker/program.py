@@ -13,6 +13,7 @@ import torch
 
 from baton import messages as m
 from baton.config.schema import Config, Role
+from baton.engine.engine import BUSY_WAIT_S
 from baton.engine.lockstep import LockstepEngine, Proposal
 from baton.engine.step import Step
 from baton.errors import BatonError
@@ -26,7 +27,6 @@ from baton.worker.switchboard import Switchboard
 from baton.worker.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
-_BUSY_WAIT_S = 50e-6
 _IDLE_WAIT_S = 0.1
 _REPORT_INTERVAL_S = 0.2
 
@@ -126,7 +126,7 @@ def _serve(worker: Worker, routers: Switchboard, crew: Crew, watchdog: Watchdog)
         progressed = worker.advance()
         if progressed or not worker.engine.busy:
             watchdog.feed()
-        wait = 0 if progressed else _BUSY_WAIT_S if worker.busy else _IDLE_WAIT_S
+        wait = 0 if progressed else BUSY_WAIT_S if worker.busy else _IDLE_WAIT_S
 
 
 def _follow(role: Role, meeting: Meeting, crew: Crew, watchdog: Watchdog) -> None:

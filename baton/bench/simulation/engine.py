@@ -34,7 +34,7 @@ class SimulatedEngine:
         on_steps: Callable[[list[float]], None],
     ) -> None:
         """`on_steps` is given the moments at which the steps just committed ended."""
-        self.meter = PaceMeter()
+        self.meter = PaceMeter(scheduler.graph_tokens)
         self._scheduler = scheduler
         self._costs = costs
         self._times = times

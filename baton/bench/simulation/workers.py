@@ -48,7 +48,8 @@ class SimulatedWorker(ABC):
             counts[name] = min(counts[name], 1 + self._spec.blocks_for(self._settings.cache_tokens or 0))
         step_tokens = self._settings.step_tokens or costs.step_tokens
         cache = CacheManager(self._spec, counts)
-        self.scheduler = Scheduler(cache, self._settings.max_running, step_tokens, costs.max_length)
+        sizes = tuple(tokens for tokens, _ in costs.graphs)
+        self.scheduler = Scheduler(cache, self._settings.max_running, step_tokens, costs.max_length, 0, sizes)
         self._engine = SimulatedEngine(self.scheduler, costs, world.times, world.timeline, self._on_steps)
         self._reports = Reports(self.scheduler, self._engine.meter)
         self._sequences: dict[int, Sequence] = {}

@@ -1,6 +1,7 @@
 """Which cached rows each token attends to: those on a list, or all that its sequence has finished."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,3 +45,13 @@ class Paged:
         indices = torch.arange(max(1, int(lengths.max())), dtype=torch.int32, device=lengths.device)
         seen = (indices >= self.first) & (indices < lengths)
         return self.pages.slots(torch.where(seen, (indices + 1) * self.spacing - 1, -1))
+
+
+def history_operands(history: Listed | Paged | None) -> tuple[Any, ...]:
+    """For kernels: values, scales, lists or a block table, its stride, sequences, a list's length, and `layout`."""
+    if history is None:
+        return None, None, None, None, None, 0, None
+    rows = history.rows.values, history.rows.scales
+    if isinstance(history, Listed):
+        return *rows, history.slots, None, None, history.longest, None
+    return *rows, history.pages.table, history.pages.table.stride(0), history.pages.sequences, 0, history.layout

@@ -11,8 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels import dispatch, hopper, row_tiles_hopper
-from baton.kernels import latent_attention_hopper as gluon_kernel
+from baton.kernels import dispatch, hopper, row_tiles_hopper, sparse_attention_hopper
 from baton.kernels.attended_rows import Listed, Paged
 from baton.kernels.row_codecs import load_rows
 from baton.kernels.row_formats import FP8_FLOAT, Rows
@@ -77,7 +76,9 @@ def latent_attention_triton(
         source = pages.table, pages.table.stride(0), pages.sequences, 0, latents.layout
         _attend_kernel[grid](*operands, *source, *shape, num_warps=warps, num_stages=1)
     elif _suits_hopper_kernel(latent, latents, keys):
-        gluon_kernel.attend_kernel[grid](*operands, latents.slots, latents.longest, num_warps=gluon_kernel.WARPS)
+        sparse_attention_hopper.attend(
+            latent, rotary, positions, scale, latents, None, parts, log_sums, apart=(turning, keys)
+        )
     else:
         listed = latents.slots, None, None, latents.longest, None
         _attend_kernel[grid](*operands, *listed, *shape, num_warps=warps, num_stages=1)
@@ -87,12 +88,11 @@ def latent_attention_triton(
 
 
 def _suits_hopper_kernel(latent: Tensor, latents: Listed, keys: Tensor) -> bool:
-    tile, width, rotated = row_tiles_hopper.TILE.value, row_tiles_hopper.WIDTH.value, row_tiles_hopper.ROTATED.value
+    width, rotated = row_tiles_hopper.WIDTH.value, row_tiles_hopper.ROTATED.value
     return (
         hopper.takes(latent)
-        and (latent.shape[1] % tile, latent.shape[2], keys.shape[1], keys.dtype) == (0, width, rotated, torch.bfloat16)
+        and (latent.shape[2], keys.shape[1], keys.dtype) == (width, rotated, torch.bfloat16)
         and latents.rows.format == FP8_FLOAT
-        and latents.longest <= gluon_kernel.LIST_TILES.value * tile
     )
 
 

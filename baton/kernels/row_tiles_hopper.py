@@ -1,177 +1,81 @@
-"""What the Gluon attention kernels share, for Hopper GPUs, bfloat16 and packed 512-wide rows.
+"""What the warp groups of `sparse_attention_hopper` share: their pieces of work, and a ring of two tiles of rows.
 
-A program owns 64 heads of one token. While the tensor cores work on one tile of 64 rows in shared memory, its warps
-fetch the next tile and unpack it into a second buffer. Unpacked rows are 2^-8 of their value: that lets one product
-apply both a block's scale and the change of exponent bias.
+Unpacked rows are 2^-8 of their value: that lets one product apply both a block's scale and the change of exponent bias.
 """
 
-import math
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
-
-from baton.kernels.hopper import unpack_fp4, unpack_fp8
 
 WIDTH = gl.constexpr(512)
 ROTATED = gl.constexpr(64)
 TILE = gl.constexpr(64)  # both rows and heads
-
-LOG2_E = gl.constexpr(math.log2(math.e))
 ROW_FACTOR = gl.constexpr(256.0)
 SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
-SHARED_LIST = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))
-OUTPUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 256, 16]))
-COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
 
 
-def _words_layout(words: int) -> gl.DistributedLinearLayout:
-    """[row, segment of 32 channels, word]. A warp loads whole cache lines, and its stores meet no bank conflict."""
-    within = [[0, 0, 1 << bit] for bit in range(words.bit_length() - 1)]
-    return gl.DistributedLinearLayout(
-        reg_bases=[*within, [0, 8, 0], [32, 0, 0]],
-        lane_bases=[[0, 1, 0], [1, 0, 0], [2, 0, 0], [0, 2, 0], [0, 4, 0]],
-        warp_bases=[[4, 0, 0], [8, 0, 0], [16, 0, 0]],
-        block_bases=[],
-        shape=[64, 16, words],
-    )
+class Ring(NamedTuple):
+    """A program's nth tile, counted across its items, is its turn n and lies in stage n % 2."""
+
+    rows: gl.shared_memory_descriptor
+    masks: gl.shared_memory_descriptor  # by stage: minus infinity for an absent row, or else zero
+    weights: gl.shared_memory_descriptor  # one buffer or, where a tile's keys lie in it first, one a stage
+    decays: gl.shared_memory_descriptor  # what each head's output is multiplied by before the tile is added
+    filled: gl.shared_memory_descriptor  # barriers by stage: the rows are unpacked
+    scored: gl.shared_memory_descriptor  # barrier: weights and decays are written
+    added: gl.shared_memory_descriptor  # barrier: they have been used
+    drained: gl.shared_memory_descriptor  # barriers by stage: it may be filled again
 
 
-_FP4_WORDS = gl.constexpr(_words_layout(4))
-_FP8_WORDS = gl.constexpr(_words_layout(8))
+class Work(NamedTuple):
+    """An item is 64 heads of one token, over one split of its tiles. Programs take items in turn."""
+
+    items: gl.tensor
+    splits: gl.tensor
+    positions: gl.tensor
+    window_slots: gl.tensor
 
 
-@gluon.jit
-def absorb(
-    state: gl.tuple,
-    shared: gl.tuple,
-    tile: gl.tensor,
-    next_values: gl.tensor,
-    next_scales: gl.tensor,
-    NEXT_CODEC: gl.constexpr,
-    scale: gl.tensor,
-    apart: gl.tuple,
-) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """One step of the running softmax, in base 2, overlapped with the unpacking of the next tile.
-
-    `apart`, if given, adds a product of channels that are keys but not values: (queries, this tile's keys, all keys).
-    """
-    peak, totals, output = state
-    query, buffers, weights, slots = shared
-    rows = buffers.index(tile % 2)
-    fence_async_shared()
-    if next_values is not None:  # ahead of the barrier, or the assembler would put these loads off past the product
-        packed = fetch(next_values, next_scales, slots.index(tile + 1), NEXT_CODEC)
-        if apart is not None:
-            next_keys = fetch_plain(apart[2], slots.index(tile + 1), ROTATED)
-    gl.thread_barrier()
-    held = slots.index(tile).load(gl.SliceLayout(0, LOGITS)) >= 0
-    logits = gl.zeros([TILE, TILE], gl.float32, LOGITS)
-    logits = warpgroup_mma(query, rows.permute((1, 0)), logits, use_acc=False, is_async=True)
-    if apart is not None:
-        logits = warpgroup_mma(apart[0], apart[1].permute((1, 0)), logits, is_async=True)
-    logits = warpgroup_mma_wait(0, deps=[logits])
-    logits = gl.where(held[None, :], logits * scale, -float("inf"))
-    new_peak = gl.maximum(peak, gl.max(logits, 1))
-    decay, shares = gl.exp2(peak - new_peak), gl.exp2(logits - new_peak[:, None])
-    weights.store(shares.to(gl.bfloat16))
-    output *= per_output_row(decay)
-    fence_async_shared()
-    gl.thread_barrier()
-    output = warpgroup_mma(weights, rows, output, is_async=True)
-    totals = totals * gl.convert_layout(decay, gl.SliceLayout(1, totals.type.layout))[:, None] + partial_sums(shares)
-    if next_values is not None:
-        unpack(packed, buffers.index((tile + 1) % 2), NEXT_CODEC)
-        if apart is not None:  # every warp is past its logits, so one buffer is enough
-            store_plain(next_keys, apart[1])
-    return new_peak, totals, warpgroup_mma_wait(0, deps=[output])
+class Shape(NamedTuple):
+    heads: int
+    window_codec: tuple[int, ...]
+    history_codec: tuple[int, ...]
+    window_count: int
+    history_count: int  # of a list
+    paged: tuple[int, int, int, int] | None  # `Paged.layout`
+    ended_lanes: int  # if the window's list is `ended`, its length as a power of two
+    causal: bool  # a token at position p reads only the first p + 1 entries of the window's list
 
 
 @gluon.jit
-def fetch(values: gl.tensor, scales: gl.tensor, slots: gl.shared_memory_descriptor, CODEC: gl.constexpr) -> gl.tuple:
-    """A tile's packed words, each segment's scales, and any bfloat16 tail. Absent rows are zeros."""
-    BITS: gl.constexpr = CODEC[0]
-    WORDS: gl.constexpr = _FP8_WORDS if BITS == 8 else _FP4_WORDS
-    SEGMENTS: gl.constexpr = gl.SliceLayout(2, WORDS)
-    row_slots = slots.load(gl.SliceLayout(1, SEGMENTS))[:, None]
-    segments = (row_slots.to(gl.int64) * 16 + gl.arange(0, 16, gl.SliceLayout(0, SEGMENTS))[None, :])[:, :, None]
-    held = (row_slots >= 0)[:, :, None]
-    starts = segments
-    if CODEC[4]:
-        # The tail takes four segments' bytes in place of two. What is unpacked of the first two is overwritten.
-        starts, segments = segments + 2 * row_slots.to(gl.int64)[:, :, None], segments >> 1
-    words = gl.load(values.to(gl.pointer_type(gl.int32)) + starts * BITS + _words(WORDS, BITS), held, 0)
-    if CODEC[3]:
-        scales, segments = scales.to(gl.pointer_type(gl.int32)), segments >> 2
-    elif not CODEC[2]:
-        scales = scales.to(gl.pointer_type(gl.uint16))
-    scale_words = gl.load(scales + segments, held, 0)
-    tails = values.to(gl.pointer_type(gl.bfloat16)) + (WIDTH - ROTATED) // 2
-    return (words, scale_words, fetch_plain(tails, slots, (WIDTH + ROTATED) // 2)) if CODEC[4] else (words, scale_words)
+def place(work: Work, item: gl.tensor, SHAPE: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """An item's token, its split and its first head."""
+    HEAD_TILES: gl.constexpr = (SHAPE.heads + TILE - 1) // TILE
+    part = item // HEAD_TILES
+    return (part // work.splits).to(gl.int64), part % work.splits, item % HEAD_TILES * TILE
 
 
 @gluon.jit
-def unpack(packed: gl.tuple, buffer: gl.shared_memory_descriptor, CODEC: gl.constexpr) -> None:
-    words, scales = packed[0], packed[1].to(gl.int32)
-    if CODEC[3]:
-        scales >>= 23
-    if CODEC[0] == 8:
-        rows = unpack_fp8(words, gl.minimum(scales + 112, 254) << 7)
-    elif CODEC[2]:
-        rows = unpack_fp4(words, gl.minimum(scales + 118, 254) << 7)
-    else:
-        codes = gl.where(_words(_FP4_WORDS, 4) < 2, scales & 0x7F, scales >> 8)
-        factors = (codes << 20).to(gl.float32, bitcast=True) * 2.0**120 * 2.0**118
-        rows = unpack_fp4(words, factors.to(gl.int32, bitcast=True) >> 16)
-    buffer.store(gl.reshape(rows, [TILE, WIDTH]))
-    if CODEC[4]:
-        gl.thread_barrier()
-        store_plain(packed[2], buffer.slice(WIDTH - ROTATED, ROTATED, 1))
+def span(work: Work, token: gl.tensor, split: gl.tensor, SHAPE: gl.constexpr) -> tuple[gl.tensor, ...]:
+    """A split's first tile and its end, then the token's counts of window and history rows. It always runs one tile."""
+    window_count, history_count = SHAPE.window_count, SHAPE.history_count
+    if SHAPE.ended_lanes:
+        WARPS: gl.constexpr = gl.num_warps()
+        lanes = gl.arange(0, SHAPE.ended_lanes, in_every_warp(WARPS, 1))
+        listed = gl.load(work.window_slots + token * SHAPE.window_count + lanes, lanes < window_count, -1)
+        window_count = gl.min(gl.where(listed < 0, lanes, window_count), 0)
+    if SHAPE.causal:
+        window_count = gl.minimum(gl.load(work.positions + token) + 1, window_count)
+    if SHAPE.paged is not None:
+        history_count = (gl.load(work.positions + token) + 1) // SHAPE.paged[1]
+    tiles = gl.cdiv(window_count, TILE) + gl.cdiv(history_count, TILE)
+    share = gl.cdiv(tiles, work.splits)
+    first = split * share
+    return first, gl.maximum(gl.minimum(first + share, tiles), first + 1), window_count, history_count
 
 
-@gluon.jit
-def fetch_plain(values: gl.tensor, slots: gl.shared_memory_descriptor, STRIDE: gl.constexpr) -> gl.tensor:
-    """A tile's rotated channels, from bfloat16 rows that lie STRIDE apart."""
-    row_slots = slots.load(gl.SliceLayout(1, COPY))[:, None]
-    return gl.load(values + row_slots.to(gl.int64) * STRIDE + columns(ROTATED), row_slots >= 0, 0.0)
-
-
-@gluon.jit
-def store_plain(rows: gl.tensor, buffer: gl.shared_memory_descriptor) -> None:
-    buffer.store((rows.to(gl.float32) * (1 / ROW_FACTOR)).to(gl.bfloat16))
-
-
-@gluon.jit
-def rotate(tail: gl.tensor, turns: gl.tensor, DIRECTION: gl.constexpr) -> gl.tensor:
-    turns, tail = gl.broadcast(turns, tail.to(gl.float32))
-    cos, sin = gl.split(gl.reshape(turns, [TILE, ROTATED // 2, 2]))
-    first, second = gl.split(gl.reshape(tail, [TILE, ROTATED // 2, 2]))
-    sin *= DIRECTION
-    rotated = gl.reshape(gl.join(first * cos - second * sin, first * sin + second * cos), [TILE, ROTATED])
-    return gl.convert_layout(rotated.to(gl.bfloat16), COPY, assert_trivial=True)
-
-
-@gluon.jit
-def partial_sums(shares: gl.tensor) -> gl.tensor:
-    """Row sums for each warp group's half of the columns, which need no exchange between the groups."""
-    return gl.sum(gl.reshape(shares, [TILE, 2, TILE // 2]), 2)
-
-
-@gluon.jit
-def per_output_row(factors: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(factors, gl.SliceLayout(1, OUTPUT), assert_trivial=True)[:, None]
-
-
-@gluon.jit
-def columns(COUNT: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, COUNT, gl.SliceLayout(0, COPY))[None, :]
-
-
-@gluon.jit
-def _words(LAYOUT: gl.constexpr, COUNT: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, COUNT, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
+@gluon.constexpr_function
+def in_every_warp(warps: int, adjacent: int) -> gl.SliceLayout:
+    """A vector of which each warp holds a copy, so that reducing it takes no barrier."""
+    return gl.SliceLayout(0, gl.BlockedLayout([1, adjacent], [1, 32], [warps, 1], [1, 0]))

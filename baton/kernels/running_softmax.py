@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels import overlap
+from baton.kernels.overlap import await_inputs
 from baton.kernels.slot_lists import look_up_slots
 from baton.kernels.tail_rotation import rotate_tail
 
@@ -41,8 +43,11 @@ def merge_splits(parts: Tensor, log_sums: Tensor, rotary: Tensor | None, positio
     """With a rotary table, outputs are also turned back from their positions."""
     tokens, splits, heads, width = parts.shape
     rotated = 0 if rotary is None else rotary.shape[1]
+    overlaps = overlap.supported(parts.device)
     _merge_kernel[(tokens, heads)](
-        parts, log_sums, rotary, positions, outputs, splits, heads, width, rotated, MAX_SPLITS, num_warps=2
+        *(parts, log_sums, rotary, positions, outputs, splits, heads, width, rotated, MAX_SPLITS, overlaps),
+        num_warps=2,
+        launch_pdl=overlaps,
     )
 
 
@@ -75,7 +80,9 @@ def _merge_kernel(
     WIDTH: tl.constexpr,
     ROTATED: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAP)
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     lanes, columns = tl.arange(0, MAX_SPLITS)[:, None], tl.arange(0, WIDTH)[None, :]
     rows = (token * splits + lanes) * HEADS + head

@@ -10,14 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels import dispatch, hopper
-from baton.kernels import sparse_attention_hopper as gluon_kernel
-from baton.kernels.attended_rows import Listed, Paged
+from baton.kernels import dispatch, hopper, row_tiles_hopper, sparse_attention_hopper
+from baton.kernels.attended_rows import Listed, Paged, history_operands
 from baton.kernels.row_codecs import load_rows
 from baton.kernels.row_formats import FP4_E4M3, FP4_E8M0, FP8_E8M0, FP8_WITH_TAIL
 from baton.kernels.running_softmax import (
     LOG2_E,
-    MAX_SPLITS,
     absorb,
     merge_splits,
     most_splits,
@@ -96,50 +94,33 @@ def sparse_attention_triton(
     tile_heads, tile_rows, warps = tile_shape(queries)
     head_tiles = triton.cdiv(heads, tile_heads)
     tiles = sum(triton.cdiv(each.longest, tile_rows) for each in (window, history) if each is not None)
-    on_hopper = _suits_hopper_kernel(queries, rotary, window, history, tiles)
     split_tiles = triton.cdiv(tiles, most_splits(tokens * head_tiles, splits))
-    if on_hopper:
-        split_tiles = min(split_tiles, gluon_kernel.MOST_TILES)
     splits = triton.cdiv(tiles, split_tiles)
 
     outputs = torch.empty_like(queries)
     parts, log_sums = split_buffers(outputs, splits)
-    grid = tokens, splits, head_tiles
-    operands = (
-        *(queries, sinks, rotary, positions, parts, log_sums, split_tiles, query_eps),
-        *(window.rows.values, window.rows.scales, window.slots, *_history_operands(history)),
-        *(heads, window.longest, triton.next_power_of_2(window.longest) if window.ended else 0),
-        *(window.rows.codec, (history or window).rows.codec),
-    )
-    if on_hopper:
-        list_tiles = gluon_kernel.MOST_TILES if isinstance(history, Paged) else triton.next_power_of_2(tiles)
-        one_format = history is not None and history.rows.format == window.rows.format
-        gluon_kernel.attend_kernel[grid](*operands, list_tiles, one_format, num_warps=gluon_kernel.WARPS)
+    if _suits_hopper_kernel(queries, rotary, window, history):
+        operands = queries, rotary, positions, width**-0.5, window, history, parts, log_sums
+        sparse_attention_hopper.attend(*operands, sinks=sinks, query_eps=query_eps)
     else:
-        _attend_kernel[grid](*operands, width, rotary.shape[1], tile_heads, tile_rows, num_warps=warps, num_stages=1)
+        _attend_kernel[(tokens, splits, head_tiles)](
+            *(queries, sinks, rotary, positions, parts, log_sums, split_tiles, query_eps),
+            *(window.rows.values, window.rows.scales, window.slots, *history_operands(history)),
+            *(heads, window.longest, triton.next_power_of_2(window.longest) if window.ended else 0),
+            *(window.rows.codec, (history or window).rows.codec, width, rotary.shape[1], tile_heads, tile_rows),
+            num_warps=warps,
+            num_stages=1,
+        )
     if log_sums is not None:
         merge_splits(parts, log_sums, rotary, positions, outputs)
     return outputs
 
 
-def _history_operands(history: Listed | Paged | None) -> tuple[object, ...]:
-    if history is None:
-        return None, None, None, None, None, 0, None
-    rows = history.rows.values, history.rows.scales
-    if isinstance(history, Listed):
-        return *rows, history.slots, None, None, history.longest, None
-    return *rows, history.pages.table, history.pages.table.stride(0), history.pages.sequences, 0, history.layout
-
-
-def _suits_hopper_kernel(
-    queries: Tensor, rotary: Tensor, window: Listed, history: Listed | Paged | None, tiles: int
-) -> bool:
+def _suits_hopper_kernel(queries: Tensor, rotary: Tensor, window: Listed, history: Listed | Paged | None) -> bool:
     return (
         hopper.takes(queries)
-        and (queries.shape[1] % gluon_kernel.TILE.value, queries.shape[2]) == (0, gluon_kernel.WIDTH.value)
-        and rotary.shape[1] == gluon_kernel.ROTATED.value
+        and (queries.shape[2], rotary.shape[1]) == (row_tiles_hopper.WIDTH.value, row_tiles_hopper.ROTATED.value)
         and all(each.rows.format in _HOPPER_FORMATS for each in (window, history) if each is not None)
-        and tiles <= gluon_kernel.MOST_TILES * (MAX_SPLITS if isinstance(history, Paged) else 1)
     )
 
 

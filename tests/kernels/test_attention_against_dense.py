@@ -15,6 +15,8 @@ WINDOW, LIST_WIDTH, SELECTED = 128, 512, 70
 # (sequence, position, its image span), as a ragged batch.
 TOKENS = [(0, 0, None), (0, 1, (1, 40)), (1, 254, None), (1, 255, (255, 635)), (1, 600, (255, 635)), (2, 699, None)]
 LENGTHS = [41, 636, 700]
+# More tokens than a GPU has multiprocessors, so that one program meets lists of many lengths.
+CROWD = [(sequence, at, None) for sequence, length in enumerate(LENGTHS) for at in range(0, length, 4)]
 
 
 def on_gpu(*values):
@@ -58,9 +60,9 @@ def assert_near(outputs, expected):
     assert (errors <= TOLERANCES[outputs.dtype] * sizes).all(), errors / sizes
 
 
-def check_sparse(device, dtype, ratio, block, descending, listed, heads, width, formats, splits, far=0):
+def check_sparse(device, dtype, ratio, block, descending, listed, heads, width, formats, splits, far=0, tokens=TOKENS):
     torch.manual_seed(0)
-    tokens, lengths = ([*TOKENS, (3, far, None)], [*LENGTHS, far + 1]) if far else (TOKENS, LENGTHS)
+    tokens, lengths = ([*tokens, (3, far, None)], [*LENGTHS, far + 1]) if far else (tokens, LENGTHS)
     originals = Store(tokens, lengths, block, 1, descending, width, formats[0], dtype, device)
     positions, sequences, table = originals.pages.positions, originals.pages.sequences, rotary(max(lengths), 64, device)
     spans = torch.tensor([(listed and span) or (at, at) for _, at, span in tokens], device=device).int()
@@ -117,12 +119,13 @@ def test_sparse_attention_over_packed_rows(device, ratio, history_format):
         (128, FP8_WITH_TAIL, False, 1),
         (128, FP8_WITH_TAIL, False, 16),
         (128, FP8_WITH_TAIL, True, 16),
-        (1, FP8_WITH_TAIL, False, 1),  # fills each split's list
+        (1, FP8_WITH_TAIL, False, 1),
     ],
 )
 def test_sparse_attention_at_released_widths(device, ratio, history_format, listed, splits):
     formats = FP8_WITH_TAIL, history_format
     check_sparse(device, torch.bfloat16, ratio, 64, False, listed, 64, 512, formats, splits, far=8191)
+    check_sparse(device, torch.bfloat16, ratio, 64, False, listed, 64, 512, formats, splits, tokens=CROWD)
 
 
 @pytest.mark.parametrize(
@@ -138,9 +141,19 @@ def test_sparse_attention_at_released_widths(device, ratio, history_format, list
     ],
 )
 def test_latent_attention(device, dtype, heads, width, row_format, selected, splits):
+    tokens, lengths = ([*TOKENS, (3, 4999, None)], [*LENGTHS, 5000]) if selected > SELECTED else (TOKENS, LENGTHS)
+    check_latent(device, dtype, heads, width, row_format, selected, splits, tokens, lengths)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "splits"), [(128, 1), (16, 3)])
+def test_latent_attention_of_a_crowd(device, heads, splits):
+    check_latent(device, torch.bfloat16, heads, 512, FP8_FLOAT, 500, splits, CROWD, LENGTHS)
+
+
+def check_latent(device, dtype, heads, width, row_format, selected, splits, tokens, lengths):
     """Without a selection, a token sees every row but the first."""
     torch.manual_seed(0)
-    tokens, lengths = ([*TOKENS, (3, 4999, None)], [*LENGTHS, 5000]) if selected > SELECTED else (TOKENS, LENGTHS)
     store = Store(tokens, lengths, 16, 1, False, width, row_format, dtype, device)
     keys = random_rows(len(store.cached.values), store.slots[store.slots >= 0], 64, None, dtype, device)
     positions, sequences, table = store.pages.positions, store.pages.sequences, rotary(max(lengths), 64, device)

@@ -71,6 +71,27 @@ def test_released_shapes_equal_the_twin(device, heads, counts, packed, dtype, sp
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("splits", [1, 2])
+def test_later_rows_may_score_far_higher(device, splits):
+    queries, *others = operands_for(300, 64, 512, (128, 512), True, torch.bfloat16, device)
+    operands = 16 * queries, *others
+    assert_near_twin(sparse_attention_triton(*operands, splits), operands)
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_new_lists(device):
+    *operands, window, history = operands_for(300, 64, 512, (128, 512), True, torch.bfloat16, device)
+    sparse_attention_triton(*operands, window, history)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = sparse_attention_triton(*operands, window, history)
+    for changed in (window, history):
+        changed.slots.copy_(changed.slots.flip(0))
+        graph.replay()
+        assert_near_twin(outputs, (*operands, window, history))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("heads", [8, 64])
 def test_rows_past_four_gigabytes_are_reached(device, heads):
     *operands, window, _ = operands_for(4, heads, 512, (128, 0), True, torch.bfloat16, device)

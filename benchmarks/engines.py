@@ -88,7 +88,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", metavar="URL", help="on a CPU, also time this llama.cpp server of SmolLM2")
     other = parser.parse_args().llama_cpp
     on_gpu = torch.cuda.is_available()
-    requests, reply = (64, 256) if on_gpu else (16, 64)
+    requests, reply = (64, 128) if on_gpu else (16, 64)
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(LLAMA_1B))
         model = [f"model.name={folder}", "model.weights=random"] if on_gpu else []

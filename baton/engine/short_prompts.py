@@ -17,7 +17,7 @@ from baton.engine.step import PADDING, Span
 from baton.engine.tables import COLUMNS, Tables, aligned, output_places, split_tail, token_columns
 from baton.models.batch import Batch
 
-_SIZES = (32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
+_SIZES = (32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 2560, 3072, 3584, 4096)
 
 
 class Shape(NamedTuple):
@@ -51,7 +51,7 @@ def shapes(longest: int, sequences: int, replay_tail: int) -> list[Shape]:
     """Smallest first."""
     tail = PROMPT_ENDS * replay_tail + sequences
     sizes = [size for size in _SIZES if replay_tail <= size <= longest]
-    return [Shape(size, replay_tail and min(size, aligned(max(tail, size // 4))), sequences) for size in sizes]
+    return [Shape(size, replay_tail and min(size, aligned(max(tail, min(size // 4, 4 * replay_tail)))), sequences) for size in sizes]
 
 
 def run_padded(

@@ -13,7 +13,7 @@ _PATIENCE = 4  # first-token targets' worth of backlog, past which prefill worke
 
 
 class Adaptive(Policy):
-    """A decode worker takes what it can answer sooner, as long as its other requests stay within their targets.
+    """A decode worker takes what saves time in all, as long as its other requests stay within their targets.
 
     A prompt that would miss the first-token target anyway lets those that can still meet it go first.
     """
@@ -33,6 +33,8 @@ class Adaptive(Policy):
         harmless, sooner = 1 if chunk or not decode.requests else 0, remote_s / step_s
         if is_late and backlog_s * 1000 > _PATIENCE * self.settings.first_token_ms:
             steps, reason = max(sooner, backlog_s / step_s), "prefill_overrun"
+        elif chunk and not is_at_risk and not _saves_time_in_all(situation, decode.pace, step, remote_s):
+            harmless, steps, reason = 0, 0, "short_suffix"
         elif chunk:  # a near tie goes to the worker that has nothing else to do
             steps, reason = sooner * (1 - _HEADROOM), "sooner_locally"
         elif is_at_risk:  # a stall may also meet a request that is yet to come, so it is only to rescue this one
@@ -71,6 +73,14 @@ class Adaptive(Policy):
 def _safely_within(target_ms: float, pace: Pace) -> float:
     """The longest estimate, in seconds, that is still likely to meet a target."""
     return target_ms / 1000 * (1 - _HEADROOM) / (1 + 2 * pace.error)
+
+
+def _saves_time_in_all(situation: Situation, pace: Pace, step: int, remote_s: float) -> bool:
+    """Whether the request would gain more by running locally than the streams beside it would lose between them."""
+    decode, steps = situation.decode, math.ceil(situation.uncached / step)
+    local_s = steps * _step_s(situation, pace, math.ceil(situation.uncached / steps))
+    lost_s = min(decode.requests, decode.max_running) * (local_s - steps * decode.decode_step_s)
+    return not decode.requests or local_s + lost_s <= remote_s
 
 
 def _step_s(situation: Situation, pace: Pace, tokens: int) -> float:

@@ -82,7 +82,7 @@ def test_adaptive_uses_the_threshold_on_an_idle_worker_until_it_has_measurements
     assert [outcome(cluster.ask(512)) for _ in range(2)] == [("local", "unmeasured"), ("remote", "unmeasured")]
 
 
-def test_adaptive_takes_what_fits_in_a_gap_and_more_as_the_prefill_queue_grows():
+def test_adaptive_takes_what_saves_more_than_its_streams_lose_and_more_as_the_prefill_queue_grows():
     def route(length, queued):
         cluster = Cluster("policy.type=adaptive", pace=NIMBLE)
         cluster.stream(1000)
@@ -91,9 +91,11 @@ def test_adaptive_takes_what_fits_in_a_gap_and_more_as_the_prefill_queue_grows()
         assert 1390 <= cluster.last(m.Generate).chunk_tokens <= 1400
         return outcome(request)
 
-    assert route(1300, queued=0) == ("local", "short_suffix")
+    assert route(1300, queued=0) == ("remote", "protects_streams")
+    assert route(1300, queued=2000) == ("local", "short_suffix")
     assert route(9000, queued=0) == ("remote", "long_suffix")
-    assert route(9000, queued=8000) == ("local", "sooner_locally")
+    assert route(9000, queued=8000) == ("remote", "protects_streams")
+    assert route(9000, queued=16000) == ("local", "sooner_locally")
 
 
 def test_adaptive_sends_a_long_prompt_to_an_idle_prefill_worker_even_if_the_decode_worker_is_idle_too():

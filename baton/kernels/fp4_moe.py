@@ -63,11 +63,14 @@ _FOLDED_CHANNELS, _FOLDED_STAGES = 128, 4
 _WIDEST_TILE = 128
 
 
-def _tile_pairs(tokens: int, top_k: int, experts: Fp4Experts, among: int) -> int:
-    """Depends on the token count only through the next power of two, so warming those up compiles every variant."""
+def _load(tokens: int, top_k: int, among: int) -> float:
+    """Pairs to an expert, at the next power of two of tokens, so that warming those up compiles every variant."""
+    return triton.next_power_of_2(tokens) * top_k / among
+
+
+def _tile_pairs(load: float, experts: Fp4Experts) -> int:
     if not (experts.up.folded or experts.down.folded):
         return 16
-    load = triton.next_power_of_2(tokens) * top_k / among
     return next((pairs for pairs in (16, 32, 64) if 2 * load <= pairs), _WIDEST_TILE)
 
 
@@ -78,7 +81,8 @@ def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts
     out = x.values.new_empty(tokens, top_k, experts.down.rows, dtype=x.dtype)
     if not tokens:
         return out
-    tile, early = _tile_pairs(tokens, top_k, experts, among or count), overlap.supported(out.device)
+    load = _load(tokens, top_k, among or count)
+    tile, early = _tile_pairs(load, experts), overlap.supported(out.device)
     order, tiles = sort_pairs(chosen, count, tile)
 
     def multiply(rows: Rows, stack: Fp4Stack, result: Tensor, pair_weights: Tensor | None) -> None:
@@ -89,8 +93,9 @@ def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts
         shape, hopper = (stack.rows, stack.depth, top_k, tile), hardware.is_hopper(out.device)
         whole = stack.rows % _PIPELINED_CHANNELS == 0 and stack.depth % STEP.value == 0
         if tile == _WIDEST_TILE and stack.folded and whole and hardware.runs_gluon(out.device):
+            narrow = load < tile  # where most tiles are full, the choice of widths costs more than it saves
             pipelined_product_kernel[(hardware.multiprocessors(out.device),)](
-                *arguments, len(tiles), *shape, _PIPELINED_CHANNELS, _PIPELINED_STAGES, launch_pdl=True
+                *arguments, len(tiles), *shape, _PIPELINED_CHANNELS, _PIPELINED_STAGES, narrow, launch_pdl=True
             )
         else:
             channels, stages = (_FOLDED_CHANNELS, _FOLDED_STAGES) if stack.folded else (32, 1)

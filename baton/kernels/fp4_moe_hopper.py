@@ -13,6 +13,7 @@ from baton.kernels.activations import clamped_swiglu
 from baton.kernels.fp4_weights import STEP, widen
 from baton.kernels.overlap import await_inputs
 
+_WIDTHS = gl.constexpr((0, 32, 64, 80, 96, 128))  # of products, in pairs
 _THREADS = gl.constexpr(128)  # of a warp group
 
 
@@ -35,7 +36,9 @@ def pipelined_product_kernel(
     BLOCK_P: gl.constexpr,
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
+    NARROW: gl.constexpr,
 ) -> None:
+    """With NARROW, a tile that is not full takes a narrower product."""
     half: gl.constexpr = BLOCK_N // 2
     ring = (
         gl.allocate_shared_memory(gl.float8e4nv, [STAGES, BLOCK_P, STEP], gl.NVMMASharedLayout(128, 8, rank=2)),
@@ -52,8 +55,8 @@ def pipelined_product_kernel(
     results = (x_scales, row_scales, out, swiglu_limit)
     gl.warp_specialize(
         [
-            (_multiply, (work, results, pair_weights, 0, ROWS, DEPTH, TOP_K)),
-            (_multiply, (work, results, pair_weights, 1, ROWS, DEPTH, TOP_K)),
+            (_multiply, (work, results, pair_weights, 0, ROWS, DEPTH, TOP_K, NARROW)),
+            (_multiply, (work, results, pair_weights, 1, ROWS, DEPTH, TOP_K, NARROW)),
             (_gather, (work, x, codes, exponents, pair_weights is not None, ROWS, DEPTH, TOP_K)),
         ],
         [4, 4],
@@ -138,48 +141,97 @@ def _multiply(
     ROWS: gl.constexpr,
     DEPTH: gl.constexpr,
     TOP_K: gl.constexpr,
+    NARROW: gl.constexpr,
 ) -> None:
-    ring, filled, drained, order, tiles, tile_count = work
-    x_ring, code_ring, shift_ring = ring
-    x_scales, row_scales, out, swiglu_limit = results
-    stages: gl.constexpr = x_ring.shape[0]
-    block_p: gl.constexpr = x_ring.shape[1]
-    half: gl.constexpr = code_ring.shape[1]
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, block_p, 32])
-    spread: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-
+    ring, tiles, tile_count = work[0], work[4], work[5]
+    half: gl.constexpr = ring[1].shape[1]
     turn = 0
     tile, part = _next_work(tiles, tile_count, gl.to_tensor(0), gl.program_id(0), ROWS // (2 * half))
     while tile < tile_count:
         expert, first, end = gl.load(tiles + 4 * tile), gl.load(tiles + 4 * tile + 1), gl.load(tiles + 4 * tile + 2)
-        first_row = (2 * part + SIDE) * half
-        # Fetched before the products, so that nothing waits for memory after them.
-        places = gl.minimum(first + gl.arange(0, block_p, spread), end - 1)
-        pairs = gl.load(order + places)
-        token_scales = gl.load(x_scales + (places if pair_weights is None else pairs // TOP_K))
-        if pair_weights is not None:
-            weights = gl.load(pair_weights + pairs)
-        scales = gl.load(row_scales + expert * ROWS + first_row + gl.arange(0, half, gl.SliceLayout(1, layout)))
-
-        total = gl.zeros([half, block_p], gl.float32, layout)
-        for _ in range(DEPTH // STEP):
-            stage = turn % stages
-            mbarrier.wait(filled.index(stage), turn // stages & 1)
-            mine = 2 * stage + SIDE
-            total = _step(code_ring.index(mine), shift_ring.index(mine), x_ring.index(stage), total)
-            gl.thread_barrier()
-            mbarrier.arrive(drained.index(stage))
-            turn += 1
-
-        total = total * scales[:, None] * gl.convert_layout(token_scales, gl.SliceLayout(0, layout))[None, :]
-        if pair_weights is None:
-            _store(out + first_row, total, pairs, end - first, ROWS)
+        task = (expert, first, end, (2 * part + SIDE) * half, turn)
+        count = gl.minimum(end - first, ring[0].shape[1])
+        if NARROW:
+            for choice in gl.static_range(1, len(_WIDTHS.value)):
+                if (count > _WIDTHS[choice - 1]) & (count <= _WIDTHS[choice]):
+                    _multiply_tile(work, results, pair_weights, task, SIDE, ROWS, DEPTH, TOP_K, _WIDTHS[choice])
         else:
-            gate, up = total.reshape(half // 16, 2, 8, block_p).permute(0, 2, 3, 1).split()
-            middle = clamped_swiglu(gate, up, swiglu_limit).reshape(half // 2, block_p)
-            middle *= gl.convert_layout(weights, gl.SliceLayout(0, middle.type.layout))[None, :]
-            _store(out + first_row // 2, middle, places, end - first, ROWS // 2)
+            _multiply_tile(work, results, pair_weights, task, SIDE, ROWS, DEPTH, TOP_K, ring[0].shape[1])
+        turn += DEPTH // STEP
         tile, part = _next_work(tiles, tile_count, tile, part + gl.num_programs(0), ROWS // (2 * half))
+
+
+@gluon.constexpr_function
+def _run_sizes(width: int) -> tuple[int, ...]:
+    """A tensor's sides are powers of two, so other widths take two products."""
+    head = 1 << (width.bit_length() - 1)
+    return (head, width - head) if head < width else (head,)
+
+
+@gluon.constexpr_function
+def _product_layout(pairs: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, pairs, 32])
+
+
+@gluon.jit
+def _multiply_tile(
+    work: gl.tuple,
+    results: gl.tuple,
+    pair_weights: gl.tensor,
+    task: gl.tuple,
+    SIDE: gl.constexpr,
+    ROWS: gl.constexpr,
+    DEPTH: gl.constexpr,
+    TOP_K: gl.constexpr,
+    WIDTH: gl.constexpr,
+) -> None:
+    sizes: gl.constexpr = _run_sizes(WIDTH)
+    runs: gl.constexpr = 1 + (sizes[0] < WIDTH)
+    ring, filled, drained, order = work[:4]
+    x_ring, code_ring, shift_ring = ring
+    x_scales, row_scales, out, swiglu_limit = results
+    expert, first, end, first_row, turn = task
+    stages: gl.constexpr = x_ring.shape[0]
+    half: gl.constexpr = code_ring.shape[1]
+    spread: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+
+    # Fetched before the products, so that nothing waits for memory after them.
+    scales = gl.load(row_scales + expert * ROWS + first_row + gl.arange(0, half, _rows_of(sizes[0])))
+    totals, columns = (), ()  # for each run; a pair's column has its row of the output, its scale, and any weight
+    for run in gl.static_range(runs):
+        places = gl.minimum(first + run * sizes[0] + gl.arange(0, sizes[run], spread), end - 1)
+        pairs = gl.load(order + places)
+        if pair_weights is None:
+            columns += ((pairs, gl.load(x_scales + places)),)
+        else:
+            columns += ((places, gl.load(x_scales + pairs // TOP_K), gl.load(pair_weights + pairs)),)
+        totals += (gl.full([half, sizes[run]], 0, gl.float32, _product_layout(sizes[run])),)
+
+    for _ in range(DEPTH // STEP):
+        stage = turn % stages
+        mbarrier.wait(filled.index(stage), turn // stages & 1)
+        mine = 2 * stage + SIDE
+        totals = _step(code_ring.index(mine), shift_ring.index(mine), x_ring.index(stage), totals)
+        gl.thread_barrier()
+        mbarrier.arrive(drained.index(stage))
+        turn += 1
+
+    for run in gl.static_range(runs):
+        total, targets, count = totals[run], columns[run][0], end - first - run * sizes[0]
+        total *= gl.convert_layout(scales, _rows_of(sizes[run]), assert_trivial=True)[:, None]
+        total *= gl.convert_layout(columns[run][1], gl.SliceLayout(0, total.type.layout))[None, :]
+        if pair_weights is None:
+            _store(out + first_row, total, targets, count, ROWS)
+        else:
+            gate, up = total.reshape(half // 16, 2, 8, sizes[run]).permute(0, 2, 3, 1).split()
+            middle = clamped_swiglu(gate, up, swiglu_limit).reshape(half // 2, sizes[run])
+            middle *= gl.convert_layout(columns[run][2], gl.SliceLayout(0, middle.type.layout))[None, :]
+            _store(out + first_row // 2, middle, targets, count, ROWS // 2)
+
+
+@gluon.constexpr_function
+def _rows_of(pairs: int) -> gl.SliceLayout:
+    return gl.SliceLayout(1, _product_layout(pairs))
 
 
 @gluon.jit
@@ -187,21 +239,28 @@ def _step(
     codes: gl.shared_memory_descriptor,
     shifts: gl.shared_memory_descriptor,
     x: gl.shared_memory_descriptor,
-    total: gl.tensor,
-) -> gl.tensor:
+    totals: gl.tuple,
+) -> gl.tuple:
     """Add 128 columns' products, widening each block of 32 while the one before is multiplied."""
-    rows: gl.constexpr = total.shape[0]
-    operand: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, 4)
-    even, odd = codes.load(operand).reshape(rows, 2, 2, 16).permute(0, 3, 1, 2).split()
+    rows: gl.constexpr = totals[0].shape[0]
+    packed = codes.load(gl.DotOperandLayout(0, totals[0].type.layout, 4))
+    even, odd = packed.reshape(rows, 2, 2, 16).permute(0, 3, 1, 2).split()
     blocks = (even.split(), odd.split())
     words = shifts.load(gl.SliceLayout(1, blocks[0][0].type.layout))[:, None]
-    pending = hopper.warpgroup_mma_init(total)
+    pending = ()
+    for run in gl.static_range(len(totals)):
+        pending += (hopper.warpgroup_mma_init(totals[run]),)
     for block in gl.static_range(4):
         first, second = widen(blocks[block % 2][block // 2], (words >> 8 * block) & 0xFF)
-        left = gl.join(first, second).permute(0, 2, 1).reshape(rows, 32).to(gl.float8e4nv, bitcast=True)
-        left = gl.convert_layout(left, operand, assert_trivial=True)
-        pending = hopper.warpgroup_mma(left, x.slice(32 * block, 32, dim=1).permute((1, 0)), pending, is_async=True)
-    return hopper.warpgroup_mma_wait(0, (pending,))
+        weights = gl.join(first, second).permute(0, 2, 1).reshape(rows, 32).to(gl.float8e4nv, bitcast=True)
+        issued = ()
+        for run in gl.static_range(len(totals)):
+            left = gl.convert_layout(weights, gl.DotOperandLayout(0, totals[run].type.layout, 4), assert_trivial=True)
+            right = x.slice(run * totals[0].shape[1], totals[run].shape[1]).slice(32 * block, 32, dim=1).permute((1, 0))
+            issued += (hopper.warpgroup_mma(left, right, pending[run], is_async=True),)
+        pending = issued
+    done = hopper.warpgroup_mma_wait(0, pending)
+    return done if len(totals) > 1 else (done,)
 
 
 @gluon.jit

@@ -93,7 +93,7 @@ def test_packing_is_exact_and_folds_up_to_the_widest_span(device, span):
     ("hidden", "intermediate", "count", "top_k", "token_counts"),
     [
         (160, 96, 4, 2, [1, 20, 270]),
-        pytest.param(5120, 2304, 24, 6, [1, 64, 100, 3000], marks=pytest.mark.gpu),
+        pytest.param(5120, 2304, 24, 6, [1, 64, 100, 200, 3000], marks=pytest.mark.gpu),
         pytest.param(5120, 288, 24, 6, [1, 100, 3000], marks=pytest.mark.gpu, id="one-of-8-ranks"),
         pytest.param(5120, 2304, 200, 6, [2, 2100], marks=pytest.mark.gpu, id="past-2-GiB"),
     ],
@@ -114,6 +114,20 @@ def test_kernels_match_their_twin_under_uneven_load(device, folded, hidden, inte
         weights = stored.normal(tokens, top_k).exp()
         out = fp4_moe_triton(rows, chosen, weights, experts)
         assert worst_row_error(out, fp4_moe_torch(rows, chosen, weights, experts)) < TWIN_TOLERANCE[folded]
+
+
+@pytest.mark.gpu
+def test_tiles_of_every_width_match_the_twin(device):
+    stored = StoredMatrices(device, MAX_FOLDED_SPAN)
+    exact, rounded = (
+        load_experts(stored.source(dtype), "e", range(16), 512, 256, LIMIT) for dtype in (torch.float32, torch.float16)
+    )
+    loads = torch.tensor([1, 32, 33, 64, 65, 80, 81, 96, 97, 128, 129, 0, 0, 0, 0, 200], device=device)
+    chosen = torch.arange(16, dtype=torch.int32, device=device).repeat_interleave(loads)[:, None]
+    x, weights = stored.normal(len(chosen), 512).half(), stored.normal(len(chosen), 1).exp()
+    for folded, rows in (("up", quantise_torch(x)), ("down", Rows.unrounded(x))):
+        operands = rows, chosen, weights, replace(exact, **{folded: getattr(rounded, folded)})
+        assert worst_row_error(fp4_moe_triton(*operands), fp4_moe_torch(*operands)) < TWIN_TOLERANCE[folded]
 
 
 @pytest.mark.gpu

@@ -1,12 +1,8 @@
-"""The index scores of runs of tokens on Hopper's FP8 tensor cores, for queries rounded as their 128-wide keys are.
+"""The index scores of runs of tokens on Hopper's FP8 tensor cores, for queries rounded as their keys are.
 
-Queries and keys are *folded* to E4M3 with one power-of-two scale a row, which passes through the rectifier. That is
-exact for FP8 rows, and for FP4 rows whose four scales lie within 2^14 of each other. Past that, the values of the
-smallest blocks move by at most 2^-17 of the row's largest. The tensor cores add to about 13 bits: sums of FP4 products
-seldom need more, and FP8 rows' scores come out within about 2e-4 of their size.
-
-A program folds a tile of keys and streams queries past it, 128 (token, head) columns to a step. Columns are ordered so
-that a thread's all belong to one token. Three programs share a multiprocessor, so their sums and products overlap.
+A program folds a tile of keys (see `index_folding`) and streams queries past it, 128 (token, head) columns to a step.
+Columns are ordered so that a thread's all belong to one token. Three programs share a multiprocessor, so their sums and
+products overlap.
 """
 
 import torch
@@ -18,10 +14,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from baton.kernels.activations import E4M3_MAX, to_e4m3
 from baton.kernels.hopper import unpack_fp4
+from baton.kernels.index_folding import WIDTH, fold_floats
 
-WIDTH = gl.constexpr(128)
 TOKENS = gl.constexpr(128)  # to a program
 KEYS = gl.constexpr(320)  # as many as leave shared memory for three programs
 _COLUMNS = gl.constexpr(128)
@@ -53,13 +48,9 @@ def _fold_queries_kernel(
     step, columns, channels = tl.program_id(0).to(tl.int64), tl.arange(0, _COLUMNS), tl.arange(0, WIDTH)
     token = step * STEP + columns // 2 % STEP
     heads = token * HEADS + columns // (2 * STEP) * 2 + columns % 2
-    rows = tl.load(queries + heads[:, None] * WIDTH + channels, (token < tokens)[:, None], 0.0).to(tl.float32)
-    least = tl.maximum(tl.max(tl.abs(rows), 1) * (1 / E4M3_MAX), 2.0**-126)
-    exponents = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
-    rows *= (0x7F000000 - exponents).to(tl.float32, bitcast=True)[:, None]
-    tl.store(folded + (step * _COLUMNS + columns[:, None]) * WIDTH + channels, to_e4m3(rows))
-    weight = tl.load(weights + heads, token < tokens, 0.0).to(tl.float32)
-    tl.store(scaled + step * _COLUMNS + columns, weight * exponents.to(tl.float32, bitcast=True))
+    rows, scales = fold_floats(tl.load(queries + heads[:, None] * WIDTH + channels, (token < tokens)[:, None], 0.0))
+    tl.store(folded + (step * _COLUMNS + columns[:, None]) * WIDTH + channels, rows)
+    tl.store(scaled + step * _COLUMNS + columns, tl.load(weights + heads, token < tokens, 0.0) * scales)
 
 
 @gluon.jit(do_not_specialize=["table", "table_stride", "sequences", "positions", "tokens"])

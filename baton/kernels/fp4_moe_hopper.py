@@ -197,7 +197,8 @@ def _multiply_tile(
 
     # Fetched before the products, so that nothing waits for memory after them.
     scales = gl.load(row_scales + expert * ROWS + first_row + gl.arange(0, half, _rows_of(sizes[0])))
-    totals, columns = (), ()  # for each run; a pair's column has its row of the output, its scale, and any weight
+    totals: gl.tuple = ()
+    columns: gl.tuple = ()  # for each run, its pairs' rows of the output, their scales, and any weights
     for run in gl.static_range(runs):
         places = gl.minimum(first + run * sizes[0] + gl.arange(0, sizes[run], spread), end - 1)
         pairs = gl.load(order + places)
@@ -247,13 +248,13 @@ def _step(
     even, odd = packed.reshape(rows, 2, 2, 16).permute(0, 3, 1, 2).split()
     blocks = (even.split(), odd.split())
     words = shifts.load(gl.SliceLayout(1, blocks[0][0].type.layout))[:, None]
-    pending = ()
+    pending: gl.tuple = ()
     for run in gl.static_range(len(totals)):
         pending += (hopper.warpgroup_mma_init(totals[run]),)
     for block in gl.static_range(4):
         first, second = widen(blocks[block % 2][block // 2], (words >> 8 * block) & 0xFF)
         weights = gl.join(first, second).permute(0, 2, 1).reshape(rows, 32).to(gl.float8e4nv, bitcast=True)
-        issued = ()
+        issued: gl.tuple = ()
         for run in gl.static_range(len(totals)):
             left = gl.convert_layout(weights, gl.DotOperandLayout(0, totals[run].type.layout, 4), assert_trivial=True)
             right = x.slice(run * totals[0].shape[1], totals[run].shape[1]).slice(32 * block, 32, dim=1).permute((1, 0))

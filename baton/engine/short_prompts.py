@@ -51,7 +51,10 @@ def shapes(longest: int, sequences: int, replay_tail: int) -> list[Shape]:
     """Smallest first."""
     tail = PROMPT_ENDS * replay_tail + sequences
     sizes = [size for size in _SIZES if replay_tail <= size <= longest]
-    return [Shape(size, replay_tail and min(size, aligned(max(tail, min(size // 4, 4 * replay_tail)))), sequences) for size in sizes]
+    return [
+        Shape(size, replay_tail and min(size, aligned(max(tail, min(size // 4, 4 * replay_tail)))), sequences)
+        for size in sizes
+    ]
 
 
 def run_padded(

@@ -8,6 +8,7 @@ A stack may hold only some of the experts that tokens choose `among`. A pair tha
 last expert's. Such a pair joins no tile, and its output is left unwritten.
 """
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from baton.kernels import dispatch, hardware, overlap
 from baton.kernels.activations import Rows, clamped_swiglu, quantise_torch, quantise_triton, swiglu_torch
+from baton.kernels.compact_tiles import compact_tiles
 from baton.kernels.fp4_moe_hopper import pipelined_product_kernel
 from baton.kernels.fp4_weights import STEP, Fp4Stack, load_e4m3, load_float32, load_nvfp4
 from baton.kernels.overlap import await_inputs
@@ -63,14 +65,11 @@ _FOLDED_CHANNELS, _FOLDED_STAGES = 128, 4
 _WIDEST_TILE = 128
 
 
-def _load(tokens: int, top_k: int, among: int) -> float:
-    """Pairs to an expert, at the next power of two of tokens, so that warming those up compiles every variant."""
-    return triton.next_power_of_2(tokens) * top_k / among
-
-
-def _tile_pairs(load: float, experts: Fp4Experts) -> int:
+def _tile_pairs(tokens: int, top_k: int, experts: Fp4Experts, among: int) -> int:
+    """Depends on the token count only through the next power of two, so warming those up compiles every variant."""
     if not (experts.up.folded or experts.down.folded):
         return 16
+    load = triton.next_power_of_2(tokens) * top_k / among
     return next((pairs for pairs in (16, 32, 64) if 2 * load <= pairs), _WIDEST_TILE)
 
 
@@ -81,27 +80,27 @@ def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts
     out = x.values.new_empty(tokens, top_k, experts.down.rows, dtype=x.dtype)
     if not tokens:
         return out
-    load = _load(tokens, top_k, among or count)
-    tile, early = _tile_pairs(load, experts), overlap.supported(out.device)
+    tile, early = _tile_pairs(tokens, top_k, experts, among or count), overlap.supported(out.device)
     order, tiles = sort_pairs(chosen, count, tile)
+    used_tiles = functools.cache(lambda: compact_tiles(tiles))
 
     def multiply(rows: Rows, stack: Fp4Stack, result: Tensor, pair_weights: Tensor | None) -> None:
-        arguments = (
-            rows.values, rows.scales, stack.codes, stack.scales.view(torch.int32), stack.row_scales, result,
-            order, tiles, pair_weights, float(experts.swiglu_limit),
-        )  # fmt: skip
+        matrices = stack.codes, stack.scales.view(torch.int32), stack.row_scales
+        operands = rows.values, rows.scales, *matrices, result, order
+        swiglu = pair_weights, float(experts.swiglu_limit)
         shape, hopper = (stack.rows, stack.depth, top_k, tile), hardware.is_hopper(out.device)
         whole = stack.rows % _PIPELINED_CHANNELS == 0 and stack.depth % STEP.value == 0
         if tile == _WIDEST_TILE and stack.folded and whole and hardware.runs_gluon(out.device):
-            narrow = load < tile  # where most tiles are full, the choice of widths costs more than it saves
+            used, used_count = used_tiles()
             pipelined_product_kernel[(hardware.multiprocessors(out.device),)](
-                *arguments, len(tiles), *shape, _PIPELINED_CHANNELS, _PIPELINED_STAGES, narrow, launch_pdl=True
+                *operands, used, *swiglu, used_count, *shape, _PIPELINED_CHANNELS, _PIPELINED_STAGES, launch_pdl=True
             )
         else:
             channels, stages = (_FOLDED_CHANNELS, _FOLDED_STAGES) if stack.folded else (32, 1)
             _product_kernel[(len(tiles) * triton.cdiv(stack.rows, channels),)](
-                *arguments, rows.values.stride(0), *shape, channels, hopper, early, num_stages=stages, launch_pdl=early
-            )
+                *operands, tiles, *swiglu, rows.values.stride(0), *shape, channels, hopper, early,
+                num_stages=stages, launch_pdl=early,
+            )  # fmt: skip
 
     middle = out.new_empty(pairs, experts.down.depth)
     multiply(x, experts.up, middle, weights.contiguous())

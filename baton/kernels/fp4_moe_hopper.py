@@ -13,11 +13,14 @@ from baton.kernels.activations import clamped_swiglu
 from baton.kernels.fp4_weights import STEP, widen
 from baton.kernels.overlap import await_inputs
 
-_WIDTHS = gl.constexpr((0, 32, 64, 80, 96, 128))  # of products, in pairs
+_WIDTHS = gl.constexpr((0, 64, 80, 96, 128))  # a tile's products take the first that holds its pairs
+_SIDES = gl.constexpr(2)  # warp groups that multiply
 _THREADS = gl.constexpr(128)  # of a warp group
+_FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+_SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
-@gluon.jit(do_not_specialize=["tile_count"])
+@gluon.jit
 def pipelined_product_kernel(
     x: gl.tensor,
     x_scales: gl.tensor,
@@ -36,27 +39,28 @@ def pipelined_product_kernel(
     BLOCK_P: gl.constexpr,
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
-    NARROW: gl.constexpr,
 ) -> None:
-    """With NARROW, a tile that is not full takes a narrower product."""
-    half: gl.constexpr = BLOCK_N // 2
+    """`tiles` and `tile_count` are from `compact_tiles`."""
     ring = (
         gl.allocate_shared_memory(gl.float8e4nv, [STAGES, BLOCK_P, STEP], gl.NVMMASharedLayout(128, 8, rank=2)),
-        gl.allocate_shared_memory(gl.uint8, [2 * STAGES, half, 64], gl.NVMMASharedLayout(64, 8, rank=2)),
-        gl.allocate_shared_memory(gl.int32, [2 * STAGES, half], gl.SwizzledSharedLayout(1, 1, 1, [0])),
+        gl.allocate_shared_memory(gl.uint8, [STAGES, BLOCK_N, 64], gl.NVMMASharedLayout(64, 8, rank=2)),
+        gl.allocate_shared_memory(gl.int32, [STAGES, BLOCK_N], _FLAT),
     )
     filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     drained = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(filled.index(stage), count=_THREADS)
-        mbarrier.init(drained.index(stage), count=2)
+        mbarrier.init(drained.index(stage), count=_SIDES)
     await_inputs(True)
-    work = (ring, filled, drained, order, tiles, tile_count)
+    task_count = gl.load(tile_count) * (ROWS // BLOCK_N)
+    if gl.program_id(0) >= task_count:
+        return
+    work = (ring, filled, drained, order, tiles, task_count)
     results = (x_scales, row_scales, out, swiglu_limit)
     gl.warp_specialize(
         [
-            (_multiply, (work, results, pair_weights, 0, ROWS, DEPTH, TOP_K, NARROW)),
-            (_multiply, (work, results, pair_weights, 1, ROWS, DEPTH, TOP_K, NARROW)),
+            (_multiply, (work, results, pair_weights, 0, ROWS, DEPTH, TOP_K)),
+            (_multiply, (work, results, pair_weights, 1, ROWS, DEPTH, TOP_K)),
             (_gather, (work, x, codes, exponents, pair_weights is not None, ROWS, DEPTH, TOP_K)),
         ],
         [4, 4],
@@ -65,22 +69,15 @@ def pipelined_product_kernel(
 
 
 @gluon.jit
-def _next_work(
-    tiles: gl.tensor, tile_count: gl.tensor, tile: gl.tensor, part: gl.tensor, PARTS: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor]:
-    """Carry `part` over into later tiles. Empty ones do not count, so that every program gets an even share."""
-    parts = _parts(tiles, tile_count, tile, PARTS)
-    while (part >= parts) & (tile < tile_count):
-        part -= parts
-        tile += 1
-        parts = _parts(tiles, tile_count, tile, PARTS)
-    return tile, part
+def _load_tile(work: gl.tuple, task: gl.tensor, PARTS: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """A task is one of a tile's PARTS runs of rows. Past the last task, that one stands in."""
+    tile = work[4] + 4 * (gl.minimum(task, work[5] - 1) // PARTS)
+    return gl.load(tile), gl.load(tile + 1), gl.load(tile + 2)
 
 
 @gluon.jit
-def _parts(tiles: gl.tensor, tile_count: gl.tensor, tile: gl.tensor, PARTS: gl.constexpr) -> gl.tensor:
-    tiles += 4 * gl.minimum(tile, tile_count - 1)
-    return gl.where(gl.load(tiles + 1) < gl.load(tiles + 2), PARTS, 0)
+def _places(tile: gl.tuple, COUNT: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    return gl.minimum(tile[1] + gl.arange(0, COUNT, LAYOUT), tile[2] - 1)
 
 
 @gluon.jit
@@ -94,40 +91,36 @@ def _gather(
     DEPTH: gl.constexpr,
     TOP_K: gl.constexpr,
 ) -> None:
-    ring, filled, drained, order, tiles, tile_count = work
+    ring, filled, drained, order, _, task_count = work
     x_ring, code_ring, shift_ring = ring
     stages: gl.constexpr = x_ring.shape[0]
     block_p: gl.constexpr = x_ring.shape[1]
-    half: gl.constexpr = code_ring.shape[1]
+    block_n: gl.constexpr = code_ring.shape[1]
+    parts: gl.constexpr = ROWS // block_n
     x_layout: gl.constexpr = gl.BlockedLayout([1, 16], [4, 8], [4, 1], [1, 0])
     code_layout: gl.constexpr = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0])
-    code_offsets = gl.arange(0, half, gl.SliceLayout(1, code_layout))[:, None] * 64
+    code_offsets = gl.arange(0, block_n, gl.SliceLayout(1, code_layout))[:, None] * 64
     code_offsets += gl.arange(0, 64, gl.SliceLayout(0, code_layout))[None, :]
-    shift_offsets = gl.arange(0, half, gl.BlockedLayout([1], [32], [4], [0]))
+    shift_offsets = gl.arange(0, block_n, gl.BlockedLayout([block_n // _THREADS], [32], [4], [0]))
 
     turn = 0
-    tile, part = _next_work(tiles, tile_count, gl.to_tensor(0), gl.program_id(0), ROWS // (2 * half))
-    while tile < tile_count:
-        places = gl.load(tiles + 4 * tile + 1) + gl.arange(0, block_p, gl.SliceLayout(1, x_layout))
-        present = places < gl.load(tiles + 4 * tile + 2)
+    following = _load_tile(work, gl.program_id(0), parts)
+    for task in range(gl.program_id(0), task_count, gl.num_programs(0)):
+        expert, first, end = following
+        places = first + gl.arange(0, block_p, gl.SliceLayout(1, x_layout))
+        present = places < end
         sources = gl.load(order + places, present, 0) // TOP_K if FROM_TOKENS else places
+        following = _load_tile(work, task + gl.num_programs(0), parts)
         rows = x + sources[:, None].to(gl.int64) * DEPTH + gl.arange(0, STEP, gl.SliceLayout(0, x_layout))[None, :]
-        first_row = gl.load(tiles + 4 * tile).to(gl.int64) * (DEPTH // STEP * ROWS) + part * (2 * half)
+        first_row = expert.to(gl.int64) * (DEPTH // STEP * ROWS) + task % parts * block_n
         for step in range(DEPTH // STEP):
-            stage = turn % stages
+            stage, row = turn % stages, first_row + step * ROWS
             mbarrier.wait(drained.index(stage), (turn // stages & 1) ^ 1)
+            async_copy.async_copy_global_to_shared(code_ring.index(stage), codes + row * 64 + code_offsets)
+            async_copy.async_copy_global_to_shared(shift_ring.index(stage), exponents + row + shift_offsets)
             async_copy.async_copy_global_to_shared(x_ring.index(stage), rows + step * STEP, present[:, None])
-            for side in gl.static_range(2):
-                row = first_row + (step * ROWS + side * half)
-                async_copy.async_copy_global_to_shared(
-                    code_ring.index(2 * stage + side), codes + row * 64 + code_offsets
-                )
-                async_copy.async_copy_global_to_shared(
-                    shift_ring.index(2 * stage + side), exponents + row + shift_offsets
-                )
             async_copy.mbarrier_arrive(filled.index(stage), increment_count=False)
             turn += 1
-        tile, part = _next_work(tiles, tile_count, tile, part + gl.num_programs(0), ROWS // (2 * half))
     async_copy.commit_group()
     async_copy.wait_group(0)
 
@@ -141,24 +134,31 @@ def _multiply(
     ROWS: gl.constexpr,
     DEPTH: gl.constexpr,
     TOP_K: gl.constexpr,
-    NARROW: gl.constexpr,
 ) -> None:
-    ring, tiles, tile_count = work[0], work[4], work[5]
-    half: gl.constexpr = ring[1].shape[1]
+    ring, order, task_count, x_scales = work[0], work[3], work[5], results[0]
+    block_p: gl.constexpr = ring[0].shape[1]
+    block_n: gl.constexpr = ring[1].shape[1]
+    parts: gl.constexpr = ROWS // block_n
+    # Each load is a task ahead of the one that depends on it, so that the products never wait for memory.
     turn = 0
-    tile, part = _next_work(tiles, tile_count, gl.to_tensor(0), gl.program_id(0), ROWS // (2 * half))
-    while tile < tile_count:
-        expert, first, end = gl.load(tiles + 4 * tile), gl.load(tiles + 4 * tile + 1), gl.load(tiles + 4 * tile + 2)
-        task = (expert, first, end, (2 * part + SIDE) * half, turn)
-        count = gl.minimum(end - first, ring[0].shape[1])
-        if NARROW:
-            for choice in gl.static_range(1, len(_WIDTHS.value)):
-                if (count > _WIDTHS[choice - 1]) & (count <= _WIDTHS[choice]):
-                    _multiply_tile(work, results, pair_weights, task, SIDE, ROWS, DEPTH, TOP_K, _WIDTHS[choice])
+    stride = gl.num_programs(0)
+    tile, following = _load_tile(work, gl.program_id(0), parts), _load_tile(work, gl.program_id(0) + stride, parts)
+    pairs = gl.load(order + _places(tile, block_p, _SPREAD))
+    for task in range(gl.program_id(0), task_count, stride):
+        places = _places(tile, block_p, _SPREAD)
+        if pair_weights is None:
+            columns: gl.tuple = (pairs, gl.load(x_scales + places))
         else:
-            _multiply_tile(work, results, pair_weights, task, SIDE, ROWS, DEPTH, TOP_K, ring[0].shape[1])
+            columns = (places, gl.load(x_scales + pairs // TOP_K), gl.load(pair_weights + pairs))
+        pairs = gl.load(order + _places(following, block_p, _SPREAD))
+        later = _load_tile(work, task + 2 * stride, parts)
+        count = gl.minimum(tile[2] - tile[1], block_p)
+        share = (tile[0], task % parts * block_n + SIDE * (block_n // _SIDES), count, turn)
+        for choice in gl.static_range(1, len(_WIDTHS.value)):
+            if (count > _WIDTHS[choice - 1]) & (count <= _WIDTHS[choice]):
+                _multiply_tile(work, results, share, columns, SIDE, ROWS, DEPTH, _WIDTHS[choice])
         turn += DEPTH // STEP
-        tile, part = _next_work(tiles, tile_count, tile, part + gl.num_programs(0), ROWS // (2 * half))
+        tile, following = following, later
 
 
 @gluon.constexpr_function
@@ -177,62 +177,68 @@ def _product_layout(pairs: int) -> gl.NVMMADistributedLayout:
 def _multiply_tile(
     work: gl.tuple,
     results: gl.tuple,
-    pair_weights: gl.tensor,
-    task: gl.tuple,
+    share: gl.tuple,
+    columns: gl.tuple,
     SIDE: gl.constexpr,
     ROWS: gl.constexpr,
     DEPTH: gl.constexpr,
-    TOP_K: gl.constexpr,
     WIDTH: gl.constexpr,
 ) -> None:
-    sizes: gl.constexpr = _run_sizes(WIDTH)
-    runs: gl.constexpr = 1 + (sizes[0] < WIDTH)
-    ring, filled, drained, order = work[:4]
+    """`columns` has each pair's row of the output and its scale, and before a SwiGLU, its weight."""
+    ring, filled, drained = work[:3]
     x_ring, code_ring, shift_ring = ring
-    x_scales, row_scales, out, swiglu_limit = results
-    expert, first, end, first_row, turn = task
+    _, row_scales, out, swiglu_limit = results
+    expert, first_row, count, first_turn = share
     stages: gl.constexpr = x_ring.shape[0]
-    half: gl.constexpr = code_ring.shape[1]
-    spread: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    rows: gl.constexpr = code_ring.shape[1] // _SIDES
+    sizes: gl.constexpr = _run_sizes(WIDTH)
+    by_row: gl.constexpr = gl.SliceLayout(1, _product_layout(sizes[0]))
 
-    # Fetched before the products, so that nothing waits for memory after them.
-    scales = gl.load(row_scales + expert * ROWS + first_row + gl.arange(0, half, _rows_of(sizes[0])))
-    totals: gl.tuple = ()
-    columns: gl.tuple = ()  # for each run, its pairs' rows of the output, their scales, and any weights
-    for run in gl.static_range(runs):
-        places = gl.minimum(first + run * sizes[0] + gl.arange(0, sizes[run], spread), end - 1)
-        pairs = gl.load(order + places)
-        if pair_weights is None:
-            columns += ((pairs, gl.load(x_scales + places)),)
-        else:
-            columns += ((places, gl.load(x_scales + pairs // TOP_K), gl.load(pair_weights + pairs)),)
-        totals += (gl.full([half, sizes[run]], 0, gl.float32, _product_layout(sizes[run])),)
-
-    for _ in range(DEPTH // STEP):
+    scales = gl.load(row_scales + expert * ROWS + first_row + gl.arange(0, rows, by_row))
+    totals: gl.tuple = (gl.full([rows, sizes[0]], 0, gl.float32, _product_layout(sizes[0])),)
+    if sizes[0] < WIDTH:
+        totals += (gl.full([rows, sizes[1]], 0, gl.float32, _product_layout(sizes[1])),)
+    for step in range(DEPTH // STEP):  # Triton 3.6 drops a loop-carried value that only bounds an inner loop
+        turn = first_turn + step
         stage = turn % stages
         mbarrier.wait(filled.index(stage), turn // stages & 1)
-        mine = 2 * stage + SIDE
-        totals = _step(code_ring.index(mine), shift_ring.index(mine), x_ring.index(stage), totals)
+        codes = code_ring.index(stage).slice(SIDE * rows, rows)
+        shifts = shift_ring.index(stage).slice(SIDE * rows, rows)
+        totals = _step(codes, shifts, x_ring.index(stage), totals)
         gl.thread_barrier()
         mbarrier.arrive(drained.index(stage))
-        turn += 1
 
-    for run in gl.static_range(runs):
-        total, targets, count = totals[run], columns[run][0], end - first - run * sizes[0]
-        total *= gl.convert_layout(scales, _rows_of(sizes[run]), assert_trivial=True)[:, None]
-        total *= gl.convert_layout(columns[run][1], gl.SliceLayout(0, total.type.layout))[None, :]
-        if pair_weights is None:
-            _store(out + first_row, total, targets, count, ROWS)
-        else:
-            gate, up = total.reshape(half // 16, 2, 8, sizes[run]).permute(0, 2, 3, 1).split()
-            middle = clamped_swiglu(gate, up, swiglu_limit).reshape(half // 2, sizes[run])
-            middle *= gl.convert_layout(columns[run][2], gl.SliceLayout(0, middle.type.layout))[None, :]
-            _store(out + first_row // 2, middle, targets, count, ROWS // 2)
+    staged: gl.tuple = ()
+    for kind in gl.static_range(len(columns)):
+        staged += (gl.allocate_shared_memory(columns[kind].dtype, columns[kind].shape, _FLAT, columns[kind]),)
+    for run in gl.static_range(len(totals)):
+        _finish(totals[run], scales, staged, out, first_row, count, swiglu_limit, run * sizes[0], ROWS)
 
 
-@gluon.constexpr_function
-def _rows_of(pairs: int) -> gl.SliceLayout:
-    return gl.SliceLayout(1, _product_layout(pairs))
+@gluon.jit
+def _finish(
+    total: gl.tensor,
+    scales: gl.tensor,
+    columns: gl.tuple,
+    out: gl.tensor,
+    first_row: gl.tensor,
+    count: gl.tensor,
+    swiglu_limit: gl.tensor,
+    START: gl.constexpr,
+    ROWS: gl.constexpr,
+) -> None:
+    """Scale and write the products of a tile's pairs from START on."""
+    rows: gl.constexpr = total.shape[0]
+    size: gl.constexpr = total.shape[1]
+    total *= gl.convert_layout(scales, gl.SliceLayout(1, total.type.layout), assert_trivial=True)[:, None]
+    total *= columns[1].slice(START, size).load(gl.SliceLayout(0, total.type.layout))[None, :]
+    if len(columns) == 2:
+        _store(out + first_row, total, columns[0].slice(START, size), count - START, ROWS)
+    else:
+        gate, up = total.reshape(rows // 16, 2, 8, size).permute(0, 2, 3, 1).split()
+        middle = clamped_swiglu(gate, up, swiglu_limit).reshape(rows // 2, size)
+        middle *= columns[2].slice(START, size).load(gl.SliceLayout(0, middle.type.layout))[None, :]
+        _store(out + first_row // 2, middle, columns[0].slice(START, size), count - START, ROWS // 2)
 
 
 @gluon.jit
@@ -265,11 +271,13 @@ def _step(
 
 
 @gluon.jit
-def _store(out: gl.tensor, values: gl.tensor, targets: gl.tensor, count: gl.tensor, STRIDE: gl.constexpr) -> None:
+def _store(
+    out: gl.tensor, values: gl.tensor, targets: gl.shared_memory_descriptor, count: gl.tensor, STRIDE: gl.constexpr
+) -> None:
     """Write the first `count` columns of `values` as rows `targets` of `out`."""
     width: gl.constexpr = values.shape[0]
     layout: gl.constexpr = gl.BlockedLayout([1, 8], [256 // width, width // 8], [4, 1], [1, 0])
     values = gl.convert_layout(values.to(out.dtype.element_ty).permute(1, 0), layout)
-    targets = gl.convert_layout(targets, gl.SliceLayout(1, layout))[:, None].to(gl.int64)
+    targets = targets.load(gl.SliceLayout(1, layout))[:, None].to(gl.int64)
     present = gl.arange(0, targets.shape[0], gl.SliceLayout(1, layout))[:, None] < count
     gl.store(out + targets * STRIDE + gl.arange(0, width, gl.SliceLayout(0, layout))[None, :], values, present)

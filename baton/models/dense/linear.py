@@ -1,15 +1,12 @@
 """Unquantised projections."""
 
-import platform
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from baton.models.base import ModelSource
+from baton.models.layers import onednn
 from baton.models.shards import Shard
-
-_TYPICAL_ROWS = 16  # a hint for oneDNN's choice of layout; any number of rows works
 
 
 def read_matrix(source: ModelSource, name: str, outputs: int, inputs: int, shard: Shard | None = None) -> Tensor:
@@ -23,10 +20,9 @@ def _read_bias(source: ModelSource, name: str, outputs: int, shard: Shard | None
 class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         self._weight, self._bias = weight, bias
-        # A BLAS repacks the weight on every call, which is a third of a small batch's time.
-        self._prepacked = weight.is_cpu and weight.dtype == torch.float32 and _has_onednn()
+        self._prepacked = onednn.takes(weight)
         if self._prepacked:
-            self._weight = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_ROWS)
+            self._weight = onednn.prepack(weight)
 
     @classmethod
     def load_rows(
@@ -50,11 +46,5 @@ class Linear:
 
     def __call__(self, hidden: Tensor) -> Tensor:
         if self._prepacked:
-            return torch.ops.mkldnn._linear_pointwise(hidden, self._weight, self._bias, "none", [], "")
+            return onednn.linear(hidden, self._weight, self._bias)
         return F.linear(hidden, self._weight, self._bias)
-
-
-def _has_onednn() -> bool:
-    """These are the private operators that torch.compile uses, so a torch without them falls back."""
-    operators = ("_reorder_linear_weight", "_linear_pointwise")
-    return platform.machine() == "x86_64" and all(hasattr(torch.ops.mkldnn, name) for name in operators)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from baton.models.layers import onednn
+
 _CPU_SLICE_ROWS = 4096
 
 
@@ -11,6 +13,8 @@ def project_logits(hidden: Tensor, weight: Tensor) -> Tensor:
 
     Logits rounded to bfloat16 would often tie, and a float32 copy of the weight would be gigabytes.
     """
+    if len(weight) > _CPU_SLICE_ROWS and len(hidden) and onednn.takes(weight):
+        return onednn.linear(hidden, weight)
     if weight.dtype == torch.float32:
         return torch.mm(hidden, weight.T)
     if weight.is_cuda:

@@ -151,6 +151,10 @@ class Status(Message):
     late_kernels: int = 0
 
 
+class Present(Message):
+    """The answer to a `RollCall`."""
+
+
 class Draining(Message):
     pass
 
@@ -207,6 +211,10 @@ class PullEnded(Message):
 
 class Ping(Message):
     pass
+
+
+class RollCall(Message):
+    """A worker has been lost. Those that do not answer may have gone with it."""
 
 
 class Refuse(Message):
@@ -288,6 +296,7 @@ ToRouter = (
     | Register
     | CacheEvents
     | Status
+    | Present
     | Draining
     | Admitted
     | Tokens
@@ -301,6 +310,7 @@ ToRouter = (
 )
 ToWorker = (
     Ping
+    | RollCall
     | Refuse
     | Drained
     | RouterGone

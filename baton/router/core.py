@@ -126,6 +126,8 @@ class Router:
                 self._on_register(link, message)
             case m.Status() if member:
                 member.report(message, self._tag)
+            case m.Present() if member:
+                member.unanswered -= 1
             case m.Draining() if member:
                 member.draining = True
             case m.CacheEvents() if member:
@@ -152,12 +154,17 @@ class Router:
             return
         logger.log(logging.INFO if member.draining else logging.WARNING, "%s has gone", member.id)
         self.members.remove(member)
+        for other in self.members.by_link.values():
+            other.unanswered += 1
+            self._send(other.link, m.RollCall())
         for peer in self.members.of_role("decode" if member.role == "prefill" else "prefill"):
             self._send(peer.link, m.PeerLeft(member.id))
+        # One that never answered was dead before it was sent the requests of the last loss, as when a node fails.
+        counts = not member.draining and not member.unanswered
         for request in list(self._requests.values()):
             if member not in request.workers:
                 continue
-            if not member.draining and request.count_loss(member) >= _MAX_WORKERS_LOST:
+            if counts and request.count_loss(member) >= _MAX_WORKERS_LOST:
                 request.fail(UnavailableError(f"{_MAX_WORKERS_LOST} workers were lost while serving this request"))
                 self.cancel(request)
             elif request.decode is member:

@@ -23,6 +23,7 @@ class Member:
         self.max_length = info.max_length
         self.status = m.Status()
         self.draining = False
+        self.unanswered = 0  # roll calls
         self.requests = 0  # from this router
         self.last_chosen = 0
         self.unreported: dict[int, tuple[int, bool]] = {}  # by request or transfer id: tokens, and if they yield

@@ -91,6 +91,8 @@ class Switchboard:
         match message:
             case m.Generate(key) | m.Prefill(key):
                 link.tag = key >> m.ID_BITS
+            case m.RollCall():  # at once, before a request behind it can kill this worker
+                link.send([m.Present()])
             case m.Drained():
                 link.has_drained = True
             case m.PeerJoined(peer):

@@ -116,6 +116,7 @@ def load(router, tiny, clients=4, pause_s=0.5, most_each=400):
         for _ in range(most_each):
             prompt, expected = tiny.prompts[number], tiny.replies[number]
             chunks = list(router.stream(prompt, max_tokens=len(expected), cache_salt=secrets.token_hex(4)))
+            assert "error" not in chunks[-1], chunks[-1]
             assert [token for chunk in chunks for token in token_ids(chunk)] == expected
             served.append(chunks[-1]["baton"])
             if finished.wait(pause_s):

@@ -144,6 +144,19 @@ def test_a_request_that_loses_two_workers_gets_an_error_and_a_bystander_waits_fo
         assert lab.check(bystander, waiting.result(), max_tokens=60)["migrations"] == 1
 
 
+def test_a_worker_that_was_already_dead_does_not_count_against_a_request_that_moves_to_it(lab, new_prompt):
+    prompt = new_prompt(20)
+    with stopping_after(lab, 5) as stopped:
+        pending = lab.send(prompt, max_tokens=60)
+        wait_until(lambda: stopped)
+        first = busy(lab, "decode")
+        (second,) = (each for each in lab.components if each.role == "decode" and each is not first)
+        with second.frozen():
+            first.kill()
+            wait_until(lambda: not lab.workers("decode"))
+        assert lab.check(prompt, pending.result(), max_tokens=60)["migrations"] == 2
+
+
 @pytest.mark.parametrize("role", ["prefill", "decode"])
 def test_a_draining_worker_finishes_what_it_has_and_takes_no_more(lab, new_prompt, role):
     prompt = new_prompt(300)

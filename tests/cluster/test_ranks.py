@@ -1,5 +1,8 @@
 """Workers of several ranks give one rank's results. On a machine with one GPU, they share it over gloo."""
 
+import os
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -28,6 +31,11 @@ SETTINGS = [
 CASES = [TEXT_CASES[name] for name in ("len301", "len49", "len7", "len2")]
 PROMPTS = [case["prompt_ids"] for case in CASES]
 STEERED = {"temperature": 1.2, "seed": 5, "top_p": 0.9, "repetition_penalty": 1.3}
+
+
+@pytest.fixture(autouse=True)
+def late_steps(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support" / "late_steps"), prepend=os.pathsep)
 
 
 def exercise(served, sees_images):

@@ -20,6 +20,7 @@ from baton.router.policy_file import PolicyFile
 from baton.router.tracing import Tracer
 
 logger = logging.getLogger(__name__)
+_YOUNG_OBJECTS = 50_000  # between collections; nearly all that a token allocates is freed by its count
 
 
 def run_router(config: Config) -> None:
@@ -46,6 +47,7 @@ async def _serve(config: Config) -> None:
         interrupted, terminated = _on_signal(signal.SIGINT), _on_signal(signal.SIGTERM)
         async with open_doors(config, folder, router) as doors:
             gc.freeze()  # or a full collection would hold up every stream to walk the modules
+            gc.set_threshold(_YOUNG_OBJECTS)
             logger.info("listening on %s: HTTP port %d, gRPC port %d", config.router.host, doors.port, doors.grpc_port)
             await _first(relaying, interrupted, terminated)
             if terminated.done():

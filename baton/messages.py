@@ -26,10 +26,10 @@ class Identity(Struct, frozen=True):
     host: str
     pid: int
 
-    @property
-    def worker(self) -> str:
-        """Under attention DP each rank registers by itself, as `worker.rank`. They all end together."""
-        return self.id.partition(".")[0]
+
+def worker_of(member_id: str) -> str:
+    """Under attention DP each rank registers by itself, as `worker.rank`. They all end together."""
+    return member_id.partition(".")[0]
 
 
 class Endpoint(Struct, frozen=True):

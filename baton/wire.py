@@ -7,6 +7,7 @@ import os
 import socket
 from typing import Any
 
+import psutil
 import zmq
 from zmq.utils import z85
 
@@ -19,6 +20,11 @@ _SHORTEST_SECRET = 16
 
 def address(host: str, port: int) -> str:
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+def interface_of(address: str) -> str | None:
+    devices = psutil.net_if_addrs().items()
+    return next((name for name, bound in devices if any(each.address == address for each in bound)), None)
 
 
 def configure(link: zmq.Socket[Any], config: Config, host: str) -> None:

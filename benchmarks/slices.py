@@ -5,6 +5,14 @@ import json
 from pathlib import Path
 from typing import Any
 
+FP8_IN_TILES_OF_128 = {
+    "quant_method": "fp8",
+    "fmt": "e4m3",
+    "activation_scheme": "dynamic",
+    "weight_block_size": [128, 128],
+    "scale_fmt": "ue8m0",
+}
+
 
 def write_config(folder: Path, config: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)

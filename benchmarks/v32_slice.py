@@ -6,7 +6,7 @@
 from typing import Any
 
 from baton.models.deepseek_v32.config import parse_config
-from benchmarks.slices import write_from_command_line
+from benchmarks.slices import FP8_IN_TILES_OF_128, write_from_command_line
 
 _FP8_ROW, _FP8_KEY = 656, 132
 
@@ -17,13 +17,7 @@ def slice_config(layers: int = 11, experts: int = 16) -> dict[str, Any]:
         "model_type": "deepseek_v32",
         "bos_token_id": 0,
         "eos_token_id": 1,
-        "quantization_config": {
-            "quant_method": "fp8",
-            "fmt": "e4m3",
-            "activation_scheme": "dynamic",
-            "weight_block_size": [128, 128],
-            "scale_fmt": "ue8m0",
-        },
+        "quantization_config": dict(FP8_IN_TILES_OF_128),
         "vocab_size": 129280,
         "hidden_size": 7168,
         "num_hidden_layers": layers,

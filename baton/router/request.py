@@ -73,9 +73,9 @@ class Request:
 
     def count_loss(self, member: Member) -> int:
         """The losses so far. The two workers of one hand-off count once, since a failing node takes both."""
-        if member.info.identity.worker not in self._at_last_loss:
+        if m.worker_of(member.id) not in self._at_last_loss:
             self._losses += 1
-            self._at_last_loss = [each.info.identity.worker for each in self.workers]
+            self._at_last_loss = [m.worker_of(each.id) for each in self.workers]
         return self._losses
 
     def mark(self, stage: str, ago_s: float = 0.0) -> float:

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import psutil
 import ray
 from msgspec.structs import replace
 
 from baton.cluster.asking import ask_for_workers
 from baton.cluster.on_ray.placement import Kind
 from baton.config.schema import Config, TransferConfig
+from baton.wire import interface_of
 
 _ANY_HOST = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -78,7 +78,7 @@ class Keeper:
             config = replace(config, **{self._kind: replace(worker, threads=worker.threads or 1)})
         transfer = config.transfer
         if transfer.interfaces == TransferConfig().interfaces:
-            transfer = replace(transfer, interfaces=_interface_of(self._address) or transfer.interfaces)
+            transfer = replace(transfer, interfaces=interface_of(self._address) or transfer.interfaces)
         return replace(
             config,
             router=replace(config.router, worker_host=self._address, addresses=str(self._routers_file)),
@@ -117,11 +117,6 @@ def _reserve_port(address: str) -> socket.socket:
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reservation.bind((address, 0))
     return reservation
-
-
-def _interface_of(address: str) -> str | None:
-    devices = psutil.net_if_addrs().items()
-    return next((name for name, bound in devices if any(each.address == address for each in bound)), None)
 
 
 def _bracketed(host: str) -> str:

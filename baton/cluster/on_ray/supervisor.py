@@ -14,6 +14,7 @@ from ray._private.state import available_resources_per_node
 from baton.cluster.on_ray.member import Member
 from baton.cluster.on_ray.placement import KINDS, Demand, Kind, Node, check_change
 from baton.config.schema import Config
+from baton.messages import worker_of
 
 HEAD = "node:__internal_head__"
 _TICK_S = 0.25
@@ -169,11 +170,11 @@ class Supervisor:
         return "ready"
 
     def _listings(self, worker: Member) -> list[list[dict[str, Any]]]:
-        """What each router says of this worker's caches. Their ids differ from the first rank's only after a dot."""
+        """What each router says of this worker's caches."""
         first_rank = worker.report and (worker.report.host, worker.report.pid)
         lists = [(router.report and router.report.workers) or [] for router in self._staying("router")]
-        stems = {each["id"].partition(".")[0] for each in chain(*lists) if (each["host"], each["pid"]) == first_rank}
-        return [[each for each in listed if each["id"].partition(".")[0] in stems] for listed in lists]
+        stems = {worker_of(each["id"]) for each in chain(*lists) if (each["host"], each["pid"]) == first_rank}
+        return [[each for each in listed if worker_of(each["id"]) in stems] for listed in lists]
 
     def _has_links(self, listed: dict[str, Any]) -> bool:
         return sum(map(bool, listed["links"].values())) >= len(self._staying("prefill")) * self._config.prefill.caches

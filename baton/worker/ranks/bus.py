@@ -65,7 +65,7 @@ class Bus:
     def __init__(self, config: Config, rank: int, host: str, port: int) -> None:
         self.rank, self.host, self.port = rank, host, port
         self.address = ""  # this rank's own, as the others reach it; known once a message has come
-        self._links: dict[bytes, int] = {}  # on the first rank: the others' descriptors
+        self._links: list[bytes] = []  # on the first rank: to the others
         self._ranks: dict[int, int] = {}  # by descriptor, of those that are still there
         self._is_full = self._is_parting = False
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER if rank else zmq.ROUTER)
@@ -131,7 +131,8 @@ class Bus:
         with socket.socket(fileno=os.dup(descriptor)) as connection:
             self.address = connection.getsockname()[0]
         if isinstance(message, Hello):
-            self._links[sender[0].bytes], self._ranks[descriptor] = descriptor, message.rank
+            self._links.append(sender[0].bytes)
+            self._ranks[descriptor] = message.rank
 
     def _relay(self, frame: bytes, sender: bytes = b"") -> None:
         for link in self._links:

@@ -8,7 +8,6 @@ import sys
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 import torch.distributed as dist
 from msgspec.structs import asdict, replace
@@ -18,6 +17,7 @@ from baton.config.schema import GPU_SHARE, RAM_SHARE, Config, Role
 from baton.errors import BatonError, ConfigError
 from baton.models.ranks import ONE_RANK, Ranks, Team
 from baton.models.registry import choose_device
+from baton.wire import interface_of
 from baton.worker.ranks.bus import Bus, Full, Hello, Welcome
 
 logger = logging.getLogger(__name__)
@@ -70,10 +70,9 @@ def meet(config: Config, role: Role, local_rank: int) -> Meeting:
 
 def join(store: dist.Store, rank: int, size: int, address: str, device: torch.device) -> tuple[Team, int]:
     """Also returns how many ranks share this one's device. NCCL refuses such ranks, so they use gloo."""
-    for name, addresses in psutil.net_if_addrs().items():
-        if address in (each.address for each in addresses):  # or both would go by the host's name
-            os.environ["GLOO_SOCKET_IFNAME"] = name
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+    if interface := interface_of(address):  # or both would go by the host's name
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
     hosts, on_gpu = dist.group.WORLD, device.type == "cuda"
     place = f"GPU {torch.cuda.get_device_properties(device).uuid}" if on_gpu else f"CPU {address}"

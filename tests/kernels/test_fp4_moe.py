@@ -1,17 +1,18 @@
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
 
-from baton.kernels.activations import Rows, quantise_torch
+from baton.kernels.activations import Rows, quantise_torch, quantise_triton
 from baton.kernels.fp4_moe import fp4_moe_torch, fp4_moe_triton
 from baton.kernels.fp4_weights import MAX_FOLDED_SPAN
 from baton.models.layers.moe import MoE, load_experts, load_gate
 from tests.support.matrices import StoredMatrices, worst_row_error
 
 LIMIT, SCALING = 1.0, 1.5
-# Hopper adds FP8 products to 13 bits. Before the down product, one value in a row may also round the other way.
-TWIN_TOLERANCE = {"up": 8e-3, "down": 0.02}
+TWIN_TOLERANCE = 8e-3  # Hopper adds FP8 products to 13 bits
+FOLDINGS = [("up",), ("down",), ("up", "down")]
 
 
 def load(stored, dtype, hidden=160, intermediate=96, experts=5, top_k=2):
@@ -86,9 +87,32 @@ def test_packing_is_exact_and_folds_up_to_the_widest_span(device, span):
     assert torch.equal(down.dequantised(1).double(), stored.matrix("e.1.w2"))
 
 
-# Each product is folded in turn. With both, rounding the middle to E4M3 would turn the first product's last bits into
-# flips of 6-12%, which could hide a real fault.
-@pytest.mark.parametrize("folded", ["up", "down"])
+def load_folded(stored, folded, count, hidden, intermediate):
+    exact, rounded = (
+        load_experts(stored.source(dtype), "e", range(count), hidden, intermediate, LIMIT)
+        for dtype in (torch.float32, torch.float16)
+    )
+    return replace(exact, **{name: getattr(rounded, name) for name in folded})
+
+
+def assert_near_twin(x, chosen, weights, experts):
+    """Each product is checked on the same inputs. Rounding to E4M3 between them turns last bits into flips of 6-12%."""
+    operands = quantise_torch(x) if experts.up.folded else Rows.unrounded(x), chosen, weights, experts
+    with patch("baton.kernels.fp4_moe.quantise_triton", wraps=quantise_triton) as rounding:
+        out = fp4_moe_triton(*operands)
+    loads = chosen.unique(return_counts=True)[1].tolist()
+    by_expert = iter(rounding.call_args.args[0].split(loads) if experts.down.folded else ())
+
+    def round_the_kernels_instead(middle):
+        theirs = next(by_expert)
+        assert worst_row_error(theirs, middle) < TWIN_TOLERANCE
+        return quantise_torch(theirs)
+
+    with patch("baton.kernels.fp4_moe.quantise_torch", round_the_kernels_instead):
+        assert worst_row_error(out, fp4_moe_torch(*operands)) < TWIN_TOLERANCE
+
+
+@pytest.mark.parametrize("folded", FOLDINGS, ids="+".join)
 @pytest.mark.parametrize(
     ("hidden", "intermediate", "count", "top_k", "token_counts"),
     [
@@ -100,34 +124,23 @@ def test_packing_is_exact_and_folds_up_to_the_widest_span(device, span):
 )
 def test_kernels_match_their_twin_under_uneven_load(device, folded, hidden, intermediate, count, top_k, token_counts):
     stored = StoredMatrices(device, MAX_FOLDED_SPAN)
-    exact, rounded = (
-        load_experts(stored.source(dtype), "e", range(count), hidden, intermediate, LIMIT)
-        for dtype in (torch.float32, torch.float16)
-    )
-    experts = replace(exact, **{folded: getattr(rounded, folded)})
+    experts = load_folded(stored, folded, count, hidden, intermediate)
     popularity = stored.normal(count)
     popularity[1], popularity[-1] = -100, 100
     for tokens in token_counts:
         x = (stored.normal(tokens, hidden) * (1 + stored.normal(tokens, 1).abs())).half()
-        rows = quantise_torch(x) if folded == "up" else Rows.unrounded(x)
         chosen = (stored.normal(tokens, count) + popularity).topk(top_k).indices.int()
-        weights = stored.normal(tokens, top_k).exp()
-        out = fp4_moe_triton(rows, chosen, weights, experts)
-        assert worst_row_error(out, fp4_moe_torch(rows, chosen, weights, experts)) < TWIN_TOLERANCE[folded]
+        assert_near_twin(x, chosen, stored.normal(tokens, top_k).exp(), experts)
 
 
 @pytest.mark.gpu
-def test_tiles_of_every_width_match_the_twin(device):
+@pytest.mark.parametrize("folded", FOLDINGS, ids="+".join)
+def test_tiles_of_every_width_match_the_twin(device, folded):
     stored = StoredMatrices(device, MAX_FOLDED_SPAN)
-    exact, rounded = (
-        load_experts(stored.source(dtype), "e", range(16), 512, 256, LIMIT) for dtype in (torch.float32, torch.float16)
-    )
+    experts = load_folded(stored, folded, 16, 512, 256)
     loads = torch.tensor([1, 32, 33, 64, 65, 80, 81, 96, 97, 128, 129, 0, 0, 0, 0, 200], device=device)
     chosen = torch.arange(16, dtype=torch.int32, device=device).repeat_interleave(loads)[:, None]
-    x, weights = stored.normal(len(chosen), 512).half(), stored.normal(len(chosen), 1).exp()
-    for folded, rows in (("up", quantise_torch(x)), ("down", Rows.unrounded(x))):
-        operands = rows, chosen, weights, replace(exact, **{folded: getattr(rounded, folded)})
-        assert worst_row_error(fp4_moe_triton(*operands), fp4_moe_torch(*operands)) < TWIN_TOLERANCE[folded]
+    assert_near_twin(stored.normal(len(chosen), 512).half(), chosen, stored.normal(len(chosen), 1).exp(), experts)
 
 
 @pytest.mark.gpu

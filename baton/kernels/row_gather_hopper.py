@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
 from baton.kernels.hopper import unpack_fp4, unpack_fp8
-from baton.kernels.row_tiles_hopper import ROTATED, ROW_FACTOR, SHARED, TILE, WIDTH, Ring, Work, place, span
+from baton.kernels.row_tiles_hopper import ROTATED, ROW_FACTOR, TILE, WIDTH, Ring, Work, has_full_tails, place, span
 
 _PART_WORDS = gl.constexpr(64)
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=32, rank=2))
@@ -23,14 +23,12 @@ _SCALE_COPY = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
 class Staging(NamedTuple):
     codes: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor
-    tails: gl.shared_memory_descriptor
 
 
 @gluon.jit
-def allocate_staging(TAILS: gl.constexpr) -> Staging:
+def allocate_staging() -> Staging:
     codes = gl.allocate_shared_memory(gl.int32, [TILE, _PART_WORDS], _SWIZZLED)
-    tails = gl.allocate_shared_memory(gl.int32, [TILE, ROTATED // 2], _SWIZZLED) if TAILS else codes
-    return Staging(codes, gl.allocate_shared_memory(gl.int32, [TILE, 8], _FLAT), tails)
+    return Staging(codes, gl.allocate_shared_memory(gl.int32, [TILE, 8], _FLAT))
 
 
 @gluon.jit
@@ -66,9 +64,9 @@ def gather(
             later = _slots(lists, tile + 2, SHAPE)
             next_tile = coming, tile + 1 < stop, history_slots is not None and (tile + 1) * TILE >= window_count
             if history_slots is None or tile * TILE < window_count:
-                _fill(ring, staging, turn, window, keys, slots, next_tile, history, WINDOW_CODEC, HISTORY_CODEC)
+                _fill(ring, staging, turn, window, keys, slots, next_tile, history, WINDOW_CODEC, SHAPE)
             else:
-                _fill(ring, staging, turn, history, keys, slots, next_tile, None, HISTORY_CODEC, None)
+                _fill(ring, staging, turn, history, keys, slots, next_tile, None, HISTORY_CODEC, SHAPE)
             slots, coming = coming, later
             turn += 1
 
@@ -103,12 +101,14 @@ def _fill(
     next_tile: gl.tuple,
     next_source: gl.tuple,
     CODEC: gl.constexpr,
-    NEXT_CODEC: gl.constexpr,
+    SHAPE: gl.constexpr,
 ) -> None:
     """Unpack a tile whose first part has been requested, and request the next tile's."""
     PARTS: gl.constexpr = CODEC[0] // 4
+    NEXT_CODEC: gl.constexpr = SHAPE.history_codec
     coming, more, source_ends = next_tile
     stage = turn & 1
+    rows = ring.rows.index(stage)
     for part in gl.static_range(PARTS):
         async_copy.wait_group(0)
         gl.thread_barrier()
@@ -124,30 +124,51 @@ def _fill(
         if part == 0:
             mbarrier.wait(ring.drained.index(stage), (turn >> 1 & 1) ^ 1)
             ring.masks.index(stage).store(gl.where(slots >= 0, 0.0, -float("inf")).to(gl.bfloat16))
-            if keys is not None:  # awaited with the second part
-                key_words = ring.weights.index(stage)._reinterpret(gl.int32, [TILE, ROTATED // 2], _SWIZZLED)
-                _copy(key_words, keys, slots, ROTATED // 2, 0, ROTATED // 2, _CODE_COPY)
-                async_copy.commit_group()
+            if keys is not None:
+                _request_rotated(ring.weights.index(stage), keys, slots, ROTATED // 2)
+            if CODEC[4]:
+                _request_rotated(rows, source[0], slots, _row_words(CODEC))
         if CODEC[0] == 8:
-            _unpack_fp8(packed, ring.rows.index(stage), part, CODEC)
+            _unpack_fp8(packed, rows, part, CODEC)
         else:
-            _unpack_fp4(packed, ring.rows.index(stage), CODEC)
+            _unpack_fp4(packed, rows, CODEC)
+    if has_full_tails(SHAPE) and not CODEC[4]:
+        tail = rows.slice(WIDTH - ROTATED, ROTATED, 1)
+        tail.store(tail.load(_by_row(32)) * gl.full([], ROW_FACTOR, gl.bfloat16))
     fence_async_shared()
     gl.thread_barrier()
     mbarrier.arrive(ring.filled.index(stage))
 
 
+@gluon.constexpr_function
+def _row_words(codec: tuple[int, ...]) -> int:
+    return (WIDTH.value - codec[4]) * codec[0] // 32 + codec[4] // 2
+
+
 @gluon.jit
 def _request(staging: Staging, source: gl.tuple, slots: gl.tensor, PART: gl.constexpr, CODEC: gl.constexpr) -> None:
-    CODE_WORDS: gl.constexpr = (WIDTH - CODEC[4]) * CODEC[0] // 32
-    ROW_WORDS: gl.constexpr = CODE_WORDS + CODEC[4] // 2
+    """The first part brings all of a row's scales. Filling unused words with zeros would cost as much as copying."""
     SCALE_WORDS: gl.constexpr = WIDTH // CODEC[1] // (1 if CODEC[3] else 4)
-    PART_SCALES: gl.constexpr = SCALE_WORDS * 4 // CODEC[0]
     values, scales = source
-    _copy(staging.codes, values, slots, ROW_WORDS, PART * _PART_WORDS, CODE_WORDS - PART * _PART_WORDS, _CODE_COPY)
     if PART and CODEC[4]:
-        _copy(staging.tails, values, slots, ROW_WORDS, CODE_WORDS, CODEC[4] // 2, _CODE_COPY)
-    _copy(staging.scales, scales, slots, SCALE_WORDS, PART * PART_SCALES, PART_SCALES, _SCALE_COPY)
+        _copy(staging.codes.slice(0, 32, 1), values, slots, _row_words(CODEC), _PART_WORDS, 32, _CODE_COPY)
+        _copy(staging.codes.slice(32, 16, 1), values, slots, _row_words(CODEC), _PART_WORDS + 32, 16, _CODE_COPY)
+    else:
+        _copy(staging.codes, values, slots, _row_words(CODEC), PART * _PART_WORDS, _PART_WORDS, _CODE_COPY)
+    if PART == 0:
+        _copy(staging.scales, scales, slots, SCALE_WORDS, 0, SCALE_WORDS, _SCALE_COPY)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _request_rotated(
+    target: gl.shared_memory_descriptor, rows: gl.tensor, slots: gl.tensor, ROW_WORDS: gl.constexpr
+) -> None:
+    """Rows' last 64 channels, in bfloat16, go straight to the last 64 of `target`. The second part awaits them."""
+    WORDS: gl.constexpr = ROTATED // 2
+    RUNS: gl.constexpr = target.shape[1] // ROTATED
+    last_run = target._reinterpret(gl.int32, [RUNS, TILE, WORDS], _SWIZZLED).index(RUNS - 1)
+    _copy(last_run, rows, slots, ROW_WORDS, ROW_WORDS - WORDS, WORDS, _CODE_COPY)
     async_copy.commit_group()
 
 
@@ -176,29 +197,38 @@ def _by_row(adjacent: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def _read_fp8(staging: Staging, PART: gl.constexpr, CODEC: gl.constexpr) -> gl.tuple:
-    """Runs of 64 channels as [row, segment of 32 channels, word], each row's scales in one integer, and any tail."""
+    """Runs of 64 channels as [row, segment of 32 channels, word], and each row's scales for them in one integer."""
+    SKIPPED_BITS: gl.constexpr = PART * 256 // CODEC[1] * (32 if CODEC[3] else 8)
     runs: gl.tuple = ()
-    tails: gl.tuple = ()
     for run in gl.static_range(3 if PART and CODEC[4] else 4):
         runs += (staging.codes.slice(run * 16, 16, 1).load(_by_row(8)).reshape(TILE, 2, 8),)
-    scales = staging.scales._reinterpret(gl.int64, [TILE, 4], _FLAT).slice(0, 1, 1).load(_by_row(1))
-    if PART and CODEC[4]:
-        tails += (staging.tails._reinterpret(gl.bfloat16, [TILE, ROTATED], SHARED).load(_by_row(32)),)
-    return runs, scales, tails
+    scales = staging.scales._reinterpret(gl.int64, [TILE, 4], _FLAT).slice(SKIPPED_BITS // 64, 1, 1).load(_by_row(1))
+    return runs, scales >> SKIPPED_BITS % 64
 
 
 @gluon.jit
 def _unpack_fp8(packed: gl.tuple, rows: gl.shared_memory_descriptor, PART: gl.constexpr, CODEC: gl.constexpr) -> None:
-    runs, scales, tails = packed
+    runs, scales = packed
     SEGMENTS: gl.constexpr = gl.SliceLayout(2, runs[0].type.layout)
     scales = gl.convert_layout(scales.reshape(TILE), gl.SliceLayout(1, SEGMENTS), assert_trivial=True)[:, None]
+    unpacked: gl.tuple = ()
     for run in gl.static_range(len(runs)):
         blocks = (run * 64 + gl.arange(0, 2, gl.SliceLayout(0, SEGMENTS))[None, :] * 32) // CODEC[1]
         exponents = (scales >> (blocks * 32 + 23 if CODEC[3] else blocks * 8)).to(gl.int32) & 0xFF
         numbers = unpack_fp8(runs[run], gl.minimum(exponents + 112, 254)[:, :, None] << 7)
-        rows.slice(PART * 256 + run * 64, 64, 1).store(numbers.reshape(TILE, 64))
-    if len(tails):
-        rows.slice(WIDTH - ROTATED, ROTATED, 1).store(tails[0] * gl.full([], 1 / ROW_FACTOR, gl.bfloat16))
+        unpacked += (numbers.reshape(TILE, 64),)
+    # The compiler puts a barrier between any two stores, so they are as wide as they can be.
+    front = _side_by_side(unpacked[0], unpacked[1])
+    if len(runs) == 4:
+        rows.slice(PART * 256, 256, 1).store(_side_by_side(front, _side_by_side(unpacked[2], unpacked[3])))
+    else:
+        rows.slice(PART * 256, 128, 1).store(front)
+        rows.slice(PART * 256 + 128, 64, 1).store(unpacked[2])
+
+
+@gluon.jit
+def _side_by_side(left: gl.tensor, right: gl.tensor) -> gl.tensor:
+    return gl.join(left, right).permute((0, 2, 1)).reshape(TILE, 2 * left.shape[1])
 
 
 @gluon.jit

@@ -1,6 +1,7 @@
 """What the warp groups of `sparse_attention_hopper` share: their pieces of work, and a ring of two tiles of rows.
 
 Unpacked rows are 2^-8 of their value: that lets one product apply both a block's scale and the change of exponent bias.
+Where a format has a bfloat16 tail, it is copied as it is, and then every row's last 64 channels are at full size.
 """
 
 from typing import NamedTuple
@@ -73,6 +74,11 @@ def span(work: Work, token: gl.tensor, split: gl.tensor, SHAPE: gl.constexpr) ->
     share = gl.cdiv(tiles, work.splits)
     first = split * share
     return first, gl.maximum(gl.minimum(first + share, tiles), first + 1), window_count, history_count
+
+
+@gluon.constexpr_function
+def has_full_tails(shape: Shape) -> bool:
+    return bool(shape.window_codec[4] or shape.history_codec[4])
 
 
 @gluon.constexpr_function

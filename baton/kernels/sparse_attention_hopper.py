@@ -26,6 +26,7 @@ from baton.kernels.row_tiles_hopper import (
     Ring,
     Shape,
     Work,
+    has_full_tails,
     in_every_warp,
     place,
     span,
@@ -36,6 +37,7 @@ _PEAK_SLACK = gl.constexpr(8)  # weights may reach 2^8 before a head's peak move
 _ONE_BITS = gl.constexpr(0x3F800000)
 _VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+_LEFT = gl.constexpr(gl.DotOperandLayout(0, _LOGITS.value, 2))
 _PER_HEAD = gl.constexpr(gl.SliceLayout(1, _LOGITS.value))
 # The assembler refuses products 256 wide in a kernel that starts with 128 registers a thread.
 _OUTPUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16]))
@@ -100,7 +102,7 @@ def _attend_kernel(
     SHAPE: gl.constexpr,
 ) -> None:
     query = gl.allocate_shared_memory(gl.bfloat16, [TILE, WIDTH], SHARED)
-    staging = allocate_staging(SHAPE.window_codec[4] + SHAPE.history_codec[4])
+    staging = allocate_staging()
     ring = Ring(
         gl.allocate_shared_memory(gl.bfloat16, [2, TILE, WIDTH], SHARED),
         gl.allocate_shared_memory(gl.bfloat16, [2, TILE], _VECTOR),
@@ -123,7 +125,7 @@ def _attend_kernel(
             (gather, (ring, work, staging, window, history, keys, history_slots, table_stride, sequences, SHAPE)),
         ],
         [4, 4],
-        [88, 104],
+        [104, 88],
     )
 
 
@@ -170,7 +172,6 @@ def _score(
             channels = gl.arange(0, ROTATED, gl.SliceLayout(0, _LOGITS))[None, :]
             turning = apart[0] + token * apart[1] + heads[:, None] * apart[2] + channels
             turned = _rotate(gl.load(turning, heads[:, None] < SHAPE.heads, 0.0), turns * (1 / ROW_FACTOR), 1.0)
-            turned = gl.convert_layout(turned, gl.DotOperandLayout(0, _LOGITS, 2), assert_trivial=True)
 
         gl.thread_barrier()  # or the assembler would put the loads above off until the query has come
         async_copy.wait_group(0)
@@ -179,8 +180,13 @@ def _score(
         if query_eps is not None:
             scales *= gl.rsqrt(_sums_of_squares(query) / WIDTH + query_eps)
         if not len(apart):
-            tail = query.slice(WIDTH - ROTATED, ROTATED, 1)
-            tail.store(_rotate(tail.load(_LOGITS), turns, 1.0))
+            turns *= 1 / ROW_FACTOR if has_full_tails(SHAPE) else 1
+            turned = _rotate(query.slice(WIDTH - ROTATED, ROTATED, 1).load(_LOGITS), turns, 1.0)
+        # Shared memory's bandwidth is the limit, so as much of the query as fits stays in registers.
+        held = (
+            query.slice(WIDTH - (1 if len(apart) else 2) * ROTATED, ROTATED, 1).load(_LEFT),
+            gl.convert_layout(turned, _LEFT, assert_trivial=True),
+        )
         hopper.fence_async_shared()
         gl.thread_barrier()
         _prefetch(rotary + position.to(gl.int64) * ROTATED + gl.arange(0, 2, in_every_warp(4, 1)) * (ROTATED // 2))
@@ -189,17 +195,10 @@ def _score(
             stage = turn & 1
             weights = ring.weights.index(stage % ring.weights.shape[0])
             mbarrier.wait(ring.filled.index(stage), turn >> 1 & 1)
-            logits = gl.zeros([TILE, TILE], gl.float32, _LOGITS)
-            rows = ring.rows.index(stage).permute((1, 0))
-            logits = hopper.warpgroup_mma(query, rows, logits, use_acc=False, is_async=True)
-            if len(apart):
-                logits = hopper.warpgroup_mma(turned, weights.permute((1, 0)), logits, is_async=True)
+            logits = _start_logits(query, held, ring.rows.index(stage), weights if len(apart) else None)
             masks = ring.masks.index(stage)
             any_absent = gl.min(masks.load(in_every_warp(4, 2)).to(gl.int16, bitcast=True).to(gl.int32), 0) < 0
             logits = hopper.warpgroup_mma_wait(0, deps=[logits])
-            if tile == stop - 1 and next_item < work.items:
-                gl.thread_barrier()
-                _request_query(work, next_item, query, queries, SHAPE)
             if any_absent:
                 logits += masks.load(gl.SliceLayout(0, _LOGITS)).to(gl.float32)[None, :]
 
@@ -222,10 +221,32 @@ def _score(
             mbarrier.arrive(ring.scored)
             turn += 1
 
+        if next_item < work.items:
+            _request_query(work, next_item, query, queries, SHAPE)
         if log_sums is not None:
             whole = gl.maximum(gl.convert_layout(gl.sum(totals, 1), _PER_HEAD, assert_trivial=True), 1e-30)
             part = token * work.splits + split
             gl.store(log_sums + part * SHAPE.heads + heads, peak + gl.log2(whole), heads < SHAPE.heads)
+
+
+@gluon.jit
+def _start_logits(
+    query: gl.shared_memory_descriptor,
+    held: gl.tuple,
+    rows: gl.shared_memory_descriptor,
+    keys: gl.shared_memory_descriptor,
+) -> gl.tensor:
+    """`held` is the query's last two runs of 64 channels. Any `keys` follow the rows' channels."""
+    lefts: gl.tuple = (query.slice(0, 256, 1), query.slice(256, 128, 1))
+    rights: gl.tuple = (rows.slice(0, 256, 1), rows.slice(256, 128, 1), rows.slice(384, 64, 1), rows.slice(448, 64, 1))
+    if keys is not None:
+        lefts += (query.slice(384, 64, 1),)
+        rights += (keys,)
+    lefts += held
+    logits = gl.zeros([TILE, TILE], gl.float32, _LOGITS)
+    for run in gl.static_range(len(lefts)):
+        logits = hopper.warpgroup_mma(lefts[run], rights[run].permute((1, 0)), logits, use_acc=run > 0, is_async=True)
+    return logits
 
 
 @gluon.jit
@@ -268,6 +289,8 @@ def _accumulate(ring: Ring, work: Work, parts: gl.tensor, rotary: gl.tensor, SHA
         targets += gl.arange(0, ROTATED, gl.SliceLayout(0, COPY))[None, :]
         for index in gl.static_range(len(pieces)):
             piece = pieces[index]
+            if has_full_tails(SHAPE) and index == len(pieces) - 1:
+                piece *= gl.full([], 1 / ROW_FACTOR, gl.bfloat16)
             if rotary is not None and index == len(pieces) - 1:
                 piece = _rotate(piece, turns, -1.0)
             gl.store(targets + index * ROTATED, piece, heads < SHAPE.heads)

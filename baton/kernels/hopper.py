@@ -1,4 +1,4 @@
-"""What the Gluon kernels share: when they apply, and how they unpack cached rows to bfloat16."""
+"""When the Gluon kernels apply, and the assembly that unpacks cached rows to bfloat16."""
 
 import torch
 from torch import Tensor

@@ -14,8 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from baton.kernels.hopper import unpack_fp4
-from baton.kernels.index_folding import WIDTH, fold_floats
+from baton.kernels.index_folding import WIDTH, fold_floats, fold_fp4
 
 TOKENS = gl.constexpr(128)  # to a program
 KEYS = gl.constexpr(320)  # as many as leave shared memory for three programs
@@ -131,12 +130,7 @@ def _fold_keys(
         places = slots[:, None] * 4 + gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(2, _WORDS)))[None, :]
         fours = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, _WORDS)))[None, :][:, None, :]
         words = gl.load(values.to(gl.pointer_type(gl.int32)) + places[:, :, None] * 4 + fours)
-        exponents = gl.load(scales + places).to(gl.int32)
-        largest = gl.max(exponents, 1)
-        # Each block is scaled by its distance below the largest, whose 6 then becomes 384.
-        unpacked = unpack_fp4(words, (gl.maximum(253 + exponents - largest[:, None], 0) << 7)[:, :, None])
-        rows = (unpacked.reshape(_PART, WIDTH).to(gl.float32) * 64).to(gl.float8e4nv)
-        factors = (largest << 23).to(gl.float32, bitcast=True) * (1 / 64)
+        rows, factors = fold_fp4(words, gl.load(scales + places))
     return rows, factors
 
 

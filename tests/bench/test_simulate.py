@@ -114,6 +114,14 @@ def test_adaptive_keeps_gaps_that_local_prefill_breaks_and_beats_both_extremes()
     assert adaptive.goodput > max(remote.goodput, local.goodput)
 
 
+def test_saturation_leaves_out_the_end_where_one_worker_computes_alone():
+    config = load_config(overrides=["prefill.workers=4", "policy.type=always_remote"])
+    even, lopsided = (
+        Simulator(prompts(*[(0, 1024)] * 39, (0, last)), ROUND, 1e12).saturation(config) for last in (1024, 30_000)
+    )
+    assert lopsided == even == pytest.approx(4 / 0.1124, rel=0.01)
+
+
 def test_a_small_cache_preempts_and_a_prompt_that_cannot_fit_fails():
     workload = prompts(*[(0, 500)] * 6, (0.1, 5000), reply=400)
     records = play(workload, "policy.type=always_remote", "decode.cache_tokens=2048")

@@ -42,7 +42,10 @@ class Simulator:
         return cluster.run()
 
     def saturation(self, config: Config) -> float:
-        """First tokens per second, when requests come as fast as the decode workers have places for them."""
+        """First tokens per second, when requests come as fast as the decode workers have places for them.
+
+        The last tenth is left out, because workers fall idle while the last long prompts are computed.
+        """
         cluster = _Cluster(self, config)
         cluster.backlog.extend(range(len(self.hashes)))
         for _ in range(config.decode.workers * config.decode.max_running):
@@ -51,7 +54,8 @@ class Simulator:
         moments = [each.arrival_s + each.first_token_s for each in records if each.first_token_s is not None]
         if not moments:
             raise BatonError(f"no request could be served: {records[0].error}")
-        return len(moments) / max(moments)
+        counted = sorted(moments)[: len(moments) - len(moments) // 10]
+        return len(counted) / counted[-1]
 
 
 class _Cluster:

@@ -167,7 +167,7 @@ class Admitted(Message):
     lendable: int = 0  # the prefix whose state a prefill worker could pull
 
 
-class Tokens(Message):
+class Tokens(Message, gc=False):
     request: int
     sample: Sample
     finish_reason: FinishReason | None

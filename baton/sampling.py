@@ -33,7 +33,7 @@ class Logprobs(Struct, array_like=True):
     top_values: list[float]
 
 
-class Sample(Struct, array_like=True):
+class Sample(Struct, array_like=True, gc=False):
     """What one step drew for one sequence: the drafts that it accepted, and one token more."""
 
     tokens: list[int]

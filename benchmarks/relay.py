@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import multiprocessing
 import random
+import resource
 import selectors
 import socket
 import subprocess
@@ -62,14 +63,16 @@ async def measure(name: str, door: Door, router: psutil.Process, streams: int) -
                 sys.exit(f"{name} did not start")
             await asyncio.sleep(0.5)
         await asyncio.sleep(2)  # for the other workers to join
-        began = cpu_s()
+        began, began_at = cpu_s(), time.monotonic()
         events = sum(await asyncio.gather(*(count_events(session, door, 16, REPLY) for _ in range(streams))))
-        relayed = cpu_s()
+        relayed, wall_s = cpu_s(), time.monotonic() - began_at
         for _ in range(LONG_PROMPTS):
             await count_events(session, door, LONG_PROMPT, 1)
         # A router that falls behind may put several tokens in an event, so events are the fairer count.
         per_core = f"{streams * REPLY / (relayed - began):,.0f} tokens in {events / (relayed - began):,.0f} events"
-        print(f"{name}: {per_core} for each second of CPU")
+        print(
+            f"{name}: {per_core} for each second of CPU; {streams * REPLY / wall_s:,.0f} tokens a second by the clock"
+        )
         print(f"{name}: {(cpu_s() - relayed) / LONG_PROMPTS * 1e3:.1f} ms of CPU for a prompt of {LONG_PROMPT:,} ids")
         print(f"{name}: {router.memory_info().rss / 1e6:.0f} MB resident")
 
@@ -118,6 +121,8 @@ def main() -> None:
     parser.add_argument("--sglang", metavar="PYTHON", help="an interpreter that has sglang-router")
     parser.add_argument("--streams", type=int, default=256)
     arguments = parser.parse_args()
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each stream is a socket
     port, link_port, sglang_port, metrics_port, *worker_ports = free_ports(4 + WORKERS)
     with running(sys.executable, "-m", "benchmarks.mock_workers", link_port, *worker_ports):
         options = f"--port={port}", "--grpc-port=0", f"--set=router.worker_port={link_port}"

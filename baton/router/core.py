@@ -321,7 +321,9 @@ class Router:
     def _on_tokens(self, request: Request, step: m.Tokens) -> None:
         now, sample = self._clock(), step.sample
         if request.reply:
-            gap_s = (now - request.last_step) / max(1, len(sample.tokens) - sample.accepted)
+            gap_s, steps = now - request.last_step, len(sample.tokens) - sample.accepted
+            if steps > 1:
+                gap_s /= steps
             metrics.INTER_TOKEN.observe(gap_s)
             request.stalls += gap_s * 1000 > self._policy.settings.gap_ms
         else:

@@ -40,7 +40,7 @@ class Served(Struct, kw_only=True):
     estimated_remote_s: float | None = None
 
 
-class Update(Struct):
+class Update(Struct, gc=False):
     """The tokens that arrived since the last update. A stop token is included."""
 
     tokens: list[int]

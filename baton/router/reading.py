@@ -44,11 +44,12 @@ class Reader(Generic[T]):
     def poll(self) -> None:
         if self._left_over.done():
             return
+        request = self._request
+        update, request.unread = request.unread, None
         try:
-            update = self._request.take_update()
             if update is not None and (left_over := self._read(update)) is not None:
                 self._left_over.set_result(left_over)
-            elif self._request.error:
-                self._left_over.set_exception(self._request.error)
+            elif request.error:
+                self._left_over.set_exception(request.error)
         except Exception as error:  # it belongs to this request, and must not end the round
             self._left_over.set_exception(error)

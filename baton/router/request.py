@@ -11,7 +11,7 @@ from baton.errors import BatonError
 from baton.router.generation import Generation, Served, Update
 from baton.router.members import Member
 from baton.router.policy import Rule
-from baton.sampling import FinishReason, Logprobs
+from baton.sampling import FinishReason
 
 
 @dataclass
@@ -28,6 +28,7 @@ class Request:
         self.job = m.Job(prompt, len(prompt), generation.sampling, salt, images)  # as its decode worker is given it
         self.hashes = BlockHashes(prompt, block_tokens, salt, images)
         self.reply: list[int] = []
+        self.unread: Update | None = None  # it grows until it is taken, so a slow reader gets fewer and larger ones
         self.on_news: Callable[[], None] | None = None  # of tokens or an error
         self.served = Served()
         self.cached_tokens = 0
@@ -48,9 +49,6 @@ class Request:
 
         self._clock = clock
         self._block_tokens = block_tokens
-        self._delivered = 0
-        self._logprobs: list[Logprobs] = []
-        self._prompt_logprobs: list[Logprobs] = []
         self._rounds = self._accepted = 0
 
     @property
@@ -84,8 +82,19 @@ class Request:
     def add(self, step: m.Tokens) -> None:
         sample = step.sample
         self.reply += sample.tokens
-        self._logprobs += sample.logprobs
-        self._prompt_logprobs += step.prompt_logprobs
+        if (unread := self.unread) is None:
+            self.unread = Update(
+                sample.tokens,
+                sample.logprobs,
+                step.finish_reason,
+                self.served,
+                self.cached_tokens,
+                step.prompt_logprobs,
+            )
+        else:
+            unread.tokens += sample.tokens
+            unread.logprobs += sample.logprobs
+            unread.finish_reason = step.finish_reason
         if sample.drafted:
             self._rounds += 1
             self._accepted += sample.accepted
@@ -98,11 +107,3 @@ class Request:
         self.error = error
         if self.on_news:
             self.on_news()
-
-    def take_update(self) -> Update | None:
-        """Whatever has arrived since the last call, so a slow reader gets fewer and larger updates."""
-        if not (tokens := self.reply[self._delivered :]):
-            return None
-        self._delivered = len(self.reply)
-        logprobs, scores, self._logprobs, self._prompt_logprobs = self._logprobs, self._prompt_logprobs, [], []
-        return Update(tokens, logprobs, self.finish_reason, self.served, self.cached_tokens, scores)

@@ -80,7 +80,7 @@ def assert_equal(requests, expected):
     for request, logprobs in zip(requests, expected, strict=True):
         where = f"prompt of {request.job.prompt_length} tokens"
         assert reply(request) == logprobs.argmax(-1).tolist(), where
-        served = torch.tensor([each.top_values for each in request._logprobs])
+        served = torch.tensor([each.top_values for each in request.unread.logprobs])
         assert (served - logprobs.topk(4).values).abs().max() <= 1e-4, where
 
 

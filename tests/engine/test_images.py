@@ -29,6 +29,6 @@ def test_chunks_hits_and_hand_offs_give_the_goldens_and_other_pixels_share_nothi
     expected = GOLDEN["two_images/exact/step_logits"][:8].log_softmax(-1).max(-1)
     for request in (cold, warm):
         assert reply(request) == expected.indices.tolist()
-        assert (torch.tensor([each.chosen for each in request._logprobs]) - expected.values).abs().max() <= 1e-4
+        assert (torch.tensor([each.chosen for each in request.unread.logprobs]) - expected.values).abs().max() <= 1e-4
     assert other.cached_tokens <= second.start < warm.cached_tokens
-    assert abs(other._logprobs[0].chosen - cold._logprobs[0].chosen) > 1e-3
+    assert abs(other.unread.logprobs[0].chosen - cold.unread.logprobs[0].chosen) > 1e-3

@@ -32,7 +32,9 @@ def plain():
 def assert_follows(request, plain, *rule, **more):
     expected = plain.logits(request.tokens[:-1], *rule, **more)[-SCORED.max_tokens :].log_softmax(-1)
     assert reply(request) == expected.argmax(-1).tolist()
-    assert (torch.tensor([each.top_values for each in request._logprobs]) - expected.topk(4).values).abs().max() <= 1e-4
+    assert (
+        torch.tensor([each.top_values for each in request.unread.logprobs]) - expected.topk(4).values
+    ).abs().max() <= 1e-4
 
 
 def evict_windows(worker):

@@ -112,10 +112,10 @@ def test_prompts_are_scored_whole_also_when_cached_chunked_and_preempted(cluster
         expected = (
             DirectRunner(cluster.loaded.model, cluster.loaded.device, 1).step({0: prompt})[:-1].log_softmax(-1).cpu()
         )
-        scores = request._prompt_logprobs
+        scores = request.unread.prompt_logprobs
         assert [each.chosen for each in scores] == pytest.approx(
             expected[range(len(expected)), prompt[1:]].tolist(), abs=1e-4
         )
         assert [each.top_ids for each in scores] == expected.topk(2).indices.tolist()
-    assert (requests[-1]._prompt_logprobs, len(reply(requests[-1]))) == ([], 3)
+    assert (requests[-1].unread.prompt_logprobs, len(reply(requests[-1]))) == ([], 3)
     cluster.assert_nothing_held()

@@ -100,7 +100,7 @@ def test_the_engine_never_splits_an_image_or_shares_cache_between_two(route):
             return request
 
         for picture in (image, other):
-            served = torch.tensor(serve(prompt, picture)._logprobs[0].top_values)
+            served = torch.tensor(serve(prompt, picture).unread.logprobs[0].top_values)
             torch.testing.assert_close(served, expected[picture].log_softmax(0).topk(4).values, **EXACT_TOLERANCE)
         assert reply(serve(longer, image)) == case["greedy"][5:11]
         assert reply(serve(prompt, image)) == case["greedy"][:6]  # its last block boundary lies inside the image

@@ -53,7 +53,7 @@ class Model:
     def assert_right(self, request):
         alone = self._alone[tuple(request.generation.prompt)]
         assert reply(request) == reply(alone)
-        served, expected = (torch.tensor([each.top_values for each in one._logprobs]) for one in (request, alone))
+        served, expected = (torch.tensor([each.top_values for each in one.unread.logprobs]) for one in (request, alone))
         assert (served - expected).abs().max() <= 1e-4
 
 

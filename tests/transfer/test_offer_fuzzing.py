@@ -50,7 +50,7 @@ def test_a_mangled_offer_never_gives_a_wrong_token(seed, tmp_path):
             request = cluster.submit(prompt, sampling, salt=str(trial))
             cluster.run_until(lambda request=request: request.finish_reason)
             assert reply(request) == reply(expected)
-            assert request._logprobs[-1].chosen == pytest.approx(expected._logprobs[-1].chosen, abs=1e-5)
+            assert request.unread.logprobs[-1].chosen == pytest.approx(expected.unread.logprobs[-1].chosen, abs=1e-5)
             reasons.add(request.served.reason)
         cluster.assert_nothing_held()
     assert reasons >= {"bad_offer", "checksum_mismatch"}

@@ -25,14 +25,14 @@ class Echo(Struct):
     logprobs: list[Logprobs] = []  # if they were asked for, one for each token but the first
 
 
-class Delta(Struct):
+class Delta(Struct, gc=False):
     """What one choice has gained."""
 
     index: int
     tokens: list[int] = []
     logprobs: list[Logprobs] = []
     text: str = ""
-    text_offsets: list[int] = []  # where each token starts in the choice's text
+    text_offsets: list[int] = []  # where each token starts in the choice's text, if logprobs were asked for
     reasoning: str = ""
     tool_calls: list[tuple[int, ToolCall]] = []  # each with its rank among the choice's calls
     finish_reason: Literal["stop", "length", "tool_calls"] | None = None
@@ -64,6 +64,8 @@ class Choice:
         self.completion_tokens = 0
         self._detokenizer = detokenizer
         self._parser = parser
+        self._take: Taker | None = None
+        self._wants_offsets = generation.sampling.top_logprobs is not None
         self._calls = 0
         self._unsent_echo = echo
         self._echo_only = echo_only
@@ -71,12 +73,8 @@ class Choice:
 
     async def deltas(self, backend: Backend, take: Taker | None = None) -> AsyncGenerator[Delta]:
         """Those that `take` leaves."""
-
-        def read(update: Update) -> Delta | None:
-            delta = self._digest(update)
-            return None if take and not delta.finish_reason and take(delta) else delta
-
-        async with aclosing(backend.generate(self.generation, read)) as deltas:
+        self._take = take
+        async with aclosing(backend.generate(self.generation, self._read)) as deltas:
             async for delta in deltas:
                 if delta.finish_reason:
                     break  # so that after a stop string, generation ends before the client is written to
@@ -85,19 +83,26 @@ class Choice:
                 raise UnavailableError("generation ended before the reply was complete")
         yield delta
 
-    def _digest(self, update: Update) -> Delta:
+    def _read(self, update: Update) -> Delta | None:
         self.served, self.cached_tokens = update.served, update.cached_tokens
-        delta = Delta(self.index, update.tokens, update.logprobs, finish_reason=update.finish_reason)
+        delta = Delta(self.index, update.tokens, update.logprobs)
+        delta.finish_reason = update.finish_reason
         if self._unsent_echo:
             delta.echo, self._unsent_echo = replace(self._unsent_echo, logprobs=update.prompt_logprobs), None
             if self._echo_only:
                 return Delta(self.index, finish_reason="length", echo=delta.echo)
-        if self._detokenizer:
-            self._detokenize(self._detokenizer, delta)
+        if detokenizer := self._detokenizer:
+            if len(delta.tokens) > 1 or delta.finish_reason or self._wants_offsets:
+                self._detokenize(detokenizer, delta)
+            else:  # nearly every update
+                delta.text = detokenizer.push(delta.tokens[0])
+                if detokenizer.stopped:
+                    delta.finish_reason = "stop"
         if self._parser:
             self._parse(self._parser, delta)
         self.completion_tokens += len(delta.tokens)
-        return delta
+        take = self._take
+        return None if take and not delta.finish_reason and take(delta) else delta
 
     def _detokenize(self, detokenizer: Detokenizer, delta: Delta) -> None:
         stop_token_at = len(delta.tokens) if delta.finish_reason == "stop" else 0

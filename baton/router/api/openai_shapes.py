@@ -57,21 +57,24 @@ class Shape(ABC):
             "model": service.model_name,
         }
         self._content_field = self.chunk_field if self.stream else self.whole_field
-        self._event_opening = event({**self._head, "choices": []}).removesuffix(b"]}\n\n")
 
     async def read_reply(self, request: Fields, service: TextService, visit: Visit) -> None:
         self.reply = await self._read_reply(request, service, visit)
         self._logprobs_wanted = self.reply.choices[0].generation.sampling.top_logprobs is not None
         self._unfinished = len(self.reply.choices)
+        self._frames: list[tuple[bytes, bytes]] = []  # by choice, if only content differs between events but its last
+        if self.stream and not (self._logprobs_wanted or self._token_ids or self._usage_in_every_chunk):
+            self._frames = [self._frame(choice.index) for choice in self.reply.choices]
 
     def whole(self, totals: list[Delta]) -> Json:
-        choices = [self._choice(total) for total in totals]
+        choices = [self._choice(total, self._content(total)) for total in totals]
         return {**self._head, "choices": choices, "usage": self._usage(), "baton": self.reply.served}
 
     def events(self, delta: Delta) -> bytes:
-        if not delta.finish_reason and not self._usage_in_every_chunk:
-            return b"%b%b]}\n\n" % (self._event_opening, _encode(self._choice(delta)))
-        chunks: list[Json] = [{**self._head, "choices": [self._choice(delta)]}]
+        content = self._content(delta)
+        if self._frames and not delta.finish_reason:
+            return _encode(content).join(self._frames[delta.index])
+        chunks: list[Json] = [{**self._head, "choices": [self._choice(delta, content)]}]
         if self._usage_in_every_chunk:
             chunks[0]["usage"] = self._usage()
         self._unfinished -= delta.finish_reason is not None
@@ -81,10 +84,15 @@ class Shape(ABC):
             chunks[-1]["baton"] = self.reply.served
         return b"".join(map(event, chunks))
 
-    def _choice(self, delta: Delta) -> Json:
+    def _frame(self, index: int) -> tuple[bytes, bytes]:
+        """An event's bytes before and after its content."""
+        before, _, after = event({**self._head, "choices": [self._choice(Delta(index), "")]}).rpartition(b'""')
+        return before, after
+
+    def _choice(self, delta: Delta, content: Json | str) -> Json:
         choice: Json = {
             "index": delta.index,
-            self._content_field: self._content(delta),
+            self._content_field: content,
             "logprobs": self._logprobs(delta) if self._logprobs_wanted else None,
             "finish_reason": delta.finish_reason,
         }

@@ -202,6 +202,7 @@ def _multiply_tile(
         turn = first_turn + step
         stage = turn % stages
         mbarrier.wait(filled.index(stage), turn // stages & 1)
+        hopper.fence_async_shared()
         codes = code_ring.index(stage).slice(SIDE * rows, rows)
         shifts = shift_ring.index(stage).slice(SIDE * rows, rows)
         totals = _step(codes, shifts, x_ring.index(stage), totals)

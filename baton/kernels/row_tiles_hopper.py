@@ -1,6 +1,7 @@
 """What the warp groups of `sparse_attention_hopper` share: their pieces of work, and a ring of two tiles of rows.
 
 Unpacked rows are 2^-8 of their value: that lets one product apply both a block's scale and the change of exponent bias.
+It limits an FP4 block's values to 3,072 and an FP8 block's to 1.4e7, far above those of normalised rows.
 Where a format has a bfloat16 tail, it is copied as it is, and then every row's last 64 channels are at full size.
 """
 

@@ -99,6 +99,7 @@ def _gather(
 def _take(ring: gl.tuple, turn: gl.tensor) -> gl.shared_memory_descriptor:
     STAGES: gl.constexpr = ring[0].shape[0]
     mbarrier.wait(ring[1].index(turn % STAGES), turn // STAGES & 1)
+    hopper.fence_async_shared()
     return ring[0].index(turn % STAGES)
 
 

@@ -6,7 +6,8 @@ import sys
 from pathlib import Path
 
 KERNELS = sorted(path.stem for path in (Path(__file__).parent / "kernels").glob("*.py") if path.stem != "timing")
-MODULES = {name: f"kernels.{name}" for name in KERNELS} | {name: name for name in ("handoff", "serving", "engines")}
+SYSTEM = ("handoff", "serving", "decode_step", "engines")
+MODULES = {name: f"kernels.{name}" for name in KERNELS} | {name: name for name in SYSTEM}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODULES))

@@ -22,7 +22,6 @@ import aiohttp
 
 from baton.cluster.local import LocalCluster
 from baton.config.load import load_config
-from benchmarks.gpu_use import GpuUse
 from benchmarks.slices import write_config
 
 CONTEXT = 8192
@@ -74,12 +73,10 @@ class Load:
         first_tokens = await asyncio.gather(*map(self.first_token_seconds, prompts))
         if context > CONTEXT:
             print(f"{context:,} tokens: {first_tokens[0]:.1f} s to the first token")
-        with GpuUse() as use:
-            streams = await asyncio.gather(*(self.stream(prompt, REPLY, "local") for prompt in prompts))
+        streams = await asyncio.gather(*(self.stream(prompt, REPLY, "local") for prompt in prompts))
         if len({each.last_token for each in streams}) < batch / 2:
             print("warning: the replies have converged, so a step may visit fewer experts than its floor assumes")
         start, stop = max(each.arrivals[16] for each in streams), min(each.arrivals[-16] for each in streams)
-        print(f"batch {batch} at {context:,} tokens: the GPU was idle {use.idle_between(start, stop):.1%} of the time")
         tokens = sum(start < when <= stop for each in streams for when in each.arrivals)
         return (stop - start) * batch / tokens, statistics.mean(each.acceptance_length for each in streams)
 
@@ -108,18 +105,19 @@ async def token_of_64(load: Load) -> float:
 
 
 async def end_of_handoff(load: Load) -> float:
-    """The mean time from the end of prefill until the router hears that the request can decode."""
+    """The worst of five times from the end of prefill until the router hears that the request can decode."""
 
-    async def totals() -> list[float]:
-        metrics = await load.metrics()
-        return [float(re.findall(rf"baton_transfer_seconds_{each} (.+)", metrics)[0]) for each in ("sum", "count")]
+    async def total() -> float:
+        return float(re.findall(r"baton_transfer_seconds_sum (.+)", await load.metrics())[0])
 
     await load.first_token_seconds(load.prompt(CONTEXT))  # the first one allocates
-    before = await totals()
-    for _ in range(3):
+    seconds = []
+    for _ in range(5):
+        before = await total()
         await load.stream(load.prompt(65536), 2, "remote")
-    seconds, count = (now - then for now, then in zip(await totals(), before, strict=True))
-    return seconds / count
+        seconds.append(await total() - before)
+    print(f"hand-offs at 64k: {', '.join(f'{each * 1e3:.2f}' for each in seconds)} ms")
+    return max(seconds)
 
 
 async def step_at_1m(load: Load) -> float:
@@ -157,7 +155,7 @@ def report(part: str, figures: list[float], floors: dict[int, float]) -> None:
             print(f"drafting and verifying five tokens, batch 1: {drafted * 1e3:.2f} ms, {drafted / plain:.2f} steps")
             print(f"useless drafts, batch 64: {plain_64 / drafted_64:.1%} of plain throughput")
         case "handoff", [seconds]:
-            print(f"hand-off at 64k, from the end of prefill: {seconds * 1e3:.2f} ms")
+            print(f"hand-off at 64k, from the end of prefill: {seconds * 1e3:.2f} ms at worst")
         case "long", [short, long]:
             print(f"decode at 1M, batch 1: {long * 1e3:.2f} ms, {long / short:.2f}× the step at 8k")
 

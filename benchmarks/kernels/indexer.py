@@ -11,8 +11,8 @@ from functools import partial
 
 import torch
 
-from baton.kernels.block_scores import block_scores
-from baton.kernels.index_logits import index_logits, index_logits_torch, pool_logits
+from baton.kernels.block_scores import block_scores, block_scores_torch
+from baton.kernels.index_logits import index_logits, index_logits_torch, pool_logits, pool_logits_torch
 from baton.kernels.row_formats import FP4_E8M0, FP4_HADAMARD, FP8_HADAMARD, Rows, dequantise, quantise
 from baton.kernels.slot_lists import Pages
 from baton.kernels.top_k import Scores, top_k, top_k_torch
@@ -26,17 +26,17 @@ MODELS = {
 WIDTH, BLOCK_ROWS, POOL_BLOCKS, POOL_BLOCK = 128, 64, 2048, 8
 CACHED_KEYS = 1 << 23
 LONGEST = 1 << 20
+CHECKED = slice(-4, None)
 
 
-def check(name: str, operands: tuple, scores: Scores, selected: int, tolerance: float) -> None:
-    queries, weights, keys, pages, ratio = operands
-    last = slice(-4, None)
-    scores = Scores(scores.values[last], scores.lengths[last])
-    expected = index_logits_torch(
-        queries[last], weights[last], keys, pages.of_tokens(last), ratio, scores.values.shape[1]
-    )
-    close = torch.allclose(scores.masked(), expected.masked(), atol=tolerance, rtol=0)
-    if not close or not torch.equal(top_k(scores, selected), top_k_torch(scores, selected)):
+def last_rows(scores: Scores) -> Scores:
+    return Scores(scores.values[CHECKED], scores.lengths[CHECKED])
+
+
+def check(name: str, scores: Scores, expected: Scores, selected: int, tolerance: float) -> None:
+    """The last rows of `scores`, and of a selection from all of them."""
+    close = torch.allclose(last_rows(scores).masked(), expected.masked(), atol=tolerance, rtol=0)
+    if not close or not torch.equal(top_k(scores, selected)[CHECKED], top_k_torch(last_rows(scores), selected)):
         raise SystemExit(f"{name}: the kernels differ from their twins")
 
 
@@ -62,15 +62,23 @@ def measure(model: str, keys: Rows, sequences: int, run: int, length: int) -> No
     def make_pool() -> torch.Tensor:
         return top_k(block_scores(scores, POOL_BLOCK), POOL_BLOCKS)
 
+    def score_pool(operands: tuple) -> Scores:
+        return pool_logits(*operands, pool, POOL_BLOCK, rounded=True)
+
     scores = score(inputs[0])
+    last = queries[CHECKED], weights[CHECKED], keys, inputs[0][3].of_tokens(CHECKED), 1
     # Scores are about 50. FP8 keys in prefill meet the tensor cores' short sums.
-    check(name, inputs[0], scores, selected, 0.15 if run > 1 and row_format.bits == 8 else 1e-3)
-    pool = make_pool()
+    tolerance = 0.15 if run > 1 and row_format.bits == 8 else 1e-3
+    check(name, scores, index_logits_torch(*last, scores.values.shape[1]), selected, tolerance)
+    if model == "v4.1":
+        pool = make_pool()
+        check(name, block_scores(scores, POOL_BLOCK), block_scores_torch(last_rows(scores), POOL_BLOCK), POOL_BLOCKS, 0)
+        check(name, score_pool(inputs[0]), pool_logits_torch(*last, pool[CHECKED], POOL_BLOCK), selected, tolerance)
     steps = (
         score,
         lambda operands: top_k(score(operands), selected),
         lambda operands: make_pool(),
-        lambda operands: top_k(pool_logits(*operands, pool, POOL_BLOCK, rounded=True), selected),
+        lambda operands: top_k(score_pool(operands), selected),
     )
     times = (
         time_us(*(partial(step, operands) for operands in inputs)) for step in (steps if model == "v4.1" else steps[:2])

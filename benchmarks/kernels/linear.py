@@ -7,7 +7,7 @@ import torch
 
 from baton.config.schema import ModelConfig
 from baton.kernels.activations import quantise
-from baton.kernels.fp8_linear import fp8_linear, fp8_linear_torch
+from baton.kernels.fp8_linear import MAX_FOLDED_SPAN, Fp8Matrix, fp8_linear, fp8_linear_torch
 from baton.models.base import ModelSource
 from baton.models.layers.linear import Fp8Linear
 from baton.models.weights import RandomWeights
@@ -36,14 +36,28 @@ def checked_error(actual: torch.Tensor, twin: torch.Tensor, tolerance: float) ->
     return error
 
 
+def folding_errors() -> tuple[float, float]:
+    """At the widest span that is folded: how far a matrix moves, and how far its smallest blocks do."""
+    blocks = torch.randn(1024, 160, 32)
+    values = (blocks * 448 / blocks.abs().amax(2, keepdim=True) / 2 ** torch.rand(1024, 160, 1)).flatten(1)
+    exponents = 127 - torch.randint(MAX_FOLDED_SPAN + 1, (1024, 160), dtype=torch.uint8)
+    folded, exact = (
+        Fp8Matrix.pack(values.to(torch.float8_e4m3fn), exponents, fold=fold).dequantised.view_as(blocks)
+        for fold in (True, False)
+    )
+    smallest = exponents == exponents.min()
+    return checked_error(folded, exact, 1e-3), checked_error(folded[smallest], exact[smallest], 2e-3)
+
+
 def main() -> None:
     print(f"{torch.cuda.get_device_name()}, random weights")
+    print("folding moves a matrix by {:.1e} of its size, and its smallest blocks by {:.1e}".format(*folding_errors()))
     print(f"{'matrix':16}{'tokens':>7}{'product µs':>12}{'TB/s':>7}{'TFLOP/s':>9}{'with quantising':>17}{'error':>9}")
     for name, (outputs, depth, groups) in SHAPES.items():
         copies = [Fp8Linear.load(random_source(), {f"copy{copy}": outputs}, depth, groups) for copy in range(8)]
         for tokens in TOKENS:
             x = torch.randn(tokens, groups * depth, device="cuda", dtype=torch.bfloat16)
-            rows, layers = quantise(x, groups), copies if tokens < 1024 else copies[:2]
+            rows, layers = quantise(x, groups), copies if tokens < 1024 else copies[:1]
             error = checked_error(layers[0](x), fp8_linear_torch(rows, layers[0].matrix), 6e-3)
             product = time_us(*(partial(fp8_linear, rows, layer.matrix) for layer in layers))
             whole = time_us(*(partial(layer, x) for layer in layers))

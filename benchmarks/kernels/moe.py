@@ -1,9 +1,10 @@
 """Times V4.1's MoE at released widths: python -m benchmarks.kernels.moe
 
-"Experts" covers sorting, both routed products, and the SwiGLU and quantising between them. "Layer" adds quantising the
-input, routing, the shared expert and the sum.
+"Experts" covers quantising the input, sorting, both routed products, and the SwiGLU and quantising between them.
+"Layer" adds routing, the shared expert and the sum.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -25,12 +26,16 @@ def random_moe(experts: int) -> MoE:
 
 
 def report(moe: MoE, tokens: int) -> None:
-    inputs = torch.randn(8 if tokens <= 64 else 1, tokens, HIDDEN, device="cuda", dtype=torch.bfloat16)
-    routed = [(quantise(x), *moe.route(x), moe.experts) for x in inputs]
-    error = checked_error(fp4_moe(*routed[0]), fp4_moe_torch(*routed[0]), 0.03)
-    experts = time_us(*(partial(fp4_moe, *arguments) for arguments in routed))
+    inputs = torch.randn(8 if tokens <= 16 else 1, tokens, HIDDEN, device="cuda", dtype=torch.bfloat16)
+    routed = [(x, *moe.route(x)) for x in inputs]
+
+    def run(x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor, product: Callable = fp4_moe) -> torch.Tensor:
+        return product(quantise(x), chosen, weights, moe.experts)
+
+    error = checked_error(run(*routed[0]), run(*routed[0], fp4_moe_torch), 0.03)
+    experts = time_us(*(partial(run, *arguments) for arguments in routed))
     layer = time_us(*(partial(moe, x) for x in inputs))
-    visited = sum(len(chosen.unique()) for _, chosen, _, _ in routed) / len(routed)
+    visited = sum(len(chosen.unique()) for _, chosen, _ in routed) / len(routed)
     moved, operations = visited * EXPERT_WEIGHTS * 17 / 32, 2 * tokens * TOP_K * EXPERT_WEIGHTS
     rates = f"{moved / experts / 1e6:14.2f}{operations / experts / 1e6:9.0f}"
     print(f"{len(moe.gate.bias):7}{tokens:8}{experts:12.1f}{rates}{layer:10.1f}{error:9.1e}")

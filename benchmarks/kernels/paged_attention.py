@@ -37,7 +37,7 @@ def scattered_steps(sequences: int, queries: int) -> list[PagedSequences]:
     rows = torch.arange(sequences, **ints).repeat_interleave(queries)
     positions = torch.arange(CONTEXT - queries, CONTEXT, **ints).repeat(sequences)
     starts = torch.arange(sequences + 1, **ints) * queries
-    tables = tables.view(-1, sequences, CONTEXT // BLOCK_TOKENS)[: 16 if queries == 1 else 4]
+    tables = tables.view(-1, sequences, CONTEXT // BLOCK_TOKENS)[: 16 if queries == 1 else 1]
     return [PagedSequences(table, rows, positions, starts, queries) for table in tables]
 
 

@@ -1,0 +1,94 @@
+"""Looks inside the V4.1 slice's decode steps at 8k context: python -m benchmarks.decode_step
+
+It counts the experts that a step visits, which the memory floor assumes, and profiles the time between kernels.
+"""
+
+import random
+import statistics
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from torch import Tensor
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+from baton.config.load import load_config
+from baton.engine.engine import BUSY_WAIT_S, Engine
+from baton.engine.sequence import Sequence
+from baton.engine.startup import build_engine
+from baton.messages import Job
+from baton.models.layers.moe import MoE
+from baton.models.registry import load_model
+from baton.sampling import Sampling
+from benchmarks.slices import write_config
+from benchmarks.v41_slice import DECODE_STEP_BYTES, decode_step_bytes, slice_config
+
+CONTEXT = 8192
+PROFILED_STEPS = 40
+COUNTED_STEPS = 300  # long enough to see greedy replies converge, if they do
+
+
+def run_until(engine: Engine, condition: Callable[[], bool]) -> None:
+    while not condition():
+        if not engine.advance():
+            time.sleep(BUSY_WAIT_S)  # as a worker does
+        engine.scheduler.take_events()
+
+
+def decode(engine: Engine, steps: int) -> None:
+    newest = engine.scheduler.running[-1]
+    length = max(len(newest.tokens), newest.prompt_length + 1) + steps
+    run_until(engine, lambda: len(newest.tokens) >= length)
+
+
+def idle_share(engine: Engine) -> float:
+    """Of the time from the first profiled kernel to the last, that in which none had started and not ended."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        decode(engine, PROFILED_STEPS)
+    ranges = (each.time_range for each in profiler.events() if each.device_type == DeviceType.CUDA)
+    spans = sorted((each.start, each.end) for each in ranges)
+    idle, reached = 0.0, spans[0][0]
+    for start, end in spans:
+        idle, reached = idle + max(0, start - reached), max(reached, end)
+    return idle / (reached - spans[0][0])
+
+
+def main() -> None:
+    # By batch size and layer. A graph's tensors are the last to be recorded, and each replay writes them again.
+    chosen: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)
+    route = MoE.route
+
+    def recorded_route(moe: MoE, x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+        experts, weights = route(moe, x, *others)
+        if len(x) in DECODE_STEP_BYTES:
+            chosen[len(x)][id(moe)] = experts
+        return experts, weights
+
+    with tempfile.TemporaryDirectory() as folder, patch.object(MoE, "route", recorded_route):
+        write_config(Path(folder), slice_config())
+        config = load_config(overrides=[f"model.name={folder}", "model.weights=random", "speculation.method=none"])
+        engine = build_engine(load_model(config.model, config.speculation), config.decode, report=lambda _: None)
+    scheduler, sampling = engine.scheduler, Sampling(max_tokens=CONTEXT, temperature=0)
+    tokens = random.Random(0)
+    for batch, assumed_bytes in DECODE_STEP_BYTES.items():
+        for _ in range(batch - len(scheduler.running)):
+            prompt = tokens.choices(range(10, 100_000), k=CONTEXT)
+            scheduler.add(Sequence(scheduler.cache.spec, 0, Job(prompt, CONTEXT, sampling)))
+        run_until(engine, lambda: not scheduler.waiting)
+        counts = []
+        for _ in range(COUNTED_STEPS // 10):
+            decode(engine, 10)
+            counts += [len(experts.unique()) for experts in chosen[batch].values()]
+        visited = statistics.fmean(counts)
+        read = f"{decode_step_bytes(batch, visited) / 1e9:.1f} GB where the floor has {assumed_bytes / 1e9:.1f}"
+        print(f"batch {batch}: {visited:.2f} experts a layer and at least {min(counts)}, so {read}")
+        print(f"batch {batch}: no kernel for {idle_share(engine):.1%} of the time, under the profiler", flush=True)
+
+
+if __name__ == "__main__":
+    main()

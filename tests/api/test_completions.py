@@ -1,11 +1,14 @@
+import gc
 from unittest.mock import ANY
 
 import msgspec
 import pytest
 
+from baton.router.api.choice import Choice
 from baton.router.generation import Generation
 from baton.sampling import Sampling
-from tests.api.scripted import HANG, MODEL, SERVED, events, serve
+from tests.api.scripted import HANG, MODEL, SERVED, events, serve, wait_until
+from tests.chat.folders import TINY
 
 REPORT = msgspec.to_builtins(SERVED)
 
@@ -14,6 +17,30 @@ def complete(server, **body):
     response = server.http.post("/v1/completions", json={"prompt": [5, 6, 7], **body})
     assert response.status_code == 200, response.text
     return events(response) if body.get("stream") else response.json()
+
+
+def test_streamed_choices_keep_their_own_text_under_any_model_name():
+    with serve(TINY, 512, model_name='odd"') as server:
+        server.backend.script = lambda generation: range(generation.prompt[0], 400)
+        body = {"prompt": [[100], [200]], "max_tokens": 4}
+        chunks, whole = complete(server, stream=True, **body), complete(server, **body)
+    texts = ["", ""]
+    for chunk in chunks:
+        assert chunk["model"] == 'odd"'
+        texts[chunk["choices"][0]["index"]] += chunk["choices"][0]["text"]
+    assert texts == [choice["text"] for choice in whole["choices"]] and texts[0] != texts[1]
+
+
+def test_a_finished_stream_lets_go_of_its_prompt_without_a_collection(server):
+    gc.collect()
+    gc.disable()
+    try:
+        complete(server, stream=True, prompt=[77, 78])
+        wait_until(
+            lambda: [77, 78] not in (each.generation.prompt for each in gc.get_objects() if type(each) is Choice)
+        )
+    finally:
+        gc.enable()
 
 
 def test_the_sdk_gets_text_usage_and_the_report(server):

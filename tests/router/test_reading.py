@@ -8,7 +8,7 @@ from baton.config.load import load_config
 from baton.errors import RequestError
 from baton.router.core import Router
 from baton.router.generation import Generation
-from baton.sampling import Sample, Sampling
+from baton.sampling import Logprobs, Sample, Sampling
 from benchmarks.mock_workers import registration
 
 
@@ -33,7 +33,7 @@ class Bench:
 
 
 def token(request, value, finish_reason=None):
-    return m.Tokens(request, Sample([value]), finish_reason)
+    return m.Tokens(request, Sample([value], [Logprobs(-value, [], [])]), finish_reason)
 
 
 def test_tokens_are_read_at_once_and_pile_up_only_while_the_reader_is_away():
@@ -42,6 +42,7 @@ def test_tokens_are_read_at_once_and_pile_up_only_while_the_reader_is_away():
 
         def read(update):
             seen.append(update.tokens)
+            assert [-each.chosen for each in update.logprobs] == update.tokens
             return "behind" if 13 in update.tokens else update.finish_reason
 
         request, stream, waiting = await bench.start(read)
@@ -84,3 +85,6 @@ def test_a_gap_counts_in_its_bucket_and_those_above():
     for bench.now in 0, 0.25, 1, 201:
         bench.router.on_message(b"link", token(request.id, 10))
     assert [now - then for now, then in zip(figures(), before, strict=True)] == pytest.approx([0, 1, 2, 3, 201])
+    bench.now, before = 201.4, figures()
+    bench.router.on_message(b"link", m.Tokens(request.id, Sample([10, 11]), None))  # two steps in one message
+    assert [now - then for now, then in zip(figures(), before, strict=True)] == pytest.approx([0, 1, 1, 1, 0.2])

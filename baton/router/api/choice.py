@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
@@ -64,7 +65,6 @@ class Choice:
         self.completion_tokens = 0
         self._detokenizer = detokenizer
         self._parser = parser
-        self._take: Taker | None = None
         self._wants_offsets = generation.sampling.top_logprobs is not None
         self._calls = 0
         self._unsent_echo = echo
@@ -73,8 +73,7 @@ class Choice:
 
     async def deltas(self, backend: Backend, take: Taker | None = None) -> AsyncGenerator[Delta]:
         """Those that `take` leaves."""
-        self._take = take
-        async with aclosing(backend.generate(self.generation, self._read)) as deltas:
+        async with aclosing(backend.generate(self.generation, partial(self._read, take))) as deltas:
             async for delta in deltas:
                 if delta.finish_reason:
                     break  # so that after a stop string, generation ends before the client is written to
@@ -83,7 +82,7 @@ class Choice:
                 raise UnavailableError("generation ended before the reply was complete")
         yield delta
 
-    def _read(self, update: Update) -> Delta | None:
+    def _read(self, take: Taker | None, update: Update) -> Delta | None:
         self.served, self.cached_tokens = update.served, update.cached_tokens
         delta = Delta(self.index, update.tokens, update.logprobs)
         delta.finish_reason = update.finish_reason
@@ -101,7 +100,6 @@ class Choice:
         if self._parser:
             self._parse(self._parser, delta)
         self.completion_tokens += len(delta.tokens)
-        take = self._take
         return None if take and not delta.finish_reason and take(delta) else delta
 
     def _detokenize(self, detokenizer: Detokenizer, delta: Delta) -> None:

@@ -70,7 +70,8 @@ async def _run_all(plan: Plan, server: Server, files: ReportFiles) -> None:
 
 async def _watch(replay: Replay, planned: int) -> None:
     # The handlers outlast the run, so that a second Ctrl-C cannot interrupt the writing of its report.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it
+    for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
         asyncio.get_running_loop().add_signal_handler(number, replay.stop, f"stopped by {number.name}")
     progress = asyncio.create_task(show_progress(replay, planned))
     await replay.run()

@@ -75,13 +75,14 @@ def simulate(
     files = ReportFiles(out or Path(time.strftime("simulated-%Y%m%d-%H%M%S")))
     simulator = Simulator(load.workload, measured, link_gb_per_s * 1e9, door_ms / 1000)
     rates: list[float | None] = [*load.rates]
+    described = load.settings | ({"settings": " ".join(common)} if common else {})
     if saturation:
         most = simulator.saturation(
             replace(next(iter(candidates.values())).config, policy=PolicyConfig(type="threshold"))
         )
         print(f"simulated saturation: {most:.3g} requests per second", file=sys.stderr)
         rates += [share * most for share in saturation]
-    described = load.settings | ({"settings": " ".join(common)} if common else {})
+        described["saturation"] = f"{most:.3g}/s"
     sweep(simulator, list(candidates.values()), rates or [None], files, described)
 
 

@@ -128,7 +128,7 @@ def test_a_dead_server_ends_the_run(server, monkeypatch):
     assert "cannot connect" in ended.recording.records[0].error
 
 
-@pytest.mark.parametrize("ending", ["SIGINT", "SIGTERM", "server"])
+@pytest.mark.parametrize("ending", ["SIGINT", "SIGTERM", "SIGHUP", "server"])
 def test_a_run_cut_short_writes_what_it_measured(server, bench, ending):
     async def reply(request, body):
         return await (asyncio.Future() if body["max_tokens"] == 99 else answer(request, body))

@@ -122,6 +122,33 @@ def test_saturation_leaves_out_the_end_where_one_worker_computes_alone():
     assert lopsided == even == pytest.approx(4 / 0.1124, rel=0.01)
 
 
+@pytest.mark.parametrize("count", [8, 400])
+def test_saturation_has_the_limit_of_the_decode_places_however_few_the_requests(count):
+    config = load_config(overrides=["decode.max_running=8", "policy.type=always_remote"])
+    simulator = Simulator(prompts(*[(0, 8)] * count, reply=1001), ROUND, 1e12)
+    assert simulator.saturation(config) == pytest.approx(8 / 10, rel=0.02)
+
+
+def test_refused_requests_count_towards_saturation():
+    config = load_config(overrides=["decode.cache_tokens=4096", "policy.type=always_remote"])
+    clean, mixed = (
+        Simulator(prompts(*pattern * 20), ROUND, 1e12).saturation(config)
+        for pattern in ([(0, 1024)], [(0, 1024), (0, 5000)])
+    )
+    assert mixed == pytest.approx(2 * clean)
+
+
+def test_a_sweep_cut_short_says_so_and_keeps_its_runs(tmp_path):
+    rates = [f"--rate={rate}" for rate in range(1, 200)]
+    command = [sys.executable, "-m", "baton", "simulate", f"--costs={MEASURED}", f"--out={tmp_path}", *rates]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("1 of 199"))
+        process.terminate()
+        said = process.stderr.read()
+    runs = read_report(tmp_path / "report.json").runs
+    assert process.returncode == 1 and f"cut short after {len(runs)} of 199 runs" in said
+
+
 def test_a_small_cache_preempts_and_a_prompt_that_cannot_fit_fails():
     workload = prompts(*[(0, 500)] * 6, (0.1, 5000), reply=400)
     records = play(workload, "policy.type=always_remote", "decode.cache_tokens=2048")

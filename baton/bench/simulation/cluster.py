@@ -2,6 +2,7 @@
 
 from collections import deque
 from functools import partial
+from statistics import fmean
 
 import msgspec
 
@@ -42,20 +43,25 @@ class Simulator:
         return cluster.run()
 
     def saturation(self, config: Config) -> float:
-        """First tokens per second, when requests come as fast as the decode workers have places for them.
+        """Requests per second, when they come as fast as the decode workers have places for them.
 
-        The last tenth is left out, because workers fall idle while the last long prompts are computed.
+        It is the rate of first tokens, short of the last tenth, because workers fall idle while the last long prompts
+        are computed. A load too small to fill the places twice would hide their limit, so that is worked out.
         """
+        places = config.decode.workers * config.decode.max_running
         cluster = _Cluster(self, config)
         cluster.backlog.extend(range(len(self.hashes)))
-        for _ in range(config.decode.workers * config.decode.max_running):
+        for _ in range(places):
             cluster.submit_next()
         records = cluster.run().records
-        moments = [each.arrival_s + each.first_token_s for each in records if each.first_token_s is not None]
-        if not moments:
+        served = [(each, each.first_token_s) for each in records if each.first_token_s is not None]
+        if not served:
             raise BatonError(f"no request could be served: {records[0].error}")
-        counted = sorted(moments)[: len(moments) - len(moments) // 10]
-        return len(counted) / counted[-1]
+        moments = sorted(each.arrival_s + first_s for each, first_s in served)
+        counted = len(moments) - len(moments) // 10
+        decoding_s = fmean(each.end_to_end_s - first_s for each, first_s in served)
+        interval_s = max(moments[counted - 1] / counted, decoding_s / places)
+        return len(records) / len(served) / interval_s  # refused requests take no time
 
 
 class _Cluster:

@@ -31,12 +31,15 @@ def sweep(
 ) -> None:
     """What has been simulated is written even if the sweep is cut short."""
     runs: list[Run] = []
+    planned = len(rates) * len(candidates)
     try:
         for rate in rates:
             for candidate in candidates:
                 runs.append(_run(simulator, candidate, rate, settings))
-                progress = f"{len(runs)} of {len(rates) * len(candidates)}"
+                progress = f"{len(runs)} of {planned}"
                 print(f"{progress}: {runs[-1].title}, goodput {runs[-1].summary.goodput:.3g}/s", file=sys.stderr)
+    except (KeyboardInterrupt, SystemExit):
+        raise BatonError(f"the sweep was cut short after {len(runs)} of {planned} runs") from None
     finally:
         if runs:
             files.add(*runs)
@@ -93,3 +96,6 @@ def _show(runs: list[Run], simulator: Simulator) -> None:
     costs = simulator.costs
     title = f"Simulated goodput, in requests per second: {runs[0].workload}, {costs.model} on {costs.device}"
     Console().print(Text(title, style="bold"), table, "", Text(recommend(runs)), sep="\n")
+    if (worst := max(runs, key=lambda run: run.summary.failed)).summary.failed:
+        failed = f"{worst.summary.failed} of {worst.summary.sent} requests failed"
+        print(f"warning: {failed} in {worst.title}, such as: {next(iter(worst.summary.errors))}", file=sys.stderr)

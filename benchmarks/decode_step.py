@@ -9,6 +9,8 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from heapq import nlargest
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -29,7 +31,7 @@ from benchmarks.slices import write_config
 from benchmarks.v41_slice import DECODE_STEP_BYTES, decode_step_bytes, slice_config
 
 CONTEXT = 8192
-PROFILED_STEPS = 40
+PROFILED_STEPS = 60
 COUNTED_STEPS = 300  # long enough to see greedy replies converge, if they do
 
 
@@ -46,16 +48,16 @@ def decode(engine: Engine, steps: int) -> None:
     run_until(engine, lambda: len(newest.tokens) >= length)
 
 
-def idle_share(engine: Engine) -> float:
-    """Of the time from the first profiled kernel to the last, that in which none had started and not ended."""
-    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-        decode(engine, PROFILED_STEPS)
+def gaps(engine: Engine) -> tuple[list[float], float]:
+    """The stretches in which no kernel or copy was under way, and the whole time profiled, in microseconds."""
+    for _ in range(2):  # the profiler's first use stalls the host
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            decode(engine, PROFILED_STEPS)
     ranges = (each.time_range for each in profiler.events() if each.device_type == DeviceType.CUDA)
     spans = sorted((each.start, each.end) for each in ranges)
-    idle, reached = 0.0, spans[0][0]
-    for start, end in spans:
-        idle, reached = idle + max(0, start - reached), max(reached, end)
-    return idle / (reached - spans[0][0])
+    reached = list(accumulate((end for _, end in spans), max))
+    between = [start - end for (start, _), end in zip(spans[1:], reached, strict=False) if start > end]
+    return between, reached[-1] - spans[0][0]
 
 
 def main() -> None:
@@ -87,7 +89,11 @@ def main() -> None:
         visited = statistics.fmean(counts)
         read = f"{decode_step_bytes(batch, visited) / 1e9:.1f} GB where the floor has {assumed_bytes / 1e9:.1f}"
         print(f"batch {batch}: {visited:.2f} experts a layer and at least {min(counts)}, so {read}")
-        print(f"batch {batch}: no kernel for {idle_share(engine):.1%} of the time, under the profiler", flush=True)
+        idle, whole = gaps(engine)
+        shares = (
+            f"{sum(idle) / whole:.1%} of {whole / 1e3:.0f} ms, and {sum(nlargest(3, idle)) / whole:.1%} in three gaps"
+        )
+        print(f"batch {batch}: under the profiler, the GPU was idle for {shares}", flush=True)
 
 
 if __name__ == "__main__":

@@ -63,6 +63,9 @@ def fp4_moe_torch(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts)
 _PIPELINED_CHANNELS, _PIPELINED_STAGES = 256, 5
 _FOLDED_CHANNELS, _FOLDED_STAGES = 128, 4
 _WIDEST_TILE = 128
+# Programs that start while the kernel before them runs crowd on to the free multiprocessors. With this many stages,
+# only two fit on each, so a launch that small is spread evenly.
+_SPREADING_STAGES = 8
 
 
 def _tile_pairs(tokens: int, top_k: int, experts: Fp4Experts, among: int) -> int:
@@ -97,7 +100,10 @@ def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts
             )
         else:
             channels, stages = (_FOLDED_CHANNELS, _FOLDED_STAGES) if stack.folded else (32, 1)
-            _product_kernel[(len(tiles) * triton.cdiv(stack.rows, channels),)](
+            programs = len(tiles) * triton.cdiv(stack.rows, channels)
+            if stack.folded and hopper and tile == 16 and programs <= 2 * hardware.multiprocessors(out.device):
+                stages = _SPREADING_STAGES
+            _product_kernel[(programs,)](
                 *operands, tiles, *swiglu, rows.values.stride(0), *shape, channels, hopper, early,
                 num_stages=stages, launch_pdl=early,
             )  # fmt: skip

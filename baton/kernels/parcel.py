@@ -44,39 +44,40 @@ class BlockLayout:
         self.column_keys = splitmix_torch(_COLUMN_STREAM, torch.arange(column, device=arena.device)) | 1
 
 
-def pack(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
+def pack(layout: BlockLayout, blocks: Tensor, parcel: Tensor, checksum: Tensor | None = None) -> Tensor:
     """Copy `blocks` (int32 ids) to `parcel`, and return its checksum as int64 [1], without waiting for the device.
 
-    `parcel` is uint8, 16-byte aligned, and exactly `len(blocks) * layout.block_bytes` long.
+    `parcel` is uint8, 16-byte aligned, and exactly `len(blocks) * layout.block_bytes` long. Giving a zero as the
+    place for the `checksum` saves a launch.
     """
-    return (pack_triton if dispatch.runs_triton(parcel) else pack_torch)(layout, blocks, parcel)
+    return (pack_triton if dispatch.runs_triton(parcel) else pack_torch)(layout, blocks, parcel, checksum)
 
 
-def unpack(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
+def unpack(layout: BlockLayout, blocks: Tensor, parcel: Tensor, checksum: Tensor | None = None) -> Tensor:
     """The reverse of `pack`. The blocks are written whatever the returned checksum turns out to be."""
-    return (unpack_triton if dispatch.runs_triton(parcel) else unpack_torch)(layout, blocks, parcel)
+    return (unpack_triton if dispatch.runs_triton(parcel) else unpack_torch)(layout, blocks, parcel, checksum)
 
 
-def pack_torch(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
+def pack_torch(layout: BlockLayout, blocks: Tensor, parcel: Tensor, checksum: Tensor | None = None) -> Tensor:
     rows = _parcel_rows(layout, blocks, parcel)
     for field, columns in _field_views(layout, rows):
         columns.copy_(field.index_select(0, blocks))
-    return _checksum(layout, rows)
+    return _checksum(layout, rows, checksum)
 
 
-def unpack_torch(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
+def unpack_torch(layout: BlockLayout, blocks: Tensor, parcel: Tensor, checksum: Tensor | None = None) -> Tensor:
     rows = _parcel_rows(layout, blocks, parcel)
     for field, columns in _field_views(layout, rows):
         field.index_copy_(0, blocks.long(), columns)
-    return _checksum(layout, rows)
+    return _checksum(layout, rows, checksum)
 
 
-def pack_triton(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
-    return _launch(layout, blocks, parcel, packing=True)
+def pack_triton(layout: BlockLayout, blocks: Tensor, parcel: Tensor, checksum: Tensor | None = None) -> Tensor:
+    return _launch(layout, blocks, parcel, checksum, packing=True)
 
 
-def unpack_triton(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
-    return _launch(layout, blocks, parcel, packing=False)
+def unpack_triton(layout: BlockLayout, blocks: Tensor, parcel: Tensor, checksum: Tensor | None = None) -> Tensor:
+    return _launch(layout, blocks, parcel, checksum, packing=False)
 
 
 def _parcel_rows(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
@@ -92,16 +93,17 @@ def _field_views(layout: BlockLayout, rows: Tensor) -> Iterator[tuple[Tensor, Te
         yield layout.words[offset:].unfold(0, size, size), part
 
 
-def _checksum(layout: BlockLayout, rows: Tensor) -> Tensor:
+def _checksum(layout: BlockLayout, rows: Tensor, out: Tensor | None) -> Tensor:
     chunks = rows.split(max(1, _TWIN_CHUNK_WORDS // rows.shape[1]))
     row_sums = torch.cat([chunk.long().mul_(layout.column_keys).sum(1) for chunk in chunks])
     row_keys = splitmix_torch(_ROW_STREAM, torch.arange(len(rows), device=rows.device)) | 1
-    return (row_sums * row_keys).sum(0, keepdim=True)
+    return torch.sum(row_sums * row_keys, 0, keepdim=True, out=out)
 
 
-def _launch(layout: BlockLayout, blocks: Tensor, parcel: Tensor, *, packing: bool) -> Tensor:
+def _launch(layout: BlockLayout, blocks: Tensor, parcel: Tensor, checksum: Tensor | None, *, packing: bool) -> Tensor:
     rows = _parcel_rows(layout, blocks, parcel)
-    checksum = torch.zeros(1, dtype=torch.int64, device=parcel.device)
+    if checksum is None:
+        checksum = torch.zeros(1, dtype=torch.int64, device=parcel.device)
     _copy_kernel[(len(layout.tiles) * triton.cdiv(len(blocks), _TILE_BLOCKS),)](
         layout.words,
         layout.tiles,
@@ -122,7 +124,7 @@ def _launch(layout: BlockLayout, blocks: Tensor, parcel: Tensor, *, packing: boo
     return checksum
 
 
-@triton.jit(do_not_specialize=["blocks", "block_count"])
+@triton.jit(do_not_specialize=["blocks", "checksum", "block_count"])
 def _copy_kernel(
     arena: tl.tensor,
     tiles: tl.tensor,

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -45,6 +46,7 @@ class _Parcel:
     size: int
     deadline: float
     read: Future[float]
+    unpack: Callable[[], Download]
     checksums: Download | None = None
 
 
@@ -103,8 +105,8 @@ class Receiver:
         delivery.unverified += 1
         delivery.last = offer if offer.last else delivery.last
         read = self._reader.read(delivery.peer, offer.offset, slot, size)
-        deadline = time.monotonic() + self._timeout_s
-        self._parcels.append(_Parcel(offer, delivery.peer, blocks, slot, size, deadline, read))
+        deadline, unpack = time.monotonic() + self._timeout_s, self._staging.prepare_unpack(slot, blocks)
+        self._parcels.append(_Parcel(offer, delivery.peer, blocks, slot, size, deadline, read, unpack))
 
     def _settle(self, parcel: _Parcel) -> bool:
         """Move a parcel on as far as it can go. Returns whether it is finished with."""
@@ -120,7 +122,7 @@ class Receiver:
         elif parcel.checksums is None and transfer in self._deliveries:
             for name, block in self._each(parcel.blocks):
                 self._cache.pools[name].pin(block)
-            parcel.checksums = self._staging.unpack(parcel.slot, parcel.blocks)
+            parcel.checksums = parcel.unpack()
         if parcel.checksums is not None:
             if not parcel.checksums.ready():
                 return False

@@ -47,22 +47,22 @@ class Shards:
             self._scratch = torch.empty(parcel_bytes, dtype=torch.uint8, device=cache.device)
             self._whole = {g.name: parcel.BlockLayout(self._scratch, [(0, spec.block_bytes(g))]) for g in spec.groups}
 
-    def pack(self, group: str, blocks: Places, out: Tensor) -> Tensor:
-        """Returns the checksum, as `parcel.pack` does."""
+    def pack(self, group: str, blocks: Places, out: Tensor, checksum: Tensor | None = None) -> Tensor:
+        """Gives the checksum as `parcel.pack` does."""
         if self._team.devices is None or not any(field.split for field in self._groups[group].fields):
-            return parcel.pack(self._own[group], blocks.on_device, out)
+            return parcel.pack(self._own[group], blocks.on_device, out, checksum)
         self._tell(Copy(True, group, blocks.listed))
         gathered = self._gather(group, blocks.on_device)
         for whole, parts in self._sections(group, self._rows(group, blocks.on_device), gathered):
             copies = max(1, self._team.size // whole.shape[2])
             whole.unflatten(2, (-1, parts.shape[3])).copy_(parts[::copies].movedim(0, 2))
-        return parcel.pack(self._whole[group], _in_order(blocks.on_device), out)
+        return parcel.pack(self._whole[group], _in_order(blocks.on_device), out, checksum)
 
-    def unpack(self, group: str, blocks: Places, received: Tensor) -> Tensor:
+    def unpack(self, group: str, blocks: Places, received: Tensor, checksum: Tensor | None = None) -> Tensor:
         if self._team.devices is None:
-            return parcel.unpack(self._own[group], blocks.on_device, received)
+            return parcel.unpack(self._own[group], blocks.on_device, received, checksum)
         self._tell(Copy(False, group, blocks.listed))
-        checksum = parcel.unpack(self._whole[group], _in_order(blocks.on_device), received)
+        checksum = parcel.unpack(self._whole[group], _in_order(blocks.on_device), received, checksum)
         self._spread(group, blocks.on_device)
         return checksum
 

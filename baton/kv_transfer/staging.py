@@ -64,7 +64,7 @@ class Staging:
         if device.type == "cuda":
             for name in self._block_bytes:  # compiles the kernels
                 self.pack(self.probe_slot, {name: [SCRATCH_BLOCK]})
-                self.unpack(self.probe_slot, {name: [SCRATCH_BLOCK]}).result()
+                self.prepare_unpack(self.probe_slot, {name: [SCRATCH_BLOCK]})().result()
 
     @property
     def leased(self) -> int:
@@ -95,19 +95,31 @@ class Staging:
 
     def pack(self, slot: int, blocks: Blocks) -> Download:
         """The download is a list with a checksum for each group."""
-        return self._copy(self._shards.pack, slot, blocks)
+        return self._prepare(self._shards.pack, slot, blocks)()
 
-    def unpack(self, slot: int, blocks: Blocks) -> Download:
-        return self._copy(self._shards.unpack, slot, blocks)
+    def prepare_unpack(self, slot: int, blocks: Blocks) -> Callable[[], Download]:
+        """Does what it can while the parcel is on its way. Calling the result unpacks it."""
+        return self._prepare(self._shards.unpack, slot, blocks)
 
-    def _copy(self, copy: Callable[[str, Places, Tensor], Tensor], offset: int, blocks: Blocks) -> Download:
-        device = self.buffer.device
-        stream: AbstractContextManager[object] = torch.cuda.stream(self._stream) if self._stream else nullcontext()
-        with stream:
-            checksums = []
+    def _prepare(
+        self, copy: Callable[[str, Places, Tensor, Tensor], Tensor], offset: int, blocks: Blocks
+    ) -> Callable[[], Download]:
+        device, segments = self.buffer.device, []
+        with self._on_own_stream():
+            checksums = torch.zeros(len(blocks), dtype=torch.int64, device=device)
             uploaded = upload(device, *(np.array(ids, np.int32) for ids in blocks.values()))
-            for (name, ids), on_device in zip(blocks.items(), uploaded, strict=True):
-                segment = self.buffer[offset : offset + len(ids) * self._block_bytes[name]]
-                checksums.append(copy(name, Places(ids, on_device), segment))
-                offset += self.segment_bytes(name, len(ids))
-            return Download(device, torch.cat(checksums))
+        for (name, ids), on_device, checksum in zip(blocks.items(), uploaded, checksums.split(1), strict=True):
+            segment = self.buffer[offset : offset + len(ids) * self._block_bytes[name]]
+            segments.append((name, Places(ids, on_device), segment, checksum))
+            offset += self.segment_bytes(name, len(ids))
+
+        def launch() -> Download:
+            with self._on_own_stream():
+                for each in segments:
+                    copy(*each)
+                return Download(device, checksums)
+
+        return launch
+
+    def _on_own_stream(self) -> AbstractContextManager[object]:
+        return torch.cuda.stream(self._stream) if self._stream else nullcontext()

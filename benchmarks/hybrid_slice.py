@@ -6,7 +6,7 @@
 from typing import Any
 
 from baton.models.deltanet.config import read_config, text_section
-from benchmarks.slices import write_from_command_line
+from benchmarks.slices import evenly_visited, write_from_command_line
 
 
 def slice_config(experts: int = 32) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def decode_step_bytes(batch: int, context: int = 8192, state_bytes: int = 4) -> 
     linear, full = (config.layer_types.count(kind) for kind in ("linear_attention", "full_attention"))
     values, taps = heads.value_count * heads.value_dim, config.linear_conv_kernel_dim
     queries, keys = config.num_attention_heads * config.head_dim, config.num_key_value_heads * config.head_dim
-    visited = experts * (1 - (1 - config.num_experts_per_tok / experts) ** batch)
+    visited = evenly_visited(experts, config.num_experts_per_tok, batch)
     mixture = experts + 1 + 3 * (visited * config.moe_intermediate_size + config.shared_expert_intermediate_size)
     rows = linear * (heads.inputs + 2 * values) + full * (3 * queries + 2 * keys) + (linear + full) * mixture
     weights = 2 * ((rows + config.vocab_size) * hidden + linear * taps * heads.channels)

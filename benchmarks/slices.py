@@ -1,9 +1,11 @@
-"""Writes the config.json that a `*_slice` module describes."""
+"""What the `*_slice` modules share: writing a config.json, and counting the bytes of a step."""
 
 import argparse
 import json
 from pathlib import Path
 from typing import Any
+
+from baton.models.deepseek.config import StreamConfig
 
 FP8_IN_TILES_OF_128 = {
     "quant_method": "fp8",
@@ -12,6 +14,22 @@ FP8_IN_TILES_OF_128 = {
     "weight_block_size": [128, 128],
     "scale_fmt": "ue8m0",
 }
+
+
+def evenly_visited(experts: int, top_k: int, batch: int) -> float:
+    """How many of a layer's experts a step visits on average, under uniform routing."""
+    return experts * (1 - (1 - top_k / experts) ** batch)
+
+
+def stream_layer_bytes(config: StreamConfig, visited: float) -> float:
+    """The weights that a step reads in every layer of V4 and V4.1."""
+    hidden, width, rank = config.hidden_size, config.head_dim, config.q_lora_rank
+    heads, expert = config.num_attention_heads * width, 3 * hidden * config.moe_intermediate_size
+    attention = hidden * (rank + width) + heads * (rank + config.o_lora_rank)
+    attention += config.o_groups * config.o_lora_rank * hidden
+    mixture = 2 * config.n_routed_experts * hidden + expert + visited * expert * 17 / 32
+    mhc = 2 * 24 * config.hc_mult * hidden * 4
+    return attention + mixture + mhc
 
 
 def write_config(folder: Path, config: dict[str, Any]) -> None:

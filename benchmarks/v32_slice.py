@@ -6,7 +6,7 @@
 from typing import Any
 
 from baton.models.deepseek_v32.config import parse_config
-from benchmarks.slices import FP8_IN_TILES_OF_128, write_from_command_line
+from benchmarks.slices import FP8_IN_TILES_OF_128, evenly_visited, write_from_command_line
 
 _FP8_ROW, _FP8_KEY = 656, 132
 
@@ -57,7 +57,7 @@ def decode_step_bytes(batch: int, context: int = 8192) -> float:
     indexer = config.index_head_dim * (hidden + rank * config.index_n_heads) + 2 * hidden * config.index_n_heads
     cache = batch * (context * _FP8_KEY + min(context, config.index_topk) * _FP8_ROW)
     experts, layers, dense = config.n_routed_experts, config.num_hidden_layers, config.first_k_dense_replace
-    visited = experts * (1 - (1 - config.num_experts_per_tok / experts) ** batch)
+    visited = evenly_visited(experts, config.num_experts_per_tok, batch)
     mixture = 2 * experts + 3 * (1 + visited) * config.moe_intermediate_size
     rows = dense * 3 * config.intermediate_size + (layers - dense) * mixture + 2 * config.vocab_size
     return layers * (attention + indexer + cache) + rows * hidden

@@ -15,7 +15,7 @@ from baton.models.deepseek_v41.cache_layout import cache_spec
 from baton.models.deepseek_v41.config import parse_config
 from baton.models.deepseek_v41.engram_hash import deal_primes
 from baton.models.weights import RandomWeights
-from benchmarks.slices import write_from_command_line
+from benchmarks.slices import evenly_visited, stream_layer_bytes, write_from_command_line
 
 _WINDOW_ROW, _HISTORY_ROW, _KEY = 528, 288, 68
 
@@ -101,17 +101,13 @@ def slice_cache_spec() -> CacheSpec:
 def decode_step_bytes(batch: int, visited: float | None = None, context: int = 8192) -> float:
     """What a step without drafts must read. By default, the experts `visited` in a layer follow from even routing."""
     config = parse_config(slice_config())
-    hidden, width, rank, experts = config.hidden_size, config.head_dim, config.q_lora_rank, config.n_routed_experts
-    heads, expert = config.num_attention_heads * width, 3 * hidden * config.moe_intermediate_size
-    visited = visited or experts * (1 - (1 - config.num_experts_per_tok / experts) ** batch)
-    attention = hidden * (rank + width) + heads * (rank + config.o_lora_rank)
-    attention += config.o_groups * config.o_lora_rank * hidden
-    mixture = 2 * experts * hidden + expert + visited * expert * 17 / 32
-    mhc = 2 * 24 * config.hc_mult * hidden * 4
+    hidden, width, rank = config.hidden_size, config.head_dim, config.q_lora_rank
+    visited = visited or evenly_visited(config.n_routed_experts, config.num_experts_per_tok, batch)
+    weights = stream_layer_bytes(config, visited)
     looked_up = (config.engram_max_ngram_size - 1) * config.engram_n_heads * config.engram_head_dim
     total = 2.0 * config.vocab_size * hidden + len(config.engram_layer_ids) * looked_up * (config.hc_mult + 1) * hidden
     for layer, ratio in enumerate(config.compress_ratios[: config.num_hidden_layers]):
-        total += attention + mixture + mhc + batch * config.sliding_window * _WINDOW_ROW
+        total += weights + batch * config.sliding_window * _WINDOW_ROW
         if ratio:
             total += batch * config.index_topk * _HISTORY_ROW
         if layer in config.kv_source_layer_ids:

@@ -6,7 +6,7 @@
 from typing import Any
 
 from baton.models.deepseek_v4.config import INDEXED_RATIO, parse_config
-from benchmarks.slices import FP8_IN_TILES_OF_128, write_from_command_line
+from benchmarks.slices import FP8_IN_TILES_OF_128, evenly_visited, stream_layer_bytes, write_from_command_line
 
 _FP8_ROW, _FP4_KEY = 584, 68
 
@@ -55,16 +55,12 @@ def slice_config(experts: int = 7) -> dict[str, Any]:
 def decode_step_bytes(batch: int, context: int = 8192) -> float:
     """What a step without drafts must read, under uniform routing and with the default row formats."""
     config = parse_config(slice_config())
-    hidden, width, rank, experts = config.hidden_size, config.head_dim, config.q_lora_rank, config.n_routed_experts
-    heads, expert = config.num_attention_heads * width, 3 * hidden * config.moe_intermediate_size
-    visited = experts * (1 - (1 - config.num_experts_per_tok / experts) ** batch)
-    attention = hidden * (rank + width) + heads * (rank + config.o_lora_rank)
-    attention += config.o_groups * config.o_lora_rank * hidden
-    mixture = 2 * experts * hidden + expert + visited * expert * 17 / 32
-    mhc = 2 * 24 * config.hc_mult * hidden * 4
+    hidden, width, rank = config.hidden_size, config.head_dim, config.q_lora_rank
+    visited = evenly_visited(config.n_routed_experts, config.num_experts_per_tok, batch)
+    weights = stream_layer_bytes(config, visited)
     total = 2.0 * config.vocab_size * hidden
     for ratio in config.compress_ratios[: config.num_hidden_layers]:
-        total += attention + mixture + mhc + batch * config.sliding_window * _FP8_ROW
+        total += weights + batch * config.sliding_window * _FP8_ROW
         if ratio == INDEXED_RATIO:
             inputs = 4 * (width + config.index_head_dim)
             total += 2 * hidden * (inputs + config.index_n_heads) + rank * config.index_n_heads * config.index_head_dim

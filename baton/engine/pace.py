@@ -4,7 +4,7 @@ import math
 from operator import mul
 from typing import NamedTuple, Self
 
-from baton.engine.plan import Plan
+from baton.engine.plan import Plan, count_tail
 from baton.messages import Pace
 
 _STEPS_REMEMBERED = 64
@@ -35,7 +35,7 @@ class StepShape(NamedTuple):
             else:
                 tokens += count
                 pairs += count * (start + count // 2)
-                tail_tokens += max(0, min(count, start + count - sequence.replay_floor))
+                tail_tokens += count_tail(start, count, sequence.replay_floor)
         return cls(decodes, context, len(plan.chunks) - decodes, tokens, pairs, tail_tokens, samples)
 
 

@@ -8,6 +8,11 @@ from baton.sampling import FinishReason, Logprobs, Sample
 ON_DEVICE = -1  # stands for a token that a launched step is still sampling; the device also knows its position
 
 
+def count_tail(start: int, count: int, replay_floor: int) -> int:
+    """How many of a run of tokens are at or past their replay floor."""
+    return max(0, min(count, start + count - replay_floor))
+
+
 class Chunk(NamedTuple):
     """One sequence's part of a step."""
 

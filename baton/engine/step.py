@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from baton.engine.plan import Chunk
+from baton.engine.plan import Chunk, count_tail
 from baton.images import Image
 from baton.sampling import Sampling
 
@@ -22,8 +22,7 @@ class Span(NamedTuple):
 
     @property
     def tail_length(self) -> int:
-        """How many of its tokens are at or past their replay floor."""
-        return max(0, min(len(self.tokens), self.start + len(self.tokens) - self.replay_floor))
+        return count_tail(self.start, len(self.tokens), self.replay_floor)
 
 
 PADDING = Span(row=0, start=0, tokens=[0], samples=False)

@@ -40,10 +40,8 @@ class Case:
     def __init__(self, sequences: int, tokens: int, drafts: int, state_dtype: torch.dtype) -> None:
         ints: dict[str, Any] = {"dtype": torch.int32, "device": "cuda"}
         start = 100 if tokens < BLOCK_TOKENS else BLOCK_TOKENS
-        width, copies = (
-            -(-(start + tokens) // BLOCK_TOKENS),
-            8 if sequences * tokens <= 64 else 1 if sequences == 1 else 2,
-        )
+        width = -(-(start + tokens) // BLOCK_TOKENS)
+        copies = 8 if sequences * tokens <= 64 else min(sequences, 2)
         tables = torch.randperm(copies * sequences * width, **ints).view(copies, sequences, width)
         blocks, state = tables.numel(), (HEADS.value_count, HEADS.key_dim, HEADS.value_dim)
         self.states = torch.randn(blocks, *state, dtype=state_dtype, device="cuda")

@@ -43,6 +43,7 @@ class Scheduler:
         self._free_rows = list(range(max_running, 0, -1))
         self._steps_in_flight = 0
         self._events: list[Event] = []
+        self._untidy: list[Sequence] = []  # at either end of a hand-off, with blocks yet to publish or to free
 
     def queued_tokens(self) -> tuple[int, int]:
         """Of prompts that are still to be computed here: all, and those that yield."""
@@ -66,7 +67,7 @@ class Scheduler:
         if sequence.state is not State.ENDED:
             self._queue_of(sequence).remove(sequence)
             sequence.state = State.ENDED
-            if not sequence.in_flight:
+            if not sequence.in_flight and sequence not in self._untidy:
                 self._release(sequence)
 
     def finish_receiving(self, sequence: Sequence, first: Sample | None) -> None:
@@ -74,10 +75,20 @@ class Scheduler:
         self.receiving.remove(sequence)
         self._run(sequence, sequence.handoff_at)
         self._owes_a_quick_step |= self._prefilled_last and self._steps_in_flight > 0
-        self._advance(sequence, first)
+        self._advance(sequence, first, was_received=True)
+
+    def tidy_up(self) -> bool:
+        """Call it when idle. This takes longer the longer a prompt is, so hand-offs do not wait for it."""
+        untidy, self._untidy = self._untidy, []
+        for sequence in untidy:
+            self.cache.commit(sequence.holding, sequence.computed)
+            if sequence.state is State.ENDED and not sequence.in_flight:
+                self._release(sequence)
+        return bool(untidy)
 
     def recompute(self, sequence: Sequence) -> None:
         """Take a sequence's blocks away. It goes to the head of the queue, to be computed here."""
+        self.tidy_up()
         self._queue_of(sequence).remove(sequence)
         self._release(sequence)
         sequence.state, sequence.bypass = State.WAITING, None
@@ -103,6 +114,7 @@ class Scheduler:
 
     def commit(self, plan: Plan, outcome: Outcome) -> None:
         """The oldest launched step has run."""
+        self.tidy_up()
         self._steps_in_flight -= 1
         samples, scores = iter(outcome.samples), iter(outcome.scores)
         for chunk in plan.chunks:
@@ -116,7 +128,11 @@ class Scheduler:
                 self._release(sequence)
 
     def _plan(self, *, decodes: bool, prefills: bool, width: int) -> Plan | None:
+        if self.waiting:
+            self.tidy_up()
         while (chunks := self._continue_running(decodes, prefills, width)) is None:
+            if self.tidy_up():
+                continue
             if self._steps_in_flight:
                 return None  # their blocks cannot be taken, and they may free some
             self._evict_one()
@@ -279,17 +295,22 @@ class Scheduler:
         sequence.state, sequence.computed = State.RUNNING, computed
         self.running.append(sequence)
 
-    def _advance(self, sequence: Sequence, sample: Sample | None) -> None:
+    def _advance(self, sequence: Sequence, sample: Sample | None, *, was_received: bool = False) -> None:
         if sequence.on_computed:
             sequence.on_computed(sequence)
         event: Event | None = Paused(sequence) if sequence.computed == sequence.pause_at else None
         if sample:
             event = self._append(sequence, sample)
-        self.cache.commit(sequence.holding, sequence.computed)
+        ends = bool(event.finish_reason if isinstance(event, Sampled) else event)
+        is_sent = ends and sequence.on_computed
+        if is_sent or (was_received and not ends):  # a reply's end must travel with its cache events
+            self._untidy.append(sequence)
+        else:
+            self.cache.commit(sequence.holding, sequence.computed)
         if event:
             self._events.append(event)
-            if not isinstance(event, Sampled) or event.finish_reason:
-                self.end(sequence)
+        if ends:
+            self.end(sequence)
 
     def _append(self, sequence: Sequence, sample: Sample) -> Sampled | Aborted:
         finish_reason = None

@@ -45,7 +45,7 @@ class Sequence:
         self.computed = 0  # positions whose state is final
         self.in_flight = 0  # positions in launched steps; with drafts, at most this many
         self.wanted: BlockIndices = {}  # while receiving
-        self.on_computed: Callable[[Sequence], None] | None = None  # called before any window expires
+        self.on_computed: Callable[[Sequence], None] | None = None  # a sender's; called before any window expires
 
     @property
     def next_position(self) -> int:

@@ -66,7 +66,6 @@ class Worker(ABC):
         self._sender = Sender(self.cache, self.staging)
         self._sequences: dict[int, Sequence] = {}
         self._unhashed: deque[Sequence] = deque()
-        self._last_ended: Sequence | None = None
         self._outbox: list[m.ToRouter] = []
         self._watch = DeviceWatch(weight_bytes + sum(each.nbytes for each in self.engine.runner.cache.arenas.values()))
         self._reports = Reports(self.scheduler, self.engine.meter)
@@ -131,13 +130,13 @@ class Worker(ABC):
     def _end(self, key: int) -> None:
         if sequence := self._sequences.pop(key, None):
             self.scheduler.end(sequence)
-            self._last_ended = sequence
             if sequence in self._unhashed:
                 self._unhashed.remove(sequence)
 
     def _do_a_chore(self) -> bool:
         """In idle moments. Hashing a long prompt, or even freeing it, would otherwise hold a hand-off up."""
-        self._last_ended = None
+        if self.scheduler.tidy_up():
+            return True
         if not self._unhashed:
             return False
         if not self._unhashed[0].holding.hashes.work_ahead(_BLOCKS_HASHED_AT_ONCE):

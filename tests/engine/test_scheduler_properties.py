@@ -138,6 +138,8 @@ def test_every_read_is_right_every_request_ends_and_nothing_leaks(seed):
             sequence.bypass = chance.choice([None, Bypass(0), Bypass(10)])
             if spec.replay_tail and seed % 2:
                 sequence.handoff_at = sequence.replay_floor
+            if chance.random() < 0.2:  # as a prefill worker's are
+                sequence.end, sequence.on_computed = len(sequence.tokens) + 1, lambda _: None
             sequences.append(sequence)
             scheduler.add(sequence)
         elif luck < 0.043 and alive:
@@ -152,6 +154,8 @@ def test_every_read_is_right_every_request_ends_and_nothing_leaks(seed):
                 scheduler.finish_receiving(sequence, Sample([next_token(sequence.tokens)]) if is_whole else None)
         elif luck < 0.14:
             evict_any(cache.pools["window"], chance)
+        elif luck < 0.16:
+            scheduler.tidy_up()
         elif luck < 0.6 and len(launched) < 2 and (plan := scheduler.plan(chance.choice([0, DRAFTS]))):
             launched.append(plan)
             hits += sum(sequence.holding.match.cached > 0 for sequence in plan.new_rows)
@@ -168,6 +172,7 @@ def test_every_read_is_right_every_request_ends_and_nothing_leaks(seed):
             sequence.tokens[n] == next_token(sequence.tokens[:n])
             for n in range(sequence.prompt_length, len(sequence.tokens))
         )
+    scheduler.tidy_up()
     assert (cache.pinned, len(scheduler._free_rows)) == (0, 4)
 
 

@@ -123,6 +123,7 @@ class SimulatedWorker(ABC):
             self._engine.interrupt()
 
     def _digest_events(self, step_ends: list[float]) -> None:
+        self.scheduler.tidy_up()  # which takes no simulated time
         for event in self.scheduler.take_events():
             self._on_event(event, step_ends)
 

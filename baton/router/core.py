@@ -306,12 +306,12 @@ class Router:
             request.served.prefill_worker = choice.member.id
 
     def _on_handoff_done(self, request: Request, size: int) -> None:
-        self._handoffs.end(request)
-        request.served.transferred_bytes += size
-        metrics.TRANSFERRED_BYTES.inc(size)
         if not request.reply:
             request.served.route = "remote"
             metrics.TRANSFER.observe(request.mark("delivered") - request.mark("prefilled"))
+        request.served.transferred_bytes += size
+        metrics.TRANSFERRED_BYTES.inc(size)
+        self._handoffs.end(request)
 
     def _fall_back(self, request: Request, reason: str) -> None:
         metrics.FAILED_HANDOFFS.labels(reason).inc()

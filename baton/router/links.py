@@ -52,14 +52,16 @@ class WorkerLinks:
         loop.add_reader(changes, self._may_have_incoming.set)
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._receive(on_message))
+                tasks.create_task(self._receive(on_message, on_lost))
                 tasks.create_task(self._transmit(on_lost))
                 tasks.create_task(self._ping(on_tick))
         finally:
             loop.remove_reader(changes)
             self._socket.close()
 
-    async def _receive(self, on_message: Callable[[bytes, messages.ToRouter], None]) -> NoReturn:
+    async def _receive(
+        self, on_message: Callable[[bytes, messages.ToRouter], None], on_lost: Callable[[bytes], None]
+    ) -> NoReturn:
         received = 0
         while True:
             while not cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
@@ -74,6 +76,8 @@ class WorkerLinks:
             self._live.add(link)
             for message in batch:
                 on_message(link, message)
+            if self._outgoing:  # or an offer would wait behind other workers' tokens
+                self._flush(on_lost)
             # A receive that finds a frame waiting does not yield. So a router that has fallen behind catches up,
             # because each stream then gets several steps' tokens in one event.
             received += 1
@@ -83,17 +87,20 @@ class WorkerLinks:
     async def _transmit(self, on_lost: Callable[[bytes], None]) -> NoReturn:
         while True:
             await self._has_outgoing.wait()
-            self._has_outgoing.clear()
-            outgoing, self._outgoing = self._outgoing, defaultdict(list)
-            for link, batch in outgoing.items():
-                try:
-                    self._socket.send_multipart([link, messages.encode(batch)])
-                except zmq.ZMQError as error:
-                    if error.errno != zmq.EHOSTUNREACH:
-                        raise
-                    self._live.discard(link)
-                    on_lost(link)
+            self._flush(on_lost)
             self._may_have_incoming.set()  # ZMQ signals a change once, and a send may have consumed that
+
+    def _flush(self, on_lost: Callable[[bytes], None]) -> None:
+        self._has_outgoing.clear()
+        outgoing, self._outgoing = self._outgoing, defaultdict(list)
+        for link, batch in outgoing.items():
+            try:
+                self._socket.send_multipart([link, messages.encode(batch)])
+            except zmq.ZMQError as error:
+                if error.errno != zmq.EHOSTUNREACH:
+                    raise
+                self._live.discard(link)
+                on_lost(link)
 
     async def _ping(self, on_tick: Callable[[], None]) -> NoReturn:
         """ZMQ reveals a closed connection only to a send."""

@@ -14,9 +14,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 
@@ -27,6 +29,7 @@ from benchmarks.slices import write_config
 CONTEXT = 8192
 REPLY = 400
 SLICES = sorted(path.stem.removesuffix("_slice") for path in Path(__file__).parent.glob("*_slice.py"))
+STAGE_NAMES = {"fetching the model": "drawing weights"}
 FREE_PORTS = ["router.port=0", "router.grpc_port=0", "router.worker_port=0"]
 
 
@@ -182,6 +185,21 @@ async def measure(url: str, wanted: list[Measurement]) -> dict[Measurement, floa
     return figures
 
 
+def start(cluster: LocalCluster) -> str:
+    """Returns where the time of the slowest worker went."""
+    began, stages = time.perf_counter(), defaultdict[str, dict[str, float]](dict)
+
+    def note(workers: list[dict[str, Any]]) -> None:
+        for worker in workers:
+            activity = (worker["loading"] or "ready").rstrip("%0123456789 ")
+            stages[worker["id"]].setdefault(STAGE_NAMES.get(activity, activity), time.perf_counter() - began)
+
+    cluster.start(note)
+    moments = {"importing": 0.0} | max(stages.values(), key=lambda each: each["ready"])
+    spans = (f"{name} {stop - since:.1f}" for (name, since), (_, stop) in pairwise(moments.items()))
+    return f"ready in {time.perf_counter() - began:.0f} s ({', '.join(spans)})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, help="by default all for v41, else prefill and decode")
@@ -200,9 +218,7 @@ def main() -> None:
             settings = [f"model.name={folder}", "model.weights=random", "policy.type=threshold", *FREE_PORTS]
             settings += [*scenario, *arguments.settings]
             with LocalCluster(load_config(overrides=settings)) as cluster:
-                started = time.perf_counter()
-                cluster.start()
-                print(f"ready in {time.perf_counter() - started:.0f} s with {' '.join(scenario) or 'the defaults'}")
+                print(f"{start(cluster)} with {' '.join(scenario) or 'the defaults'}")
                 figures |= asyncio.run(measure(cluster.url, [each for each in wanted if each[0] == scenario]))
             for part in [part for part in unreported if set(PARTS[part]) <= set(figures)]:
                 report(part, [figures[each] for each in PARTS[part]], floors)

@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -138,12 +139,13 @@ def test_refused_requests_count_towards_saturation():
     assert mixed == pytest.approx(2 * clean)
 
 
-def test_a_sweep_cut_short_says_so_and_keeps_its_runs(tmp_path):
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
+def test_a_sweep_cut_short_says_so_and_keeps_its_runs(tmp_path, ending):
     rates = [f"--rate={rate}" for rate in range(1, 200)]
     command = [sys.executable, "-m", "baton", "simulate", f"--costs={MEASURED}", f"--out={tmp_path}", *rates]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if line.startswith("1 of 199"))
-        process.terminate()
+        process.send_signal(ending)
         said = process.stderr.read()
     runs = read_report(tmp_path / "report.json").runs
     assert process.returncode == 1 and f"cut short after {len(runs)} of 199 runs" in said

@@ -1,6 +1,7 @@
 """Simulates each layout under each policy at each rate, and says which did best."""
 
 import gc
+import signal
 import sys
 from collections import defaultdict
 from typing import NamedTuple
@@ -32,6 +33,8 @@ def sweep(
     """What has been simulated is written even if the sweep is cut short."""
     runs: list[Run] = []
     planned = len(rates) * len(candidates)
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:  # nohup ignores it
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     try:
         for rate in rates:
             for candidate in candidates:

@@ -15,6 +15,10 @@ class PrefillWorker(Worker):
         self._pulls = Pulls(self.scheduler, self._receiver, self._reader)
         self.engine.on_launch = self._collect_early
 
+    def advance(self) -> bool:
+        # Not behind a launch: the router stops counting on a prompt's blocks here once its hand-off is done.
+        return self.scheduler.tidy_up() or super().advance()
+
     def _handle(self, message: m.ToWorker) -> None:
         match message:
             case m.Prefill(transfer, job, position, wanted, peer, parcel_bytes, pull, yields):

@@ -95,6 +95,16 @@ def test_a_received_prompt_stays_cached_if_it_never_runs(interrupt):
     assert (published(scheduler), scheduler.cache.pinned) == (FULL_BLOCKS, 0)
 
 
+def test_a_cancelled_prompt_keeps_its_blocks_until_its_launched_step_has_run():
+    scheduler = new_scheduler()
+    sequence, plan = receive(scheduler), scheduler.plan()
+    scheduler.end(sequence)
+    scheduler.tidy_up()
+    assert scheduler.cache.pinned == FULL_BLOCKS + 1
+    commit(scheduler, plan)
+    assert scheduler.cache.pinned == 0
+
+
 def test_nobody_is_preempted_for_blocks_that_a_sent_prompt_no_longer_needs():
     scheduler = new_scheduler(blocks=FULL_BLOCKS + 3)
     scheduler.add(other := new_sequence([99] * (BLOCK - 1)))

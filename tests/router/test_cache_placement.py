@@ -167,6 +167,24 @@ def test_concurrent_prompts_compute_their_cold_prefix_once(model, route):
         model.assert_right(request)
 
 
+def test_a_prefill_worker_reports_a_sent_prompt_before_its_next_step(model):
+    with model.cluster("policy.type=always_remote", "prefill.step_tokens=64", "transfer.parcel_kib=4096") as cluster:
+        sent, other = cluster.submit(FIRST_TURN, GREEDY), cluster.submit(tokens(400, 9), ONE)
+        worker, reported = cluster.workers["prefill-0"], []
+        cluster.run_until(lambda: "prefilled" in sent.times)
+        assert not worker.scheduler.waiting and not worker.engine.busy and "prefilled" not in other.times
+        last_block, launch = sent.hashes[sent.hashes.full_blocks - 1], worker.engine.runner.launch
+
+        def note_and_launch(*step):
+            streams = cluster.router.members.index._streams["prefill-0"].blocks.values()
+            reported.append(any(last_block in blocks for blocks in streams))
+            return launch(*step)
+
+        worker.engine.runner.launch = note_and_launch
+        finish(cluster, sent, other)
+    assert reported[0]
+
+
 @pytest.mark.parametrize("mishap", ["cancelled", "worker lost"])
 def test_followers_outlive_the_prompt_that_they_wait_for(model, mishap):
     with model.cluster("policy.type=always_remote", "prefill.workers=2", "prefill.step_tokens=64") as cluster:

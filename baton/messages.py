@@ -4,6 +4,9 @@ A request id names one placement on a decode worker. A transfer id names one att
 so a message that names an unknown one is late, and is ignored. An id's high bits are its router's random tag.
 """
 
+from array import array
+from collections.abc import Sequence
+
 import xxhash
 from msgspec import Struct, msgpack, structs
 
@@ -42,7 +45,7 @@ class Endpoint(Struct, frozen=True):
 
 
 class Job(Struct):
-    tokens: list[int]  # the prompt, and whatever an earlier worker generated
+    tokens: Sequence[int]  # the prompt, and whatever an earlier worker generated
     prompt_length: int
     sampling: Sampling
     cache_salt: str = ""
@@ -335,6 +338,6 @@ def router_tag(message: ToRouter) -> int | None:
     return key and key >> ID_BITS
 
 
-encode = msgpack.Encoder().encode
+encode = msgpack.Encoder(enc_hook=array.tolist).encode
 decode_to_router = msgpack.Decoder(list[ToRouter]).decode
 decode_to_worker = msgpack.Decoder(list[ToWorker]).decode

@@ -8,8 +8,9 @@ import logging
 import random
 import time
 from collections import deque
+from collections.abc import Iterator, Sequence
 
-import psutil
+from msgspec.structs import replace
 
 from baton import messages as m
 from baton.bench.prompts import Prompts
@@ -20,7 +21,7 @@ from baton.chat.loading import load_model_text
 from baton.config.load import load_config
 from baton.hub import model_folder
 from baton.router.core import Router
-from baton.router.generation import Generation
+from baton.router.generation import Generation, compact
 from baton.sampling import Sampling
 from benchmarks.mock_workers import SPEC, registration
 
@@ -28,19 +29,26 @@ PROMPT_TOKENS = 32_768
 PROMPT_BLOCKS = PROMPT_TOKENS // SPEC.block_tokens
 SHARED_BLOCKS = 8  # a system prompt that every worker has
 UNDER_WAY = 256
+VOCAB_SIZE = 32_000
 
 
 class Fleet:
     """Each conversation is cached on one worker of each role."""
 
     def __init__(self, workers: int, blocks: int) -> None:
-        self.router = Router(load_config(overrides=["policy.type=adaptive"]), lambda link, message: None)
+        self.workers = workers
         self.random = random.Random(0)
         self.shared = self.hashes(SHARED_BLOCKS)
         self.conversations = [
             self.shared + self.hashes(PROMPT_BLOCKS - 32) for _ in range(-(-blocks // (PROMPT_BLOCKS - 32)))
         ]
-        half = workers // 2
+
+    def hashes(self, count: int) -> list[bytes]:
+        return [self.random.randbytes(16) for _ in range(count)]
+
+    def introductions(self) -> Iterator[bytes]:
+        """Each worker's first frame."""
+        half = self.workers // 2
         links = {f"prefill-{number}": 50e9 for number in range(half)}
         for role in ("prefill", "decode"):
             for number in range(half):
@@ -50,33 +58,28 @@ class Fleet:
                     "window": [blocks[-1] for blocks in held] + self.shared[-1:],
                 }
                 status = m.Status(links=links if role == "decode" else {}, pace=m.Pace(0.09, 2e-5, 4e-11, 0))
-                # Through the wire format, so that the index holds its own copy of each hash.
-                for message in m.decode_to_router(m.encode([info, m.CacheEvents(1, True, stored, {}), status])):
-                    self.router.on_message(info.identity.id.encode(), message)
-        self.conversations = self.conversations[:512]
+                yield m.encode([replace(info, vocab_size=VOCAB_SIZE), m.CacheEvents(1, True, stored, {}), status])
 
-    def hashes(self, count: int) -> list[bytes]:
-        return [self.random.randbytes(16) for _ in range(count)]
 
-    def decide(self, prompt: list[int], count: int) -> tuple[list[float], list[float]]:
-        """Seconds to choose a decode worker and a rule, and then a prefill worker. Half the prompts are follow-ups."""
-        router, under_way, placing, handing_off = self.router, deque(), [], []
-        for number in range(count):
-            known = self.random.choice(self.conversations) if number % 2 else self.shared
-            hashes = known + self.hashes(PROMPT_BLOCKS - len(known))
-            generation = Generation(prompt, Sampling(max_tokens=500))
-            began = time.thread_time()
-            request = router.submit(generation, hashes)
-            placed = time.thread_time()
-            assert request.decode
-            cached = request.predicted_cached
-            router.on_message(request.decode.link, m.Admitted(request.id, cached, {"history": []}, len(prompt), cached))
-            placing.append(placed - began)
-            handing_off.append(time.thread_time() - placed)
-            under_way.append(request)
-            if len(under_way) > UNDER_WAY:
-                router.cancel(under_way.popleft())
-        return placing, handing_off
+def decide(router: Router, fleet: Fleet, prompt: Sequence[int], count: int) -> tuple[list[float], list[float]]:
+    """Seconds to choose a decode worker and a rule, and then a prefill worker. Half the prompts are follow-ups."""
+    under_way, placing, handing_off = deque(), [], []
+    for number in range(count):
+        known = fleet.random.choice(fleet.conversations) if number % 2 else fleet.shared
+        hashes = known + fleet.hashes(PROMPT_BLOCKS - len(known))
+        generation = Generation(prompt, Sampling(max_tokens=500))
+        began = time.thread_time()
+        request = router.submit(generation, hashes)
+        placed = time.thread_time()
+        assert request.decode
+        cached = request.predicted_cached
+        router.on_message(request.decode.link, m.Admitted(request.id, cached, {"history": []}, len(prompt), cached))
+        placing.append(placed - began)
+        handing_off.append(time.thread_time() - placed)
+        under_way.append(request)
+        if len(under_way) > UNDER_WAY:
+            router.cancel(under_way.popleft())
+    return placing, handing_off
 
 
 def show(name: str, seconds: list[float]) -> None:
@@ -102,16 +105,18 @@ def main() -> None:
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     shape = Request(0, PROMPT_TOKENS, 1, (0,))
-    prompt = Prompts(PROMPT_TOKENS).token_ids(shape)
+    prompt = compact(Prompts(PROMPT_TOKENS).token_ids(shape))
     fleet = Fleet(arguments.workers, arguments.blocks)
-    placing, handing_off = fleet.decide(prompt, arguments.decisions)
+    router = Router(load_config(overrides=["policy.type=adaptive"]), lambda link, message: None)
+    for link, frame in enumerate(fleet.introductions()):
+        for message in m.decode_to_router(frame):
+            router.on_message(str(link).encode(), message)
+    del fleet.conversations[512:]
+    placing, handing_off = decide(router, fleet, prompt, arguments.decisions)
     show("decode worker and rule", placing)
     show("prefill worker", handing_off)
     show("both", [one + other for one, other in zip(placing, handing_off, strict=True)])
-    print(f"resident, with {UNDER_WAY} requests under way: {psutil.Process().memory_info().rss / 1e6:.0f} MB")
-    show(
-        "losing a worker", timed(lambda: fleet.router.on_link_lost(fleet.router.members.of_role("prefill")[0].link), 8)
-    )
+    show("losing a worker", timed(lambda: router.on_link_lost(router.members.of_role("prefill")[0].link), 8))
     show("hashing", timed(lambda: BlockHashes(prompt, SPEC.block_tokens, "").span(0, PROMPT_BLOCKS), 100))
     if arguments.tokenizer:
         tokenizer = load_model_text(model_folder(arguments.tokenizer, with_weights=False)).tokenizer

@@ -12,7 +12,7 @@ _HASH_BYTES = 16
 class BlockHashes:
     """The hashes of the full blocks of a token list that may grow."""
 
-    def __init__(self, tokens: list[int], block_tokens: int, salt: str, images: tuple[Image, ...] = ()) -> None:
+    def __init__(self, tokens: Sequence[int], block_tokens: int, salt: str, images: tuple[Image, ...] = ()) -> None:
         self._tokens = tokens
         self._block_tokens = block_tokens
         self._images = images

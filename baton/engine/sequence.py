@@ -20,7 +20,7 @@ class State(Enum):
 class Sequence:
     def __init__(self, spec: CacheSpec, request: int, job: Job, steering: Steering | None = None) -> None:
         self.request = request
-        self.tokens = job.tokens  # the prompt, then whatever has been generated, here or elsewhere
+        self.tokens = list(job.tokens)  # the prompt, then whatever has been generated, here or elsewhere
         self.prompt_length = job.prompt_length
         self.images = job.images
         self.sampling = job.sampling
@@ -30,7 +30,7 @@ class Sequence:
         self.scores_prompt = job.sampling.prompt_logprobs is not None
         self.prompt_logprobs: list[Logprobs] = []
         self.replay_floor = 0 if self.scores_prompt else spec.replay_floor(job.prompt_length)
-        self.holding = Holding(spec, job.tokens, job.prompt_length, job.cache_salt, job.images)
+        self.holding = Holding(spec, self.tokens, job.prompt_length, job.cache_salt, job.images)
         self.bypass: Bypass | None = None  # when to compute the prompt here rather than reserve for it; None is always
         self.handoff_at = len(job.tokens)  # short of the last token, a hand-off brings no sample
         self.chunk_tokens: int | None = None  # the most of its prompt in a step, unless it is alone

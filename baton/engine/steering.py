@@ -34,7 +34,7 @@ class Steering:
         self._reply = Counter(job.tokens[job.prompt_length :])
         self.error = ""  # why the grammar can no longer be followed, if it cannot
         if matcher:
-            matcher.consume_tokens(job.tokens[job.prompt_length :])
+            matcher.consume_tokens(list(job.tokens[job.prompt_length :]))
 
     def append(self, token: int) -> None:
         self._reply[token] += 1

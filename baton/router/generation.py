@@ -1,6 +1,7 @@
 """What the front doors ask of the router: token ids in, token ids out."""
 
-from collections.abc import AsyncGenerator, Callable
+from array import array
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from typing import Literal, Protocol, TypeVar
 
 from msgspec import Struct
@@ -12,10 +13,15 @@ from baton.sampling import FinishReason, Logprobs, Sampling
 T = TypeVar("T")
 
 
+def compact(tokens: Iterable[int]) -> Sequence[int]:
+    """A prompt is kept until its reply ends, in case it must move. A list would take ten times the memory."""
+    return array("i", tokens)
+
+
 class Generation(Struct, frozen=True):
     """One sequence to generate. Several choices are several generations."""
 
-    prompt: list[int]
+    prompt: Sequence[int]
     sampling: Sampling
     cache_salt: str = ""
     images: tuple[Image, ...] = ()

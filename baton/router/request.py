@@ -8,7 +8,7 @@ from msgspec import structs
 from baton import messages as m
 from baton.cache.hashing import BlockHashes
 from baton.errors import BatonError
-from baton.router.generation import Generation, Served, Update
+from baton.router.generation import Generation, Served, Update, compact
 from baton.router.members import Member
 from baton.router.policy import Rule
 from baton.sampling import FinishReason
@@ -53,12 +53,12 @@ class Request:
 
     @property
     def tokens(self) -> list[int]:
-        return self.generation.prompt + self.reply
+        return [*self.generation.prompt, *self.reply]
 
     def extend_job(self) -> None:
         """So that another worker continues from the reply so far."""
         known = self.blocks_from(0)
-        job = self.job = structs.replace(self.job, tokens=self.tokens)
+        job = self.job = structs.replace(self.job, tokens=compact(self.tokens))
         self.hashes = BlockHashes(job.tokens, self._block_tokens, job.cache_salt, job.images)
         self.hashes.adopt(known)
 

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import httpx2
 import openai
+from msgspec.structs import replace
 
 from baton.client import Client
 from baton.config.schema import Config, ModelConfig, RouterConfig, SecurityConfig
@@ -46,6 +47,7 @@ class ScriptedBackend:
         self.ailment = None
 
     async def generate(self, generation, read):
+        generation = replace(generation, prompt=list(generation.prompt))
         self.generations.append(generation)
         self.running += 1
         sampling = generation.sampling

@@ -1,4 +1,6 @@
 import gc
+import json
+import tracemalloc
 from unittest.mock import ANY
 
 import msgspec
@@ -31,13 +33,27 @@ def test_streamed_choices_keep_their_own_text_under_any_model_name():
     assert texts == [choice["text"] for choice in whole["choices"]] and texts[0] != texts[1]
 
 
+def test_a_running_stream_keeps_its_prompt_in_four_bytes_a_token_and_not_its_body(server):
+    server.backend.max_length, server.backend.script = 1 << 20, [100, HANG]
+    body = json.dumps({"prompt": [300] * 100_000, "stream": True}).encode()
+    tracemalloc.start()
+    try:
+        with server.http.stream("POST", "/v1/completions", content=body) as response:
+            next(lines := response.iter_lines())
+            snapshot = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(False, "*/tests/*")])
+            lines.close()
+    finally:
+        tracemalloc.stop()
+    assert [trace.size // 100_000 for trace in snapshot.traces if trace.size > 300_000] == [4]
+
+
 def test_a_finished_stream_lets_go_of_its_prompt_without_a_collection(server):
     gc.collect()
     gc.disable()
     try:
         complete(server, stream=True, prompt=[77, 78])
         wait_until(
-            lambda: [77, 78] not in (each.generation.prompt for each in gc.get_objects() if type(each) is Choice)
+            lambda: [77, 78] not in ([*each.generation.prompt] for each in gc.get_objects() if type(each) is Choice)
         )
     finally:
         gc.enable()

@@ -5,8 +5,6 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from baton import messages as m
 from baton.bench.simulation.costs import Costs, StepTimes
 from baton.bench.simulation.engine import SimulatedEngine
@@ -133,7 +131,7 @@ class SimulatedWorker(ABC):
             self._world.to_router(self.link, message)
 
     def _new_sequence(self, key: int, job: m.Job) -> Sequence:
-        sequence = self._sequences[key] = Sequence(self._spec, key, replace(job, tokens=list(job.tokens)))
+        sequence = self._sequences[key] = Sequence(self._spec, key, job)
         sequence.holding.hashes.adopt(self._world.hashes_of(job))
         self._reports.note_arrival(key)
         self._engine.interrupt()

@@ -35,7 +35,7 @@ _encode = msgspec.json.Encoder().encode
 
 def http_application(service: TextService, keys: ApiKeys) -> web.Application:
     routes = _Routes(service)
-    application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_attendant(keys)])
+    application = web.Application(middlewares=[_attendant(keys)])
     application.add_routes(
         [
             web.post("/v1/completions", partial(routes.generate, CompletionShape)),
@@ -121,10 +121,12 @@ async def _read(request: web.Request, visit: Visit) -> Fields:
     too_large = TooLargeError("body", f"is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB")
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_large
+    body = bytearray()
     try:
-        body = await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        raise too_large from None
+        async for piece in request.content.iter_any():  # `request.read` would keep the body until the reply ends
+            body += piece
+            if len(body) > MAX_BODY_BYTES:
+                raise too_large
     except (web.RequestPayloadError, ConnectionError):
         raise RequestError("body", "is cut short, or is not encoded as its headers say") from None
     visit.size = len(body)

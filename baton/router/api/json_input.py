@@ -14,7 +14,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _TOO_DEEP = f"JSON is nested deeper than the limit of {MAX_JSON_DEPTH} levels"
 
 
-def read_object(data: bytes, field: str = "") -> dict[str, Any]:
+def read_object(data: bytes | bytearray, field: str = "") -> dict[str, Any]:
     """`field` names the string that holds the JSON, unless that is the whole body."""
     name = field or "body"
     try:

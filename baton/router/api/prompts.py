@@ -1,5 +1,6 @@
 """Turns a request's text, token ids or chat into a checked prompt."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 
 from msgspec import Struct
@@ -16,12 +17,12 @@ from baton.router.api.choice import Echo
 from baton.router.api.image_sources import ImageSource, read_data_url
 from baton.router.api.limits import MAX_TOTAL_PIXELS
 from baton.router.api.options import check_token_ids
-from baton.router.generation import Limits
+from baton.router.generation import Limits, compact
 
 
 class Prompt(Struct):
     field: str
-    tokens: list[int]
+    tokens: Sequence[int]
     images: tuple[Image, ...] = ()
     form: ReplyForm = ReplyForm()
     echo: Echo | None = None
@@ -47,13 +48,14 @@ class PromptMaker:
     ) -> Prompt:
         if isinstance(given, list):
             check_token_ids(given, limits, field)
-            return Prompt(field, given, echo=self._echo_of_tokens(given) if echo else None)
+            return Prompt(field, compact(given), echo=self._echo_of_tokens(given) if echo else None)
         self._check_text_length(given, field, limits)
         tokenizer = self.tokenizer_for(field)
-        prompt = Prompt(field, tokenizer.encode(given, add_special_tokens=add_special_tokens))
-        check_token_ids(prompt.tokens, limits, field)
+        tokens = tokenizer.encode(given, add_special_tokens=add_special_tokens)
+        check_token_ids(tokens, limits, field)
+        prompt = Prompt(field, compact(tokens))
         if echo:
-            prompt.echo = Echo(prompt.tokens, given, tokenizer.offsets(given, add_special_tokens=add_special_tokens))
+            prompt.echo = Echo(tokens, given, tokenizer.offsets(given, add_special_tokens=add_special_tokens))
         return prompt
 
     def chat(
@@ -70,7 +72,7 @@ class PromptMaker:
         self._check_text_length(chat_format.encoder.unshield(rendered), "messages", limits)
         tokens = chat_format.encoder.encode(rendered)
         check_token_ids(tokens, limits, "messages")
-        return Prompt("messages", tokens, form=chat_format.reply_form(conversation, rendered)), sources
+        return Prompt("messages", compact(tokens), form=chat_format.reply_form(conversation, rendered)), sources
 
     def with_images(
         self, prompt: Prompt, sources: list[ImageSource], fetched: dict[ImageSource, bytes], limits: Limits
@@ -93,7 +95,7 @@ class PromptMaker:
             if len(tokens) > limits.max_length:
                 problem = f"this image ends past the maximum context length of {limits.max_length} tokens"
                 raise RequestError(source.field, problem)
-        return Prompt(prompt.field, tokens + prompt.tokens[done:], tuple(images), prompt.form)
+        return Prompt(prompt.field, compact([*tokens, *prompt.tokens[done:]]), tuple(images), prompt.form)
 
     def _check_text_length(self, text: str, field: str, limits: Limits) -> None:
         """Spares tokenising what could not fit even as the vocabulary's longest token, repeated."""

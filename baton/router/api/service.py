@@ -86,7 +86,7 @@ class TextService:
             text, add_special_tokens = request.require("prompt", str), request.take("add_special_tokens", bool, True)
             request.finish()
             prompt = await visit.work(lambda: self._prompts.plain(text, "prompt", limits, add_special_tokens))
-        return {"tokens": prompt.tokens, "count": len(prompt.tokens), "max_model_len": limits.max_length}
+        return {"tokens": list(prompt.tokens), "count": len(prompt.tokens), "max_model_len": limits.max_length}
 
     async def detokenize(self, request: Fields, visit: Visit) -> dict[str, Any]:
         limits = self._begin(request, visit)

@@ -47,7 +47,7 @@ def test_v41_spans_and_patches_equal_the_goldens(text):
     assert len(cases) == 2
     for case in cases:
         prompt = expand(text, case["prompt_text"], [TINY / name for name in case["images"]])
-        assert prompt.tokens == case["prompt_ids"]
+        assert list(prompt.tokens) == case["prompt_ids"]
         for image, span in zip(prompt.images, case["image_spans"], strict=True):
             assert (image.start, image.length, image.indivisible) == (span["start"], span["length"], False)
             assert [image.height // 14, image.width // 14] == span["patch_grid"]
@@ -62,7 +62,7 @@ def test_v4_blocks_and_patches_equal_the_goldens(reference_data):
     for case in cases:
         paths = [golden / each["file"] for each in case["images"]]
         prompt = expand(text, case["prompt"], paths)
-        assert prompt.tokens == case["input_ids"]
+        assert list(prompt.tokens) == case["input_ids"]
         for image, each, path in zip(prompt.images, case["images"], paths, strict=True):
             assert (image.start, image.stop - 1, image.indivisible) == (each["block_start"], each["span"][1], True)
             means = patches(image).float().mean((2, 3))

@@ -64,7 +64,7 @@ _PIPELINED_CHANNELS, _PIPELINED_STAGES = 256, 5
 _FOLDED_CHANNELS, _FOLDED_STAGES = 128, 4
 _WIDEST_TILE = 128
 # Programs that start while the kernel before them runs crowd on to the free multiprocessors. With this many stages,
-# only two fit on each, so a launch that small is spread evenly.
+# only two fit on each, so a lone token's launch is spread evenly.
 _SPREADING_STAGES = 8
 
 
@@ -101,7 +101,7 @@ def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts
         else:
             channels, stages = (_FOLDED_CHANNELS, _FOLDED_STAGES) if stack.folded else (32, 1)
             programs = len(tiles) * triton.cdiv(stack.rows, channels)
-            if stack.folded and hopper and tile == 16 and programs <= 2 * hardware.multiprocessors(out.device):
+            if stack.folded and hopper and tokens == 1 and programs <= 2 * hardware.multiprocessors(out.device):
                 stages = _SPREADING_STAGES
             _product_kernel[(programs,)](
                 *operands, tiles, *swiglu, rows.values.stride(0), *shape, channels, hopper, early,

@@ -84,11 +84,14 @@ _WIDE = _Tiling(128, 256, 128, 8, 4, persistent=True)
 
 def _tiling(tokens: int, matrix: Fp8Matrix) -> _Tiling:
     """Depends on the token count only through the next power of two, so warming those up compiles every variant."""
-    tokens = triton.next_power_of_2(tokens)
     if not matrix.folded:
         return _Tiling(32, 64, 32, 4, 2)
-    outputs, room = len(matrix.values), hardware.multiprocessors(matrix.values.device)
+    room = hardware.multiprocessors(matrix.values.device)
+    return _folded_tiling(triton.next_power_of_2(tokens), *matrix.values.shape, matrix.groups, room)
 
+
+@functools.cache
+def _folded_tiling(tokens: int, outputs: int, depth: int, groups: int, room: int) -> _Tiling:
     def programs(tile: _Tiling) -> int:
         return triton.cdiv(tokens, tile.tokens) * triton.cdiv(outputs, tile.channels)
 
@@ -96,7 +99,7 @@ def _tiling(tokens: int, matrix: Fp8Matrix) -> _Tiling:
     for tile in _ONE_WAVE:
         if programs(tile) <= room:
             return tile
-    if tokens <= 64 or outputs // matrix.groups % _WIDE.channels or matrix.values.shape[1] % _WIDE.depth:
+    if tokens <= 64 or outputs // groups % _WIDE.channels or depth % _WIDE.depth:
         return _Tiling(min(max(16, tokens), 64), 128, 128, 4, 4, swap=True)
     return _WIDE if programs(_WIDE) > 0.6 * room else _SQUARE
 

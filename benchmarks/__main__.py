@@ -1,22 +1,28 @@
-"""Runs the speed benchmarks, or those named, each in a process of its own: python -m benchmarks [NAME ...]"""
+"""Runs the speed benchmarks, or those named, each in a process of its own: python -m benchmarks [NAME ...]
+
+Options after the names go to each of them.
+"""
 
 import argparse
 import subprocess
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 KERNELS = sorted(path.stem for path in (Path(__file__).parent / "kernels").glob("*.py") if path.stem != "timing")
-SYSTEM = ("handoff", "serving", "decode_step", "engines")
-MODULES = {name: f"kernels.{name}" for name in KERNELS} | {name: name for name in SYSTEM}
+COMMANDS = {name: [f"benchmarks.kernels.{name}"] for name in KERNELS}
+COMMANDS |= {name: [f"benchmarks.{name}"] for name in ("handoff", "serving", "decode_step", "engines")}
+COMMANDS["engines_on_cpu"] = ["benchmarks.engines", "--cpu"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODULES))
-names = parser.parse_args().names or list(MODULES)
-if unknown := [name for name in names if name not in MODULES]:
-    parser.error(f"no benchmark is called {unknown[0]}; there are {', '.join(MODULES)}")
+parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(COMMANDS))
+names = list(takewhile(lambda word: not word.startswith("-"), sys.argv[1:])) or parser.parse_args().names
+options = sys.argv[1 + len(names) :]
+if unknown := [name for name in names if name not in COMMANDS]:
+    parser.error(f"no benchmark is called {unknown[0]}; there are {', '.join(COMMANDS)}")
 failed = []
-for name in names:
+for name in names or COMMANDS:
     print(f"\n## {name}", flush=True)
-    if subprocess.run([sys.executable, "-m", f"benchmarks.{MODULES[name]}"]).returncode:
+    if subprocess.run([sys.executable, "-m", *COMMANDS[name], *options]).returncode:
         failed.append(name)
 sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

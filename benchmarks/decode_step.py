@@ -1,6 +1,7 @@
 """Looks inside the V4.1 slice's decode steps at 8k context: python -m benchmarks.decode_step
 
 It counts the experts that a step visits, which the memory floor assumes, and profiles the time between kernels.
+It also finds the memory that torch does not count.
 """
 
 import random
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch import Tensor
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
@@ -31,6 +33,7 @@ from benchmarks.slices import write_config
 from benchmarks.v41_slice import DECODE_STEP_BYTES, decode_step_bytes, slice_config
 
 CONTEXT = 8192
+TIMED_STEPS = 200
 PROFILED_STEPS = 60
 COUNTED_STEPS = 300  # long enough to see greedy replies converge, if they do
 
@@ -60,6 +63,12 @@ def gaps(engine: Engine) -> tuple[list[float], float]:
     return between, reached[-1] - spans[0][0]
 
 
+def bytes_outside_torch() -> int:
+    """Those of an otherwise idle card: the CUDA context, loaded kernels and instantiated graphs."""
+    free, total = torch.cuda.mem_get_info()
+    return total - free - torch.cuda.memory_reserved()
+
+
 def main() -> None:
     # By batch size and layer. A graph's tensors are the last to be recorded, and each replay writes them again.
     chosen: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)
@@ -74,7 +83,10 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, patch.object(MoE, "route", recorded_route):
         write_config(Path(folder), slice_config())
         config = load_config(overrides=[f"model.name={folder}", "model.weights=random", "speculation.method=none"])
-        engine = build_engine(load_model(config.model, config.speculation), config.decode, report=lambda _: None)
+        loaded, context = load_model(config.model, config.speculation), bytes_outside_torch()
+        engine = build_engine(loaded, config.decode, report=lambda _: None)
+    graphs = bytes_outside_torch() - context
+    print(f"outside torch: {context / 1e9:.2f} GB for the context, and {graphs / 1e9:.2f} GB for kernels and graphs")
     scheduler, sampling = engine.scheduler, Sampling(max_tokens=CONTEXT, temperature=0)
     tokens = random.Random(0)
     for batch, assumed_bytes in DECODE_STEP_BYTES.items():
@@ -82,6 +94,10 @@ def main() -> None:
             prompt = tokens.choices(range(10, 100_000), k=CONTEXT)
             scheduler.add(Sequence(scheduler.cache.spec, 0, Job(prompt, CONTEXT, sampling)))
         run_until(engine, lambda: not scheduler.waiting)
+        decode(engine, 10)
+        began = time.perf_counter()
+        decode(engine, TIMED_STEPS)
+        print(f"batch {batch}: {(time.perf_counter() - began) / TIMED_STEPS * 1e3:.2f} ms a step, without a router")
         counts = []
         for _ in range(COUNTED_STEPS // 10):
             decode(engine, 10)

@@ -86,12 +86,13 @@ def batched_generate(name: str, reply: int) -> Generate:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-cpp", metavar="URL", help="on a CPU, also time this llama.cpp server of SmolLM2")
-    other = parser.parse_args().llama_cpp
-    on_gpu = torch.cuda.is_available()
+    parser.add_argument("--cpu", action="store_true", help="leave the GPU unused")
+    arguments = parser.parse_args()
+    other, on_gpu = arguments.llama_cpp, torch.cuda.is_available() and not arguments.cpu
     requests, reply = (64, 128) if on_gpu else (16, 64)
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(LLAMA_1B))
-        model = [f"model.name={folder}", "model.weights=random"] if on_gpu else []
+        model = [f"model.name={folder}", "model.weights=random"] if on_gpu else ["model.device=cpu"]
         with LocalCluster(load_config(overrides=[*model, "prefill.workers=0", *FREE_PORTS])) as cluster:
             cluster.start()
             ours = best_rate(served(cluster.url, reply), requests)

@@ -3,7 +3,8 @@
 The clock runs from before the first block is packed until the last is verified. A served hand-off hides most of this
 behind prefill. A pipe carries the offers and acknowledgements that a router would relay.
 
-For comparison, the same bytes are then read with a NIXL descriptor for each page, which is one field of one block.
+For comparison, the same bytes are then read with a NIXL descriptor for each page. A page is one field of one block, as
+the cache holds them, or else a field together with its scales.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import random
 import statistics
 import sys
 import time
+from collections import Counter
 from multiprocessing.connection import Connection
 
 import torch
@@ -79,11 +81,15 @@ def receive(pipe: Connection, receiver: Receiver) -> int:
         time.sleep(50e-6)  # as a worker's loop does
 
 
-def read_page_by_page(side: Side) -> tuple[int, float]:
+def read_page_by_page(side: Side, *, joins_scales: bool) -> tuple[int, float]:
     """How many pages there are, and the median milliseconds. Gaps keep NIXL from merging them, as in a used pool."""
     spec, pieces, offset = side.cache.spec, [], 0
     for group in spec.groups:
-        for size in [field.block_bytes(spec.block_tokens) for field in group.fields] * len(side.wanted[group.name]):
+        pages = Counter[str]()
+        for field in group.fields:
+            name = field.name.removesuffix(".scales") if joins_scales else field.name
+            pages[name] += field.block_bytes(spec.block_tokens)
+        for size in [*pages.values()] * len(side.wanted[group.name]):
             pieces.append((offset, offset, size))
             offset += size + 256
     if offset > len(side.staging.buffer):
@@ -117,12 +123,13 @@ def main() -> None:
         size = receive(pipe, receiver)
         milliseconds.append((time.perf_counter() - started) * 1e3)
     reader.close()
-    pages, paged = read_page_by_page(side)
-    sending.kill()
     where = torch.cuda.get_device_name() if side.device.type == "cuda" else "CPU"
     typical, worst = statistics.median(milliseconds[2:]), max(milliseconds[2:])
     print(f"{where}: {tokens:,} tokens, {size / 1e6:.1f} MB, median {typical:.2f} ms, worst {worst:.2f} ms")
-    print(f"as {pages:,} pages: median {paged:.2f} ms, {paged / typical:.1f}× as long")
+    for joins_scales in (False, True):
+        pages, paged = read_page_by_page(side, joins_scales=joins_scales)
+        print(f"as {pages:,} pages: median {paged:.2f} ms, {paged / typical:.1f}× as long")
+    sending.kill()
 
 
 if __name__ == "__main__":

@@ -108,7 +108,7 @@ async def token_of_64(load: Load) -> float:
 
 
 async def end_of_handoff(load: Load) -> float:
-    """The worst of five times from the end of prefill until the router hears that the request can decode."""
+    """The worst of five times from the end of prefill until the request can decode, as the router reckons it."""
 
     async def total() -> float:
         return float(re.findall(r"baton_transfer_seconds_sum (.+)", await load.metrics())[0])

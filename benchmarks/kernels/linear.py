@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -24,9 +25,20 @@ SHAPES = {  # outputs, inputs, groups
 TOKENS = (1, 16, 64, 384, 4096, 8192)
 
 
+class UnevenWeights(RandomWeights):
+    """Blocks' scales differ, so that a kernel which takes the wrong one strays from its twin."""
+
+    def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, **options: Any) -> torch.Tensor:
+        drawn = super().read(name, shape, dtype, **options)
+        if dtype == torch.float8_e8m0fnu:
+            exponents = drawn.view(torch.uint8)
+            exponents -= torch.randint_like(exponents, 4)
+        return drawn
+
+
 def random_source() -> ModelSource:
     device = torch.device("cuda")
-    return ModelSource(Path(), {}, RandomWeights(device), ModelConfig(), device, torch.bfloat16)
+    return ModelSource(Path(), {}, UnevenWeights(device), ModelConfig(), device, torch.bfloat16)
 
 
 def checked_error(actual: torch.Tensor, twin: torch.Tensor, tolerance: float) -> float:

@@ -15,6 +15,7 @@ from torch import Tensor
 from baton.kernels import dispatch
 from baton.kernels.splitmix import splitmix, splitmix_torch
 
+LISTING_HEADER = 3
 _ROW_STREAM = 1
 _COLUMN_STREAM = 2
 _TILE_BLOCKS = 16
@@ -44,40 +45,57 @@ class BlockLayout:
         self.column_keys = splitmix_torch(_COLUMN_STREAM, torch.arange(column, device=arena.device)) | 1
 
 
-def pack(layout: BlockLayout, blocks: Tensor, parcel: Tensor, checksum: Tensor | None = None) -> Tensor:
+def pack(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
     """Copy `blocks` (int32 ids) to `parcel`, and return its checksum as int64 [1], without waiting for the device.
 
-    `parcel` is uint8, 16-byte aligned, and exactly `len(blocks) * layout.block_bytes` long. Giving a zero as the
-    place for the `checksum` saves a launch.
+    `parcel` is uint8, 16-byte aligned, and exactly `len(blocks) * layout.block_bytes` long.
     """
-    return (pack_triton if dispatch.runs_triton(parcel) else pack_torch)(layout, blocks, parcel, checksum)
+    return (pack_triton if dispatch.runs_triton(parcel) else pack_torch)(layout, blocks, parcel)
 
 
-def unpack(layout: BlockLayout, blocks: Tensor, parcel: Tensor, checksum: Tensor | None = None) -> Tensor:
+def unpack(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
     """The reverse of `pack`. The blocks are written whatever the returned checksum turns out to be."""
-    return (unpack_triton if dispatch.runs_triton(parcel) else unpack_torch)(layout, blocks, parcel, checksum)
+    return (unpack_triton if dispatch.runs_triton(parcel) else unpack_torch)(layout, blocks, parcel)
 
 
-def pack_torch(layout: BlockLayout, blocks: Tensor, parcel: Tensor, checksum: Tensor | None = None) -> Tensor:
+def copy_listed(layout: BlockLayout, listing: Tensor, buffer: Tensor, checksums: Tensor, *, packing: bool) -> None:
+    """`pack` or `unpack` in a launch of fixed shape, which a CUDA graph can hold.
+
+    `listing` is int64: how many blocks, the parcel's offset in `buffer`, and which of the zeroed `checksums` is its
+    own; then the ids.
+    """
+    header, blocks = listing[:LISTING_HEADER], listing[LISTING_HEADER:]
+    if dispatch.runs_triton(buffer):
+        _launch(layout, blocks, buffer.view(torch.int32), checksums, header, packing=packing)
+        return
+    count, offset, place = header.tolist()
+    if count:
+        parcel = buffer[offset : offset + count * layout.block_bytes]
+        checksums[place] = (pack_torch if packing else unpack_torch)(layout, blocks[:count], parcel)
+
+
+def pack_torch(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
     rows = _parcel_rows(layout, blocks, parcel)
     for field, columns in _field_views(layout, rows):
         columns.copy_(field.index_select(0, blocks))
-    return _checksum(layout, rows, checksum)
+    return _checksum(layout, rows)
 
 
-def unpack_torch(layout: BlockLayout, blocks: Tensor, parcel: Tensor, checksum: Tensor | None = None) -> Tensor:
+def unpack_torch(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
     rows = _parcel_rows(layout, blocks, parcel)
     for field, columns in _field_views(layout, rows):
         field.index_copy_(0, blocks.long(), columns)
-    return _checksum(layout, rows, checksum)
+    return _checksum(layout, rows)
 
 
-def pack_triton(layout: BlockLayout, blocks: Tensor, parcel: Tensor, checksum: Tensor | None = None) -> Tensor:
-    return _launch(layout, blocks, parcel, checksum, packing=True)
+def pack_triton(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
+    rows = _parcel_rows(layout, blocks, parcel)
+    return _launch(layout, blocks, rows, parcel.new_zeros(1, dtype=torch.int64), None, packing=True)
 
 
-def unpack_triton(layout: BlockLayout, blocks: Tensor, parcel: Tensor, checksum: Tensor | None = None) -> Tensor:
-    return _launch(layout, blocks, parcel, checksum, packing=False)
+def unpack_triton(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
+    rows = _parcel_rows(layout, blocks, parcel)
+    return _launch(layout, blocks, rows, parcel.new_zeros(1, dtype=torch.int64), None, packing=False)
 
 
 def _parcel_rows(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
@@ -93,27 +111,27 @@ def _field_views(layout: BlockLayout, rows: Tensor) -> Iterator[tuple[Tensor, Te
         yield layout.words[offset:].unfold(0, size, size), part
 
 
-def _checksum(layout: BlockLayout, rows: Tensor, out: Tensor | None) -> Tensor:
+def _checksum(layout: BlockLayout, rows: Tensor) -> Tensor:
     chunks = rows.split(max(1, _TWIN_CHUNK_WORDS // rows.shape[1]))
     row_sums = torch.cat([chunk.long().mul_(layout.column_keys).sum(1) for chunk in chunks])
     row_keys = splitmix_torch(_ROW_STREAM, torch.arange(len(rows), device=rows.device)) | 1
-    return torch.sum(row_sums * row_keys, 0, keepdim=True, out=out)
+    return torch.sum(row_sums * row_keys, 0, keepdim=True)
 
 
-def _launch(layout: BlockLayout, blocks: Tensor, parcel: Tensor, checksum: Tensor | None, *, packing: bool) -> Tensor:
-    rows = _parcel_rows(layout, blocks, parcel)
-    if checksum is None:
-        checksum = torch.zeros(1, dtype=torch.int64, device=parcel.device)
+def _launch(
+    layout: BlockLayout, blocks: Tensor, words: Tensor, checksum: Tensor, header: Tensor | None, *, packing: bool
+) -> Tensor:
     _copy_kernel[(len(layout.tiles) * triton.cdiv(len(blocks), _TILE_BLOCKS),)](
         layout.words,
         layout.tiles,
         layout.column_keys,
         blocks,
-        rows,
+        words,
         checksum,
         len(blocks),
+        header,
         TILES=len(layout.tiles),
-        BLOCK_WORDS=rows.shape[1],
+        BLOCK_WORDS=layout.block_bytes // 4,
         VECTOR_WORDS=layout.vector_words,
         PACKING=packing,
         ROW_STREAM=_ROW_STREAM,
@@ -124,7 +142,7 @@ def _launch(layout: BlockLayout, blocks: Tensor, parcel: Tensor, checksum: Tenso
     return checksum
 
 
-@triton.jit(do_not_specialize=["blocks", "checksum", "block_count"])
+@triton.jit(do_not_specialize=["blocks", "block_count", "header"])
 def _copy_kernel(
     arena: tl.tensor,
     tiles: tl.tensor,
@@ -133,6 +151,7 @@ def _copy_kernel(
     parcel: tl.tensor,
     checksum: tl.tensor,
     block_count: tl.tensor,
+    header: tl.tensor,
     TILES: tl.constexpr,
     BLOCK_WORDS: tl.constexpr,
     VECTOR_WORDS: tl.constexpr,
@@ -141,6 +160,12 @@ def _copy_kernel(
     TILE_BLOCKS: tl.constexpr,
     TILE_WORDS: tl.constexpr,
 ) -> None:
+    if header is not None:
+        block_count = tl.load(header)
+        parcel += tl.multiple_of(tl.load(header + 1) // 4, 4)
+        checksum += tl.load(header + 2)
+    if tl.program_id(0) // TILES * TILE_BLOCKS >= block_count:
+        return
     tile = tiles + tl.program_id(0) % TILES * 4
     offset = tl.multiple_of(tl.load(tile), VECTOR_WORDS)
     stride = tl.multiple_of(tl.load(tile + 1), VECTOR_WORDS)

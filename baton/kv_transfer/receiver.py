@@ -2,7 +2,6 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -46,7 +45,6 @@ class _Parcel:
     size: int
     deadline: float
     read: Future[float]
-    unpack: Callable[[], Download]
     checksums: Download | None = None
 
 
@@ -105,8 +103,8 @@ class Receiver:
         delivery.unverified += 1
         delivery.last = offer if offer.last else delivery.last
         read = self._reader.read(delivery.peer, offer.offset, slot, size)
-        deadline, unpack = time.monotonic() + self._timeout_s, self._staging.prepare_unpack(slot, blocks)
-        self._parcels.append(_Parcel(offer, delivery.peer, blocks, slot, size, deadline, read, unpack))
+        deadline = time.monotonic() + self._timeout_s
+        self._parcels.append(_Parcel(offer, delivery.peer, blocks, slot, size, deadline, read))
 
     def _settle(self, parcel: _Parcel) -> bool:
         """Move a parcel on as far as it can go. Returns whether it is finished with."""
@@ -120,9 +118,9 @@ class Receiver:
         if parcel.read.exception():
             self._fail(transfer, "read_failed")
         elif parcel.checksums is None and transfer in self._deliveries:
+            parcel.checksums = self._staging.unpack(parcel.slot, parcel.blocks)
             for name, block in self._each(parcel.blocks):
                 self._cache.pools[name].pin(block)
-            parcel.checksums = parcel.unpack()
         if parcel.checksums is not None:
             if not parcel.checksums.ready():
                 return False

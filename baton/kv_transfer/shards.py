@@ -43,26 +43,23 @@ class Shards:
         self._spec, self._team, self._tell = spec, team, tell
         self._groups = {group.name: group for group in spec.groups}
         self._own = {name: parcel.BlockLayout(arena, cache.layouts[name]) for name, arena in cache.arenas.items()}
-        if team.devices is not None:
-            self._scratch = torch.empty(parcel_bytes, dtype=torch.uint8, device=cache.device)
-            self._whole = {g.name: parcel.BlockLayout(self._scratch, [(0, spec.block_bytes(g))]) for g in spec.groups}
+        self._scratch = torch.empty(parcel_bytes, dtype=torch.uint8, device=cache.device)
+        self._whole = {g.name: parcel.BlockLayout(self._scratch, [(0, spec.block_bytes(g))]) for g in spec.groups}
 
-    def pack(self, group: str, blocks: Places, out: Tensor, checksum: Tensor | None = None) -> Tensor:
+    def pack(self, group: str, blocks: Places, out: Tensor) -> Tensor:
         """Gives the checksum as `parcel.pack` does."""
-        if self._team.devices is None or not any(field.split for field in self._groups[group].fields):
-            return parcel.pack(self._own[group], blocks.on_device, out, checksum)
+        if not any(field.split for field in self._groups[group].fields):
+            return parcel.pack(self._own[group], blocks.on_device, out)
         self._tell(Copy(True, group, blocks.listed))
         gathered = self._gather(group, blocks.on_device)
         for whole, parts in self._sections(group, self._rows(group, blocks.on_device), gathered):
             copies = max(1, self._team.size // whole.shape[2])
             whole.unflatten(2, (-1, parts.shape[3])).copy_(parts[::copies].movedim(0, 2))
-        return parcel.pack(self._whole[group], _in_order(blocks.on_device), out, checksum)
+        return parcel.pack(self._whole[group], _in_order(blocks.on_device), out)
 
-    def unpack(self, group: str, blocks: Places, received: Tensor, checksum: Tensor | None = None) -> Tensor:
-        if self._team.devices is None:
-            return parcel.unpack(self._own[group], blocks.on_device, received, checksum)
+    def unpack(self, group: str, blocks: Places, received: Tensor) -> Tensor:
         self._tell(Copy(False, group, blocks.listed))
-        checksum = parcel.unpack(self._whole[group], _in_order(blocks.on_device), received, checksum)
+        checksum = parcel.unpack(self._whole[group], _in_order(blocks.on_device), received)
         self._spread(group, blocks.on_device)
         return checksum
 

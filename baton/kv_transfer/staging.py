@@ -2,17 +2,17 @@
 
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from baton.cache.pool import SCRATCH_BLOCK
 from baton.cache.spec import CacheSpec
 from baton.config.schema import TransferConfig
 from baton.engine.device import Download, upload
+from baton.kernels.parcel import BlockLayout
 from baton.kv_transfer.shards import Copy, Places, Shards
+from baton.kv_transfer.slot_copies import Segment, SlotCopies
 from baton.models.cache_tensors import CacheTensors
 from baton.models.ranks import ALONE, Team
 
@@ -50,21 +50,20 @@ class Staging:
         self.buffer = torch.empty(staging_bytes(spec, settings), dtype=torch.uint8, device=device)
         self.probe_slot = settings.staging_parcels * self.slot_bytes
         self._block_bytes = {group.name: spec.block_bytes(group) for group in spec.groups}
-        self._shards = Shards(spec, cache, team, self.slot_bytes, tell)
         self._free = list(range(0, self.probe_slot, self.slot_bytes))
         self._quota = -(-settings.staging_parcels // 2)  # so that one stalled peer leaves slots for the others
         self._leased: dict[int, str] = {}
         self._per_peer: Counter[str] = Counter()
         # Copies run beside the engine's steps. Their blocks are pinned, and no launched step writes to them.
         # Among ranks they queue with the steps instead, as collectives on two streams can deadlock.
-        self._stream: torch.cuda.Stream | None = None
-        if device.type == "cuda" and team.devices is None:
-            self._stream = torch.cuda.Stream(device, priority=-1)
-            self.wait_for_launched_steps()
-        if device.type == "cuda":
+        is_alone, on_gpu = team.devices is None, device.type == "cuda"
+        self._stream = torch.cuda.Stream(device, priority=-1) if is_alone and on_gpu else None
+        self._copies = self._slot_copies(cache) if is_alone else {}
+        self._shards = None if is_alone else Shards(spec, cache, team, self.slot_bytes, tell)
+        if self._shards and on_gpu:
             for name in self._block_bytes:  # compiles the kernels
                 self.pack(self.probe_slot, {name: [SCRATCH_BLOCK]})
-                self.prepare_unpack(self.probe_slot, {name: [SCRATCH_BLOCK]})().result()
+                self.unpack(self.probe_slot, {name: [SCRATCH_BLOCK]}).result()
 
     @property
     def leased(self) -> int:
@@ -94,32 +93,30 @@ class Staging:
             self._stream.wait_stream(torch.cuda.current_stream(self.buffer.device))
 
     def pack(self, slot: int, blocks: Blocks) -> Download:
-        """The download is a list with a checksum for each group."""
-        return self._prepare(self._shards.pack, slot, blocks)()
+        """The download is a list with a checksum for each group. Read it before giving the slot back."""
+        return self._copy(slot, blocks, packing=True)
 
-    def prepare_unpack(self, slot: int, blocks: Blocks) -> Callable[[], Download]:
-        """Does what it can while the parcel is on its way. Calling the result unpacks it."""
-        return self._prepare(self._shards.unpack, slot, blocks)
+    def unpack(self, slot: int, blocks: Blocks) -> Download:
+        return self._copy(slot, blocks, packing=False)
 
-    def _prepare(
-        self, copy: Callable[[str, Places, Tensor, Tensor], Tensor], offset: int, blocks: Blocks
-    ) -> Callable[[], Download]:
-        device, segments = self.buffer.device, []
-        with self._on_own_stream():
-            checksums = torch.zeros(len(blocks), dtype=torch.int64, device=device)
-            uploaded = upload(device, *(np.array(ids, np.int32) for ids in blocks.values()))
-        for (name, ids), on_device, checksum in zip(blocks.items(), uploaded, checksums.split(1), strict=True):
-            segment = self.buffer[offset : offset + len(ids) * self._block_bytes[name]]
-            segments.append((name, Places(ids, on_device), segment, checksum))
+    def _copy(self, slot: int, blocks: Blocks, *, packing: bool) -> Download:
+        segments, offset = [], 0
+        for name, ids in blocks.items():
+            segments.append(Segment(name, ids, offset))
             offset += self.segment_bytes(name, len(ids))
+        if self._shards is None:
+            return self._copies[slot].launch(segments, packing=packing)
+        device, copy, checksums = self.buffer.device, self._shards.pack if packing else self._shards.unpack, []
+        uploaded = upload(device, *(np.array(ids, np.int32) for ids in blocks.values()))
+        for (name, ids, offset), on_device in zip(segments, uploaded, strict=True):
+            segment = self.buffer[slot + offset :][: len(ids) * self._block_bytes[name]]
+            checksums.append(copy(name, Places(ids, on_device), segment))
+        return Download(device, torch.cat(checksums))
 
-        def launch() -> Download:
-            with self._on_own_stream():
-                for each in segments:
-                    copy(*each)
-                return Download(device, checksums)
-
-        return launch
-
-    def _on_own_stream(self) -> AbstractContextManager[object]:
-        return torch.cuda.stream(self._stream) if self._stream else nullcontext()
+    def _slot_copies(self, cache: CacheTensors) -> dict[int, SlotCopies]:
+        layouts = {name: BlockLayout(arena, cache.layouts[name]) for name, arena in cache.arenas.items()}
+        room = {name: min(count, self.blocks_within(name, self.slot_bytes)) for name, count in cache.blocks.items()}
+        self.wait_for_launched_steps()
+        return {
+            slot: SlotCopies(layouts, room, self.buffer[slot:][: self.slot_bytes], self._stream) for slot in self._free
+        }

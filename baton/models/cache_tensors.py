@@ -15,7 +15,7 @@ class CacheTensors:
     """
 
     def __init__(self, spec: CacheSpec, block_counts: dict[str, int], device: torch.device) -> None:
-        self.spec, self.device = spec, device
+        self.spec, self.blocks, self.device = spec, block_counts, device
         self.arenas: dict[str, Tensor] = {}
         self.layouts: dict[str, list[tuple[int, int]]] = {}  # by group: each field's (offset, bytes per block)
         self._fields: dict[str, Tensor] = {}

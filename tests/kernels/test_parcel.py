@@ -53,9 +53,7 @@ def test_round_trip_moves_the_blocks_and_nothing_else(device, form, shape, count
     assert torch.equal(parcel, torch.cat(pieces(source, fields, sent)))
     assert staging[:16].eq(7).all() and staging[-16:].eq(7).all()
     assert torch.equal(checksum, kernels.pack_torch(BlockLayout(source, fields), sent, torch.empty_like(parcel)))
-    places = torch.zeros(3, dtype=torch.int64, device=device)
-    unpack(BlockLayout(target, fields), received, parcel, places[1:2])
-    assert places.tolist() == [0, checksum.item(), 0]
+    assert torch.equal(unpack(BlockLayout(target, fields), received, parcel), checksum)
     assert torch.equal(target, expected)
 
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from baton.cache.spec import CacheSpec, Field, Group, Split
+from baton.kernels.parcel import BlockLayout, pack
 from baton.kv_transfer.shards import Places, Shards
 from baton.models.cache_tensors import CacheTensors
-from baton.models.ranks import ALONE
 
 BY_HEAD = Split(0, ((2, 1),))
 FIELDS = (
@@ -59,7 +59,7 @@ def test_parcels_convert_between_layouts(ranks, device):
     whole = CacheTensors(SPEC, {"history": 6}, device)
     whole.arenas["history"].random_(0, 64)  # never NaN
     parcel, repacked = torch.zeros(2, -(-SIZE // 16) * 16, dtype=torch.uint8, device=device)[:, :SIZE]
-    checksum = Shards(SPEC, whole, ALONE, SIZE, None).pack("history", places(BLOCKS), parcel)
+    checksum = pack(BlockLayout(whole.arenas["history"], whole.layouts["history"]), places(BLOCKS).on_device, parcel)
     caches = [CacheTensors(SPEC.on_each_of(ranks), {"history": 6}, device) for _ in range(ranks)]
     shards, placed = first_of(caches), [2, 5, 1]
     assert shards.unpack("history", places(placed), parcel) == checksum

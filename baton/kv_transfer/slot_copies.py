@@ -1,0 +1,71 @@
+"""A lone rank's copies between its cache and one slot of staging.
+
+They end a hand-off, on cores that have been idle, where each call into torch or Triton is slow. So each is one graph.
+"""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from baton.engine.device import Download
+from baton.kernels.parcel import LISTING_HEADER, BlockLayout, copy_listed
+
+
+class Segment(NamedTuple):
+    """A parcel's blocks of one group."""
+
+    group: str
+    blocks: list[int]
+    offset: int  # in the slot
+
+
+class SlotCopies:
+    """One at a time: a copy's download must be read before the next is launched."""
+
+    def __init__(
+        self, layouts: dict[str, BlockLayout], room: dict[str, int], slot: Tensor, stream: torch.cuda.Stream | None
+    ) -> None:
+        """`room` is the most blocks of each group in a parcel. On a GPU there must be a `stream`."""
+        self._layouts, self._slot, self._stream = layouts, slot, stream
+        self._sizes = [LISTING_HEADER + room[name] for name in layouts]
+        self._starts = dict(zip(layouts, accumulate(self._sizes, initial=0), strict=False))
+        self._host_listings = torch.zeros(sum(self._sizes), dtype=torch.int64, pin_memory=slot.is_cuda)
+        self._host_checksums = torch.zeros(len(layouts), dtype=torch.int64, pin_memory=slot.is_cuda)
+        self._entries = self._host_listings.numpy()
+        self._listings = torch.empty_like(self._host_listings, device=slot.device)
+        self._checksums = torch.empty_like(self._host_checksums, device=slot.device)
+        self._graphs = {packing: self._capture(stream, packing) for packing in (False, True)} if stream else {}
+
+    def launch(self, segments: list[Segment], *, packing: bool) -> Download:
+        for start in self._starts.values():
+            self._entries[start] = 0
+        for place, (group, blocks, offset) in enumerate(segments):
+            start, listing = self._starts[group], [len(blocks), offset, place, *blocks]
+            self._entries[start : start + len(listing)] = listing
+        if self._stream is None:
+            self._copy(packing)
+            return Download(self._slot.device, self._host_checksums[: len(segments)])
+        with self._stream:
+            self._graphs[packing].replay()
+            return Download(self._slot.device, self._host_checksums[: len(segments)])
+
+    def _copy(self, packing: bool) -> None:
+        self._listings.copy_(self._host_listings, non_blocking=True)
+        self._checksums.zero_()
+        for layout, listing in zip(self._layouts.values(), self._listings.split(self._sizes), strict=True):
+            copy_listed(layout, listing, self._slot, self._checksums, packing=packing)
+        self._host_checksums.copy_(self._checksums, non_blocking=True)
+
+    def _capture(self, stream: torch.cuda.Stream, packing: bool) -> torch.cuda.CUDAGraph:
+        """Not by `torch.cuda.graph`, which would hand the engine's working memory back to the driver."""
+        graph = torch.cuda.CUDAGraph()
+        with stream:
+            self._copy(packing)  # of no blocks: a kernel cannot be loaded during a capture
+            graph.capture_begin(capture_error_mode="thread_local")
+            self._copy(packing)
+            graph.capture_end()
+            graph.replay()  # the first is slow
+        stream.synchronize()
+        return graph

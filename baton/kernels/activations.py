@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from baton.kernels import dispatch, overlap
 from baton.kernels.overlap import COMPILED, await_inputs
+from baton.kernels.sizes import next_power_of_2
 
 E4M3_MAX = tl.constexpr(448.0)
 LEAST_PEAK = tl.constexpr(1e-4)
@@ -68,7 +69,7 @@ def _launch(
     x = Rows.unrounded(x).values
     values = x.new_empty(len(x), groups * width, dtype=torch.float8_e4m3fn if rounded else x.dtype)
     scales = x.new_empty(len(x), groups, dtype=torch.float32) if rounded else None
-    block, early = triton.next_power_of_2(width), overlap.supported(x.device)
+    block, early = next_power_of_2(width), overlap.supported(x.device)
     if len(x):
         _rows_kernel[len(x), groups](
             x, values, scales, count, x.stride(0), limit, width, block, early,

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from baton.kernels import dispatch
 from baton.kernels.activations import E4M3_MAX, LEAST_PEAK, Rows, clamped_swiglu, quantise_torch, swiglu_torch, to_e4m3
+from baton.kernels.sizes import cdiv
 
 BLOCK = tl.constexpr(128)
 _PROGRAM_BLOCKS = 16
@@ -19,14 +20,14 @@ def quantise_blocks(x: Tensor, swiglu_limit: float | None = None) -> Rows:
 
 def quantise_blocks_torch(x: Tensor, swiglu_limit: float | None = None) -> Rows:
     rows = x if swiglu_limit is None else swiglu_torch(x.float(), swiglu_limit, rounded=False).values
-    return quantise_torch(rows, triton.cdiv(rows.shape[1], BLOCK.value))._replace(dtype=x.dtype)
+    return quantise_torch(rows, cdiv(rows.shape[1], BLOCK.value))._replace(dtype=x.dtype)
 
 
 def quantise_blocks_triton(x: Tensor, swiglu_limit: float | None = None) -> Rows:
     x, width = Rows.unrounded(x).values, x.shape[1] // (1 if swiglu_limit is None else 2)
     values = x.new_empty(len(x), width, dtype=torch.float8_e4m3fn)
-    scales = x.new_empty(len(x), triton.cdiv(width, BLOCK.value), dtype=torch.float32)
-    grid = len(x), triton.cdiv(scales.shape[1], _PROGRAM_BLOCKS)
+    scales = x.new_empty(len(x), cdiv(width, BLOCK.value), dtype=torch.float32)
+    grid = len(x), cdiv(scales.shape[1], _PROGRAM_BLOCKS)
     _blocks_kernel[grid](x, x.stride(0), values, scales, swiglu_limit, width, scales.shape[1], _PROGRAM_BLOCKS)
     return Rows(values, scales, x.dtype)
 

@@ -16,6 +16,7 @@ from baton.kernels import dispatch
 from baton.kernels.activations import Rows, swiglu
 from baton.kernels.block_activations import BLOCK, quantise_blocks
 from baton.kernels.fp4_moe import pairs_by_expert, sort_pairs
+from baton.kernels.sizes import cdiv, next_power_of_2
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def block_moe(
     x: Tensor, chosen: Tensor, weights: Tensor, up: BlockStack, down: BlockStack, limit: float, among: int | None = None
 ) -> Tensor:
     """Every pair's weighted output, [T, top_k, D]. `up` has the gate's rows first."""
-    tile = _tile_pairs(triton.next_power_of_2(len(x)) * chosen.shape[1] * 2 / (among or len(up.values)), x.dtype)
+    tile = _tile_pairs(next_power_of_2(len(x)) * chosen.shape[1] * 2 / (among or len(up.values)), x.dtype)
     routes = Routes(chosen, None, None, tile)
     if dispatch.runs_triton(x):
         routes = Routes(chosen, *sort_pairs(chosen, len(up.values), tile), tile)
@@ -99,7 +100,7 @@ def _multiply_triton(x: Rows, stack: BlockStack, routes: Routes | None, weights:
     channels = min(stack.scale_rows, 32 if wide else 128 if pairs >= 64 else 64)
     stages = 1 if wide else 2 if x.scales is None else 4 if pairs >= 64 else 6
     out = x.values.new_empty(count, width, dtype=x.dtype)
-    programs = (triton.cdiv(count, pairs) if tiles is None else len(tiles)) * triton.cdiv(width, channels)
+    programs = (cdiv(count, pairs) if tiles is None else len(tiles)) * cdiv(width, channels)
     _product_kernel[(programs,)](
         *(x.values, x.values.stride(0), x.scales, stack.values, stack.scales, out, count, order, tiles, weights),
         *(width, depth, stack.scale_rows, visits, pairs, channels),

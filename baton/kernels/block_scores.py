@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from baton.kernels import dispatch
+from baton.kernels.sizes import cdiv
 from baton.kernels.top_k import Scores
 
 _TILE_BLOCKS = 256
@@ -18,7 +19,7 @@ def block_scores(scores: Scores, block: int) -> Scores:
 
 def block_scores_torch(scores: Scores, block: int) -> Scores:
     tokens, width = scores.values.shape
-    blocks = Scores.empty(tokens, triton.cdiv(width, block), scores.values.device)
+    blocks = Scores.empty(tokens, cdiv(width, block), scores.values.device)
     values = torch.nn.functional.pad(scores.masked(), (0, blocks.values.shape[1] * block - width), value=-torch.inf)
     lengths = (scores.lengths + block - 1) // block
     last = torch.arange(blocks.values.shape[1], device=values.device) == lengths[:, None] - 1
@@ -27,8 +28,8 @@ def block_scores_torch(scores: Scores, block: int) -> Scores:
 
 def block_scores_triton(scores: Scores, block: int) -> Scores:
     tokens, width = scores.values.shape
-    blocks = Scores.empty(tokens, triton.cdiv(width, block), scores.values.device)
-    programs = min(triton.cdiv(blocks.values.shape[1], _TILE_BLOCKS), triton.cdiv(_PROGRAMS, tokens))
+    blocks = Scores.empty(tokens, cdiv(width, block), scores.values.device)
+    programs = min(cdiv(blocks.values.shape[1], _TILE_BLOCKS), cdiv(_PROGRAMS, tokens))
     _block_scores_kernel[(tokens, programs)](
         scores.values, width, scores.lengths, blocks.values, blocks.values.shape[1], blocks.lengths, block, _TILE_BLOCKS
     )

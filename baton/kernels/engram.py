@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dispatch
+from baton.kernels.sizes import next_power_of_2
 
 SCALE_BLOCK = 32
 _SCALE_BLOCK = tl.constexpr(SCALE_BLOCK)
@@ -95,7 +96,7 @@ def hash_ngrams_triton(
             BLOCK_TOKENS=ids.shape[1],
             LONGEST=constants.multipliers.shape[1],
             COLUMNS=columns,
-            BLOCK_COLUMNS=triton.next_power_of_2(columns),
+            BLOCK_COLUMNS=next_power_of_2(columns),
             num_warps=1,
         )
     return addresses
@@ -105,7 +106,7 @@ def gather_rows_triton(table: Tensor, scales: Tensor, addresses: Tensor, dtype: 
     (tokens, columns), width = addresses.shape, table.shape[1]
     gathered = addresses.new_empty(tokens, columns * width, dtype=dtype)
     if tokens:
-        blocks = triton.next_power_of_2(columns), triton.next_power_of_2(width // SCALE_BLOCK)
+        blocks = next_power_of_2(columns), next_power_of_2(width // SCALE_BLOCK)
         _gather_kernel[(tokens,)](table, scales, addresses, gathered, columns, width, *blocks, num_warps=8)
     return gathered
 
@@ -115,7 +116,7 @@ def add_gated_value_triton(streams: Tensor, keys_value: Tensor, gain: Tensor, ep
     updated = torch.empty_like(streams)
     if tokens:
         _gate_kernel[(tokens * count,)](
-            streams, keys_value, gain, updated, eps, count, width, triton.next_power_of_2(width), num_warps=8
+            streams, keys_value, gain, updated, eps, count, width, next_power_of_2(width), num_warps=8
         )
     return updated
 

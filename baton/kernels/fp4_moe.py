@@ -22,6 +22,7 @@ from baton.kernels.compact_tiles import compact_tiles
 from baton.kernels.fp4_moe_hopper import pipelined_product_kernel
 from baton.kernels.fp4_weights import STEP, Fp4Stack, load_e4m3, load_float32, load_nvfp4
 from baton.kernels.overlap import await_inputs
+from baton.kernels.sizes import cdiv, next_power_of_2
 
 _RUN = tl.constexpr(8)  # a thread holds rows r and r + 8 of a product
 
@@ -72,7 +73,7 @@ def _tile_pairs(tokens: int, top_k: int, experts: Fp4Experts, among: int) -> int
     """Depends on the token count only through the next power of two, so warming those up compiles every variant."""
     if not (experts.up.folded or experts.down.folded):
         return 16
-    load = triton.next_power_of_2(tokens) * top_k / among
+    load = next_power_of_2(tokens) * top_k / among
     return next((pairs for pairs in (16, 32, 64) if 2 * load <= pairs), _WIDEST_TILE)
 
 
@@ -100,7 +101,7 @@ def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts
             )
         else:
             channels, stages = (_FOLDED_CHANNELS, _FOLDED_STAGES) if stack.folded else (32, 1)
-            programs = len(tiles) * triton.cdiv(stack.rows, channels)
+            programs = len(tiles) * cdiv(stack.rows, channels)
             if stack.folded and hopper and tokens == 1 and programs <= 2 * hardware.multiprocessors(out.device):
                 stages = _SPREADING_STAGES
             _product_kernel[(programs,)](

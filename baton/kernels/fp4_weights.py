@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.kernels.block_scales import SCALE_BLOCK, power_of_two, powers_of_two, without_empty_blocks
+from baton.kernels.sizes import cdiv
 
 STEP = tl.constexpr(128)
 # E2M1 times 2^-5 to 2^6 is normal in E4M3, so folding is exact up to this span.
@@ -117,7 +118,7 @@ def _lay_out(count: int, read: Callable[[int], tuple[Tensor, Tensor]], block: in
         pairs, stored = read(index)
         rows, depth = len(pairs), 2 * pairs.shape[1]
         if index == 0:
-            steps = triton.cdiv(depth, STEP.value)
+            steps = cdiv(depth, STEP.value)
             codes, scales = pairs.new_empty(count, steps, rows, 64), pairs.new_empty(count, steps, rows, step_scales)
         pairs = functional.pad(pairs, (0, steps * 64 - depth // 2))
         stored = functional.pad(stored, (0, steps * step_scales - depth // block))

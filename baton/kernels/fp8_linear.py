@@ -16,6 +16,7 @@ from baton.kernels import dispatch, hardware, overlap
 from baton.kernels.activations import Rows
 from baton.kernels.block_scales import SCALE_BLOCK, power_of_two, powers_of_two, without_empty_blocks
 from baton.kernels.overlap import await_inputs
+from baton.kernels.sizes import cdiv, next_power_of_2
 
 # Folding rounds only what falls below E4M3's normal range. At this span that is off by at most 2^-10 of its block's
 # peak, which is 1/32 of the rounding that the peak itself carries.
@@ -87,13 +88,13 @@ def _tiling(tokens: int, matrix: Fp8Matrix) -> _Tiling:
     if not matrix.folded:
         return _Tiling(32, 64, 32, 4, 2)
     room = hardware.multiprocessors(matrix.values.device)
-    return _folded_tiling(triton.next_power_of_2(tokens), *matrix.values.shape, matrix.groups, room)
+    return _folded_tiling(next_power_of_2(tokens), *matrix.values.shape, matrix.groups, room)
 
 
 @functools.cache
 def _folded_tiling(tokens: int, outputs: int, depth: int, groups: int, room: int) -> _Tiling:
     def programs(tile: _Tiling) -> int:
-        return triton.cdiv(tokens, tile.tokens) * triton.cdiv(outputs, tile.channels)
+        return cdiv(tokens, tile.tokens) * cdiv(outputs, tile.channels)
 
     # The smallest tiles that all run at once keep the most multiprocessors reading.
     for tile in _ONE_WAVE:
@@ -112,7 +113,7 @@ def fp8_linear_triton(x: Rows, matrix: Fp8Matrix) -> Tensor:
     if not tokens:
         return out
     tile, width, early = _tiling(tokens, matrix), outputs // groups, overlap.supported(out.device)
-    token_tiles, channel_tiles = triton.cdiv(tokens, tile.tokens), triton.cdiv(width, tile.channels)
+    token_tiles, channel_tiles = cdiv(tokens, tile.tokens), cdiv(width, tile.channels)
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "launch_pdl": early}
     if tile.persistent:
         programs = min(hardware.multiprocessors(out.device), token_tiles * channel_tiles * groups)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from baton.kernels import dispatch, overlap
 from baton.kernels.overlap import await_inputs
+from baton.kernels.sizes import cdiv
 
 _TILE_HEADS = 8
 
@@ -26,7 +27,7 @@ def gated_norm_torch(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Ten
 def gated_norm_triton(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     (tokens, heads, width), early = x.shape, overlap.supported(x.device)
     out = x.new_empty(tokens, heads * width)
-    _gated_norm_kernel[(tokens * triton.cdiv(heads, _TILE_HEADS),)](
+    _gated_norm_kernel[(tokens * cdiv(heads, _TILE_HEADS),)](
         x.contiguous(), gate, weight, out, eps, gate.stride(0), heads, width, _TILE_HEADS, early,
         num_warps=2, launch_pdl=early,
     )  # fmt: skip

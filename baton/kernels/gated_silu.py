@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dispatch
+from baton.kernels.sizes import cdiv
 
 _TILE = 1024
 
@@ -23,7 +24,7 @@ def gated_silu_torch(gate_up: Tensor) -> Tensor:
 def gated_silu_triton(gate_up: Tensor) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
-    _gated_silu_kernel[(tokens * triton.cdiv(width, _TILE),)](gate_up.contiguous(), out, WIDTH=width, TILE=_TILE)
+    _gated_silu_kernel[(tokens * cdiv(width, _TILE),)](gate_up.contiguous(), out, WIDTH=width, TILE=_TILE)
     return out
 
 

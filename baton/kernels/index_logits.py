@@ -15,6 +15,7 @@ from baton.kernels import index_logits_hopper as fp8_tokens
 from baton.kernels import index_runs_hopper as fp8_runs
 from baton.kernels.row_codecs import e4m3_values, load_rows
 from baton.kernels.row_formats import FP4_E8M0, FP4_HADAMARD, FP8_FLOAT, FP8_HADAMARD, Rows
+from baton.kernels.sizes import cdiv
 from baton.kernels.slot_lists import Pages, look_up_slots
 from baton.kernels.top_k import Scores
 
@@ -107,14 +108,14 @@ def index_logits_triton(
         *(scores.values, scores.values.shape[1], scores.lengths, tokens, heads),
     )
     if rounded and keys.format in _FP8_FORMATS and _suits_hopper(queries):
-        token_groups = triton.cdiv(tokens, fp8_runs.TOKENS.value)
+        token_groups = cdiv(tokens, fp8_runs.TOKENS.value)
         grid = token_groups, _key_programs(scores, fp8_runs.KEYS.value, token_groups, _FP8_PROGRAMS)
         fp8_runs.run_logits_kernel[grid](
             *fp8_runs.fold_queries(queries, weights), *operands, keys.codec[0], pages.block_rows, ratio, maxnreg=168
         )
     else:
         tile = _RUN_TILE_FLOAT32 if queries.dtype == torch.float32 else _RUN_TILE | {"STEP": 2 if heads <= 32 else 1}
-        token_groups = triton.cdiv(tokens, _RUN_TOKENS)
+        token_groups = cdiv(tokens, _RUN_TOKENS)
         _run_logits_kernel[(token_groups, _key_programs(scores, tile["KEYS"], token_groups))](
             queries, weights, *operands, width, keys.codec, pages.block_rows, ratio, _RUN_TOKENS, **tile
         )
@@ -170,7 +171,7 @@ def _suits_hopper(queries: Tensor) -> bool:
 
 
 def _key_programs(scores: Scores, tile_keys: int, token_programs: int, programs: int = _PROGRAMS) -> int:
-    return min(triton.cdiv(scores.values.shape[1], tile_keys), triton.cdiv(programs, token_programs))
+    return min(cdiv(scores.values.shape[1], tile_keys), cdiv(programs, token_programs))
 
 
 @triton.jit(do_not_specialize=["table", "table_stride", "sequences", "positions", "pool"])

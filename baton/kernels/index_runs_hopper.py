@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from baton.kernels.index_folding import WIDTH, fold_floats, fold_fp4
+from baton.kernels.sizes import cdiv
 
 TOKENS = gl.constexpr(128)  # to a program
 KEYS = gl.constexpr(320)  # as many as leave shared memory for three programs
@@ -32,7 +33,7 @@ _SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 def fold_queries(queries: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """E4M3 queries [steps, 128, width], and float32 weights [steps, 128] that include the queries' scales."""
     tokens, heads, _ = queries.shape
-    steps = triton.cdiv(tokens * heads, _COLUMNS.value)
+    steps = cdiv(tokens * heads, _COLUMNS.value)
     folded = queries.new_empty(steps, _COLUMNS.value, WIDTH.value, dtype=torch.float8_e4m3fn)
     scaled = queries.new_empty(steps, _COLUMNS.value, dtype=torch.float32)
     _fold_queries_kernel[(steps,)](queries, weights, folded, scaled, tokens, heads, num_warps=8)

@@ -16,6 +16,7 @@ from baton.kernels.attended_rows import Listed, Paged
 from baton.kernels.row_codecs import load_rows
 from baton.kernels.row_formats import FP8_FLOAT, Rows
 from baton.kernels.running_softmax import absorb, merge_splits, most_splits, paged_slots, split_buffers, tile_shape
+from baton.kernels.sizes import cdiv
 from baton.kernels.tail_rotation import rotate_tail, rotate_tail_torch
 
 _TWIN_ELEMENTS = 1 << 20
@@ -61,8 +62,8 @@ def latent_attention_triton(
     """`splits` caps the programs that share a token's rows. Fix it to make results independent of the batch."""
     latent, turning, rotary, positions, scale = queries
     (tokens, heads, width), (tile_heads, tile_rows, warps) = latent.shape, tile_shape(latent)
-    head_tiles = triton.cdiv(heads, tile_heads)
-    splits = min(most_splits(tokens * head_tiles, splits), triton.cdiv(latents.longest, tile_rows))
+    head_tiles = cdiv(heads, tile_heads)
+    splits = min(most_splits(tokens * head_tiles, splits), cdiv(latents.longest, tile_rows))
     outputs = torch.empty_like(latent)
     parts, log_sums = split_buffers(outputs, splits)
     grid, rows = (tokens, splits, head_tiles), latents.rows

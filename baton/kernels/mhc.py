@@ -17,6 +17,7 @@ from torch import Tensor
 from baton.kernels import dispatch, overlap
 from baton.kernels.overlap import await_inputs
 from baton.kernels.rms_norm import rms_norm_torch
+from baton.kernels.sizes import cdiv, next_power_of_2
 
 STREAMS = 4
 # A token's gates: 4 weights with which the next sublayer reads, 4 with which this one writes, a 4 x 4 mix [from, to].
@@ -120,9 +121,9 @@ def enter_sublayer_triton(streams: Streams, weights: MhcWeights, splits: int | N
             weights.gate_eps,
             ROUNDS=weights.sinkhorn_rounds,
             WIDTH=width,
-            BLOCK_WIDTH=triton.next_power_of_2(width),
+            BLOCK_WIDTH=next_power_of_2(width),
             SPLITS=sums.shape[1],
-            BLOCK_SPLITS=triton.next_power_of_2(sums.shape[1]),
+            BLOCK_SPLITS=next_power_of_2(sums.shape[1]),
             OVERLAP=overlap.supported(read.device),
             launch_pdl=overlap.supported(read.device),
             num_warps=8 if weights.reads_own_gates else 4,
@@ -137,14 +138,14 @@ def _launch_mix(
     tokens, _, width = values.shape
     # A few tokens need many programs to fill the GPU. Many tokens need fewer partial sums and projection reads.
     block_tokens, default_splits = (16, 80) if tokens <= _FEW_TOKENS else (32, 20)
-    column_blocks = triton.cdiv(width, _BLOCK_COLUMNS)
-    steps = triton.cdiv(column_blocks, splits or default_splits)
-    splits = triton.cdiv(column_blocks, steps)
+    column_blocks = cdiv(width, _BLOCK_COLUMNS)
+    steps = cdiv(column_blocks, splits or default_splits)
+    splits = cdiv(column_blocks, steps)
     mixed = values if pending is None else torch.empty_like(values)
     read = values.new_empty(tokens, width)
     sums = gates.new_empty(tokens, splits, _SUMS.value)
     if tokens:
-        _mix_kernel[(splits, triton.cdiv(tokens, block_tokens))](
+        _mix_kernel[(splits, cdiv(tokens, block_tokens))](
             values,
             gates,
             pending,

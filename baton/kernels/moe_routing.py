@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from baton.kernels import dispatch, overlap
 from baton.kernels.overlap import COMPILED, await_inputs
+from baton.kernels.sizes import cdiv, next_power_of_2
 
 
 @dataclass(frozen=True)
@@ -70,18 +71,18 @@ def route_triton(
     x = x if x.stride(1) == 1 else x.contiguous()
     # Few tokens fill the GPU only if the sum is split too.
     few = tokens <= 512
-    block_t, block_e, span = (16, 32, 512) if few else (64, min(128, max(32, triton.next_power_of_2(experts))), depth)
+    block_t, block_e, span = (16, 32, 512) if few else (64, min(128, max(32, next_power_of_2(experts))), depth)
     block_k = 32 if x.dtype == torch.float32 else 128
-    splits = triton.cdiv(depth, span)
+    splits = cdiv(depth, span)
     logits = x.new_empty(tokens, splits, experts, dtype=torch.float32)
-    _logits_kernel[triton.cdiv(tokens, block_t) * triton.cdiv(experts, block_e), splits](
+    _logits_kernel[cdiv(tokens, block_t) * cdiv(experts, block_e), splits](
         x, gate.weight, logits, tokens, x.stride(0), experts, depth, span, block_t, block_e, block_k, early,
         num_stages=4, launch_pdl=early,
     )  # fmt: skip
     _choose_kernel[(tokens,)](
         logits, gate.bias, gate.image_bias, in_image, gate.table, None if gate.table is None else ids, chosen, weights,
         float(gate.scaling), experts, splits, gate.top_k, gate.normalise and gate.top_k > 1, gate.sigmoid, gate.groups,
-        gate.kept_groups, triton.next_power_of_2(experts), triton.next_power_of_2(gate.top_k), early,
+        gate.kept_groups, next_power_of_2(experts), next_power_of_2(gate.top_k), early,
         num_warps=1, launch_pdl=early,
     )  # fmt: skip
     return chosen, weights
@@ -104,7 +105,7 @@ def combine_triton(routed: Tensor, shared: Tensor | None, chosen: Tensor | None 
     tokens, top_k, width = routed.shape
     out, early = routed.new_empty(tokens, width), overlap.supported(routed.device)
     if tokens:
-        _combine_kernel[tokens, triton.cdiv(width, 1024)](
+        _combine_kernel[tokens, cdiv(width, 1024)](
             routed.contiguous(), None if shared is None else shared.contiguous(), chosen, out,
             experts, top_k, width, 1024, early, launch_pdl=early,
         )  # fmt: skip

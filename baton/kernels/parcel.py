@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dispatch
+from baton.kernels.sizes import cdiv
 from baton.kernels.splitmix import splitmix, splitmix_torch
 
 LISTING_HEADER = 3
@@ -121,7 +122,7 @@ def _checksum(layout: BlockLayout, rows: Tensor) -> Tensor:
 def _launch(
     layout: BlockLayout, blocks: Tensor, words: Tensor, checksum: Tensor, header: Tensor | None, *, packing: bool
 ) -> Tensor:
-    _copy_kernel[(len(layout.tiles) * triton.cdiv(len(blocks), _TILE_BLOCKS),)](
+    _copy_kernel[(len(layout.tiles) * cdiv(len(blocks), _TILE_BLOCKS),)](
         layout.words,
         layout.tiles,
         layout.column_keys,

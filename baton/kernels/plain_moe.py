@@ -11,6 +11,7 @@ from baton.kernels import dispatch, hardware, overlap
 from baton.kernels.fp4_moe import pairs_by_expert, sort_pairs
 from baton.kernels.gated_silu import gated_silu_torch
 from baton.kernels.overlap import await_inputs
+from baton.kernels.sizes import cdiv, next_power_of_2
 
 
 class Experts(NamedTuple):
@@ -51,7 +52,7 @@ def default_tiling(x: Tensor, visits: int, among: int) -> Tiling:
     """Depends on the token count only through the next power of two, so warming those up compiles every variant."""
     if x.dtype == torch.float32:
         return Tiling(16, 64, 32, 4, 2)
-    load = triton.next_power_of_2(len(x)) * visits / among
+    load = next_power_of_2(len(x)) * visits / among
     if load <= 12:
         return Tiling(16, 64, 128, 4, 5)
     return Tiling(128, 256, 64, 8, 4) if load > 96 and hardware.is_hopper(x.device) else Tiling(64, 128, 64, 4, 4)
@@ -71,7 +72,7 @@ def plain_moe_triton(
     order, tiles = sort_pairs(chosen, count, tiling.pairs)
 
     def multiply(rows: Tensor, stack: Tensor, result: Tensor, pair_weights: Tensor | None, channels: int) -> None:
-        _product_kernel[(len(tiles) * triton.cdiv(result.shape[1], channels),)](
+        _product_kernel[(len(tiles) * cdiv(result.shape[1], channels),)](
             rows, stack, result, order, tiles, pair_weights, result.shape[1], rows.shape[1], visits, tiling.pairs,
             channels, tiling.depth, early, num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=early,
         )  # fmt: skip

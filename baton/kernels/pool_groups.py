@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dispatch
+from baton.kernels.sizes import cdiv
 from baton.kernels.slot_lists import Pages, look_up_slots
 
 _TILE_ELEMENTS = 4096
@@ -48,7 +49,7 @@ def pool_groups_triton(
     ratio, width = len(gate_bias), gate_bias.shape[1] // halves
     pooled = inputs.new_empty(len(inputs), width)
     columns = min(128, _TILE_ELEMENTS // (halves * ratio))
-    _pool_groups_kernel[len(inputs), triton.cdiv(width, columns)](
+    _pool_groups_kernel[len(inputs), cdiv(width, columns)](
         *(inputs, gate_bias, pages.table, pages.table.stride(0), pages.sequences, pages.positions, slots),
         *(pending, pooled, width, ratio, halves, pages.block_rows, columns),
     )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from baton.kernels import dispatch, overlap
 from baton.kernels.overlap import await_inputs
+from baton.kernels.sizes import next_power_of_2
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -47,7 +48,7 @@ def _launch(
     tokens, width = x.shape
     if tokens == 0:
         return
-    block = triton.next_power_of_2(width)
+    block = next_power_of_2(width)
     residual_stride = 0 if residual is None else residual.stride(0)
     early = overlap.supported(x.device)
     options = {"num_warps": min(8, max(1, block // 256)), "launch_pdl": early}

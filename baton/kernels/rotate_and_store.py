@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dispatch
+from baton.kernels.sizes import next_power_of_2
 
 
 class HeadNorms(NamedTuple):
@@ -67,8 +68,8 @@ def rotate_and_store_triton(
         KV_HEADS=kv_heads,
         GROUP=group,
         HALF=head_dim // 2,
-        ROWS=triton.next_power_of_2(group + 2),
-        LANES=triton.next_power_of_2(head_dim // 2),
+        ROWS=next_power_of_2(group + 2),
+        LANES=next_power_of_2(head_dim // 2),
         num_warps=2,
     )
     return queries

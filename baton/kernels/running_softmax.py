@@ -9,6 +9,7 @@ from torch import Tensor
 
 from baton.kernels import overlap
 from baton.kernels.overlap import await_inputs
+from baton.kernels.sizes import next_power_of_2
 from baton.kernels.slot_lists import look_up_slots
 from baton.kernels.tail_rotation import rotate_tail
 
@@ -21,7 +22,7 @@ def tile_shape(queries: Tensor) -> tuple[int, int, int]:
     """A program's heads, its rows at each step, and its warps."""
     _, heads, width = queries.shape
     wide = queries.dtype == torch.float32
-    tile_heads = 16 if wide else min(64, max(16, triton.next_power_of_2(heads)))
+    tile_heads = 16 if wide else min(64, max(16, next_power_of_2(heads)))
     return tile_heads, 32 if wide else 64, 8 if tile_heads * width >= 16384 else 4
 
 

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dispatch
+from baton.kernels.sizes import cdiv, next_power_of_2
 from baton.kernels.splitmix import splitmix, splitmix_torch
 
 _TILE_TOKENS = 2048
@@ -68,7 +69,7 @@ def _without_nan(scores: Tensor) -> Tensor:
 
 def sample_triton(logits: Tensor, temperature: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     count, vocab = logits.shape
-    tiles = triton.cdiv(vocab, _TILE_TOKENS)
+    tiles = cdiv(vocab, _TILE_TOKENS)
     scores = logits.new_empty(count, tiles)
     candidates = logits.new_empty(count, tiles, dtype=torch.int32)
     tokens = logits.new_empty(count, dtype=torch.int32)
@@ -83,9 +84,7 @@ def sample_triton(logits: Tensor, temperature: Tensor, seeds: Tensor, positions:
         TILE=_TILE_TOKENS,
         num_warps=8,
     )
-    _best_of_row_kernel[(count,)](
-        scores, candidates, tokens, TILES=tiles, LANES=triton.next_power_of_2(tiles), num_warps=1
-    )
+    _best_of_row_kernel[(count,)](scores, candidates, tokens, TILES=tiles, LANES=next_power_of_2(tiles), num_warps=1)
     return tokens
 
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dispatch
+from baton.kernels.sizes import next_power_of_2
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ def window_slots_triton(pages: Pages, window: int, floors: Tensor | None) -> Ten
     slots = pages.table.new_empty(len(pages.positions), window)
     _window_slots_kernel[(len(slots),)](
         *(pages.table, pages.table.stride(0), pages.sequences, pages.positions, floors, slots),
-        *(pages.block_rows, window, triton.next_power_of_2(window)),
+        *(pages.block_rows, window, next_power_of_2(window)),
     )
     return slots
 
@@ -80,7 +81,7 @@ def selected_slots_triton(
     indices, slots = torch.empty_like(selection), torch.empty_like(selection)
     _selected_slots_kernel[(tokens,)](
         *(pages.table, pages.table.stride(0), pages.sequences, selection, pool, indices, slots),
-        *(pages.block_rows, 0 if pool is None else pool.shape[1], pool_block, count, triton.next_power_of_2(count)),
+        *(pages.block_rows, 0 if pool is None else pool.shape[1], pool_block, count, next_power_of_2(count)),
     )
     return indices, slots
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from baton.kernels import dispatch, overlap
 from baton.kernels.overlap import await_inputs
+from baton.kernels.sizes import next_power_of_2
 
 
 class Routing(NamedTuple):
@@ -40,8 +41,8 @@ def choose_experts_triton(logits: Tensor, routing: Routing) -> tuple[Tensor, Ten
     weights = logits.new_empty(len(logits), visits)
     chosen = torch.empty_like(weights, dtype=torch.int32)
     _choose_kernel[(len(logits),)](
-        logits, chosen, weights, logits.stride(0), *routing, triton.next_power_of_2(routing.experts),
-        triton.next_power_of_2(visits), early, num_warps=1, launch_pdl=early,
+        logits, chosen, weights, logits.stride(0), *routing, next_power_of_2(routing.experts),
+        next_power_of_2(visits), early, num_warps=1, launch_pdl=early,
     )  # fmt: skip
     return chosen, weights
 

@@ -23,6 +23,7 @@ from baton.kernels.running_softmax import (
     split_buffers,
     tile_shape,
 )
+from baton.kernels.sizes import cdiv, next_power_of_2
 from baton.kernels.tail_rotation import rotate_tail, rotate_tail_torch
 
 _TWIN_ELEMENTS = 1 << 20
@@ -92,10 +93,10 @@ def sparse_attention_triton(
     """`splits` caps the programs that share a token's rows. Fix it to make results independent of the batch."""
     tokens, heads, width = queries.shape
     tile_heads, tile_rows, warps = tile_shape(queries)
-    head_tiles = triton.cdiv(heads, tile_heads)
-    tiles = sum(triton.cdiv(each.longest, tile_rows) for each in (window, history) if each is not None)
-    split_tiles = triton.cdiv(tiles, most_splits(tokens * head_tiles, splits))
-    splits = triton.cdiv(tiles, split_tiles)
+    head_tiles = cdiv(heads, tile_heads)
+    tiles = sum(cdiv(each.longest, tile_rows) for each in (window, history) if each is not None)
+    split_tiles = cdiv(tiles, most_splits(tokens * head_tiles, splits))
+    splits = cdiv(tiles, split_tiles)
 
     outputs = torch.empty_like(queries)
     parts, log_sums = split_buffers(outputs, splits)
@@ -106,7 +107,7 @@ def sparse_attention_triton(
         _attend_kernel[(tokens, splits, head_tiles)](
             *(queries, sinks, rotary, positions, parts, log_sums, split_tiles, query_eps),
             *(window.rows.values, window.rows.scales, window.slots, *history_operands(history)),
-            *(heads, window.longest, triton.next_power_of_2(window.longest) if window.ended else 0),
+            *(heads, window.longest, next_power_of_2(window.longest) if window.ended else 0),
             *(window.rows.codec, (history or window).rows.codec, width, rotary.shape[1], tile_heads, tile_rows),
             num_warps=warps,
             num_stages=1,

@@ -6,7 +6,6 @@ One program runs on each multiprocessor, and its warp groups hand tiles of 64 ro
 
 import math
 
-import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -31,6 +30,7 @@ from baton.kernels.row_tiles_hopper import (
     place,
     span,
 )
+from baton.kernels.sizes import cdiv, next_power_of_2
 
 _LOG2_E = gl.constexpr(math.log2(math.e))
 _PEAK_SLACK = gl.constexpr(8)  # weights may reach 2^8 before a head's peak moves, so outputs are seldom rescaled
@@ -60,11 +60,11 @@ def attend(
     """Fill `split_buffers`. Latent attention gives its list as the window, and its rotated queries and keys `apart`."""
     tokens, heads, _ = queries.shape
     splits = 1 if log_sums is None else log_sums.shape[1]
-    items = tokens * splits * triton.cdiv(heads, TILE.value)
+    items = tokens * splits * cdiv(heads, TILE.value)
     turning = (None,) * 4 if apart is None else (*apart, *apart[0].stride()[:2])
     *source, history_count, paged = history_operands(history)
     codecs = window.rows.codec, (history or window).rows.codec
-    ended_lanes = triton.next_power_of_2(window.longest) if window.ended else 0
+    ended_lanes = next_power_of_2(window.longest) if window.ended else 0
     _attend_kernel[(min(items, hardware.multiprocessors(queries.device)),)](
         *(queries, *turning, sinks, rotary, positions, scale * _LOG2_E.value, query_eps, parts, log_sums),
         *(items, splits, window.rows.values, window.rows.scales, window.slots, *source),

@@ -14,6 +14,7 @@ from torch import Tensor
 from baton.kernels import dispatch, overlap
 from baton.kernels.histogram import BINS, BITS, MOST_WARPS, allocate_bins, histogram
 from baton.kernels.overlap import COMPILED, await_inputs
+from baton.kernels.sizes import cdiv, next_power_of_2
 
 _ROW_ALIGNMENT = 16
 _GROUPS_PER_WARP = 64
@@ -32,7 +33,7 @@ class Scores:
 
     @staticmethod
     def empty(tokens: int, longest: int, device: torch.device) -> "Scores":
-        width = triton.cdiv(max(1, longest), _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+        width = cdiv(max(1, longest), _ROW_ALIGNMENT) * _ROW_ALIGNMENT
         values = torch.empty(tokens, width, dtype=torch.float32, device=device)
         return Scores(values, torch.empty(tokens, dtype=torch.int32, device=device))
 
@@ -56,13 +57,13 @@ def top_k_torch(scores: Scores, k: int) -> Tensor:
 
 def top_k_triton(scores: Scores, k: int) -> Tensor:
     tokens, width = scores.values.shape
-    tiles, early = triton.cdiv(width, _TREE_TILE), overlap.supported(scores.values.device)
+    tiles, early = cdiv(width, _TREE_TILE), overlap.supported(scores.values.device)
     tree = Scores.empty(tokens, width // 7 + (_LEVELS.value + 1) * _ROW_ALIGNMENT, scores.values.device).values
     best = scores.lengths.new_empty(tokens, k)
     # There must be a candidate for every thread, and room for the whole top level.
-    groups = triton.next_power_of_2(max(k, 4, triton.cdiv(width, 8 ** (_LEVELS.value + 1))))
+    groups = next_power_of_2(max(k, 4, cdiv(width, 8 ** (_LEVELS.value + 1))))
     operands = scores.values, width, scores.lengths, tree, tree.shape[1]
-    _tree_kernel[(tokens, min(tiles, triton.cdiv(_TREE_PROGRAMS, tokens)))](
+    _tree_kernel[(tokens, min(tiles, cdiv(_TREE_PROGRAMS, tokens)))](
         *operands, groups, _TREE_TILE, early, launch_pdl=early
     )
     warps = max(1, groups // _GROUPS_PER_WARP)

@@ -11,6 +11,7 @@ from torch import Tensor
 from baton.kernels import dispatch, overlap
 from baton.kernels.deltanet.step import Heads, Step, load_span
 from baton.kernels.overlap import await_inputs
+from baton.kernels.sizes import next_power_of_2
 
 MAX_TAPS = 8  # with the replayed tokens, what reads a snapshot must fit a sequence's first tile
 _LONG_TILE = 32
@@ -71,13 +72,13 @@ def convolve_triton(projected: Tensor, weights: Convolution, recent: Tensor, ste
     heads, early = weights.heads, overlap.supported(projected.device)
     mixed = projected.new_empty(step.row_count, heads.channels)
     gates = projected.new_empty(step.row_count, 2, heads.value_count, dtype=torch.float32)
-    tile = triton.next_power_of_2(2 * step.max_drafts + 1) if step.is_short else _LONG_TILE
+    tile = next_power_of_2(2 * step.max_drafts + 1) if step.is_short else _LONG_TILE
     tiles = None if step.is_short else step.even_tiles(tile).places
     _convolve_kernel[(len(step.spans if tiles is None else tiles) * (2 * heads.key_count + heads.value_count + 1),)](
         projected, weights.taps, weights.decay_rate, weights.decay_bias, recent, step.reached, mixed, gates,
         step.spans, tiles, step.block_table, step.block_table.stride(0), projected.stride(0),
-        0 if step.reached is None else step.reached.stride(0), *heads, triton.next_power_of_2(2 * heads.value_count),
-        len(weights.taps), step.max_drafts, triton.next_power_of_2(recent.shape[1]), step.block_tokens, tile, early,
+        0 if step.reached is None else step.reached.stride(0), *heads, next_power_of_2(2 * heads.value_count),
+        len(weights.taps), step.max_drafts, next_power_of_2(recent.shape[1]), step.block_tokens, tile, early,
         num_warps=max(1, tile // 8), launch_pdl=early,
     )  # fmt: skip
     return mixed, gates

@@ -5,13 +5,13 @@ import math
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from baton.kernels import hardware, overlap
 from baton.kernels.paged_attention import prefill_hopper
 from baton.kernels.paged_attention.kernels import decode_kernel, merge_kernel, prefill_kernel
 from baton.kernels.paged_attention.sequences import PagedSequences
+from baton.kernels.sizes import cdiv, next_power_of_2
 
 MAX_SPLITS = 64
 _MIN_SPLITS = 3  # so that one long sequence in a large batch does not finish alone
@@ -74,7 +74,7 @@ def paged_attention_triton(
     if not 1 <= splits <= MAX_SPLITS:
         raise ValueError(f"splits must be from 1 to {MAX_SPLITS}, not {splits}")
     table = sequences.block_table
-    splits = min(splits, triton.cdiv(table.shape[1] * block_tokens, _MIN_SPLIT_KEYS))  # more would all be idle
+    splits = min(splits, cdiv(table.shape[1] * block_tokens, _MIN_SPLIT_KEYS))  # more would all be idle
     inputs = (
         queries,
         keys,
@@ -85,7 +85,7 @@ def paged_attention_triton(
         sequences.positions,
         sequences.query_starts,
     )
-    lanes = max(16, triton.next_power_of_2(head_dim))
+    lanes = max(16, next_power_of_2(head_dim))
     shape = {
         "SCALE": head_dim**-0.5 * math.log2(math.e),
         "KV_HEADS": kv_heads,
@@ -96,7 +96,7 @@ def paged_attention_triton(
     }
 
     early = overlap.supported(queries.device)
-    split_queries = triton.next_power_of_2(sequences.max_query)
+    split_queries = next_power_of_2(sequences.max_query)
     if not sequences.speculative or split_queries * group > _MAX_DECODE_ROWS:
         split_queries = 1
     tiling = decode or decode_tiling(lanes, split_queries * group, queries.dtype)
@@ -110,7 +110,7 @@ def paged_attention_triton(
         MIN_SPLIT_KEYS=_MIN_SPLIT_KEYS,
         QUERIES=split_queries,
         SKIPS_FIRST=sequences.skips_first,
-        ROWS=max(tiling.rows, triton.next_power_of_2(split_queries * group)),
+        ROWS=max(tiling.rows, next_power_of_2(split_queries * group)),
         KEYS=tiling.keys,
         num_warps=tiling.warps,
         num_stages=tiling.stages,

@@ -1,12 +1,8 @@
-"""Runs the speed benchmarks, or those named, each in a process of its own: python -m benchmarks [NAME ...]
-
-Options after the names go to each of them.
-"""
+"""Runs the speed benchmarks, or those named, each in a process of its own: python -m benchmarks [NAME ...]"""
 
 import argparse
 import subprocess
 import sys
-from itertools import takewhile
 from pathlib import Path
 
 KERNELS = sorted(path.stem for path in (Path(__file__).parent / "kernels").glob("*.py") if path.stem != "timing")
@@ -16,13 +12,12 @@ COMMANDS["engines_on_cpu"] = ["benchmarks.engines", "--cpu"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(COMMANDS))
-names = list(takewhile(lambda word: not word.startswith("-"), sys.argv[1:])) or parser.parse_args().names
-options = sys.argv[1 + len(names) :]
+names = parser.parse_args().names or list(COMMANDS)
 if unknown := [name for name in names if name not in COMMANDS]:
     parser.error(f"no benchmark is called {unknown[0]}; there are {', '.join(COMMANDS)}")
 failed = []
-for name in names or COMMANDS:
+for name in names:
     print(f"\n## {name}", flush=True)
-    if subprocess.run([sys.executable, "-m", *COMMANDS[name], *options]).returncode:
+    if subprocess.run([sys.executable, "-m", *COMMANDS[name]]).returncode:
         failed.append(name)
 sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

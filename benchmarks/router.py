@@ -111,7 +111,6 @@ def main() -> None:
     for link, frame in enumerate(fleet.introductions()):
         for message in m.decode_to_router(frame):
             router.on_message(str(link).encode(), message)
-    del fleet.conversations[512:]
     placing, handing_off = decide(router, fleet, prompt, arguments.decisions)
     show("decode worker and rule", placing)
     show("prefill worker", handing_off)

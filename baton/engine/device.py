@@ -26,7 +26,10 @@ def upload(device: torch.device, *arrays: NDArray) -> list[Tensor]:
 
 
 class Download:
-    """Tensors on their way to the host, behind the work already queued on the current stream."""
+    """Tensors on their way to the host, behind the work already queued on the current stream.
+
+    One that is on the host is not copied, so that work may still write to it.
+    """
 
     def __init__(self, device: torch.device, *tensors: Tensor) -> None:
         self._tensors = [tensor.to("cpu", non_blocking=True) for tensor in tensors]

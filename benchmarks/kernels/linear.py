@@ -32,7 +32,7 @@ class UnevenWeights(RandomWeights):
         drawn = super().read(name, shape, dtype, **options)
         if dtype == torch.float8_e8m0fnu:
             exponents = drawn.view(torch.uint8)
-            exponents -= torch.randint_like(exponents, 4)
+            exponents -= torch.empty_like(exponents).random_(4, generator=self._generator)
         return drawn
 
 

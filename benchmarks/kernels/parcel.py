@@ -5,7 +5,7 @@ python -m benchmarks.kernels.parcel
 
 import torch
 
-from baton.kernels.parcel import BlockLayout, pack_torch, pack_triton, unpack_triton
+from baton.kernels.parcel import BlockLayout, copy_listed, pack_torch
 from benchmarks.kernels.timing import time_us
 
 PARCEL_BYTES = 64 << 20
@@ -17,12 +17,15 @@ def measure(name: str, sizes: list[int]) -> None:
     pool = 16 * count
     arena = torch.randint(256, (pool * sum(sizes),), dtype=torch.uint8, device="cuda")
     layout = BlockLayout(arena, [(pool * sum(sizes[:index]), size) for index, size in enumerate(sizes)])
-    blocks = torch.randperm(pool, dtype=torch.int32, device="cuda")[:count]
+    blocks = torch.randperm(pool, device="cuda")[:count]
     parcel, expected = torch.empty(2, count * sum(sizes), dtype=torch.uint8, device="cuda")
-    if pack_triton(layout, blocks, parcel) != pack_torch(layout, blocks, expected) or not parcel.equal(expected):
+    listing = torch.cat([torch.tensor([count, 0, 0], device="cuda"), blocks])
+    checksum = listing.new_zeros(1)
+    copy_listed(layout, listing, parcel, checksum, packing=True)
+    if checksum != pack_torch(layout, blocks, expected) or not parcel.equal(expected):
         raise SystemExit(f"{name}: the kernel and its twin disagree")
-    pack = time_us(lambda: pack_triton(layout, blocks, parcel))
-    unpack = time_us(lambda: unpack_triton(layout, blocks, parcel))
+    pack = time_us(lambda: copy_listed(layout, listing, parcel, checksum, packing=True))
+    unpack = time_us(lambda: copy_listed(layout, listing, parcel, checksum, packing=False))
     copy = time_us(lambda: parcel.copy_(arena[: len(parcel)]))
     print(f"{name:<20} {len(parcel) / 1e6:.0f} MB: pack {pack:.1f} us, unpack {unpack:.1f} us, copy {copy:.1f} us")
 

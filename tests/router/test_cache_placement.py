@@ -212,7 +212,8 @@ def test_adaptive_runs_on_what_real_workers_measure(model):
 
 
 def test_a_prompt_is_cut_into_short_chunks_only_beside_another_request(model):
-    with model.cluster("policy.type=always_local") as cluster:
+    """Without graphs, to whose sizes a chunk would be rounded down."""
+    with model.cluster("policy.type=always_local", "decode.cuda_graphs=false") as cluster:
         cluster.tamper = lambda message: replace(message, chunk_tokens=50) if type(message) is m.Generate else message
         computed = count_prompt_tokens(cluster)
         finish(cluster, cluster.submit(FOLLOW_UP, ONE, salt="alone"))

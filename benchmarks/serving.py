@@ -218,7 +218,7 @@ def main() -> None:
             settings = [f"model.name={folder}", "model.weights=random", "policy.type=threshold", *FREE_PORTS]
             settings += [*scenario, *arguments.settings]
             with LocalCluster(load_config(overrides=settings)) as cluster:
-                print(f"{start(cluster)} with {' '.join(scenario) or 'the defaults'}")
+                print(f"{start(cluster)} with {' '.join([*scenario, *arguments.settings]) or 'the defaults'}")
                 figures |= asyncio.run(measure(cluster.url, [each for each in wanted if each[0] == scenario]))
             for part in [part for part in unreported if set(PARTS[part]) <= set(figures)]:
                 report(part, [figures[each] for each in PARTS[part]], floors)

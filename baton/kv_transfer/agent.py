@@ -24,6 +24,7 @@ class Agent:
     def __init__(self, name: str, buffer: Tensor, interfaces: str) -> None:
         # UCX takes its settings from the environment when it is loaded.
         os.environ["UCX_NET_DEVICES"] = interfaces
+        os.environ.setdefault("UCX_TCP_CONN_NB", "y")  # or connecting to a silent peer stalls reads from all others
         if buffer.is_cuda:
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")  # or reads crawl through the host
         from nixl import _bindings as nixl

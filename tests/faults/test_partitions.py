@@ -1,6 +1,7 @@
 """Nodes in network namespaces, with KV over TCP and the cluster secret in force."""
 
 import socket
+import time
 
 import pytest
 import zmq
@@ -50,9 +51,11 @@ def test_a_broken_link_is_routed_around_and_reconnects(lab, new_prompt):
     with lab.network.partition("decode", "prefill1"):
         caught = lab.complete_all(prompts[:2])  # one goes to each prefill worker
         wait_until(lambda: 0 in lab.workers("decode")[0]["links"].values())
+        time.sleep(2)  # until the broken link is being tried again, which must not hold up the other
         around = [lab.complete(prompt) for prompt in prompts[2:]]
         assert lab.open("/ready").status == 200
     assert sorted(each["baton"]["route"] for each in caught) == ["local", "remote"]
+    assert {each["baton"]["route"] for each in around} == {"remote"}
     assert {lab.component(each["baton"]["prefill_worker"]) for each in around} == {lab.on["prefill2"]}
     assert [token_ids(each) for each in caught + around] == [unbroken(lab, prompt) for prompt in prompts]
 

@@ -4,6 +4,7 @@ It counts the experts that a step visits, which the memory floor assumes, and pr
 It also finds the memory that torch does not count.
 """
 
+import argparse
 import random
 import statistics
 import tempfile
@@ -70,6 +71,9 @@ def bytes_outside_torch() -> int:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--drafts", action="store_true", help="load DSpark too, and find only the memory")
+    drafts = parser.parse_args().drafts
     # By batch size and layer. A graph's tensors are the last to be recorded, and each replay writes them again.
     chosen: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)
     route = MoE.route
@@ -82,11 +86,14 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder, patch.object(MoE, "route", recorded_route):
         write_config(Path(folder), slice_config())
-        config = load_config(overrides=[f"model.name={folder}", "model.weights=random", "speculation.method=none"])
+        method = "auto" if drafts else "none"
+        config = load_config(overrides=[f"model.name={folder}", "model.weights=random", f"speculation.method={method}"])
         loaded, context = load_model(config.model, config.speculation), bytes_outside_torch()
         engine = build_engine(loaded, config.decode, report=lambda _: None)
     graphs = bytes_outside_torch() - context
     print(f"outside torch: {context / 1e9:.2f} GB for the context, and {graphs / 1e9:.2f} GB for kernels and graphs")
+    if drafts:
+        return
     scheduler, sampling = engine.scheduler, Sampling(max_tokens=CONTEXT, temperature=0)
     tokens = random.Random(0)
     for batch, assumed_bytes in DECODE_STEP_BYTES.items():

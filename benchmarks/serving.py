@@ -138,7 +138,7 @@ PARTS: dict[str, list[Measurement]] = {
     "replay": [(PLAIN, prefill), (EVERY_LAYER, prefill)],
     "decode": [(PLAIN, step_of_1), (PLAIN, token_of_64)],
     "speculation": [(PLAIN, step_of_1), (ALL_DRAFTS, step_of_1), (PLAIN, token_of_64), (DEFAULTS, token_of_64)],
-    "handoff": [(PLAIN, end_of_handoff)],
+    "handoff": [(DEFAULTS, end_of_handoff)],
     "long": [(PLAIN, step_of_1), (PLAIN, step_at_1m)],
 }
 

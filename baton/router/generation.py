@@ -27,6 +27,8 @@ class Generation(Struct, frozen=True):
     images: tuple[Image, ...] = ()
     request_id: str = ""  # as the client knows it
     traceparent: str = ""  # W3C trace context, unchecked
+    priority: int = 0  # lower is sooner
+    open_ended: bool = False  # max_tokens is only a bound: the reply may also end where the workers' room does
 
 
 class Served(Struct, kw_only=True):

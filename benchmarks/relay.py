@@ -29,7 +29,7 @@ LONG_PROMPTS = 40
 EVENT_BYTES = 200  # about those of Baton's
 
 
-class Door(NamedTuple):
+class Endpoint(NamedTuple):
     url: str
     body: Callable[[list[int], int], dict[str, Any]]
 
@@ -42,14 +42,14 @@ def sglang_body(prompt: list[int], tokens: int) -> dict[str, Any]:
     return {"input_ids": prompt, "sampling_params": {"max_new_tokens": tokens}, "stream": True}
 
 
-async def count_events(session: aiohttp.ClientSession, door: Door, length: int, tokens: int) -> int:
+async def count_events(session: aiohttp.ClientSession, endpoint: Endpoint, length: int, tokens: int) -> int:
     prompt = random.choices(range(VOCAB_SIZE), k=length)
-    async with session.post(door.url, json=door.body(prompt, tokens)) as response:
+    async with session.post(endpoint.url, json=endpoint.body(prompt, tokens)) as response:
         response.raise_for_status()
         return (await response.read()).count(b"data: {")
 
 
-async def measure(name: str, door: Door, router: psutil.Process, streams: int) -> None:
+async def measure(name: str, endpoint: Endpoint, router: psutil.Process, streams: int) -> None:
     def cpu_s() -> float:
         return sum(router.cpu_times()[:2])
 
@@ -57,17 +57,17 @@ async def measure(name: str, door: Door, router: psutil.Process, streams: int) -
         deadline = time.monotonic() + 120
         while True:
             with suppress(aiohttp.ClientError):
-                await count_events(session, door, 16, 2)
+                await count_events(session, endpoint, 16, 2)
                 break
             if time.monotonic() > deadline:
                 sys.exit(f"{name} did not start")
             await asyncio.sleep(0.5)
         await asyncio.sleep(2)  # for the other workers to join
         began, began_at = cpu_s(), time.monotonic()
-        events = sum(await asyncio.gather(*(count_events(session, door, 16, REPLY) for _ in range(streams))))
+        events = sum(await asyncio.gather(*(count_events(session, endpoint, 16, REPLY) for _ in range(streams))))
         relayed, wall_s = cpu_s(), time.monotonic() - began_at
         for _ in range(LONG_PROMPTS):
-            await count_events(session, door, LONG_PROMPT, 1)
+            await count_events(session, endpoint, LONG_PROMPT, 1)
         # A router that falls behind may put several tokens in an event, so events are the fairer count.
         per_core = f"{streams * REPLY / (relayed - began):,.0f} tokens in {events / (relayed - began):,.0f} events"
         print(
@@ -127,8 +127,8 @@ def main() -> None:
     with running(sys.executable, "-m", "benchmarks.mock_workers", link_port, *worker_ports):
         options = f"--port={port}", "--grpc-port=0", f"--set=router.worker_port={link_port}"
         with running(sys.executable, "-m", "baton", "router", arguments.model, *options) as router:
-            door = Door(f"http://127.0.0.1:{port}/v1/completions", baton_body)
-            asyncio.run(measure("baton", door, router, arguments.streams))
+            endpoint = Endpoint(f"http://127.0.0.1:{port}/v1/completions", baton_body)
+            asyncio.run(measure("baton", endpoint, router, arguments.streams))
         if arguments.sglang:
             command = [
                 arguments.sglang,
@@ -140,8 +140,8 @@ def main() -> None:
             command += ["--host=127.0.0.1", f"--port={sglang_port}"]
             command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={metrics_port}"]
             with running(*command, "--worker-urls", *(f"http://127.0.0.1:{each}" for each in worker_ports)) as router:
-                door = Door(f"http://127.0.0.1:{sglang_port}/generate", sglang_body)
-                asyncio.run(measure("sglang-router", door, router, arguments.streams))
+                endpoint = Endpoint(f"http://127.0.0.1:{sglang_port}/generate", sglang_body)
+                asyncio.run(measure("sglang-router", endpoint, router, arguments.streams))
     measure_sends(arguments.streams)
 
 

@@ -1,1 +1,1 @@
-"""Front doors, the prefix index, policies and each request's life cycle."""
+"""The front end, the prefix index, policies and each request's life cycle."""

@@ -1,4 +1,4 @@
-"""What the front doors ask of the router: token ids in, token ids out."""
+"""What the front end asks of the router: token ids in, token ids out."""
 
 from array import array
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence

@@ -12,7 +12,7 @@ from prometheus_client import REGISTRY
 
 from baton.config.schema import Config
 from baton.hub import model_folder
-from baton.router.api.doors import open_doors
+from baton.router.api.servers import open_servers
 from baton.router.core import Router
 from baton.router.links import WorkerLinks
 from baton.router.metrics import WorkerGauges
@@ -45,14 +45,16 @@ async def _serve(config: Config) -> None:
         relaying = asyncio.create_task(links.run(router.on_message, router.on_link_lost, _ticker(router, config)))
         stack.callback(relaying.cancel)
         interrupted, terminated = _on_signal(signal.SIGINT), _on_signal(signal.SIGTERM)
-        async with open_doors(config, folder, router) as doors:
+        async with open_servers(config, folder, router) as servers:
             gc.freeze()  # or a full collection would hold up every stream to walk the modules
             gc.set_threshold(_YOUNG_OBJECTS)
-            logger.info("listening on %s: HTTP port %d, gRPC port %d", config.router.host, doors.port, doors.grpc_port)
+            logger.info(
+                "listening on %s: HTTP port %d, gRPC port %d", config.router.host, servers.port, servers.grpc_port
+            )
             await _first(relaying, interrupted, terminated)
             if terminated.done():
                 logger.info("draining")
-                await _first(relaying, interrupted, asyncio.create_task(doors.drain(config.router.drain_s)))
+                await _first(relaying, interrupted, asyncio.create_task(servers.drain(config.router.drain_s)))
         if relaying.done():
             relaying.result()  # raises what ended it
 

@@ -1,4 +1,4 @@
-"""The real doors on loopback, in a thread, in front of a backend that says what a test tells it to."""
+"""The real servers on loopback, in a thread, in front of a backend that says what a test tells it to."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from baton.client import Client
 from baton.config.schema import Config, ModelConfig, RouterConfig, SecurityConfig
 from baton.errors import UnavailableError
-from baton.router.api.doors import open_doors
+from baton.router.api.servers import open_servers
 from baton.router.generation import Limits, Served, Update, WorkerStatus
 from baton.sampling import Logprobs
 
@@ -112,20 +112,20 @@ def serve(folder, vocab_size, **settings):
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
-    opening = open_doors(config_with(**settings), folder, backend)
-    doors = asyncio.run_coroutine_threadsafe(opening.__aenter__(), loop).result()
-    url, address = f"http://127.0.0.1:{doors.port}", f"127.0.0.1:{doors.grpc_port}"
+    opening = open_servers(config_with(**settings), folder, backend)
+    servers = asyncio.run_coroutine_threadsafe(opening.__aenter__(), loop).result()
+    url, address = f"http://127.0.0.1:{servers.port}", f"127.0.0.1:{servers.grpc_port}"
     try:
         with httpx2.Client(base_url=url, trust_env=False, timeout=60) as http, Client(address, timeout=60) as client:
             sdk = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=http)
             yield SimpleNamespace(
                 backend=backend,
-                port=doors.port,
+                port=servers.port,
                 address=address,
                 http=http,
                 sdk=sdk,
                 grpc=client,
-                drain=lambda timeout_s: asyncio.run_coroutine_threadsafe(doors.drain(timeout_s), loop),
+                drain=lambda timeout_s: asyncio.run_coroutine_threadsafe(servers.drain(timeout_s), loop),
             )
     finally:
         asyncio.run_coroutine_threadsafe(opening.__aexit__(None, None, None), loop).result()

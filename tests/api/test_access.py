@@ -16,7 +16,7 @@ from baton.client import Client
 from baton.config.schema import SecurityConfig
 from baton.errors import BatonError, ConfigError, UnavailableError
 from baton.router.api.access import ApiKeys, check_exposure, load_tls
-from baton.router.api.doors import open_doors
+from baton.router.api.servers import open_servers
 from tests.api.scripted import MODEL, ScriptedBackend, config_with, serve
 from tests.chat.folders import TINY
 
@@ -71,7 +71,7 @@ def test_the_clients_send_the_key_in_the_environment(guarded, monkeypatch):
         assert client.generate([1], max_tokens=1).token_ids == [100]
 
 
-def test_tls_on_both_doors(tmp_path, monkeypatch):
+def test_tls_on_both_servers(tmp_path, monkeypatch):
     files = certificate(tmp_path)
     pem = tmp_path / "cert.pem"
     (tmp_path / "windows.pem").write_bytes(b"\xef\xbb\xbf" + pem.read_bytes().replace(b"\n", b"\r\n"))
@@ -111,7 +111,7 @@ def test_bad_secrets_are_named(tmp_path, monkeypatch):
 
 def test_listening_beyond_loopback_needs_keys_and_tls(monkeypatch):
     async def start():
-        async with open_doors(config_with(host="0.0.0.0"), TINY, ScriptedBackend(512)):
+        async with open_servers(config_with(host="0.0.0.0"), TINY, ScriptedBackend(512)):
             pass
 
     monkeypatch.setattr(socket, "create_server", lambda *_, **__: pytest.fail("it went on to listen"))

@@ -40,7 +40,7 @@ def test_the_sdk_parses_a_reply_that_the_grammar_allows(deepseek):
     )
 
 
-def test_both_doors_make_the_same_grammars(deepseek):
+def test_both_servers_make_the_same_grammars(deepseek):
     named, strict = {"type": "function", "function": {"name": "g"}}, [{"function": {"name": "f", "strict": True}}]
     tools = [pb.Tool(name=name) for name in "fg"]
     twins = [

@@ -46,7 +46,7 @@ def claiming(width, height):
     return A[:12] + header + struct.pack(">I", zlib.crc32(header)) + A[33:]
 
 
-def test_images_reach_the_backend_alike_by_both_doors(deepseek):
+def test_images_reach_the_backend_alike_by_both_servers(deepseek):
     words = "not <｜deepseek_image｜>"
     usage = ask(deepseek, part(data_url(A)), {"type": "text", "text": words}, part(data_url(B))).json()["usage"]
     parts = [{"image": A}, {"text": words}, {"image_url": data_url(B)}]

@@ -10,7 +10,7 @@ from prometheus_client import REGISTRY, Counter
 from baton.errors import ConfigError, OverloadedError, RequestError, UnavailableError
 from baton.proto.inference_pb2 import GenerateRequest
 from baton.proto.inference_pb2_grpc import InferenceStub
-from baton.router.api.doors import open_doors
+from baton.router.api.servers import open_servers
 from tests.api.scripted import HANG, MODEL, ScriptedBackend, config_with, send, serve, wait_until
 from tests.chat.folders import TINY
 
@@ -100,8 +100,8 @@ def test_the_informational_routes(server):
     tokenized = server.http.post("/tokenize", json={"prompt": "é 🙂<|im_end|>"}).json()
     assert (tokenized["tokens"][-1], tokenized["count"]) == (2, len(tokenized["tokens"]))
     assert server.http.post("/detokenize", json={"tokens": tokenized["tokens"]}).json() == {"prompt": "é 🙂<|im_end|>"}
-    counter = Counter("door_test", "Seen through /metrics.")
-    assert "door_test_total 0.0" in server.http.get("/metrics").text
+    counter = Counter("server_test", "Seen through /metrics.")
+    assert "server_test_total 0.0" in server.http.get("/metrics").text
     REGISTRY.unregister(counter)
     assert server.http.get("/nowhere").json()["error"]["message"] == "GET /nowhere: Not Found"
     assert server.http.get("/v1/completions").headers["Allow"] == "POST"
@@ -133,7 +133,7 @@ def test_the_model_may_have_another_name():
 
 def test_a_taken_port_names_its_key(server):
     async def start(**router):
-        async with open_doors(config_with(**router), TINY, ScriptedBackend(512)):
+        async with open_servers(config_with(**router), TINY, ScriptedBackend(512)):
             pass
 
     other = grpc.server(None)  # with gRPC's default, SO_REUSEPORT
@@ -147,7 +147,7 @@ def test_a_taken_port_names_its_key(server):
         other.stop(0)
 
 
-def test_closing_the_doors_ends_requests_and_frees_the_ports():
+def test_closing_the_servers_ends_requests_and_frees_the_ports():
     with serve(TINY, 512) as server:
         server.backend.script = [100, HANG]
         connection = send(server, stream=True)

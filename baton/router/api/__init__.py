@@ -1,1 +1,1 @@
-"""The HTTP and gRPC front doors, and the text layer that they share."""
+"""The HTTP and gRPC servers, and the text layer that they share."""

@@ -1,4 +1,4 @@
-"""What each door tells a client about an error."""
+"""What each server tells a client about an error."""
 
 import logging
 import traceback

@@ -1,4 +1,4 @@
-"""The text layer behind both doors: checks a request, tokenises it and sets up its reply."""
+"""The text layer behind both servers: checks a request, tokenises it and sets up its reply."""
 
 import asyncio
 import secrets
@@ -25,14 +25,14 @@ from baton.router.api.limits import MAX_CHOICES, MAX_IMAGE_COPIES, MAX_PROMPT_TO
 from baton.router.api.options import NEUTRAL, Options, check_token_ids, read_options
 from baton.router.api.prompts import Prompt, PromptMaker
 from baton.router.api.reply import Reply
-from baton.router.api.traffic import DRAINING, Traffic, Visit
+from baton.router.api.traffic import DRAINING, RequestContext, Traffic
 from baton.router.generation import Backend, Generation, Limits
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
 class TextService:
-    """Each method reads the fields that the door has left, and refuses any that remain."""
+    """Each method reads the fields that the server has left, and refuses any that remain."""
 
     def __init__(self, config: Config, text: ModelText, checker: GrammarChecker, backend: Backend) -> None:
         self.model_name = config.router.model_name or config.model.name
@@ -60,36 +60,36 @@ class TextService:
         if name and name not in (self.model_name, PurePath(self.model_name).name):
             raise UnknownModelError("model", f"this server has only {self.model_name}")
 
-    async def completion(self, request: Fields, visit: Visit) -> Reply:
-        limits = self._begin(request, visit)
+    async def completion(self, request: Fields, context: RequestContext) -> Reply:
+        limits = self._begin(request, context)
         options = read_options(request, limits, self._max_top_logprobs, chat=False)
         demands = Demands(read_response_format(request))
-        prompts = await visit.work(lambda: self._read_prompts(request, options, limits))
+        prompts = await context.work(lambda: self._read_prompts(request, options, limits))
         grammar = await self._grammar(ReplyForm(), demands, options, limits)
-        return self._reply(prompts, options, grammar, limits, _COMPLETION_TOKENS, visit)
+        return self._reply(prompts, options, grammar, limits, _COMPLETION_TOKENS, context)
 
-    async def chat(self, request: Fields, visit: Visit) -> Reply:
-        limits = self._begin(request, visit)
+    async def chat(self, request: Fields, context: RequestContext) -> Reply:
+        limits = self._begin(request, context)
         options = read_options(request, limits, self._max_top_logprobs, chat=True)
-        chat = await visit.work(lambda: self._read_chat(request))
+        chat = await context.work(lambda: self._read_chat(request))
         if len(chat.images) * options.n > MAX_IMAGE_COPIES:
             raise RequestError("n", f"n times the number of images must be at most {MAX_IMAGE_COPIES}")
-        prompt = await self._chat_prompt(chat, limits, visit)
+        prompt = await self._chat_prompt(chat, limits, context)
         grammar = await self._grammar(prompt.form, chat.demands, options, limits)
-        return self._reply([prompt], options, grammar, limits, limits.max_length, visit)
+        return self._reply([prompt], options, grammar, limits, limits.max_length, context)
 
-    async def tokenize(self, request: Fields, visit: Visit) -> dict[str, Any]:
-        limits = self._begin(request, visit)
+    async def tokenize(self, request: Fields, context: RequestContext) -> dict[str, Any]:
+        limits = self._begin(request, context)
         if "messages" in request:
-            prompt = await self._chat_prompt(await visit.work(lambda: self._read_chat(request)), limits, visit)
+            prompt = await self._chat_prompt(await context.work(lambda: self._read_chat(request)), limits, context)
         else:
             text, add_special_tokens = request.require("prompt", str), request.take("add_special_tokens", bool, True)
             request.finish()
-            prompt = await visit.work(lambda: self._prompts.plain(text, "prompt", limits, add_special_tokens))
+            prompt = await context.work(lambda: self._prompts.plain(text, "prompt", limits, add_special_tokens))
         return {"tokens": list(prompt.tokens), "count": len(prompt.tokens), "max_model_len": limits.max_length}
 
-    async def detokenize(self, request: Fields, visit: Visit) -> dict[str, Any]:
-        limits = self._begin(request, visit)
+    async def detokenize(self, request: Fields, context: RequestContext) -> dict[str, Any]:
+        limits = self._begin(request, context)
 
         def decode() -> str:
             tokens = request.require("tokens", list[int])
@@ -97,10 +97,10 @@ class TextService:
             check_token_ids(tokens, limits, "tokens")
             return self._prompts.tokenizer_for("tokens").decode(tokens)
 
-        return {"prompt": await visit.work(decode)}
+        return {"prompt": await context.work(decode)}
 
-    def _begin(self, request: Fields, visit: Visit) -> Limits:
-        visit.read_timeout(request)
+    def _begin(self, request: Fields, context: RequestContext) -> Limits:
+        context.read_timeout(request)
         self.check_model(request.take("model", str))
         return self.backend.limits()
 
@@ -123,8 +123,8 @@ class TextService:
         request.finish(NEUTRAL | {"add_special_tokens": False, "echo": False})
         return chat
 
-    async def _chat_prompt(self, chat: ChatInput, limits: Limits, visit: Visit) -> Prompt:
-        prompt, sources = await visit.work(lambda: self._prompts.chat(chat.conversation, chat.images, limits))
+    async def _chat_prompt(self, chat: ChatInput, limits: Limits, context: RequestContext) -> Prompt:
+        prompt, sources = await context.work(lambda: self._prompts.chat(chat.conversation, chat.images, limits))
         if not sources:
             return prompt
         fetched = await self._fetcher.fetch(sources)
@@ -156,7 +156,13 @@ class TextService:
             raise RequestError(field, str(error)) from None
 
     def _reply(
-        self, prompts: list[Prompt], options: Options, grammar: str, limits: Limits, default_tokens: int, visit: Visit
+        self,
+        prompts: list[Prompt],
+        options: Options,
+        grammar: str,
+        limits: Limits,
+        default_tokens: int,
+        context: RequestContext,
     ) -> Reply:
         if options.n * sum(len(prompt.tokens) for prompt in prompts) > MAX_PROMPT_TOKENS:
             raise RequestError("n", f"n times the prompts' tokens must be at most {MAX_PROMPT_TOKENS}")
@@ -169,7 +175,7 @@ class TextService:
             for rank in range(options.n):
                 sampling = options.choice_sampling(max_tokens, seed, rank, self._eos_token_ids, grammar)
                 generation = Generation(
-                    prompt.tokens, sampling, options.cache_salt, prompt.images, visit.request_id, visit.traceparent
+                    prompt.tokens, sampling, options.cache_salt, prompt.images, context.request_id, context.traceparent
                 )
                 detokenizer = (
                     Detokenizer(tokenizer.reply_bytes_of, options.stop, sampling.min_tokens) if tokenizer else None

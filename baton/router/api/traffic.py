@@ -30,8 +30,8 @@ async def off_loop_if_large(work: Callable[[], T], size: int) -> T:
     return work() if size <= _INLINE_BYTES else await asyncio.to_thread(work)
 
 
-class Visit:
-    """One request, through either door."""
+class RequestContext:
+    """One request, through either server."""
 
     def __init__(self, headers: Mapping[str, Any]) -> None:
         self.request_id = _plain(headers.get(REQUEST_ID)) or secrets.token_hex(16)
@@ -73,19 +73,19 @@ class Traffic:
         self._idle.set()
 
     @asynccontextmanager
-    async def admit(self, visit: Visit) -> AsyncIterator[None]:
+    async def admit(self, context: RequestContext) -> AsyncIterator[None]:
         """At the deadline, what runs inside is cancelled and DeadlineError is raised."""
         if self.draining:
             raise UnavailableError(DRAINING)
         self._running += 1
         self._idle.clear()
         try:
-            async with visit.deadline:
-                visit.limit(self._timeout_s)
+            async with context.deadline:
+                context.limit(self._timeout_s)
                 yield
         except TimeoutError:
-            if visit.deadline.expired():
-                raise DeadlineError(f"the request did not finish within {visit.allowed_s:g} s") from None
+            if context.deadline.expired():
+                raise DeadlineError(f"the request did not finish within {context.allowed_s:g} s") from None
             raise
         finally:
             self._running -= 1

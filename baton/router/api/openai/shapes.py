@@ -14,7 +14,7 @@ from baton.router.api.fields import Fields
 from baton.router.api.reply import Reply
 from baton.router.api.service import TextService
 from baton.router.api.token_names import TokenNames
-from baton.router.api.traffic import Visit
+from baton.router.api.traffic import RequestContext
 from baton.sampling import Logprobs
 
 Json = dict[str, Any]
@@ -58,8 +58,8 @@ class Shape(ABC):
         }
         self._content_field = self.chunk_field if self.stream else self.whole_field
 
-    async def read_reply(self, request: Fields, service: TextService, visit: Visit) -> None:
-        self.reply = await self._read_reply(request, service, visit)
+    async def read_reply(self, request: Fields, service: TextService, context: RequestContext) -> None:
+        self.reply = await self._read_reply(request, service, context)
         self._logprobs_wanted = self.reply.choices[0].generation.sampling.top_logprobs is not None
         self._unfinished = len(self.reply.choices)
         self._frames: list[tuple[bytes, bytes]] = []  # by choice, if only content differs between events but its last
@@ -110,7 +110,7 @@ class Shape(ABC):
         }
 
     @abstractmethod
-    async def _read_reply(self, request: Fields, service: TextService, visit: Visit) -> Reply: ...
+    async def _read_reply(self, request: Fields, service: TextService, context: RequestContext) -> Reply: ...
 
     @abstractmethod
     def _content(self, delta: Delta) -> Json | str: ...
@@ -124,8 +124,8 @@ class CompletionShape(Shape):
     whole_object = chunk_object = "text_completion"
     whole_field = chunk_field = "text"
 
-    async def _read_reply(self, request: Fields, service: TextService, visit: Visit) -> Reply:
-        return await service.completion(request, visit)
+    async def _read_reply(self, request: Fields, service: TextService, context: RequestContext) -> Reply:
+        return await service.completion(request, context)
 
     def _content(self, delta: Delta) -> str:
         return delta.echo.text + delta.text if delta.echo else delta.text
@@ -158,8 +158,8 @@ class ChatShape(Shape):
     whole_field = "message"
     chunk_field = "delta"
 
-    async def _read_reply(self, request: Fields, service: TextService, visit: Visit) -> Reply:
-        return await service.chat(request, visit)
+    async def _read_reply(self, request: Fields, service: TextService, context: RequestContext) -> Reply:
+        return await service.chat(request, context)
 
     def _content(self, delta: Delta) -> Json:
         message: Json = {"content": delta.text}

@@ -20,18 +20,18 @@ from baton.config.schema import Config
 from baton.errors import ConfigError
 from baton.router.api.access import ApiKeys, Tls, check_exposure, load_tls
 from baton.router.api.failures import without_message
-from baton.router.api.grpc_door import grpc_server
-from baton.router.api.http_door import http_application
+from baton.router.api.grpc.server import grpc_server
+from baton.router.api.http_server import http_application
 from baton.router.api.service import TextService
 from baton.router.api.traffic import Traffic
 from baton.router.generation import Backend
 
-_GRACE_SECONDS = 0.5  # for requests in flight when the doors close
+_GRACE_SECONDS = 0.5  # for requests in flight when the servers close
 _BACKLOG = 2048  # benchmarks open all their connections at once
 
 
 @dataclass(frozen=True)
-class Doors:
+class Servers:
     port: int
     grpc_port: int
     _traffic: Traffic
@@ -42,7 +42,7 @@ class Doors:
 
 
 @asynccontextmanager
-async def open_doors(config: Config, folder: Path, backend: Backend) -> AsyncIterator[Doors]:
+async def open_servers(config: Config, folder: Path, backend: Backend) -> AsyncIterator[Servers]:
     """Serve `backend` with the tokenizer and chat format in `folder`. Raises ConfigError or CheckpointError."""
     keys, tls = ApiKeys(), load_tls(config.security)
     family, address = _resolve(config.router.host)
@@ -55,7 +55,7 @@ async def open_doors(config: Config, folder: Path, backend: Backend) -> AsyncIte
         _listen(family, address, config.router.grpc_port, "router.grpc_port").close()
         grpc_port = await _open_grpc(stack, grpc_server(service, keys), address, config.router.grpc_port, tls)
         await _open_http(stack, http_application(service, keys), listener, tls)
-        yield Doors(listener.getsockname()[1], grpc_port, service.traffic)
+        yield Servers(listener.getsockname()[1], grpc_port, service.traffic)
 
 
 def _resolve(host: str) -> tuple[socket.AddressFamily, str]:

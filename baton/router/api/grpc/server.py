@@ -16,11 +16,11 @@ from baton.proto import inference_pb2 as pb
 from baton.proto import inference_pb2_grpc
 from baton.router.api.access import ApiKeys
 from baton.router.api.failures import RETRY_AFTER_SECONDS, UnauthenticatedError, explain
-from baton.router.api.grpc_messages import read_request, write_delta
+from baton.router.api.grpc.messages import read_request, write_delta
 from baton.router.api.limits import MAX_BODY_BYTES
 from baton.router.api.service import TextService
 from baton.router.api.token_names import TokenNames
-from baton.router.api.traffic import REQUEST_ID, RESPONSES, Visit, off_loop_if_large
+from baton.router.api.traffic import REQUEST_ID, RESPONSES, RequestContext, off_loop_if_large
 
 _INFERENCE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 _HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
@@ -53,9 +53,9 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
         return await continuation(handler_call_details)
 
 
-async def _turn_away(reason: str, requests: Any, context: ServicerContext) -> None:
+async def _turn_away(reason: str, requests: Any, rpc: ServicerContext) -> None:
     _count("unknown", grpc.StatusCode.UNAUTHENTICATED)
-    await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
+    await rpc.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
 
 
 def _count(method: str, status: grpc.StatusCode) -> None:
@@ -67,26 +67,26 @@ class _Inference(inference_pb2_grpc.InferenceServicer):
         self._service = service
         self._names = TokenNames(service.tokenizer)
 
-    async def Generate(self, request: pb.GenerateRequest, context: ServicerContext) -> None:
-        visit = Visit(dict(context.invocation_metadata() or ()))
-        visit.size = request.ByteSize()
-        await context.send_initial_metadata([(REQUEST_ID, visit.request_id)])
+    async def Generate(self, request: pb.GenerateRequest, rpc: ServicerContext) -> None:
+        context = RequestContext(dict(rpc.invocation_metadata() or ()))
+        context.size = request.ByteSize()
+        await rpc.send_initial_metadata([(REQUEST_ID, context.request_id)])
         status = None
         try:
-            async with self._service.traffic.admit(visit):
-                await self._generate(request, context, visit)
+            async with self._service.traffic.admit(context):
+                await self._generate(request, rpc, context)
             status = grpc.StatusCode.OK
         except _ClientLeftError:
             pass
         except Exception as error:
-            failure = explain(error, visit.request_id)
+            failure = explain(error, context.request_id)
             status = failure.grpc_status
             trailers = (("retry-after", RETRY_AFTER_SECONDS),) if failure.is_temporary else ()
-            await context.abort(status, failure.message[:_MAX_DETAILS], trailers)
+            await rpc.abort(status, failure.message[:_MAX_DETAILS], trailers)
         finally:
-            _count("Generate", status or _why_it_left(context))
+            _count("Generate", status or _why_it_left(rpc))
 
-    async def GetCluster(self, request: pb.GetClusterRequest, context: ServicerContext) -> pb.GetClusterResponse:
+    async def GetCluster(self, request: pb.GetClusterRequest, rpc: ServicerContext) -> pb.GetClusterResponse:
         service = self._service
         trouble = service.trouble()
         _count("GetCluster", grpc.StatusCode.OK)
@@ -98,8 +98,8 @@ class _Inference(inference_pb2_grpc.InferenceServicer):
             trouble=trouble,
         )
 
-    async def _generate(self, request: pb.GenerateRequest, context: ServicerContext, visit: Visit) -> None:
-        reply = await read_request(request, self._service, visit)
+    async def _generate(self, request: pb.GenerateRequest, rpc: ServicerContext, context: RequestContext) -> None:
+        reply = await read_request(request, self._service, context)
         unfinished = len(reply.choices)
         async with aclosing(reply.deltas()) as deltas:
             async for delta in deltas:
@@ -109,11 +109,11 @@ class _Inference(inference_pb2_grpc.InferenceServicer):
                     response = write_delta(delta, self._names)
                 unfinished -= delta.finish_reason is not None
                 if not unfinished:
-                    visit.answered()
+                    context.answered()
                     response.usage.CopyFrom(pb.Usage(**asdict(reply.usage())))
                     response.baton.CopyFrom(pb.Served(**asdict(reply.served)))
                 try:
-                    await context.write(response)
+                    await rpc.write(response)
                 except (grpc.aio.BaseError, asyncio.InvalidStateError):
                     raise _ClientLeftError from None
 
@@ -122,9 +122,9 @@ class _ClientLeftError(Exception):
     pass
 
 
-def _why_it_left(context: ServicerContext) -> grpc.StatusCode:
+def _why_it_left(rpc: ServicerContext) -> grpc.StatusCode:
     """gRPC cancels the handler in both cases. A client's clock runs a little ahead, since it started first."""
-    remaining = context.time_remaining()
+    remaining = rpc.time_remaining()
     return (
         grpc.StatusCode.DEADLINE_EXCEEDED if remaining is not None and remaining < 0.05 else grpc.StatusCode.CANCELLED
     )
@@ -134,17 +134,17 @@ class _Health(health_pb2_grpc.HealthServicer):
     def __init__(self, service: TextService) -> None:
         self._service = service
 
-    async def Check(self, request: Any, context: ServicerContext) -> Any:
+    async def Check(self, request: Any, rpc: ServicerContext) -> Any:
         status = self._status(request.service)
         if status == "SERVICE_UNKNOWN":
-            await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
+            await rpc.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
         return health_pb2.HealthCheckResponse(status=status)
 
-    async def Watch(self, request: Any, context: ServicerContext) -> None:
+    async def Watch(self, request: Any, rpc: ServicerContext) -> None:
         reported = None
         while True:
             if (status := self._status(request.service)) != reported:
-                await context.write(health_pb2.HealthCheckResponse(status=status))
+                await rpc.write(health_pb2.HealthCheckResponse(status=status))
                 reported = status
             await asyncio.sleep(_HEALTH_POLL_SECONDS)
 

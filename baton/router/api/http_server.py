@@ -23,11 +23,11 @@ from baton.router.api.failures import RETRY_AFTER_SECONDS, Failure, TooLargeErro
 from baton.router.api.fields import Fields
 from baton.router.api.json_input import read_object
 from baton.router.api.limits import MAX_BODY_BYTES
-from baton.router.api.openai_shapes import ChatShape, CompletionShape, Json, Shape, error_body, event
+from baton.router.api.openai.shapes import ChatShape, CompletionShape, Json, Shape, error_body, event
 from baton.router.api.service import TextService
-from baton.router.api.traffic import REQUEST_ID, RESPONSES, Visit, off_loop_if_large
+from baton.router.api.traffic import REQUEST_ID, RESPONSES, RequestContext, off_loop_if_large
 
-_visit: ContextVar[Visit] = ContextVar("visit")
+_context: ContextVar[RequestContext] = ContextVar("context")
 _OPEN_ROUTES = ("/health", "/ready")
 _CLIENT_LEFT = 499  # as nginx counts it
 _encode = msgspec.json.Encoder().encode
@@ -59,31 +59,33 @@ class _Routes:
         self._started = int(time.time())
 
     async def generate(self, shape_type: type[Shape], request: web.Request) -> web.StreamResponse:
-        service, visit = self._service, _visit.get()
-        stream = EventStream(request, visit.request_id)
+        service, context = self._service, _context.get()
+        stream = EventStream(request, context.request_id)
         try:
-            async with service.traffic.admit(visit):
-                fields = await _read(request, visit)
+            async with service.traffic.admit(context):
+                fields = await _read(request, context)
                 shape = shape_type(fields, service)
-                await shape.read_reply(fields, service, visit)
+                await shape.read_reply(fields, service, context)
                 if not shape.stream:
-                    return await _send_whole(request, shape, visit)
-                await _stream(stream, shape, visit)
+                    return await _send_whole(request, shape, context)
+                await _stream(stream, shape, context)
         except ClientLeftError:
             raise
         except Exception as error:
             if not stream.response.prepared:  # a refusal can still have its own status
                 raise
-            failure = explain(error, visit.request_id)
-            visit.late_status = failure.http_status
+            failure = explain(error, context.request_id)
+            context.late_status = failure.http_status
             with suppress(ClientLeftError):
                 await stream.send(event(error_body(failure)))
         return stream.response
 
-    async def convert(self, convert: Callable[[Fields, Visit], Awaitable[Json]], request: web.Request) -> web.Response:
-        visit = _visit.get()
-        async with self._service.traffic.admit(visit):
-            return _json(await convert(await _read(request, visit), visit))
+    async def convert(
+        self, convert: Callable[[Fields, RequestContext], Awaitable[Json]], request: web.Request
+    ) -> web.Response:
+        context = _context.get()
+        async with self._service.traffic.admit(context):
+            return _json(await convert(await _read(request, context), context))
 
     async def models(self, request: web.Request) -> web.Response:
         return _json({"object": "list", "data": [self._model_card()]})
@@ -117,7 +119,7 @@ class _Routes:
             return card | {"max_model_len": None}
 
 
-async def _read(request: web.Request, visit: Visit) -> Fields:
+async def _read(request: web.Request, context: RequestContext) -> Fields:
     too_large = TooLargeError("body", f"is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB")
     if (request.content_length or 0) > MAX_BODY_BYTES:
         raise too_large
@@ -129,16 +131,16 @@ async def _read(request: web.Request, visit: Visit) -> Fields:
                 raise too_large
     except (web.RequestPayloadError, ConnectionError):
         raise RequestError("body", "is cut short, or is not encoded as its headers say") from None
-    visit.size = len(body)
-    return await visit.work(lambda: Fields(read_object(body)))
+    context.size = len(body)
+    return await context.work(lambda: Fields(read_object(body)))
 
 
-async def _send_whole(request: web.Request, shape: Shape, visit: Visit) -> web.StreamResponse:
+async def _send_whole(request: web.Request, shape: Shape, context: RequestContext) -> web.StreamResponse:
     """Sent from here, so that draining waits for it."""
     totals = await shape.reply.whole()
-    visit.answered()
+    context.answered()
     body = await off_loop_if_large(lambda: _encode(shape.whole(totals)), sum(map(Delta.logprob_count, totals)))
-    response = web.Response(body=body, content_type="application/json", headers={REQUEST_ID: visit.request_id})
+    response = web.Response(body=body, content_type="application/json", headers={REQUEST_ID: context.request_id})
     try:
         await response.prepare(request)
         await response.write_eof()
@@ -147,7 +149,7 @@ async def _send_whole(request: web.Request, shape: Shape, visit: Visit) -> web.S
     return response
 
 
-async def _stream(stream: EventStream, shape: Shape, visit: Visit) -> None:
+async def _stream(stream: EventStream, shape: Shape, context: RequestContext) -> None:
     def send_now(delta: Delta) -> bool:
         if is_clear := stream.is_clear():
             stream.send_now(shape.events(delta))
@@ -157,7 +159,7 @@ async def _stream(stream: EventStream, shape: Shape, visit: Visit) -> None:
         async for delta in deltas:
             size = delta.logprob_count() if delta.echo else 0
             await stream.send(await off_loop_if_large(partial(shape.events, delta), size))
-    visit.answered()
+    context.answered()
     await stream.send(b"data: [DONE]\n\n")
 
 
@@ -170,8 +172,8 @@ def _attendant(keys: ApiKeys) -> Middleware:
 
     @web.middleware
     async def attend(request: web.Request, handler: Handler) -> web.StreamResponse:
-        visit = Visit(request.headers)
-        _visit.set(visit)
+        context = RequestContext(request.headers)
+        _context.set(context)
         resource = request.match_info.route.resource
         route = resource.canonical if resource else "unknown"
         try:
@@ -184,16 +186,16 @@ def _attendant(keys: ApiKeys) -> Middleware:
         except ClientLeftError:
             response = web.Response(status=_CLIENT_LEFT)
         except Exception as error:
-            response = _refusal(request, error, visit)
+            response = _refusal(request, error, context)
         if not response.prepared:
-            response.headers[REQUEST_ID] = visit.request_id
-        RESPONSES.labels("http", route, visit.late_status or response.status).inc()
+            response.headers[REQUEST_ID] = context.request_id
+        RESPONSES.labels("http", route, context.late_status or response.status).inc()
         return response
 
     return attend
 
 
-def _refusal(request: web.Request, error: Exception, visit: Visit) -> web.Response:
+def _refusal(request: web.Request, error: Exception, context: RequestContext) -> web.Response:
     headers = {}
     if isinstance(error, web.HTTPException):  # no such route or method
         message = f"{request.method} {request.rel_url.raw_path}: {error.reason}"
@@ -201,7 +203,7 @@ def _refusal(request: web.Request, error: Exception, visit: Visit) -> web.Respon
         if "Allow" in error.headers:
             headers["Allow"] = error.headers["Allow"]
     else:
-        failure = explain(error, visit.request_id)
+        failure = explain(error, context.request_id)
     if failure.is_temporary:
         headers["Retry-After"] = RETRY_AFTER_SECONDS
     if failure.http_status == 401:

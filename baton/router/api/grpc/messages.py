@@ -13,20 +13,20 @@ from baton.router.api.json_input import read_object
 from baton.router.api.reply import Reply
 from baton.router.api.service import TextService
 from baton.router.api.token_names import TokenNames
-from baton.router.api.traffic import Visit
+from baton.router.api.traffic import RequestContext
 from baton.sampling import Logprobs
 
 
-async def read_request(request: pb.GenerateRequest, service: TextService, visit: Visit) -> Reply:
+async def read_request(request: pb.GenerateRequest, service: TextService, context: RequestContext) -> Reply:
     """Restate the request as its HTTP twin, so that one reader checks both."""
     kind = request.WhichOneof("input")
     if kind is None:
         raise RequestError("input", "one of text, token_ids and chat is required")
-    fields = await visit.work(lambda: Fields(_body(request, kind)))
+    fields = await context.work(lambda: Fields(_body(request, kind)))
     if kind == "chat":
-        return await service.chat(fields, visit)
+        return await service.chat(fields, context)
     try:
-        return await service.completion(fields, visit)
+        return await service.completion(fields, context)
     except RequestError as error:
         if field := {"prompt": kind, "logprobs": "top_logprobs"}.get(error.field):
             raise RequestError(field, str(error).partition(": ")[2]) from None

@@ -5,13 +5,16 @@ INSTALLED := .venv/.installed
 # Each pair is one that torch's wheel asks for. The GPU kernels are tuned and tested with the first.
 TORCH ?= $(if $(shell command -v nvidia-smi),torch==2.11.0 triton==3.6.0,torch==2.13.0 triton==3.7.1)
 
-.PHONY: serve test lint stubs
+.PHONY: serve test thorough lint stubs
 
 serve: $(INSTALLED)
 	$(BIN)/baton serve $(ARGS)
 
 test: $(INSTALLED)
 	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+
+thorough:
+	$(MAKE) test ARGS="--thorough $(ARGS)"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

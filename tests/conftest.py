@@ -10,11 +10,18 @@ if not torch.cuda.is_available():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="use every prompt of the reference sets, as a GPU does")
+    parser.addoption("--thorough", action="store_true", help="add the long runs, as a GPU always does")
+
+
+def _is_thorough(config):
+    return config.getoption("thorough") or torch.cuda.is_available()
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not _is_thorough(config):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
@@ -32,7 +39,8 @@ def device():
 
 @pytest.fixture(scope="session")
 def thorough(request):
-    return request.config.getoption("thorough") or torch.cuda.is_available()
+    """Whether a test should use its long form, such as every prompt of a reference set."""
+    return _is_thorough(request.config)
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from baton.models.base import ModelSource
 from baton.models.deepseek_v41.cache_layout import cache_spec
 from baton.models.deepseek_v41.config import parse_config
 from baton.models.deepseek_v41.engram_hash import deal_primes
-from baton.models.weights import RandomWeights
+from baton.models.loading.weights import RandomWeights
 from benchmarks.slices import evenly_visited, stream_layer_bytes, write_from_command_line
 
 _WINDOW_ROW, _HISTORY_ROW, _KEY = 528, 288, 68

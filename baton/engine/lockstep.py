@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from baton.distributed.process_group import ProcessGroup
 from baton.engine.engine import Engine
 from baton.engine.plan import Plan
 from baton.engine.runner import Runner
 from baton.engine.scheduler import Scheduler
 from baton.engine.step import PADDING, Span, span_of
 from baton.engine.throttle import Throttle
-from baton.models.ranks import Team
 
 
 class Proposal(Struct, tag=True, array_like=True):
@@ -32,15 +32,15 @@ class LockstepEngine(Engine):
         scheduler: Scheduler,
         runner: Runner,
         throttle: Throttle,
-        team: Team,
+        process_group: ProcessGroup,
         tell: Callable[[Proposal], None],
         *,
         overlap: bool,
     ) -> None:
         super().__init__(scheduler, runner, throttle, overlap=overlap)
-        self._rank = team.rank
+        self._rank = process_group.rank
         self._tell = tell
-        self._proposals: list[deque[Proposal]] = [deque() for _ in range(team.size)]
+        self._proposals: list[deque[Proposal]] = [deque() for _ in range(process_group.size)]
         self._proposed: Plan | None = None
 
     @property

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from baton.cache.pool import SCRATCH_BLOCK
 from baton.cache.spec import CacheSpec
+from baton.distributed.process_group import ProcessGroup
 from baton.engine.device import upload
 from baton.engine.plan import ON_DEVICE
 from baton.engine.step import Span
 from baton.models.batch import Batch, ImageRun
-from baton.models.ranks import Team
 
 COLUMNS = 6  # for each token: its id, position, row, replay floor, window floor and held history
 EncodedImages = dict[int, dict[int, Tensor]]  # by row, then by first position
@@ -73,9 +73,9 @@ class Tables:
     def set_newest(self, rows: Tensor, tokens: Tensor, positions: Tensor) -> None:
         self._newest[:, rows] = torch.stack([tokens, positions])
 
-    def share_newest(self, team: Team) -> None:
+    def share_newest(self, process_group: ProcessGroup) -> None:
         """Only the first rank samples."""
-        team.copy_from_first(self._newest)
+        process_group.broadcast(self._newest)
 
     def batch(self, spans: list[Span], images: EncodedImages) -> Batch:
         """The batch for any mixture of chunks, with a tail if some tokens lie below their replay floor."""

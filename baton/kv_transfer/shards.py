@@ -11,10 +11,10 @@ from msgspec import Struct
 from torch import Tensor
 
 from baton.cache.spec import ITEM_BYTES, CacheSpec, Field, Group, held_heads
+from baton.distributed.process_group import ProcessGroup
 from baton.engine.device import upload
 from baton.kernels import parcel
 from baton.models.cache_tensors import CacheTensors
-from baton.models.ranks import Team
 
 _Shape = tuple[int, tuple[tuple[int, int], ...]]  # of a field's block: rows, and each section's (heads, bytes of one)
 
@@ -38,9 +38,14 @@ class Shards:
     """Only the first rank has parcels. Whole blocks pass through a scratch buffer, and are checksummed from there."""
 
     def __init__(
-        self, spec: CacheSpec, cache: CacheTensors, team: Team, parcel_bytes: int, tell: Callable[[Copy], None]
+        self,
+        spec: CacheSpec,
+        cache: CacheTensors,
+        process_group: ProcessGroup,
+        parcel_bytes: int,
+        tell: Callable[[Copy], None],
     ) -> None:
-        self._spec, self._team, self._tell = spec, team, tell
+        self._spec, self._process_group, self._tell = spec, process_group, tell
         self._groups = {group.name: group for group in spec.groups}
         self._own = {name: parcel.BlockLayout(arena, cache.layouts[name]) for name, arena in cache.arenas.items()}
         self._scratch = torch.empty(parcel_bytes, dtype=torch.uint8, device=cache.device)
@@ -53,7 +58,7 @@ class Shards:
         self._tell(Copy(True, group, blocks.listed))
         gathered = self._gather(group, blocks.on_device)
         for whole, parts in self._sections(group, self._rows(group, blocks.on_device), gathered):
-            copies = max(1, self._team.size // whole.shape[2])
+            copies = max(1, self._process_group.size // whole.shape[2])
             whole.unflatten(2, (-1, parts.shape[3])).copy_(parts[::copies].movedim(0, 2))
         return parcel.pack(self._whole[group], _in_order(blocks.on_device), out)
 
@@ -70,13 +75,13 @@ class Shards:
     def _gather(self, group: str, blocks: Tensor) -> Tensor:
         own = self._scratch.new_empty(len(blocks), self._own[group].block_bytes)
         parcel.pack(self._own[group], blocks, own.view(-1))
-        return self._team.gather(own)
+        return self._process_group.all_gather(own)
 
     def _spread(self, group: str, blocks: Tensor) -> None:
-        rows = self._team.copy_from_first(self._rows(group, blocks))
+        rows = self._process_group.broadcast(self._rows(group, blocks))
         own = rows.new_empty(len(blocks), self._own[group].block_bytes)
         for whole, part in self._sections(group, rows, own):
-            held = held_heads(whole.shape[2], self._team.rank, self._team.size)
+            held = held_heads(whole.shape[2], self._process_group.rank, self._process_group.size)
             part.copy_(whole[:, :, held.start : held.stop])
         parcel.unpack(self._own[group], blocks, own.view(-1))
 
@@ -85,7 +90,7 @@ class Shards:
 
     def _sections(self, group: str, whole: Tensor, parts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         shapes = _shapes(self._groups[group], self._spec.block_tokens)
-        return zip(_views(whole, shapes, 1), _views(parts, shapes, self._team.size), strict=True)
+        return zip(_views(whole, shapes, 1), _views(parts, shapes, self._process_group.size), strict=True)
 
 
 def _in_order(blocks: Tensor) -> Tensor:

@@ -9,12 +9,12 @@ import torch
 from baton.cache.pool import SCRATCH_BLOCK
 from baton.cache.spec import CacheSpec
 from baton.config.schema import TransferConfig
+from baton.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from baton.engine.device import Download, upload
 from baton.kernels.parcel import BlockLayout
 from baton.kv_transfer.shards import Copy, Places, Shards
 from baton.kv_transfer.slot_copies import Segment, SlotCopies
 from baton.models.cache_tensors import CacheTensors
-from baton.models.ranks import ALONE, Team
 
 Blocks = dict[str, list[int]]  # by group: block ids
 _ALIGNMENT = 256
@@ -41,10 +41,10 @@ class Staging:
         spec: CacheSpec,
         cache: CacheTensors,
         settings: TransferConfig,
-        team: Team = ALONE,
+        process_group: ProcessGroup = SINGLE_PROCESS,
         tell: Callable[[Copy], None] = lambda copy: None,
     ) -> None:
-        """`cache` is this rank's share of `spec`, which `team` divides."""
+        """`cache` is this rank's share of `spec`, which `process_group` divides."""
         device = cache.device
         self.slot_bytes = slot_bytes(spec, settings)
         self.buffer = torch.empty(staging_bytes(spec, settings), dtype=torch.uint8, device=device)
@@ -56,10 +56,10 @@ class Staging:
         self._per_peer: Counter[str] = Counter()
         # Copies run beside the engine's steps. Their blocks are pinned, and no launched step writes to them.
         # Among ranks they queue with the steps instead, as collectives on two streams can deadlock.
-        is_alone, on_gpu = team.devices is None, device.type == "cuda"
+        is_alone, on_gpu = process_group.devices is None, device.type == "cuda"
         self._stream = torch.cuda.Stream(device, priority=-1) if is_alone and on_gpu else None
         self._copies = self._slot_copies(cache) if is_alone else {}
-        self._shards = None if is_alone else Shards(spec, cache, team, self.slot_bytes, tell)
+        self._shards = None if is_alone else Shards(spec, cache, process_group, self.slot_bytes, tell)
         if self._shards and on_gpu:
             for name in self._block_bytes:  # compiles the kernels
                 self.pack(self.probe_slot, {name: [SCRATCH_BLOCK]})

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from baton.cache.spec import CacheSpec
 from baton.config.schema import NO_SPECULATION, ModelConfig, SpeculationConfig
+from baton.distributed.process_group import ONE_RANK, Ranks
 from baton.images import Image
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
-from baton.models.ranks import ONE_RANK, Ranks
-from baton.models.weights import Weights
+from baton.models.loading.weights import Weights
 
 Choose = Callable[[Tensor, int], Tensor]  # (float32 logits [S, V], depth) -> int32 tokens [S]
 

@@ -10,13 +10,14 @@ from msgspec import json
 from msgspec.structs import replace
 
 from baton.config.schema import GPU_SHARE, NO_SPECULATION, ModelConfig, SpeculationConfig
+from baton.distributed.device import choose_device
+from baton.distributed.process_group import ONE_RANK, Ranks
+from baton.distributed.sharding_plan import ShardingPlan
 from baton.errors import CheckpointError, ConfigError
 from baton.hub import model_folder, read_json
 from baton.models.base import Model, ModelSource
-from baton.models.layout import Plan
-from baton.models.memory_estimate import WeightEstimate, room_for_weights
-from baton.models.ranks import ONE_RANK, Ranks
-from baton.models.weights import Checkpoint, Progress, RandomWeights, Weights
+from baton.models.loading.memory_estimate import WeightEstimate, room_for_weights
+from baton.models.loading.weights import Checkpoint, Progress, RandomWeights, Weights
 
 # model_type -> the package under baton.models that has its `sharding.plan(source)` and `model.build(source)`
 FAMILIES = {
@@ -81,7 +82,7 @@ def load_model(
         )
     weights: Weights = Checkpoint(folder, device, progress, ranks) if from_checkpoint else RandomWeights(device)
     source = ModelSource(folder, config, weights, settings, device, dtype, speculation, encoder_only, ranks)
-    plan: Plan = importlib.import_module(f"baton.models.{family}.sharding").plan(source)
+    plan: ShardingPlan = importlib.import_module(f"baton.models.{family}.sharding").plan(source)
     plan.check(ranks)
     if isinstance(weights, Checkpoint):
         WeightEstimate(plan, weights.stored, dtype).check(ranks, room_for_weights(device, memory_fraction or GPU_SHARE))
@@ -125,15 +126,6 @@ def _fingerprint(source: ModelSource, model: Model) -> dict[str, str]:
 
 def _digest(value: object) -> str:
     return xxhash.xxh3_64_hexdigest(json.encode(value, order="sorted"))
-
-
-def choose_device(settings: ModelConfig, gpu: int) -> torch.device:
-    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    if gpu >= torch.cuda.device_count():
-        raise ConfigError(f"model.device: GPU {gpu} was asked for, but torch sees {torch.cuda.device_count()}")
-    torch.cuda.set_device(gpu)
-    return torch.device("cuda", gpu)
 
 
 def _choose_dtype(settings: ModelConfig, device: torch.device) -> torch.dtype:

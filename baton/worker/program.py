@@ -13,6 +13,7 @@ import torch
 
 from baton import messages as m
 from baton.config.schema import Config, Role
+from baton.distributed.rendezvous import Rendezvous, rendezvous
 from baton.engine.engine import BUSY_WAIT_S
 from baton.engine.lockstep import LockstepEngine, Proposal
 from baton.engine.step import Step
@@ -21,8 +22,7 @@ from baton.kv_transfer.shards import Copy, Shards
 from baton.kv_transfer.staging import slot_bytes
 from baton.models.registry import LoadedModel, load_model
 from baton.worker.base import Worker, start_engine
-from baton.worker.ranks.crew import Crew
-from baton.worker.ranks.meeting import Meeting, meet
+from baton.worker.ranks.crew import Crew, Work
 from baton.worker.switchboard import Switchboard
 from baton.worker.watchdog import Watchdog
 
@@ -33,11 +33,11 @@ _REPORT_INTERVAL_S = 0.2
 
 def run_worker(kind: type[Worker], role: Role, config: Config, local_rank: int = 0) -> None:
     if config.worker(role).tp == 1:
-        return _run_rank(kind, role, meet(config, role, 0))
+        return _run_rank(kind, role, rendezvous(config, role, 0, Work))
     # Closing a process group waits for the other ranks, which may be gone or stuck. So a rank ends without doing so.
     status = 1
     try:
-        _run_rank(kind, role, meet(config, role, local_rank))
+        _run_rank(kind, role, rendezvous(config, role, local_rank, Work))
         status = 0
     except SystemExit:
         status = 0
@@ -50,50 +50,50 @@ def run_worker(kind: type[Worker], role: Role, config: Config, local_rank: int =
         os._exit(status)
 
 
-def _run_rank(kind: type[Worker], role: Role, meeting: Meeting) -> None:
-    settings = meeting.config.worker(role)
+def _run_rank(kind: type[Worker], role: Role, joined: Rendezvous) -> None:
+    settings = joined.config.worker(role)
     if settings.threads:
         torch.set_num_threads(settings.threads)
     sys.setswitchinterval(2e-4)  # the reader thread should not wait long for the interpreter
-    crew = Crew(meeting.bus, settings.caches, meeting.config.router.drain_s)
+    crew = Crew(joined.channel, settings.caches, joined.config.router.drain_s)
     watchdog = Watchdog(settings.stall_s, settings.heartbeat_file)
     try:
-        if meeting.ranks.tensor.rank:
-            _follow(role, meeting, crew, watchdog)
+        if joined.ranks.tensor.rank:
+            _follow(role, joined, crew, watchdog)
         else:
-            _lead(kind, role, meeting, crew, watchdog)
+            _lead(kind, role, joined, crew, watchdog)
     finally:
         watchdog.stop()
-    if meeting.bus and not meeting.bus.rank:
-        meeting.bus.stop_the_others()
+    if joined.channel and not joined.channel.rank:
+        joined.channel.stop_the_others()
 
 
-def _load(role: Role, meeting: Meeting, report: Callable[[str], None]) -> LoadedModel:
-    config, settings = meeting.config, meeting.config.worker(role)
+def _load(role: Role, joined: Rendezvous, report: Callable[[str], None]) -> LoadedModel:
+    config, settings = joined.config, joined.config.worker(role)
     report("fetching the model")
     return load_model(
         config.model,
         config.speculation,
         encoder_only=role == "prefill" and config.model.replay_on_generation,
         gpu=settings.gpu or 0,
-        ranks=meeting.ranks,
+        ranks=joined.ranks,
         memory_fraction=settings.memory_fraction,
         progress=lambda done: report(f"reading weights {done:.0%}"),
     )
 
 
-def _lead(kind: type[Worker], role: Role, meeting: Meeting, crew: Crew, watchdog: Watchdog) -> None:
+def _lead(kind: type[Worker], role: Role, joined: Rendezvous, crew: Crew, watchdog: Watchdog) -> None:
     """The part of a rank that has a scheduler, and that routers know."""
-    name = f"{meeting.worker}.{meeting.ranks.all.rank}" if meeting.ranks.attention_dp else meeting.worker
+    name = f"{joined.worker}.{joined.ranks.all.rank}" if joined.ranks.attention_dp else joined.worker
     identity = m.Identity(name, role, socket.gethostname(), os.getpid())
-    routers = Switchboard(meeting.config)
+    routers = Switchboard(joined.config)
     report = _Reporter(identity, routers)
     routers.wait_for_a_router(1)  # so that it hears of a long download
-    loaded = _load(role, meeting, report)
-    worker = kind(identity, loaded, meeting.config, report, crew.tell)
+    loaded = _load(role, joined, report)
+    worker = kind(identity, loaded, joined.config, report, crew.tell)
     logger.info("%s is ready on %s, with room for %d tokens", identity.id, loaded.device, worker.cache.history_tokens)
-    if meeting.bus:
-        routers.wake_for(meeting.bus.socket)
+    if joined.channel:
+        routers.wake_for(joined.channel.socket)
     gc.freeze()  # or a full collection would walk the whole model between two steps
     crew.listen_for_sigterm()
     try:
@@ -129,11 +129,11 @@ def _serve(worker: Worker, routers: Switchboard, crew: Crew, watchdog: Watchdog)
         wait = 0 if progressed else BUSY_WAIT_S if worker.busy else _IDLE_WAIT_S
 
 
-def _follow(role: Role, meeting: Meeting, crew: Crew, watchdog: Watchdog) -> None:
+def _follow(role: Role, joined: Rendezvous, crew: Crew, watchdog: Watchdog) -> None:
     """The part of a rank that does its share of whatever the first one does."""
-    loaded = _load(role, meeting, lambda activity: None)
-    runner, spec = start_engine(loaded, meeting.config, role, lambda _: None, crew.tell).runner, loaded.model.cache_spec
-    shards = Shards(spec, runner.cache, loaded.ranks.tensor, slot_bytes(spec, meeting.config.transfer), crew.tell)
+    loaded = _load(role, joined, lambda activity: None)
+    runner, spec = start_engine(loaded, joined.config, role, lambda _: None, crew.tell).runner, loaded.model.cache_spec
+    shards = Shards(spec, runner.cache, loaded.ranks.tensor, slot_bytes(spec, joined.config.transfer), crew.tell)
     gc.freeze()
     crew.listen_for_sigterm()
     while not crew.has_ended:

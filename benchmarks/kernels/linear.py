@@ -11,7 +11,7 @@ from baton.kernels.activations import quantise
 from baton.kernels.fp8_linear import MAX_FOLDED_SPAN, Fp8Matrix, fp8_linear, fp8_linear_torch
 from baton.models.base import ModelSource
 from baton.models.layers.linear import Fp8Linear
-from baton.models.weights import RandomWeights
+from baton.models.loading.weights import RandomWeights
 from benchmarks.kernels.timing import time_us
 
 SHAPES = {  # outputs, inputs, groups

@@ -7,10 +7,10 @@ import pytest
 import torch.distributed as dist
 
 from baton.config.load import load_config
-from baton.models.ranks import ONE_RANK, Ranks, Team
+from baton.distributed.process_group import ONE_RANK, ProcessGroup, Ranks
+from baton.distributed.rendezvous import join
 from baton.models.registry import load_model
 from baton.sampling import Sampling
-from baton.worker.ranks.meeting import join
 from tests.support.families import EXACT, FAMILIES
 from tests.support.in_process import SMALL, InProcessCluster, reply
 
@@ -20,20 +20,20 @@ SETTINGS += [f"{role}.{key}" for role in ("prefill", "decode") for key in ("step
 
 
 @pytest.fixture(scope="module")
-def team(device):
+def process_group(device):
     with mock.patch.dict(os.environ):  # it names the interface there
         yield join(dist.HashStore(), 0, 1, "127.0.0.1", device)[0]
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize(("attention_dp", "collective"), [(False, "sum"), (True, "sum_own")])
+@pytest.mark.parametrize(("attention_dp", "collective"), [(False, "all_reduce"), (True, "reduce_scatter")])
 @pytest.mark.parametrize("name", ["deepseek-v4.1-replay", "qwen3.5-moe"])
-def test_decoding_is_unchanged(name, attention_dp, collective, team, device, tmp_path, monkeypatch):
+def test_decoding_is_unchanged(name, attention_dp, collective, process_group, device, tmp_path, monkeypatch):
     checkpoint, settings = FAMILIES[name]
     config = load_config(overrides=[f"model.name={checkpoint(tmp_path)}", *SETTINGS, *settings])
-    calls, real, replies = [], getattr(Team, collective), []
-    monkeypatch.setattr(Team, collective, lambda self, x: calls.append(self) or real(self, x))
-    for ranks in (ONE_RANK, Ranks(team, 1, attention_dp)):
+    calls, real, replies = [], getattr(ProcessGroup, collective), []
+    monkeypatch.setattr(ProcessGroup, collective, lambda self, x: calls.append(self) or real(self, x))
+    for ranks in (ONE_RANK, Ranks(process_group, 1, attention_dp)):
         with InProcessCluster(load_model(config.model, config.speculation, ranks=ranks), config) as cluster:
             requests = [cluster.submit(prompt, Sampling(max_tokens=40)) for prompt in PROMPTS]
             cluster.run_until(lambda requests=requests: all(map(reply, requests)))
@@ -42,7 +42,7 @@ def test_decoding_is_unchanged(name, attention_dp, collective, team, device, tmp
         replies.append([reply(each) for each in requests])
     assert replies[0] == replies[1]
     assert {each.served.route for each in requests} == {"local", "remote"}
-    assert team in calls
+    assert process_group in calls
     on_gpu = device.type == "cuda"
-    assert dist.get_backend(team.devices) == ("nccl" if on_gpu else "gloo")
+    assert dist.get_backend(process_group.devices) == ("nccl" if on_gpu else "gloo")
     assert (len(calls) == before_decoding) == on_gpu  # a replayed graph makes no call from Python

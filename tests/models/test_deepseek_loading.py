@@ -14,7 +14,7 @@ from baton.models.base import ModelSource
 from baton.models.deepseek_v4 import config as v4_config
 from baton.models.deepseek_v4.cache_layout import cache_spec
 from baton.models.deepseek_v32 import config as v32_config
-from baton.models.weights import RandomWeights
+from baton.models.loading.weights import RandomWeights
 from benchmarks import v4_slice, v4_vision_slice, v32_slice
 from tests.support.deepseek_checkpoints import FP8, SMALLEST_V4, SMALLEST_V32, write_v4, write_v32
 from tests.support.direct import DirectRunner

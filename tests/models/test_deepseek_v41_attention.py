@@ -19,7 +19,7 @@ from baton.models.deepseek.rotary import rotary_tables
 from baton.models.deepseek_v41 import cache_layout
 from baton.models.deepseek_v41.attention import Attention
 from baton.models.deepseek_v41.config import parse_config
-from baton.models.weights import Checkpoint
+from baton.models.loading.weights import Checkpoint
 from tests.support.direct import DirectRunner
 
 TINY = Path(__file__).parents[1] / "data" / "deepseek-v4.1-tiny"

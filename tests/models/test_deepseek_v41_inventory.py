@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from baton.config.schema import ModelConfig, SpeculationConfig
+from baton.distributed.process_group import ProcessGroup, Ranks
 from baton.errors import ConfigError
 from baton.kernels.fp4_weights import Fp4Stack
 from baton.kernels.fp8_linear import Fp8Matrix
@@ -15,10 +16,9 @@ from baton.models.base import ModelSource
 from baton.models.deepseek_v41.model import build
 from baton.models.deepseek_v41.sharding import plan
 from baton.models.layers import moe
-from baton.models.memory_estimate import WeightEstimate
-from baton.models.ranks import Ranks, Team
-from baton.models.stored import Stored
-from baton.models.weights import Unread
+from baton.models.loading.memory_estimate import WeightEstimate
+from baton.models.loading.stored import Stored
+from baton.models.loading.weights import Unread
 from benchmarks.v41_slice import slice_config
 
 STORED_AS = {
@@ -111,13 +111,13 @@ def test_the_released_model_needs_eight_gpus_of_80_gb_or_four_of_141(released_es
     assert released_estimate.host_bytes == (384_006_168 + 384_016_682) * (256 + 8)
     for memory, tp in ((80e9, 8), (141e9, 4)):
         for attention_dp in (False, True):
-            released_estimate.check(Ranks(Team(0, tp), tp, attention_dp), 0.9 * memory)
+            released_estimate.check(Ranks(ProcessGroup(0, tp), tp, attention_dp), 0.9 * memory)
         with pytest.raises(ConfigError, match=f"The smallest layout that fits is tp={tp} ep={tp},"):
             released_estimate.check(Ranks(), 0.9 * memory)
 
 
 def test_the_estimate_counts_the_padding_of_experts_that_are_cut(released_estimate):
-    whole, cut = (released_estimate.of_rank(Ranks(Team(0, 8), ep)) for ep in (8, 1))
+    whole, cut = (released_estimate.of_rank(Ranks(ProcessGroup(0, 8), ep)) for ep in (8, 1))
     pairs, scales = torch.zeros(16, 288 // 2, dtype=torch.uint8), torch.zeros(16, 288 // 32, dtype=torch.uint8)
     stack = Fp4Stack.pack(1, lambda _: (pairs, scales), fold=False)
     row_padding = (stack.codes.nbytes + stack.scales.nbytes - pairs.nbytes - scales.nbytes) // 16

@@ -14,7 +14,7 @@ from baton.models.base import ModelSource
 from baton.models.deepseek_v41.config import parse_config
 from baton.models.deepseek_v41.engram_hash import hash_constants, read_token_map
 from baton.models.deepseek_v41.model import build
-from baton.models.weights import Checkpoint
+from baton.models.loading.weights import Checkpoint
 from benchmarks.v41_slice import slice_config
 from tests.support.direct import DirectRunner
 from tests.support.nvfp4 import convert_to_nvfp4

@@ -19,7 +19,7 @@ from baton.errors import ConfigError
 from baton.models.base import ModelSource
 from baton.models.layers.lookup_table import LookupTable, choose_placement
 from baton.models.layers.shared_memory import shared_memory
-from baton.models.weights import Checkpoint, RandomWeights
+from baton.models.loading.weights import Checkpoint, RandomWeights
 from tests.support.direct import DirectRunner
 from tests.support.v41_tiny import EXACT_TOLERANCE, GOLDEN, TEXT_CASES, TINY, feed, load_exact
 

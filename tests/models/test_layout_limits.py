@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from baton.distributed.process_group import ProcessGroup, Ranks
 from baton.errors import ConfigError
 from baton.models import registry
-from baton.models.ranks import Ranks, Team
-from baton.models.weights import Checkpoint
+from baton.models.loading.weights import Checkpoint
 from tests.support.sharded_models import WRITERS, load
 
 CPU = torch.device("cpu")
@@ -42,13 +42,13 @@ def no_reads(monkeypatch):
 def test_a_refusal_names_the_cause_and_what_would_work(name, layout, problem, advice, tmp_path, no_reads):
     tp, ep, attention_dp = layout
     with pytest.raises(ConfigError, match=f"{re.escape(problem)}.*{re.escape(advice)}($|;)"):
-        load(Ranks(Team(0, tp), ep, attention_dp), WRITERS[name](tmp_path), CPU)
+        load(Ranks(ProcessGroup(0, tp), ep, attention_dp), WRITERS[name](tmp_path), CPU)
 
 
 def test_heads_that_would_cut_a_tile_of_scales_are_refused(tmp_path, no_reads):
     folder = WRITERS["v3.2"](tmp_path, v_head_dim=96)
     with pytest.raises(ConfigError, match="share of num_attention_heads is 192 wide, not a multiple of 128"):
-        load(Ranks(Team(0, 2)), folder, CPU)
+        load(Ranks(ProcessGroup(0, 2)), folder, CPU)
 
 
 def test_weights_that_fit_no_layout_are_refused(tmp_path, monkeypatch, no_reads):

@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from baton.distributed.process_group import ONE_RANK
 from baton.errors import CheckpointError
-from baton.models.ranks import ONE_RANK
 from tests.support import sharded_models
 from tests.support.matrices import worst_row_error
 from tests.support.rank_pool import RankPool

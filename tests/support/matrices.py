@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 
 from baton.config.schema import ModelConfig
+from baton.distributed.shards import take
 from baton.models.base import ModelSource
-from baton.models.shards import take
 
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
 

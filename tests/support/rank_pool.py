@@ -9,8 +9,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from baton.distributed.process_group import ProcessGroup, Ranks
 from baton.errors import BatonError
-from baton.models.ranks import Ranks, Team
 
 PATIENCE_S = 240  # a GPU compiles kernels meanwhile
 
@@ -66,7 +66,7 @@ def _serve(rank, size, meeting, pipe):
     while True:
         (tp, ep, attention_dp), job, arguments = pipe.recv()
         try:
-            pipe.send((None, job(Ranks(Team(rank, tp, groups[tp], groups[tp]), ep, attention_dp), *arguments)))
+            pipe.send((None, job(Ranks(ProcessGroup(rank, tp, groups[tp], groups[tp]), ep, attention_dp), *arguments)))
         except BatonError as error:
             pipe.send((None, error))
         except Exception:

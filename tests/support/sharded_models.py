@@ -13,8 +13,8 @@ from baton.config.schema import ModelConfig, SpeculationConfig
 from baton.models import registry
 from baton.models.base import ModelSource
 from baton.models.layers.moe import MoE, load_gate
-from baton.models.memory_estimate import WeightEstimate
-from baton.models.weights import Checkpoint, RandomWeights
+from baton.models.loading.memory_estimate import WeightEstimate
+from baton.models.loading.weights import Checkpoint, RandomWeights
 from tests.support.deepseek_checkpoints import SMALLEST_V4, write_v4, write_v32
 from tests.support.dense_checkpoints import write_dense
 from tests.support.direct import DirectRunner

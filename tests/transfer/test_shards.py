@@ -38,16 +38,14 @@ def first_of(caches):
             other.follow(told[-1])
         return passed
 
-    def team(rank, gather, copy_from_first):
-        return SimpleNamespace(
-            rank=rank, size=len(caches), devices=True, gather=gather, copy_from_first=copy_from_first
-        )
+    def process_group(rank, gather, broadcast):
+        return SimpleNamespace(rank=rank, size=len(caches), devices=True, all_gather=gather, broadcast=broadcast)
 
     others = [
-        Shards(SPEC, cache, team(rank, passed.append, lambda x: x.copy_(passed[0])), SIZE, None)
+        Shards(SPEC, cache, process_group(rank, passed.append, lambda x: x.copy_(passed[0])), SIZE, None)
         for rank, cache in enumerate(caches[1:], 1)
     ]
-    leader = team(0, lambda x: torch.stack(collective(x)), lambda x: collective(x)[0])
+    leader = process_group(0, lambda x: torch.stack(collective(x)), lambda x: collective(x)[0])
     return Shards(SPEC, caches[0], leader, SIZE, told.append)
 
 

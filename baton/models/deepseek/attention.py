@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from baton.distributed.shards import head_run
 from baton.kernels.attended_rows import Listed, Paged
 from baton.kernels.rms_norm import rms_norm
 from baton.kernels.slot_lists import window_slots
@@ -18,7 +19,6 @@ from baton.models.deepseek.config import StreamConfig
 from baton.models.deepseek.rotary import RotaryTables
 from baton.models.deepseek.selection import Selection
 from baton.models.layers.storage import load_linear
-from baton.models.shards import head_run
 
 
 @dataclass
@@ -48,14 +48,16 @@ class WindowAttention:
         )
         self._query_gain = read(f"{prefix}.q_norm.weight", (rank,), source.dtype, mean=1)
         self._row_gain = read(f"{prefix}.kv_norm.weight", (width,), source.dtype, mean=1)
-        self._team = team = source.ranks.tensor
-        storage, own = config.storage, head_run(groups, config.o_lora_rank, team)
+        self._process_group = process_group = source.ranks.tensor
+        storage, own = config.storage, head_run(groups, config.o_lora_rank, process_group)
         self._query = load_linear(
-            source, storage, {f"{prefix}.wq_b": heads * width}, rank, rows=head_run(heads, width, team)
+            source, storage, {f"{prefix}.wq_b": heads * width}, rank, rows=head_run(heads, width, process_group)
         )
-        self._sinks = read(f"{prefix}.attn_sink", (heads,), torch.float32, std=1, shard={0: [head_run(heads, 1, team)]})
+        self._sinks = read(
+            f"{prefix}.attn_sink", (heads,), torch.float32, std=1, shard={0: [head_run(heads, 1, process_group)]}
+        )
         self._mix_heads = load_linear(
-            source, storage, {f"{prefix}.wo_a": mixed}, heads * width // groups, groups // team.size, rows=own
+            source, storage, {f"{prefix}.wo_a": mixed}, heads * width // groups, groups // process_group.size, rows=own
         )
         self._output = load_linear(source, storage, {f"{prefix}.wo_b": config.hidden_size}, mixed, columns=own)
 
@@ -86,7 +88,7 @@ class WindowAttention:
         queries = self._query(latent).unflatten(1, (-1, config.head_dim))
         operands = queries, self._sinks, self._rotary, batch.positions, window, history
         outputs = sparse_attention(*operands, query_eps=eps if self.normalises_heads else None)
-        return self._team.sum(self._output(self._mix_heads(outputs.flatten(1))))
+        return self._process_group.all_reduce(self._output(self._mix_heads(outputs.flatten(1))))
 
     def _long_range(
         self, x: Tensor, latent: Tensor, batch: Batch, cache: CacheTensors, state: AttentionState

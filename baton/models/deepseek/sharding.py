@@ -3,10 +3,10 @@
 import re
 from collections.abc import Callable
 
+from baton.distributed.sharding_plan import Experts, Heads, Inner, Rule, Tokens, swiglu_rules
 from baton.kernels.block_scales import SCALE_BLOCK
 from baton.kernels.fp4_weights import STEP
 from baton.models.deepseek.config import StreamConfig
-from baton.models.layout import Experts, Heads, Inner, Rule, Tokens, swiglu_rules
 
 
 def stream_rules(config: StreamConfig, draft_experts: Experts | None = None) -> list[Rule]:

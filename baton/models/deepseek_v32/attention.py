@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from baton.distributed.shards import head_run
 from baton.errors import ConfigError
 from baton.kernels.attended_rows import Listed, Paged
 from baton.kernels.latent_attention import Queries, latent_attention
@@ -18,7 +19,6 @@ from baton.models.deepseek.cached_rows import CachedRows, if_native, pages
 from baton.models.deepseek_v32.config import INNER_NORM_EPS, V32Config
 from baton.models.deepseek_v32.indexer import Indexer
 from baton.models.layers.storage import load_linear, read_stack
-from baton.models.shards import head_run
 
 HISTORY = "history"
 
@@ -49,8 +49,8 @@ class Attention:
         self._down = load_linear(source, storage, parts, config.hidden_size)
         self._query_gain = read(f"{prefix}.q_a_layernorm.weight", (rank,), source.dtype, mean=1)
         self._latent_gain = read(f"{prefix}.kv_a_layernorm.weight", (width,), source.dtype, mean=1)
-        self._team = source.ranks.tensor
-        own = partial(head_run, heads, team=self._team)
+        self._process_group = source.ranks.tensor
+        own = partial(head_run, heads, process_group=self._process_group)
         query, expanded = unrotated + rotated, unrotated + values  # of one head
         self._query = load_linear(source, storage, {f"{prefix}.q_b_proj": heads * query}, rank, rows=own(query))
         expansion = read_stack(source, storage, [{f"{prefix}.kv_b_proj": heads * expanded}], width, rows=own(expanded))
@@ -83,7 +83,7 @@ class Attention:
         absorbed = _by_head(unrotated, self._into_latent)
         queries = Queries(absorbed, turning, self._rotary, batch.positions, config.softmax_scale)
         outputs = latent_attention(queries, seen, self._rotated_keys.rows(cache).values)
-        return self._team.sum(self._output(_by_head(outputs, self._from_latent).flatten(1)))
+        return self._process_group.all_reduce(self._output(_by_head(outputs, self._from_latent).flatten(1)))
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:

@@ -1,20 +1,20 @@
 """How ranks divide V3.2 and V3."""
 
+from baton.distributed.sharding_plan import Experts, Heads, Inner, Rule, ShardingPlan, Tokens, swiglu_rules
 from baton.kernels.block_scales import SCALE_BLOCK
 from baton.models.base import ModelSource
 from baton.models.deepseek_v32.config import V32Config, parse_config
 from baton.models.deepseek_v32.draft_layer import loads_mtp
 from baton.models.layers.storage import Storage
-from baton.models.layout import Experts, Heads, Inner, Plan, Rule, Tokens, swiglu_rules
 
 
-def plan(source: ModelSource) -> Plan:
+def plan(source: ModelSource) -> ShardingPlan:
     config = parse_config(source.config)
     mtp = f"model.layers.{config.num_hidden_layers}."
     unused: tuple[str, ...] = (f"{mtp}embed_tokens.", f"{mtp}shared_head.head.")  # copies of the backbone's
     if config.num_nextn_predict_layers and not loads_mtp(config, source):
         unused = (mtp,)
-    return Plan(_rules(config), lambda name: name.startswith(unused))
+    return ShardingPlan(_rules(config), lambda name: name.startswith(unused))
 
 
 def _rules(config: V32Config) -> list[Rule]:

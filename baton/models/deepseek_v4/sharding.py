@@ -1,16 +1,16 @@
 """How ranks divide V4."""
 
+from baton.distributed.sharding_plan import ShardingPlan
 from baton.models.base import ModelSource
 from baton.models.deepseek.dspark import draft_count
 from baton.models.deepseek.sharding import stream_rules, unused_tensors
 from baton.models.deepseek_v4.config import parse_config
 from baton.models.deepseek_v4.draft_layer import loads_mtp
-from baton.models.layout import Plan
 
 
-def plan(source: ModelSource) -> Plan:
+def plan(source: ModelSource) -> ShardingPlan:
     config = parse_config(source.config)
     # Text in a hashed layer needs no bias.
     unused = [rf"layers\.{layer}\.ffn\.gate\.bias" for layer in range(config.num_hash_layers)]
     drafts = draft_count(config, source) > 0 or loads_mtp(config, source)
-    return Plan(stream_rules(config), unused_tensors(config, unused, drafts=drafts))
+    return ShardingPlan(stream_rules(config), unused_tensors(config, unused, drafts=drafts))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from baton.distributed.shards import head_run
 from baton.kernels.paged_attention import PagedSequences, paged_attention
 from baton.kernels.rotate_and_store import HeadNorms, rotate_and_store
 from baton.models.batch import Batch
@@ -13,7 +14,6 @@ from baton.models.deltanet.loading import Loader
 from baton.models.dense.cached_heads import key_value_fields
 from baton.models.dense.linear import Linear
 from baton.models.dense.rotary import Rotary
-from baton.models.shards import head_run
 
 HISTORY = "history"
 
@@ -38,16 +38,16 @@ class Attention:
     def __init__(self, loader: Loader, prefix: str, label: str, rotary: Rotary, *, stores_alone: bool = False) -> None:
         config, order = loader.config, rotary.channel_order
         hidden, heads, kv_heads = config.hidden_size, config.num_attention_heads, config.num_key_value_heads
-        head_dim, self._team = config.head_dim, loader.source.ranks.tensor
+        head_dim, self._process_group = config.head_dim, loader.source.ranks.tensor
 
         def read_heads(name: str, count: int, width: int = head_dim) -> Tensor:
-            shard = {0: [head_run(count, width, self._team)]}
+            shard = {0: [head_run(count, width, self._process_group)]}
             return loader.matrix(f"{prefix}.{name}", count * width, hidden, shard).view(-1, width, hidden)
 
         # Reordering the channels of queries and keys alike changes no score.
         query, gate = read_heads("q_proj", heads, 2 * head_dim).chunk(2, 1)
         parts = [gate, query[:, order], read_heads("k_proj", kv_heads)[:, order], read_heads("v_proj", kv_heads)]
-        weight, own = torch.cat(parts).flatten(0, 1), head_run(heads, head_dim, self._team)
+        weight, own = torch.cat(parts).flatten(0, 1), head_run(heads, head_dim, self._process_group)
         self._width = len(own)
         self._project = Linear(weight)
         if stores_alone:
@@ -63,7 +63,7 @@ class Attention:
         gate, qkv = projected[:, : self._width], projected[:, self._width :]
         queries = rotate_and_store(qkv, places.turns, self._norms, keys, values, places.slots)
         attended = paged_attention(queries, keys, values, places.sequences).flatten(1)
-        return self._team.sum(self._output(attended * gate.sigmoid()))
+        return self._process_group.all_reduce(self._output(attended * gate.sigmoid()))
 
     def store(self, hidden: Tensor, places: Places, cache: CacheTensors) -> None:
         """Write the tokens' keys and values, without attending. Needs `stores_alone`."""

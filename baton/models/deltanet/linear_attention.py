@@ -4,23 +4,23 @@ import torch
 from torch import Tensor
 
 from baton.cache.spec import Field, Split
+from baton.distributed.shards import head_run
 from baton.kernels.deltanet import Convolution, Heads, Step, convolve, delta_rule
 from baton.kernels.gated_norm import gated_norm
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deltanet.loading import Loader
 from baton.models.dense.linear import Linear
-from baton.models.shards import head_run
 
 
 class LinearAttention:
     def __init__(self, loader: Loader, prefix: str, label: str, block_tokens: int, max_drafts: int) -> None:
         config, source, heads = loader.config, loader.source, loader.config.heads
         read, taps = source.weights.read, config.linear_conv_kernel_dim
-        self._team = team = source.ranks.tensor
-        keys, values = head_run(heads.key_count, 1, team), head_run(heads.value_count, 1, team)
+        self._process_group = process_group = source.ranks.tensor
+        keys, values = head_run(heads.key_count, 1, process_group), head_run(heads.value_count, 1, process_group)
         channels, by_head = channel_split(heads), (heads.value_count,)
         self._project = Linear(_read_projection(loader, prefix))
-        shard = {0: channels.held(team.rank, team.size)}
+        shard = {0: channels.held(process_group.rank, process_group.size)}
         filters = read(f"{prefix}.conv1d.weight", (heads.channels, 1, taps), source.dtype, std=0.5, shard=shard)
         self._convolution = Convolution(
             heads._replace(key_count=len(keys), value_count=len(values)),
@@ -30,7 +30,7 @@ class LinearAttention:
         )
         self._gain = read(f"{prefix}.norm.weight", (heads.value_dim,), torch.float32, mean=1, std=0.1)
         self._eps = config.rms_norm_eps
-        columns = heads.value_count * heads.value_dim, head_run(heads.value_count, heads.value_dim, team)
+        columns = heads.value_count * heads.value_dim, head_run(heads.value_count, heads.value_dim, process_group)
         self._output = Linear.load_columns(source, f"{prefix}.out_proj", config.hidden_size, *columns)
         state_shape, input_shape = (*by_head, heads.key_dim, heads.value_dim), (taps - 1 + max_drafts, heads.inputs)
         each_head, dtype = ((heads.value_count, 1),), str(source.dtype).removeprefix("torch.")
@@ -44,7 +44,9 @@ class LinearAttention:
         states, recent = (cache[field.name][:, 0] for field in self.fields)
         mixed, gates = convolve(projected[:, : heads.inputs], self._convolution, recent, step)
         reads = delta_rule(mixed, gates, heads, states, step)
-        return self._team.sum(self._output(gated_norm(reads, projected[:, heads.inputs :], self._gain, self._eps)))
+        return self._process_group.all_reduce(
+            self._output(gated_norm(reads, projected[:, heads.inputs :], self._gain, self._eps))
+        )
 
 
 def channel_split(heads: Heads) -> Split:
@@ -55,14 +57,14 @@ def channel_split(heads: Heads) -> Split:
 
 def _read_projection(loader: Loader, prefix: str) -> Tensor:
     """Rows in the order of `Heads.inputs`, then the output gate's."""
-    heads, team = loader.config.heads, loader.source.ranks.tensor
+    heads, process_group = loader.config.heads, loader.source.ranks.tensor
     qkv, gate, scalar = channel_split(heads).sections, (heads.value_count, heads.value_dim), (heads.value_count, 1)
 
     def read(name: str, *sections: tuple[int, int], groups: int = 1) -> Tensor:
         """The rank's heads, section by section. The stored rows are `groups` runs, each with its share of them all."""
         total, offset, runs = sum(count * width for count, width in sections), 0, []
         for count, width in sections:
-            for head in head_run(count, 1, team):
+            for head in head_run(count, 1, process_group):
                 group, within = divmod(head, count // groups)
                 first = group * total // groups + offset + within * width
                 runs.append(range(first, first + width))
@@ -72,5 +74,5 @@ def _read_projection(loader: Loader, prefix: str) -> Tensor:
     if not loader.config.is_next:
         return torch.cat([read("qkv", *qkv), read("b", scalar), read("a", scalar), read("z", gate)])
     # Qwen3-Next keeps each key head's share of every part together.
-    qkvz, gate_rows = read("qkvz", *qkv, gate, groups=heads.key_count), len(head_run(*gate, team))
+    qkvz, gate_rows = read("qkvz", *qkv, gate, groups=heads.key_count), len(head_run(*gate, process_group))
     return torch.cat([qkvz[:-gate_rows], read("ba", scalar, scalar, groups=heads.key_count), qkvz[-gate_rows:]])

@@ -5,11 +5,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from baton.distributed.shards import Shard
 from baton.models.base import ModelSource
 from baton.models.deltanet.config import HybridConfig
 from baton.models.dense.linear import read_matrix
 from baton.models.layers.mtp import DEFAULT_DRAFTS
-from baton.models.shards import Shard
 
 
 class Loader:

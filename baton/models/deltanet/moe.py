@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton.distributed.shards import PLAIN_UNIT, deal
 from baton.kernels.plain_moe import Experts, plain_moe
 from baton.kernels.softmax_routing import Routing, choose_experts
 from baton.models.deltanet.loading import Loader
 from baton.models.dense.feed_forward import FeedForward
 from baton.models.layers.expert_share import ExpertShare
 from baton.models.layers.head import project_logits
-from baton.models.shards import PLAIN_UNIT, deal
 
 _ROW_ALIGNMENT = 16  # of the router's output; cuBLAS has only slow kernels for odd widths
 
@@ -28,7 +28,7 @@ class Mixture:
             loader.config.hidden_size,
             loader.config.num_experts,
         )
-        self._team, width = source.ranks.all, config.shared_expert_intermediate_size
+        self._process_group, width = source.ranks.all, config.shared_expert_intermediate_size
         self._share = share = ExpertShare(source, count, config.moe_intermediate_size, PLAIN_UNIT)
         gates = [
             loader.matrix(f"{prefix}.gate", count, hidden),
@@ -37,7 +37,7 @@ class Mixture:
         self._router = F.pad(torch.cat(gates), (0, 0, 0, -(count + 1) % _ROW_ALIGNMENT))
         self._shared = FeedForward(source, f"{prefix}.shared_expert", hidden, width) if share.among else None
         self._experts = _read_experts(
-            loader, prefix, share, range(0) if self._shared else deal(width, PLAIN_UNIT, self._team)
+            loader, prefix, share, range(0) if self._shared else deal(width, PLAIN_UNIT, self._process_group)
         )
         pieces = len(self._experts.down) - len(share.experts)
         self._routing = Routing(count, config.num_experts_per_tok, pieces, config.norm_topk_prob or not config.is_next)
@@ -47,7 +47,7 @@ class Mixture:
         routes = choose_experts(logits, self._routing)
         run = partial(plain_moe, experts=self._experts, among=self._share.among)
         if shared is None:
-            return self._team.sum(run(hidden, *routes).sum(1))
+            return self._process_group.all_reduce(run(hidden, *routes).sum(1))
         gate = logits[:, self._routing.experts, None].sigmoid()
         return self._share.mix(hidden, *routes, run, lambda: shared.own_term(hidden).mul_(gate))
 

@@ -1,15 +1,15 @@
 """How ranks divide a hybrid model."""
 
+from baton.distributed.sharding_plan import Experts, Heads, Inner, Rule, ShardingPlan, swiglu_rules
+from baton.distributed.shards import PLAIN_UNIT
 from baton.models.base import ModelSource
 from baton.models.deltanet.config import HybridConfig, read_config, text_section
 from baton.models.deltanet.linear_attention import channel_split
 from baton.models.deltanet.loading import Loader
 from baton.models.dense.sharding import decoder_rules
-from baton.models.layout import Experts, Heads, Inner, Plan, Rule, swiglu_rules
-from baton.models.shards import PLAIN_UNIT
 
 
-def plan(source: ModelSource) -> Plan:
+def plan(source: ModelSource) -> ShardingPlan:
     config = read_config(text_section(source.config))
     rules = decoder_rules(config.vocab_size, config.num_attention_heads, config.num_key_value_heads)
     rules += _linear_attention_rules(config)
@@ -20,7 +20,7 @@ def plan(source: ModelSource) -> Plan:
     unused = ["model.visual."] + ["lm_head.weight"] * config.tie_word_embeddings
     if not Loader(source, config).loads_mtp:
         unused.append("mtp.")
-    return Plan(rules, lambda name: name.startswith(tuple(unused)))
+    return ShardingPlan(rules, lambda name: name.startswith(tuple(unused)))
 
 
 def _linear_attention_rules(config: HybridConfig) -> list[Rule]:

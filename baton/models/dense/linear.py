@@ -4,9 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton.distributed.shards import Shard
 from baton.models.base import ModelSource
 from baton.models.layers import onednn
-from baton.models.shards import Shard
 
 
 def read_matrix(source: ModelSource, name: str, outputs: int, inputs: int, shard: Shard | None = None) -> Tensor:

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from baton.cache.spec import CacheSpec, Group
+from baton.distributed.shards import head_run
 from baton.kernels.paged_attention import PagedSequences, paged_attention
 from baton.kernels.rms_norm import add_rms_norm, rms_norm
 from baton.kernels.rotate_and_store import HeadNorms, rotate_and_store
@@ -16,7 +17,6 @@ from baton.models.dense.linear import Linear
 from baton.models.dense.rotary import Rotary
 from baton.models.dense.sharding import plan
 from baton.models.layers.vocabulary import Vocabulary
-from baton.models.shards import head_run
 
 _GROUP = "history"
 _DEFAULT_BLOCK_TOKENS = 16
@@ -35,9 +35,9 @@ class Layer:
         prefix = f"model.layers.{index}"
         attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
         hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
-        self._team, kv_heads = source.ranks.tensor, config.num_key_value_heads
+        self._process_group, kv_heads = source.ranks.tensor, config.num_key_value_heads
         queries, rows = (
-            (count * head_dim, head_run(count, head_dim, self._team))
+            (count * head_dim, head_run(count, head_dim, self._process_group))
             for count in (config.num_attention_heads, kv_heads)
         )
         qkv = {"q_proj": queries, "k_proj": rows, "v_proj": rows}
@@ -57,7 +57,9 @@ class Layer:
     ) -> Tensor:
         keys, values = (cache[field.name] for field in self.fields)
         queries = rotate_and_store(self._qkv(hidden), turns, self._head_norms, keys, values, slots)
-        return self._team.sum(self._output(paged_attention(queries, keys, values, sequences).flatten(1)))
+        return self._process_group.all_reduce(
+            self._output(paged_attention(queries, keys, values, sequences).flatten(1))
+        )
 
 
 class DenseModel(Model):

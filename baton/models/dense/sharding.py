@@ -1,12 +1,12 @@
 """How ranks divide a dense model."""
 
+from baton.distributed.sharding_plan import Heads, Inner, Rule, ShardingPlan, Tokens, swiglu_rules
+from baton.distributed.shards import PLAIN_UNIT
 from baton.models.base import ModelSource
 from baton.models.dense.config import read_config
-from baton.models.layout import Heads, Inner, Plan, Rule, Tokens, swiglu_rules
-from baton.models.shards import PLAIN_UNIT
 
 
-def plan(source: ModelSource) -> Plan:
+def plan(source: ModelSource) -> ShardingPlan:
     config = read_config(source.config)
 
     def unused(name: str) -> bool:
@@ -14,7 +14,7 @@ def plan(source: ModelSource) -> Plan:
         return (config.tie_word_embeddings and name == "lm_head.weight") or name.endswith(".rotary_emb.inv_freq")
 
     rules = decoder_rules(config.vocab_size, config.num_attention_heads, config.num_key_value_heads)
-    return Plan(
+    return ShardingPlan(
         rules + swiglu_rules(r".+\.mlp", Inner("intermediate_size", config.intermediate_size, PLAIN_UNIT)), unused
     )
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from baton.distributed.shards import deal
 from baton.kernels.activations import swiglu
 from baton.kernels.block_products import block_moe
 from baton.kernels.moe_routing import Gate, route
 from baton.models.base import ModelSource
 from baton.models.layers.expert_share import ExpertShare
 from baton.models.layers.storage import Storage, load_linear, read_stack
-from baton.models.shards import deal
 
 
 class SwigluForm(NamedTuple):
@@ -30,8 +30,8 @@ class SwigluForm(NamedTuple):
 
 class Swiglu:
     def __init__(self, source: ModelSource, prefix: str, form: SwigluForm) -> None:
-        self._team, self._limit = source.ranks.tensor, form.limit
-        own = deal(form.inner, form.storage.unit(form.inner), self._team)
+        self._process_group, self._limit = source.ranks.tensor, form.limit
+        own = deal(form.inner, form.storage.unit(form.inner), self._process_group)
         self._up = load_linear(source, form.storage, form.up_parts(prefix), form.hidden, rows=own)
         self._down = load_linear(source, form.storage, form.down_parts(prefix), form.inner, columns=own)
 
@@ -39,7 +39,7 @@ class Swiglu:
         return self._down(swiglu(self._up(x), self._limit, rounded=False).values)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._team.sum(self.own_term(x))
+        return self._process_group.all_reduce(self.own_term(x))
 
 
 class BlockMoE:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from baton.distributed.shards import deal, expert_process_group, held_experts
 from baton.kernels.moe_routing import combine
 from baton.models.base import ModelSource
-from baton.models.shards import deal, expert_team, held_experts
 
 # (rows [T, D], local ids and weights [T, top_k]) -> each pair's weighted output [T, top_k, D]
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -17,9 +17,12 @@ RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 class ExpertShare:
     def __init__(self, source: ModelSource, count: int, inner: int, unit: int) -> None:
         """The weight format lets the `inner` width be cut at multiples of `unit`."""
-        self._team = source.ranks.all
-        self._gathers = source.ranks.attention_dp and self._team.devices is not None
-        self.experts, self.inner = held_experts(count, source.ranks), deal(inner, unit, expert_team(source.ranks))
+        self._process_group = source.ranks.all
+        self._gathers = source.ranks.attention_dp and self._process_group.devices is not None
+        self.experts, self.inner = (
+            held_experts(count, source.ranks),
+            deal(inner, unit, expert_process_group(source.ranks)),
+        )
         self.among = count if self._gathers or len(self.experts) < count else None  # None if every pair is served
         # The last entry is that of id -1.
         ids = [self.experts.index(each) if each in self.experts else len(self.experts) for each in range(count + 1)]
@@ -30,17 +33,23 @@ class ExpertShare:
         if not self._gathers:
             chosen = chosen if self.among is None else self._local_ids[chosen]
             routed = run(x, chosen, weights)
-            return self._team.sum(combine(routed, shared(), None if self.among is None else chosen, len(self.experts)))
+            return self._process_group.all_reduce(
+                combine(routed, shared(), None if self.among is None else chosen, len(self.experts))
+            )
         chosen, weights, rows = self._gather(chosen, weights, x)
         chosen = self._local_ids[chosen]
         terms = combine(run(rows, chosen, weights), None, chosen, len(self.experts))
-        return self._team.sum_own(terms.unflatten(0, (self._team.size, -1)))[: len(x)] + shared()
+        return (
+            self._process_group.reduce_scatter(terms.unflatten(0, (self._process_group.size, -1)))[: len(x)] + shared()
+        )
 
     def _gather(self, *parts: Tensor) -> list[Tensor]:
         """Every rank's rows, in one collective. Padding has all bits set, which makes its expert ids -1."""
         as_bytes = [part.view(torch.uint8) for part in parts]
         own = torch.cat(as_bytes, 1)
-        gathered = self._team.gather(pad(own, (0, 0, 0, self._team.most(len(own)) - len(own)), value=0xFF))
+        gathered = self._process_group.all_gather(
+            pad(own, (0, 0, 0, self._process_group.host_max(len(own)) - len(own)), value=0xFF)
+        )
         pieces = gathered.flatten(0, 1).split([each.shape[1] for each in as_bytes], 1)
         return [
             piece.clone(memory_format=torch.contiguous_format).view(part.dtype)

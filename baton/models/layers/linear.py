@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from baton.distributed.shards import matrix_shard
 from baton.errors import CheckpointError
 from baton.kernels.activations import Rows, quantise
 from baton.kernels.block_scales import SCALE_BLOCK
 from baton.kernels.fp8_linear import Fp8Matrix, fp8_linear
 from baton.models.base import ModelSource
-from baton.models.shards import matrix_shard
 
 logger = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from baton.errors import ConfigError
 from baton.kernels.engram import SCALE_BLOCK, gather_rows
 from baton.models.base import ModelSource
 from baton.models.layers.shared_memory import shared_memory
-from baton.models.weights import Unread
+from baton.models.loading.weights import Unread
 
 logger = logging.getLogger(__name__)
 

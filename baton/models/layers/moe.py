@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from baton.distributed.shards import deal, matrix_shard
 from baton.errors import CheckpointError
 from baton.kernels.activations import Rows, quantise, swiglu
 from baton.kernels.block_scales import SCALE_BLOCK
@@ -21,7 +22,6 @@ from baton.kernels.moe_routing import Gate, route
 from baton.models.base import ModelSource
 from baton.models.layers.expert_share import ExpertShare
 from baton.models.layers.linear import Fp8Linear, scale_blocks, warn_unfolded
-from baton.models.shards import deal, matrix_shard
 
 logger = logging.getLogger(__name__)
 

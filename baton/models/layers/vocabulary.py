@@ -3,31 +3,33 @@
 from torch import Tensor
 from torch.nn.functional import pad
 
+from baton.distributed.shards import vocabulary_run
 from baton.models.base import ModelSource
 from baton.models.layers.head import project_logits
-from baton.models.shards import vocabulary_run
 
 
 class Vocabulary:
     def __init__(self, source: ModelSource, name: str, size: int, width: int, *, std: float | None = None) -> None:
-        self._team, self._size = source.ranks.tensor, size
-        own = vocabulary_run(size, self._team)
+        self._process_group, self._size = source.ranks.tensor, size
+        own = vocabulary_run(size, self._process_group)
         rows = source.weights.read(
             f"{name}.weight", (size, width), source.dtype, std=std or width**-0.5, shard={0: [own]}
         )
-        missing = -(-size // self._team.size) - len(own)
+        missing = -(-size // self._process_group.size) - len(own)
         self._first, self._rows = own.start, pad(rows, (0, 0, 0, missing)) if missing else rows
 
     def embed(self, tokens: Tensor) -> Tensor:
-        if self._team.devices is None:
+        if self._process_group.devices is None:
             return self._rows.index_select(0, tokens)
         wanted = tokens - self._first
         held = wanted.clamp(0, len(self._rows) - 1)
-        return self._team.sum(self._rows.index_select(0, held).masked_fill_((held != wanted)[:, None], 0))
+        return self._process_group.all_reduce(
+            self._rows.index_select(0, held).masked_fill_((held != wanted)[:, None], 0)
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 [O, size], the same on every rank."""
         own = project_logits(hidden, self._rows)
-        if self._team.devices is None:
+        if self._process_group.devices is None:
             return own
-        return self._team.gather(own).transpose(0, 1).flatten(1)[:, : self._size].contiguous()
+        return self._process_group.all_gather(own).transpose(0, 1).flatten(1)[:, : self._size].contiguous()

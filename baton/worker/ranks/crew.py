@@ -3,19 +3,21 @@
 import signal
 import time
 
+from baton.distributed.rank_channel import Control, Drain, Finished, RankChannel, Stop
 from baton.engine.lockstep import Proposal
 from baton.engine.step import Step
 from baton.kv_transfer.shards import Copy
-from baton.worker.ranks.bus import Bus, Drain, Finished, Message, Stop
+
+Work = Step | Copy | Proposal
 
 
 class Crew:
     """After SIGTERM to any rank, the worker serves what it has until the deadline. Routers move whatever is left."""
 
-    def __init__(self, bus: Bus | None, caches: int, drain_s: float) -> None:
+    def __init__(self, channel: RankChannel[Work] | None, caches: int, drain_s: float) -> None:
         self.deadline: float | None = None
-        self._bus = bus
-        self._rank = bus.rank if bus else 0
+        self._channel = channel
+        self._rank = channel.rank if channel else 0
         self.is_first = not self._rank
         self._drain_s = drain_s
         self._serving = set(range(caches))
@@ -29,16 +31,16 @@ class Crew:
     def listen_for_sigterm(self) -> None:
         signal.signal(signal.SIGTERM, self._on_signal)
 
-    def tell(self, message: Message) -> None:
-        if self._bus:
-            self._bus.send(message)
+    def tell(self, message: Control | Work) -> None:
+        if self._channel:
+            self._channel.send(message)
 
-    def receive(self, timeout_s: float = 0) -> list[Step | Copy | Proposal]:
+    def receive(self, timeout_s: float = 0) -> list[Work]:
         if self._was_signalled and not self.deadline:
             self._begin_draining()
             self.tell(Drain())
         work = []
-        for message in self._bus.receive(timeout_s) if self._bus else ():
+        for message in self._channel.receive(timeout_s) if self._channel else ():
             match message:
                 case Step() | Copy() | Proposal():
                     work.append(message)

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from baton.distributed.process_group import ProcessGroup, Ranks
+from baton.distributed.sharding_plan import MOST_RANKS, Rule, ShardingPlan
+from baton.distributed.shards import describe
 from baton.errors import ConfigError
-from baton.models.layout import MOST_RANKS, Plan, Rule
-from baton.models.ranks import Ranks, Team
-from baton.models.shards import describe
-from baton.models.stored import PLAIN_FLOATS, Stored
+from baton.models.loading.stored import PLAIN_FLOATS, Stored
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ class Footprint(NamedTuple):
 
 
 class WeightEstimate:
-    def __init__(self, plan: Plan, stored: dict[str, Stored], dtype: torch.dtype) -> None:
+    def __init__(self, plan: ShardingPlan, stored: dict[str, Stored], dtype: torch.dtype) -> None:
         self._plan, self._dtype, self.host_bytes = plan, dtype, 0
         self._kinds: Counter[tuple[Rule, tuple[int, ...], int, bool]] = Counter()
         patterns = [(re.compile(rule.pattern), rule) for rule in (*plan.rules, _WHOLE)]
@@ -58,7 +58,7 @@ class WeightEstimate:
 
     def most_held(self, layout: Ranks) -> int:
         size = layout.all.size
-        return max(self.of_rank(replace(layout, all=Team(rank, size))).held for rank in range(size))
+        return max(self.of_rank(replace(layout, all=ProcessGroup(rank, size))).held for rank in range(size))
 
     def check(self, ranks: Ranks, room: int) -> None:
         """Refuse a layout in which some rank's weights take more than `room` bytes."""

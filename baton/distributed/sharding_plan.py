@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from baton.cache.spec import Split
+from baton.distributed.process_group import ProcessGroup, Ranks
+from baton.distributed.shards import deal, describe, expert_process_group, held_experts, vocabulary_run
 from baton.errors import ConfigError
-from baton.models.ranks import Ranks, Team
-from baton.models.shards import deal, describe, expert_team, held_experts, vocabulary_run
 
 MOST_RANKS = 64  # of a layout that a message suggests
 
@@ -51,15 +51,15 @@ class Inner:
     routed: bool = False
 
     def held(self, ranks: Ranks) -> list[range]:
-        return [deal(self.size, self.unit, self._team(ranks))]
+        return [deal(self.size, self.unit, self._process_group(ranks))]
 
     def problem(self, ranks: Ranks) -> str | None:
-        if (parts := self._team(ranks).size) > -(-self.size // self.unit):
+        if (parts := self._process_group(ranks).size) > -(-self.size // self.unit):
             return f"{self.key}, which is {self.size}, cannot be cut into {parts} parts in units of {self.unit}"
         return None
 
-    def _team(self, ranks: Ranks) -> Team:
-        return expert_team(ranks) if self.routed else ranks.tensor
+    def _process_group(self, ranks: Ranks) -> ProcessGroup:
+        return expert_process_group(ranks) if self.routed else ranks.tensor
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ class Rule(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ShardingPlan:
     """The first rule that matches a tensor holds. Without one, every rank has all of it."""
 
     rules: list[Rule]
@@ -113,7 +113,7 @@ class Plan:
 
     def layouts(self, tp: int, attention_dp: bool) -> Iterator[Ranks]:
         """The valid ones, each as its first rank. Whole experts come first, since narrow ones run slower."""
-        candidates = (Ranks(Team(0, tp), ep, attention_dp) for ep in range(tp, 0, -1) if tp % ep == 0)
+        candidates = (Ranks(ProcessGroup(0, tp), ep, attention_dp) for ep in range(tp, 0, -1) if tp % ep == 0)
         return (ranks for ranks in candidates if self.problem(ranks) is None)
 
     def check(self, ranks: Ranks) -> None:

@@ -7,7 +7,7 @@ import socket
 import threading
 import time
 import uuid
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn, TypeVar
 
 import zmq
 from msgspec import DecodeError, Struct, msgpack
@@ -15,10 +15,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from baton import wire
 from baton.config.schema import Config
-from baton.engine.lockstep import Proposal
-from baton.engine.step import Step
 from baton.errors import ConfigError
-from baton.kv_transfer.shards import Copy
 
 logger = logging.getLogger(__name__)
 _OWN_NAME_WAIT_S = 60  # a new pod's name resolves late, or at first to its predecessor
@@ -57,12 +54,15 @@ class Stop(_Message):
     pass
 
 
-Message = Hello | Welcome | Full | Drain | Finished | Stop | Step | Copy | Proposal
-_encode, _decode = msgpack.Encoder().encode, msgpack.Decoder(Message).decode
+Control = Hello | Welcome | Full | Drain | Finished | Stop
+Payload = TypeVar("Payload")
+_encode = msgpack.Encoder().encode
 
 
-class Bus:
-    def __init__(self, config: Config, rank: int, host: str, port: int) -> None:
+class RankChannel(Generic[Payload]):
+    def __init__(self, config: Config, rank: int, host: str, port: int, payload_type: Any) -> None:
+        """`payload_type` is the union of the tagged, array-like structs that travel beside the control messages."""
+        self._decode = msgpack.Decoder(Control | payload_type).decode
         self.rank, self.host, self.port = rank, host, port
         self.address = ""  # this rank's own, as the others reach it; known once a message has come
         self._links: list[bytes] = []  # on the first rank: to the others
@@ -78,19 +78,19 @@ class Bus:
         else:
             self._listen(host)
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Control | Payload) -> None:
         if self.rank:
             self.socket.send(_encode(message))
         else:
             self._is_full |= isinstance(message, Welcome)
             self._relay(_encode(message))
 
-    def receive(self, timeout_s: float = 0) -> list[Message]:
-        received: list[Message] = []
+    def receive(self, timeout_s: float = 0) -> list[Control | Payload]:
+        received: list[Control | Payload] = []
         while self.socket.poll(0 if received else int(timeout_s * 1000)):
             *sender, frame = self.socket.recv_multipart(copy=False)
             try:
-                message = _decode(frame.buffer)
+                message = self._decode(frame.buffer)
             except DecodeError as error:
                 logger.warning("ignored a frame that is not from a rank of this version: %s", error)
                 continue

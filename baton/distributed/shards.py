@@ -6,38 +6,41 @@ import torch
 from torch import Tensor
 
 from baton.cache.spec import held_heads
-from baton.models.ranks import Ranks, Team
+from baton.distributed.process_group import ProcessGroup, Ranks
 
 Shard = Mapping[int, Sequence[range]]  # by axis: the runs that are held, one after another. Other axes are whole.
 
 PLAIN_UNIT = 16  # of an unquantised width; tensor cores are slow on rows that are not aligned
 
 
-def deal(size: int, unit: int, team: Team) -> range:
+def deal(size: int, unit: int, process_group: ProcessGroup) -> range:
     """A rank's run of whole units. Shares differ by one unit at most."""
     units = -(-size // unit)
-    return range(team.rank * units // team.size * unit, min(size, (team.rank + 1) * units // team.size * unit))
+    return range(
+        process_group.rank * units // process_group.size * unit,
+        min(size, (process_group.rank + 1) * units // process_group.size * unit),
+    )
 
 
-def head_run(heads: int, width: int, team: Team) -> range:
-    own = held_heads(heads, team.rank, team.size)
+def head_run(heads: int, width: int, process_group: ProcessGroup) -> range:
+    own = held_heads(heads, process_group.rank, process_group.size)
     return range(own.start * width, own.stop * width)
 
 
-def vocabulary_run(size: int, team: Team) -> range:
+def vocabulary_run(size: int, process_group: ProcessGroup) -> range:
     """Only the last runs fall short, so that gathered logits have their padding at the end."""
-    rows = -(-size // team.size)
-    return range(size)[team.rank * rows : (team.rank + 1) * rows]
+    rows = -(-size // process_group.size)
+    return range(size)[process_group.rank * rows : (process_group.rank + 1) * rows]
 
 
 def held_experts(count: int, ranks: Ranks) -> range:
-    return deal(count, 1, Team(ranks.all.rank // expert_team(ranks).size, ranks.expert_groups))
+    return deal(count, 1, ProcessGroup(ranks.all.rank // expert_process_group(ranks).size, ranks.expert_groups))
 
 
-def expert_team(ranks: Ranks) -> Team:
+def expert_process_group(ranks: Ranks) -> ProcessGroup:
     """A rank's place among those that split the same experts. They have no collectives of their own."""
     size = ranks.all.size // ranks.expert_groups
-    return Team(ranks.all.rank % size, size)
+    return ProcessGroup(ranks.all.rank % size, size)
 
 
 def covering(run: range, tile: int) -> range:

@@ -18,7 +18,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """Without process groups, a rank is alone and every operation returns its input."""
 
     rank: int = 0
@@ -30,13 +30,13 @@ class Team:
     def fits_graphs(self) -> bool:
         return self.devices is None or dist.get_backend(self.devices) == "nccl"
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """In place, for a contiguous x. All ranks get the same bits."""
         if self.devices is not None and x.numel():
             dist.all_reduce(x, group=self.devices)
         return x
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's x, which have one shape, as [size, *shape]."""
         if self.devices is None:
             return x[None]
@@ -45,7 +45,7 @@ class Team:
             _all_gather(_bytes(out), _bytes(x.contiguous()), self.devices)
         return out
 
-    def sum_own(self, x: Tensor) -> Tensor:
+    def reduce_scatter(self, x: Tensor) -> Tensor:
         """Of contiguous [size, *shape], this rank's entry summed over all ranks."""
         if self.devices is None or not x.numel():
             return x[self.rank]
@@ -53,13 +53,13 @@ class Team:
         _reduce_scatter(out.view(-1), x.view(-1), group=self.devices)
         return out
 
-    def copy_from_first(self, x: Tensor) -> Tensor:
+    def broadcast(self, x: Tensor) -> Tensor:
         """In place, for a contiguous x."""
         if self.devices is not None and x.numel():
             dist.broadcast(_bytes(x), 0, self.devices)
         return x
 
-    def most(self, number: int) -> int:
+    def host_max(self, number: int) -> int:
         """Asked between hosts, so it waits for no device, and a replayed graph keeps the answer it had."""
         if self.hosts is None:
             return number
@@ -73,26 +73,26 @@ class Team:
             return [value]
         encoded = msgpack.encode(value)
         framed = len(encoded).to_bytes(8, "little") + encoded
-        padded = torch.frombuffer(bytearray(framed.ljust(self.most(len(framed)))), dtype=torch.uint8)
+        padded = torch.frombuffer(bytearray(framed.ljust(self.host_max(len(framed)))), dtype=torch.uint8)
         out = padded.new_empty(self.size, len(padded))
         _all_gather(out.view(-1), padded, self.hosts)
         rows = [row.numpy().tobytes() for row in out]
         return [msgpack.decode(row[8 : 8 + int.from_bytes(row[:8], "little")], type=kind) for row in rows]
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()
 
 
 @dataclass(frozen=True)
 class Ranks:
-    all: Team = ALONE
+    all: ProcessGroup = SINGLE_PROCESS
     expert_groups: int = 1  # whole experts are dealt among these, and the ranks within one split each expert
     attention_dp: bool = False  # each rank runs sequences of its own, and they share only the routed experts
 
     @property
-    def tensor(self) -> Team:
+    def tensor(self) -> ProcessGroup:
         """The ranks that run the same tokens as this one. They split its heads, dense layers and vocabulary."""
-        return ALONE if self.attention_dp else self.all
+        return SINGLE_PROCESS if self.attention_dp else self.all
 
 
 ONE_RANK = Ranks()

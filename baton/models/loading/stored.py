@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from baton.models.shards import Shard, take
+from baton.distributed.shards import Shard, take
 
 _TYPES = {
     "F32": torch.float32,

@@ -14,30 +14,30 @@ from msgspec.structs import asdict, replace
 
 from baton.config.load import as_overrides
 from baton.config.schema import GPU_SHARE, RAM_SHARE, Config, Role
+from baton.distributed.device import choose_device
+from baton.distributed.process_group import ONE_RANK, ProcessGroup, Ranks
+from baton.distributed.rank_channel import Full, Hello, RankChannel, Welcome
 from baton.errors import BatonError, ConfigError
-from baton.models.ranks import ONE_RANK, Ranks, Team
-from baton.models.registry import choose_device
 from baton.wire import interface_of
-from baton.worker.ranks.bus import Bus, Full, Hello, Welcome
 
 logger = logging.getLogger(__name__)
-# One rank may load for far longer than another. The bus and the watchdog see to those that are dead or stuck.
+# One rank may load for far longer than another. The rank channel and the watchdog see to those that are dead or stuck.
 _PATIENCE = timedelta(days=7)
 _COMMON_KEYS = ("tp", "ep", "attention_dp", "nodes", "max_running", "step_tokens", "cache_tokens", "cuda_graphs")
 
 
-class Meeting(NamedTuple):
+class Rendezvous(NamedTuple):
     worker: str  # its id
     config: Config  # with this rank's GPU, memory and threads
     ranks: Ranks = ONE_RANK
-    bus: Bus | None = None
+    channel: RankChannel | None = None
 
 
-def meet(config: Config, role: Role, local_rank: int) -> Meeting:
-    """A node's first rank starts the others. Returns when every node's have come."""
+def rendezvous(config: Config, role: Role, local_rank: int, payload_type: Any) -> Rendezvous:
+    """A node's first rank starts its others. Returns when all ranks have joined. `payload_type` is `RankChannel`'s."""
     settings, worker = config.worker(role), f"{role}-{os.urandom(3).hex()}"
     if settings.tp == 1:
-        return Meeting(worker, config)
+        return Rendezvous(worker, config)
     if settings.nodes > 1 and not (settings.first_node and settings.rank_port):
         raise ConfigError(f"{role}.nodes is {settings.nodes}, so {role}.first_node and {role}.rank_port must be set")
     rank = settings.node * settings.ranks_per_node + local_rank
@@ -45,30 +45,33 @@ def meet(config: Config, role: Role, local_rank: int) -> Meeting:
     if device.type == "cuda":
         device = choose_device(config.model, (device.index + local_rank) % torch.cuda.device_count())
     host = settings.first_node if settings.nodes > 1 else "127.0.0.1"
-    bus = Bus(config, rank, host, settings.rank_port if settings.nodes > 1 or local_rank else 0)
-    for_children = replace(config, **{role: replace(settings, rank_port=bus.port)})
+    port = settings.rank_port if settings.nodes > 1 or local_rank else 0
+    channel: RankChannel[Any] = RankChannel(config, rank, host, port, payload_type)
+    for_children = replace(config, **{role: replace(settings, rank_port=channel.port)})
     children = [] if local_rank else [_start(for_children, role, each) for each in range(1, settings.ranks_per_node)]
     if rank:
         if not local_rank:
-            logger.info("waiting for rank 0 at %s:%d, and for the other nodes", bus.host, bus.port)
-        bus.send(Hello(rank, _common_settings(config, role)))
-        welcome = _await_welcome(bus, children)
+            logger.info("waiting for rank 0 at %s:%d, and for the other nodes", channel.host, channel.port)
+        channel.send(Hello(rank, _common_settings(config, role)))
+        welcome = _await_welcome(channel, children)
         worker, store = welcome.worker, dist.TCPStore(host, welcome.store_port, timeout=_PATIENCE)
     else:
-        _await_hellos(bus, children, settings.tp, _common_settings(config, role))
-        store = _open_store(bus.address)
-        bus.send(Welcome(worker, store.port))
-    team, sharers = join(store, rank, settings.tp, bus.address, device)
+        _await_hellos(channel, children, settings.tp, _common_settings(config, role))
+        store = _open_store(channel.address)
+        channel.send(Welcome(worker, store.port))
+    process_group, sharers = join(store, rank, settings.tp, channel.address, device)
     own = replace(
         settings,
         gpu=device.index,
         memory_fraction=settings.memory_fraction or (GPU_SHARE if device.type == "cuda" else RAM_SHARE) / sharers,
         threads=settings.threads or max(1, len(os.sched_getaffinity(0)) // settings.ranks_per_node),
     )
-    return Meeting(worker, replace(config, **{role: own}), Ranks(team, settings.ep, settings.attention_dp), bus)
+    return Rendezvous(
+        worker, replace(config, **{role: own}), Ranks(process_group, settings.ep, settings.attention_dp), channel
+    )
 
 
-def join(store: dist.Store, rank: int, size: int, address: str, device: torch.device) -> tuple[Team, int]:
+def join(store: dist.Store, rank: int, size: int, address: str, device: torch.device) -> tuple[ProcessGroup, int]:
     """Also returns how many ranks share this one's device. NCCL refuses such ranks, so they use gloo."""
     if interface := interface_of(address):  # or both would go by the host's name
         os.environ["GLOO_SOCKET_IFNAME"] = interface
@@ -76,14 +79,14 @@ def join(store: dist.Store, rank: int, size: int, address: str, device: torch.de
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
     hosts, on_gpu = dist.group.WORLD, device.type == "cuda"
     place = f"GPU {torch.cuda.get_device_properties(device).uuid}" if on_gpu else f"CPU {address}"
-    places = Team(rank, size, hosts=hosts).exchange(place)
+    places = ProcessGroup(rank, size, hosts=hosts).exchange(place)
     if len({each[:3] for each in places}) > 1:
         raise ConfigError("model.device: some of the worker's ranks have a GPU, and some have none")
     if on_gpu and len(set(places)) == size:
-        return Team(rank, size, dist.new_group(backend="nccl", timeout=_PATIENCE), hosts), 1
+        return ProcessGroup(rank, size, dist.new_group(backend="nccl", timeout=_PATIENCE), hosts), 1
     if on_gpu and not rank:
         logger.warning("%d ranks share %d GPUs, so they use gloo and no CUDA graphs: slow", size, len(set(places)))
-    return Team(rank, size, hosts, hosts), places.count(place)
+    return ProcessGroup(rank, size, hosts, hosts), places.count(place)
 
 
 def _start(config: Config, role: Role, local_rank: int) -> subprocess.Popen[bytes]:
@@ -100,13 +103,15 @@ def _common_settings(config: Config, role: Role) -> dict[str, Any]:
     return settings | {f"{role}.{key}": getattr(config.worker(role), key) for key in _COMMON_KEYS}
 
 
-def _await_hellos(bus: Bus, children: list[subprocess.Popen[bytes]], size: int, settings: dict[str, Any]) -> None:
+def _await_hellos(
+    channel: RankChannel, children: list[subprocess.Popen[bytes]], size: int, settings: dict[str, Any]
+) -> None:
     missing = set(range(1, size))
     if len(missing) > len(children):
-        logger.info("waiting on %s:%d for the ranks of the other nodes", bus.host, bus.port)
+        logger.info("waiting on %s:%d for the ranks of the other nodes", channel.host, channel.port)
     while missing:
         _check(children)
-        for hello in (each for each in bus.receive(0.1) if isinstance(each, Hello)):
+        for hello in (each for each in channel.receive(0.1) if isinstance(each, Hello)):
             for key, value in settings.items():
                 if (theirs := hello.settings.get(key)) != value:
                     raise ConfigError(f"{key} is {value} on rank 0, and {theirs} on rank {hello.rank}")
@@ -115,14 +120,16 @@ def _await_hellos(bus: Bus, children: list[subprocess.Popen[bytes]], size: int, 
             missing.remove(hello.rank)
 
 
-def _await_welcome(bus: Bus, children: list[subprocess.Popen[bytes]]) -> Welcome:
+def _await_welcome(channel: RankChannel, children: list[subprocess.Popen[bytes]]) -> Welcome:
     while True:
         _check(children)
-        for message in bus.receive(0.1):
+        for message in channel.receive(0.1):
             if isinstance(message, Welcome):
                 return message
             if isinstance(message, Full):
-                raise ConfigError(f"the worker at {bus.host}:{bus.port} has all its ranks; give each its own rank_port")
+                raise ConfigError(
+                    f"the worker at {channel.host}:{channel.port} has all its ranks; give each its own rank_port"
+                )
 
 
 def _check(children: list[subprocess.Popen[bytes]]) -> None:

@@ -12,12 +12,12 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from baton.distributed.process_group import ONE_RANK, Ranks
+from baton.distributed.shards import Shard, describe, is_whole, take
 from baton.errors import CheckpointError
 from baton.hub import read_json
-from baton.models.digests import EXPERT_NUMBER, Reading, merge_readings
-from baton.models.ranks import ONE_RANK, Ranks
-from baton.models.shards import Shard, describe, is_whole, take
-from baton.models.stored import PLAIN_FLOATS, Stored, read_header
+from baton.models.loading.digests import EXPERT_NUMBER, Reading, merge_readings
+from baton.models.loading.stored import PLAIN_FLOATS, Stored, read_header
 
 Progress = Callable[[float], None]
 _SAMPLED_ROWS = 1024

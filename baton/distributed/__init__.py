@@ -1,0 +1,1 @@
+"""One model on several ranks: process groups, collectives, sharding plans, and how ranks start."""

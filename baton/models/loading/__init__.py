@@ -1,0 +1,1 @@
+"""Reads weights from a checkpoint, or draws random ones, and checks them."""

@@ -12,7 +12,7 @@ from baton.engine.plan import Chunk, Outcome
 from baton.engine.sequence import Sequence, State
 from baton.engine.step import NewRow
 from baton.engine.tables import Tables
-from baton.kernels.sample import drop_unlikely, sample, truncate
+from baton.kernels.sampling import drop_unlikely, sample, truncate
 from baton.models.base import Choose
 from baton.models.batch import Batch
 from baton.sampling import Logprobs, Sample

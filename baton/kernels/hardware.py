@@ -5,9 +5,12 @@ import logging
 
 import torch
 import triton
+import triton.language as tl
+from torch import Tensor
 
 logger = logging.getLogger(__name__)
 _GLUON_RELEASE = "3.6."
+COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter runs no PTX
 
 
 @functools.cache
@@ -28,3 +31,7 @@ def runs_gluon(device: torch.device) -> bool:
         logger.warning("the fastest kernels need Triton %sx, and this is %s", _GLUON_RELEASE, triton.__version__)
         return False
     return is_hopper(device)
+
+
+def runs_gluon_on(tensor: Tensor) -> bool:
+    return tensor.is_cuda and tensor.dtype == torch.bfloat16 and runs_gluon(tensor.device)

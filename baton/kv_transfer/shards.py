@@ -13,7 +13,7 @@ from torch import Tensor
 from baton.cache.spec import ITEM_BYTES, CacheSpec, Field, Group, held_heads
 from baton.distributed.process_group import ProcessGroup
 from baton.engine.device import upload
-from baton.kernels import parcel
+from baton.kernels.kv_cache import parcel
 from baton.models.cache_tensors import CacheTensors
 
 _Shape = tuple[int, tuple[tuple[int, int], ...]]  # of a field's block: rows, and each section's (heads, bytes of one)

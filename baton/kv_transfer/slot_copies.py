@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from baton.engine.device import Download
-from baton.kernels.parcel import LISTING_HEADER, BlockLayout, copy_listed
+from baton.kernels.kv_cache.parcel import LISTING_HEADER, BlockLayout, copy_listed
 
 
 class Segment(NamedTuple):

@@ -11,7 +11,7 @@ from baton.cache.spec import CacheSpec
 from baton.config.schema import TransferConfig
 from baton.distributed.process_group import SINGLE_PROCESS, ProcessGroup
 from baton.engine.device import Download, upload
-from baton.kernels.parcel import BlockLayout
+from baton.kernels.kv_cache.parcel import BlockLayout
 from baton.kv_transfer.shards import Copy, Places, Shards
 from baton.kv_transfer.slot_copies import Segment, SlotCopies
 from baton.models.cache_tensors import CacheTensors

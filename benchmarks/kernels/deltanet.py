@@ -13,9 +13,10 @@ from torch import Tensor
 from triton.runtime.errors import OutOfResources
 
 from baton.kernels.deltanet import Convolution, Heads, Step
-from baton.kernels.deltanet.convolution import convolve_torch, convolve_triton
-from baton.kernels.deltanet.rule import Tiling, delta_rule_triton
-from baton.kernels.deltanet.twin import delta_rule_torch
+from baton.kernels.deltanet.convolution.reference import convolve_torch
+from baton.kernels.deltanet.convolution.triton_kernel import convolve_triton
+from baton.kernels.deltanet.rule.reference import delta_rule_torch
+from baton.kernels.deltanet.rule.triton_kernel import Tiling, delta_rule_triton
 from benchmarks.kernels.timing import time_us
 
 HEADS = Heads(16, 32, 128, 128)

@@ -11,11 +11,14 @@ from functools import partial
 
 import torch
 
-from baton.kernels.block_scores import block_scores, block_scores_torch
-from baton.kernels.index_logits import index_logits, index_logits_torch, pool_logits, pool_logits_torch
-from baton.kernels.row_formats import FP4_E8M0, FP4_HADAMARD, FP8_HADAMARD, Rows, dequantise, quantise
-from baton.kernels.slot_lists import Pages
-from baton.kernels.top_k import Scores, top_k, top_k_torch
+from baton.kernels.indexer.block_scores import block_scores
+from baton.kernels.indexer.block_scores.reference import block_scores_torch
+from baton.kernels.indexer.logits import index_logits, pool_logits
+from baton.kernels.indexer.logits.reference import index_logits_torch, pool_logits_torch
+from baton.kernels.indexer.top_k import Scores, top_k
+from baton.kernels.indexer.top_k.reference import top_k_torch
+from baton.kernels.kv_cache.row_formats import FP4_E8M0, FP4_HADAMARD, FP8_HADAMARD, Rows, dequantise, quantise
+from baton.kernels.kv_cache.slot_lists import Pages
 from benchmarks.kernels.timing import time_us
 
 MODELS = {

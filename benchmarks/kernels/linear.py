@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from baton.config.schema import ModelConfig
-from baton.kernels.activations import quantise
-from baton.kernels.fp8_linear import MAX_FOLDED_SPAN, Fp8Matrix, fp8_linear, fp8_linear_torch
+from baton.kernels.gemm.activations import quantise
+from baton.kernels.gemm.fp8 import Fp8Matrix, fp8_linear
+from baton.kernels.gemm.fp8.operands import MAX_FOLDED_SPAN
+from baton.kernels.gemm.fp8.reference import fp8_linear_torch
 from baton.models.base import ModelSource
 from baton.models.layers.linear import Fp8Linear
 from baton.models.loading.weights import RandomWeights

@@ -4,15 +4,9 @@ from functools import partial
 
 import torch
 
-from baton.kernels.mhc import (
-    GATES,
-    STREAMS,
-    MhcWeights,
-    Streams,
-    enter_sublayer_torch,
-    enter_sublayer_triton,
-    split_projection,
-)
+from baton.kernels.mhc import MhcWeights, Streams, split_projection
+from baton.kernels.mhc.reference import STREAMS, enter_sublayer_torch
+from baton.kernels.mhc.triton_kernel import GATES, enter_sublayer_triton
 from benchmarks.kernels.timing import time_us
 
 WIDTH = 5120

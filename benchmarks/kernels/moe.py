@@ -9,8 +9,9 @@ from functools import partial
 
 import torch
 
-from baton.kernels.activations import quantise
-from baton.kernels.fp4_moe import fp4_moe, fp4_moe_torch
+from baton.kernels.gemm.activations import quantise
+from baton.kernels.moe.fp4 import fp4_moe
+from baton.kernels.moe.fp4.reference import fp4_moe_torch
 from baton.models.layers.moe import MoE, load_gate
 from benchmarks.kernels.linear import checked_error, random_source
 from benchmarks.kernels.timing import time_us

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from triton.runtime.errors import OutOfResources
 
-from baton.kernels.paged_attention import PagedSequences, paged_attention_torch, paged_attention_triton
-from baton.kernels.paged_attention.launch import Tiling
+from baton.kernels.attention.paged import PagedSequences
+from baton.kernels.attention.paged.launch import Tiling, paged_attention_triton
+from baton.kernels.attention.paged.reference import paged_attention_torch
 from benchmarks.kernels.timing import time_us
 
 CONTEXT = 4096

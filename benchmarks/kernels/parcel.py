@@ -5,7 +5,8 @@ python -m benchmarks.kernels.parcel
 
 import torch
 
-from baton.kernels.parcel import BlockLayout, copy_listed, pack_torch
+from baton.kernels.kv_cache.parcel import BlockLayout, copy_listed
+from baton.kernels.kv_cache.parcel.reference import pack_torch
 from benchmarks.kernels.timing import time_us
 
 PARCEL_BYTES = 64 << 20

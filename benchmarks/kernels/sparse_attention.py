@@ -13,11 +13,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from baton.kernels.attended_rows import Listed
-from baton.kernels.latent_attention import Queries, latent_attention, latent_attention_torch
-from baton.kernels.row_formats import FP4_E4M3, FP8_E8M0, FP8_FLOAT, FP8_WITH_TAIL, RowFormat, Rows, quantise
-from baton.kernels.sparse_attention import sparse_attention, sparse_attention_torch
-from baton.kernels.tail_rotation import rotation_table
+from baton.kernels.attention.attended_rows import Listed
+from baton.kernels.attention.latent import Queries, latent_attention
+from baton.kernels.attention.latent.reference import latent_attention_torch
+from baton.kernels.attention.sparse import sparse_attention
+from baton.kernels.attention.sparse.reference import sparse_attention_torch
+from baton.kernels.kv_cache.row_formats import FP4_E4M3, FP8_E8M0, FP8_FLOAT, FP8_WITH_TAIL, RowFormat, Rows, quantise
+from baton.kernels.kv_cache.tail_rotation import rotation_table
 from benchmarks.kernels.timing import time_us
 
 WIDTH, ROTATED, WINDOW = 512, 64, 128

@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 
 from baton.chat.grammar import grammar_tokenizer
 from baton.chat.loading import load_model_text
-from baton.kernels.sample import gumbel_noise
+from baton.kernels.sampling.reference import gumbel_noise
 from baton.sampling import Sampling
 from tests.support.dense_checkpoints import write_dense
 from tests.support.direct import DirectRunner

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from baton.config.schema import ModelConfig
 from baton.errors import CheckpointError
-from baton.kernels import index_logits
-from baton.kernels.rms_norm import rms_norm_torch
+from baton.kernels.indexer.logits import triton_kernel
+from baton.kernels.norm.rms.reference import rms_norm_torch
 from baton.models.base import ModelSource
 from baton.models.deepseek import selection
 from baton.models.deepseek.attention import AttentionState
@@ -80,7 +80,7 @@ def test_triton_kernels_continue_from_the_twins_cache(device, request, monkeypat
     runner.step({0: range(45), 1: range(2)})
     request.getfixturevalue("triton_path")
     assert_matches_trace(runner.step({0: [45, 46, 47], 1: [2]}), [45, 46, 47, 2])
-    monkeypatch.delattr(index_logits, "_run_logits_kernel")  # too slow for steps that decode or verify
+    monkeypatch.delattr(triton_kernel, "_run_logits_kernel")  # too slow for steps that decode or verify
     assert_matches_trace(runner.step({0: [48], 1: [3, 4]}, speculative=True), [48, 3, 4])
 
 

@@ -10,8 +10,8 @@ import torch
 from baton.config.schema import ModelConfig, SpeculationConfig
 from baton.distributed.process_group import ProcessGroup, Ranks
 from baton.errors import ConfigError
-from baton.kernels.fp4_weights import Fp4Stack
-from baton.kernels.fp8_linear import Fp8Matrix
+from baton.kernels.gemm.fp8 import Fp8Matrix
+from baton.kernels.moe.fp4.weights import Fp4Stack
 from baton.models.base import ModelSource
 from baton.models.deepseek_v41.model import build
 from baton.models.deepseek_v41.sharding import plan

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from baton.kernels.row_formats import FP4_E8M0, dequantise, quantise
+from baton.kernels.kv_cache.row_formats import FP4_E8M0, dequantise, quantise
 from tests.support.dense_checkpoints import TOKENIZER_FOLDER
 
 FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}

@@ -2,9 +2,9 @@
 
 import torch
 
-from baton.kernels.row_formats import Rows
-from baton.kernels.slot_lists import Pages
-from baton.kernels.tail_rotation import rotation_table
+from baton.kernels.kv_cache.row_formats import Rows
+from baton.kernels.kv_cache.slot_lists import Pages
+from baton.kernels.kv_cache.tail_rotation import rotation_table
 from tests.support.direct import POISON
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from baton.cache.spec import CacheSpec, Field, Group, Split
-from baton.kernels.parcel import BlockLayout, pack
+from baton.kernels.kv_cache.parcel import BlockLayout, pack
 from baton.kv_transfer.shards import Places, Shards
 from baton.models.cache_tensors import CacheTensors
 

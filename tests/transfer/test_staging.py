@@ -5,7 +5,8 @@ import torch
 
 from baton.cache.spec import CacheSpec, Field, Group
 from baton.config.schema import TransferConfig
-from baton.kernels.parcel import BlockLayout, pack_torch
+from baton.kernels.kv_cache.parcel import BlockLayout
+from baton.kernels.kv_cache.parcel.reference import pack_torch
 from baton.kv_transfer.staging import Staging
 from baton.models.cache_tensors import CacheTensors
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from baton.distributed.shards import head_run
-from baton.kernels.attended_rows import Listed, Paged
-from baton.kernels.rms_norm import rms_norm
-from baton.kernels.slot_lists import window_slots
-from baton.kernels.sparse_attention import sparse_attention
-from baton.kernels.store_rows import store_rows
+from baton.kernels.attention.attended_rows import Listed, Paged
+from baton.kernels.attention.sparse import sparse_attention
+from baton.kernels.kv_cache.slot_lists import window_slots
+from baton.kernels.kv_cache.store_rows import store_rows
+from baton.kernels.norm.rms import rms_norm
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

@@ -6,8 +6,8 @@ import torch
 
 from baton.cache.spec import Field
 from baton.errors import ConfigError
-from baton.kernels.row_formats import RowFormat, Rows
-from baton.kernels.slot_lists import Pages
+from baton.kernels.kv_cache.row_formats import RowFormat, Rows
+from baton.kernels.kv_cache.slot_lists import Pages
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from baton.errors import ConfigError
+from baton.kernels.kv_cache.slot_lists import window_slots
 from baton.kernels.mhc import Streams
-from baton.kernels.rms_norm import rms_norm
-from baton.kernels.slot_lists import window_slots
+from baton.kernels.norm.rms import rms_norm
 from baton.models.base import Choose, ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

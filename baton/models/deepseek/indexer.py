@@ -3,9 +3,9 @@
 from torch import Tensor
 from torch.nn.functional import linear
 
-from baton.kernels.index_queries import index_queries
-from baton.kernels.row_formats import Rows
-from baton.kernels.slot_lists import Pages
+from baton.kernels.indexer.queries import index_queries
+from baton.kernels.kv_cache.row_formats import Rows
+from baton.kernels.kv_cache.slot_lists import Pages
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.deepseek.config import StreamConfig

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton.kernels.tail_rotation import rotation_table
+from baton.kernels.kv_cache.tail_rotation import rotation_table
 from baton.models.base import ModelSource
 from baton.models.deepseek.config import RopeScaling, StreamConfig
 

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from baton.kernels.block_scores import block_scores
-from baton.kernels.index_logits import index_logits, pool_logits
-from baton.kernels.row_formats import Rows
-from baton.kernels.slot_lists import Pages, selected_slots
-from baton.kernels.top_k import top_k
+from baton.kernels.indexer.block_scores import block_scores
+from baton.kernels.indexer.logits import index_logits, pool_logits
+from baton.kernels.indexer.top_k import top_k
+from baton.kernels.kv_cache.row_formats import Rows
+from baton.kernels.kv_cache.slot_lists import Pages, selected_slots
 from baton.models.batch import Batch
 
 SCORES_AT_ONCE = 1 << 27  # tokens are scored in tiles, so that working memory stays near 0.7 GB at any context

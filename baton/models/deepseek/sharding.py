@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 
 from baton.distributed.sharding_plan import Experts, Heads, Inner, Rule, Tokens, swiglu_rules
-from baton.kernels.block_scales import SCALE_BLOCK
-from baton.kernels.fp4_weights import STEP
+from baton.kernels.gemm.block_scales import SCALE_BLOCK
+from baton.kernels.moe.fp4.weights import STEP
 from baton.models.deepseek.config import StreamConfig
 
 

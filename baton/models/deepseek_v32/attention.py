@@ -7,11 +7,11 @@ from torch import Tensor
 
 from baton.distributed.shards import head_run
 from baton.errors import ConfigError
-from baton.kernels.attended_rows import Listed, Paged
-from baton.kernels.latent_attention import Queries, latent_attention
-from baton.kernels.rms_norm import rms_norm
-from baton.kernels.row_formats import FP8_FLOAT
-from baton.kernels.store_rows import store_rows
+from baton.kernels.attention.attended_rows import Listed, Paged
+from baton.kernels.attention.latent import Queries, latent_attention
+from baton.kernels.kv_cache.row_formats import FP8_FLOAT
+from baton.kernels.kv_cache.store_rows import store_rows
+from baton.kernels.norm.rms import rms_norm
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

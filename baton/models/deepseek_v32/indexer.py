@@ -3,10 +3,10 @@
 from torch import Tensor
 from torch.nn.functional import layer_norm, linear
 
-from baton.kernels.index_queries import index_queries
-from baton.kernels.row_formats import FP4_HADAMARD, FP8_HADAMARD
-from baton.kernels.slot_lists import Pages
-from baton.kernels.store_rows import store_rows
+from baton.kernels.indexer.queries import index_queries
+from baton.kernels.kv_cache.row_formats import FP4_HADAMARD, FP8_HADAMARD
+from baton.kernels.kv_cache.slot_lists import Pages
+from baton.kernels.kv_cache.store_rows import store_rows
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

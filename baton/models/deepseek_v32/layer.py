@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from baton.kernels.moe_routing import Gate
-from baton.kernels.rms_norm import add_rms_norm
+from baton.kernels.moe.routing import Gate
+from baton.kernels.norm.rms import add_rms_norm
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

@@ -1,7 +1,7 @@
 """How ranks divide V3.2 and V3."""
 
 from baton.distributed.sharding_plan import Experts, Heads, Inner, Rule, ShardingPlan, Tokens, swiglu_rules
-from baton.kernels.block_scales import SCALE_BLOCK
+from baton.kernels.gemm.block_scales import SCALE_BLOCK
 from baton.models.base import ModelSource
 from baton.models.deepseek_v32.config import V32Config, parse_config
 from baton.models.deepseek_v32.draft_layer import loads_mtp

@@ -1,7 +1,7 @@
 """What DeepSeek-V4 caches."""
 
 from baton.cache.spec import CacheSpec, Field, Group
-from baton.kernels.row_formats import FP4_E8M0, FP4_HADAMARD, FP8_HADAMARD, FP8_WITH_TAIL
+from baton.kernels.kv_cache.row_formats import FP4_E8M0, FP4_HADAMARD, FP8_HADAMARD, FP8_WITH_TAIL
 from baton.models.base import ModelSource
 from baton.models.deepseek.cached_rows import CachedRows, if_native, plain_dtype
 from baton.models.deepseek_v4.config import INDEXED_RATIO, V4Config

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from baton.kernels.pool_groups import pool_groups
-from baton.kernels.store_rows import store_rows
+from baton.kernels.kv_cache.pool_groups import pool_groups
+from baton.kernels.kv_cache.store_rows import store_rows
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

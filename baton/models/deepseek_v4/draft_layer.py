@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from baton.kernels.mhc import STREAMS, Streams, enter_sublayer
-from baton.kernels.rms_norm import rms_norm
-from baton.kernels.slot_lists import window_slots
+from baton.kernels.kv_cache.slot_lists import window_slots
+from baton.kernels.mhc import Streams, enter_sublayer
+from baton.kernels.mhc.reference import STREAMS
+from baton.kernels.norm.rms import rms_norm
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from baton.images import Image
-from baton.kernels.slot_lists import span_slots
+from baton.kernels.kv_cache.slot_lists import span_slots
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from baton.images import Image
-from baton.kernels.mhc import STREAMS, enter_sublayer
+from baton.kernels.mhc import enter_sublayer
+from baton.kernels.mhc.reference import STREAMS
 from baton.models.base import Model, ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from baton.kernels.attended_rows import Listed
+from baton.kernels.attention.attended_rows import Listed
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

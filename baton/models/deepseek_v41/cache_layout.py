@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from baton.cache.spec import CacheSpec, Field, Group
-from baton.kernels.row_formats import FP4_E4M3, FP4_E8M0, FP8_E8M0
+from baton.kernels.kv_cache.row_formats import FP4_E4M3, FP4_E8M0, FP8_E8M0
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.deepseek.cached_rows import CachedRows, if_native

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from baton.kernels.compress_pairs import compress_pairs
-from baton.kernels.rms_norm import rms_norm
-from baton.kernels.store_rows import store_rows
+from baton.kernels.kv_cache.compress_pairs import compress_pairs
+from baton.kernels.kv_cache.store_rows import store_rows
+from baton.kernels.norm.rms import rms_norm
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

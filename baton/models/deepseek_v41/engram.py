@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from baton.kernels.engram import add_gated_value, hash_ngrams
-from baton.kernels.mhc import STREAMS, Streams, mix_streams
+from baton.kernels.mhc import Streams, mix_streams
+from baton.kernels.mhc.reference import STREAMS
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

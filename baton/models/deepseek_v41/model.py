@@ -6,7 +6,7 @@ from torch import Tensor
 from baton.errors import ConfigError
 from baton.images import Image
 from baton.kernels.mhc import enter_sublayer
-from baton.kernels.rms_norm import rms_norm
+from baton.kernels.norm.rms import rms_norm
 from baton.models.base import Model, ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from baton.distributed.shards import head_run
-from baton.kernels.paged_attention import PagedSequences, paged_attention
-from baton.kernels.rotate_and_store import HeadNorms, rotate_and_store
+from baton.kernels.attention.paged import PagedSequences, paged_attention
+from baton.kernels.kv_cache.rotate_and_store import HeadNorms, rotate_and_store
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deltanet.loading import Loader

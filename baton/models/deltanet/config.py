@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from baton.errors import CheckpointError
 from baton.kernels.deltanet import Heads
-from baton.kernels.deltanet.convolution import MAX_TAPS
+from baton.kernels.deltanet.convolution.operands import MAX_TAPS
 from baton.models.dense.config import MAX_HEAD_DIM, Size, convert
 
 Count = Annotated[int, Meta(ge=0)]

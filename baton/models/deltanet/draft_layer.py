@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from baton.kernels.rms_norm import rms_norm
+from baton.kernels.norm.rms import rms_norm
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deltanet.attention import Attention, Places

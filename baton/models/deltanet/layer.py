@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from baton.kernels.rms_norm import add_rms_norm
+from baton.kernels.norm.rms import add_rms_norm
 from baton.models.deltanet.loading import Loader
 from baton.models.deltanet.moe import Mixture
 from baton.models.dense.feed_forward import FeedForward

@@ -6,7 +6,7 @@ from torch import Tensor
 from baton.cache.spec import Field, Split
 from baton.distributed.shards import head_run
 from baton.kernels.deltanet import Convolution, Heads, Step, convolve, delta_rule
-from baton.kernels.gated_norm import gated_norm
+from baton.kernels.norm.gated import gated_norm
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deltanet.loading import Loader
 from baton.models.dense.linear import Linear

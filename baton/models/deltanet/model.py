@@ -4,7 +4,7 @@ from torch import Tensor
 
 from baton.cache.spec import CacheSpec, Field, Group
 from baton.kernels.deltanet import Step
-from baton.kernels.rms_norm import rms_norm
+from baton.kernels.norm.rms import rms_norm
 from baton.models.base import Model, ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

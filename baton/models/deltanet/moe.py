@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from baton.distributed.shards import PLAIN_UNIT, deal
-from baton.kernels.plain_moe import Experts, plain_moe
-from baton.kernels.softmax_routing import Routing, choose_experts
+from baton.kernels.moe.plain import Experts, plain_moe
+from baton.kernels.moe.softmax_routing import Routing, choose_experts
 from baton.models.deltanet.loading import Loader
 from baton.models.dense.feed_forward import FeedForward
 from baton.models.layers.expert_share import ExpertShare

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from baton.distributed.shards import PLAIN_UNIT, deal
-from baton.kernels.gated_silu import gated_silu
+from baton.kernels.gemm.gated_silu import gated_silu
 from baton.models.base import ModelSource
 from baton.models.dense.linear import Linear
 

@@ -4,9 +4,9 @@ from torch import Tensor
 
 from baton.cache.spec import CacheSpec, Group
 from baton.distributed.shards import head_run
-from baton.kernels.paged_attention import PagedSequences, paged_attention
-from baton.kernels.rms_norm import add_rms_norm, rms_norm
-from baton.kernels.rotate_and_store import HeadNorms, rotate_and_store
+from baton.kernels.attention.paged import PagedSequences, paged_attention
+from baton.kernels.kv_cache.rotate_and_store import HeadNorms, rotate_and_store
+from baton.kernels.norm.rms import add_rms_norm, rms_norm
 from baton.models.base import Model, ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from baton.distributed.shards import deal
-from baton.kernels.activations import swiglu
-from baton.kernels.block_products import block_moe
-from baton.kernels.moe_routing import Gate, route
+from baton.kernels.gemm.activations import swiglu
+from baton.kernels.gemm.block_fp8 import block_moe
+from baton.kernels.moe.routing import Gate, route
 from baton.models.base import ModelSource
 from baton.models.layers.expert_share import ExpertShare
 from baton.models.layers.storage import Storage, load_linear, read_stack

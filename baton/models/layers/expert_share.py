@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from baton.distributed.shards import deal, expert_process_group, held_experts
-from baton.kernels.moe_routing import combine
+from baton.kernels.moe.routing import combine
 from baton.models.base import ModelSource
 
 # (rows [T, D], local ids and weights [T, top_k]) -> each pair's weighted output [T, top_k, D]

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from baton.distributed.shards import matrix_shard
 from baton.errors import CheckpointError
-from baton.kernels.activations import Rows, quantise
-from baton.kernels.block_scales import SCALE_BLOCK
-from baton.kernels.fp8_linear import Fp8Matrix, fp8_linear
+from baton.kernels.gemm.activations import Rows, quantise
+from baton.kernels.gemm.block_scales import SCALE_BLOCK
+from baton.kernels.gemm.fp8 import Fp8Matrix, fp8_linear
 from baton.models.base import ModelSource
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from baton.errors import ConfigError
-from baton.kernels.engram import SCALE_BLOCK, gather_rows
+from baton.kernels.engram import gather_rows
+from baton.kernels.engram.operands import SCALE_BLOCK
 from baton.models.base import ModelSource
 from baton.models.layers.shared_memory import shared_memory
 from baton.models.loading.weights import Unread

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from baton.kernels.mhc import GATES, STREAMS, MhcWeights, Streams, mix_streams, split_projection
+from baton.kernels.mhc import MhcWeights, Streams, mix_streams, split_projection
+from baton.kernels.mhc.reference import STREAMS
+from baton.kernels.mhc.triton_kernel import GATES
 from baton.models.base import ModelSource
 
 

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from baton.distributed.shards import deal, matrix_shard
 from baton.errors import CheckpointError
-from baton.kernels.activations import Rows, quantise, swiglu
-from baton.kernels.block_scales import SCALE_BLOCK
-from baton.kernels.fp4_moe import Fp4Experts, fp4_moe, pair_rows
-from baton.kernels.fp4_weights import NVFP4_BLOCK, Fp4Stack
-from baton.kernels.fp8_linear import Fp8Matrix, fp8_linear
-from baton.kernels.moe_routing import Gate, route
+from baton.kernels.gemm.activations import Rows, quantise, swiglu
+from baton.kernels.gemm.block_scales import SCALE_BLOCK
+from baton.kernels.gemm.fp8 import Fp8Matrix, fp8_linear
+from baton.kernels.moe.fp4 import Fp4Experts, fp4_moe, pair_rows
+from baton.kernels.moe.fp4.weights import NVFP4_BLOCK, Fp4Stack
+from baton.kernels.moe.routing import Gate, route
 from baton.models.base import ModelSource
 from baton.models.layers.expert_share import ExpertShare
 from baton.models.layers.linear import Fp8Linear, scale_blocks, warn_unfolded

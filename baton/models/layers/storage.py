@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from baton.distributed.shards import matrix_shard
 from baton.errors import CheckpointError
-from baton.kernels.block_products import BlockStack, block_linear
-from baton.kernels.block_scales import SCALE_BLOCK
+from baton.kernels.gemm.block_fp8 import BlockStack, block_linear
+from baton.kernels.gemm.block_scales import SCALE_BLOCK
 from baton.models.base import ModelSource
 from baton.models.layers.linear import RANDOM_STD, Fp8Linear, random_scale, spread_scales
 

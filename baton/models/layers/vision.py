@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton.images import Image
-from baton.kernels.rms_norm import rms_norm
+from baton.kernels.norm.rms import rms_norm
 from baton.models.base import ModelSource
 
 Count = Annotated[int, Meta(gt=0)]

@@ -1,0 +1,1 @@
+"""Attention over a paged cache: grouped-query, sparse, and multi-head latent."""

@@ -1,0 +1,13 @@
+"""The types and constants that the reference and the kernels share."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Queries(NamedTuple):
+    latent: Tensor  # contiguous [T, heads, width]
+    turning: Tensor  # [T, heads, rotated], not yet turned; heads may be strided
+    rotary: Tensor
+    positions: Tensor
+    scale: float  # of the logits

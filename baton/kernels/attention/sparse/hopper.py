@@ -1,0 +1,348 @@
+"""`sparse_attention`, and `latent_attention` over lists, in Gluon: for Hopper GPUs, bfloat16 and packed 512-wide rows.
+
+One program runs on each multiprocessor, and its warp groups hand tiles of 64 rows along. One unpacks them
+(`row_gather_hopper`), one turns them into softmax weights, and two add the weighted rows to the outputs that they hold.
+"""
+
+import math
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from baton.kernels import hardware
+from baton.kernels.attention.attended_rows import Listed, Paged, history_operands
+from baton.kernels.attention.sparse.hopper_gather import allocate_staging, gather
+from baton.kernels.attention.sparse.hopper_tiles import (
+    ROTATED,
+    ROW_FACTOR,
+    SHARED,
+    TILE,
+    WIDTH,
+    Ring,
+    Shape,
+    Work,
+    has_full_tails,
+    in_every_warp,
+    place,
+    span,
+)
+from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.sizes import cdiv, next_power_of_2
+
+_LOG2_E = gl.constexpr(math.log2(math.e))
+_PEAK_SLACK = gl.constexpr(8)  # weights may reach 2^8 before a head's peak moves, so outputs are seldom rescaled
+_ONE_BITS = gl.constexpr(0x3F800000)
+_VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+_LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+_LEFT = gl.constexpr(gl.DotOperandLayout(0, _LOGITS.value, 2))
+_PER_HEAD = gl.constexpr(gl.SliceLayout(1, _LOGITS.value))
+# The assembler refuses products 256 wide in a kernel that starts with 128 registers a thread.
+_OUTPUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16]))
+
+
+def attend(
+    queries: Tensor,
+    rotary: Tensor,
+    positions: Tensor,
+    scale: float,
+    window: Listed,
+    history: Listed | Paged | None,
+    parts: Tensor,
+    log_sums: Tensor | None,
+    *,
+    sinks: Tensor | None = None,
+    query_eps: float | None = None,
+    apart: tuple[Tensor, Tensor] | None = None,
+) -> None:
+    """Fill `split_buffers`. Latent attention gives its list as the window, and its rotated queries and keys `apart`."""
+    tokens, heads, _ = queries.shape
+    splits = 1 if log_sums is None else log_sums.shape[1]
+    items = tokens * splits * cdiv(heads, TILE.value)
+    turning = (None,) * 4 if apart is None else (*apart, *apart[0].stride()[:2])
+    *source, history_count, paged = history_operands(history)
+    codecs = window.rows.codec, (history or window).rows.codec
+    ended_lanes = next_power_of_2(window.longest) if window.ended else 0
+    _attend_kernel[(min(items, hardware.multiprocessors(queries.device)),)](
+        *(queries, *turning, sinks, rotary, positions, scale * _LOG2_E.value, query_eps, parts, log_sums),
+        *(items, splits, window.rows.values, window.rows.scales, window.slots, *source),
+        Shape(heads, *codecs, window.longest, history_count, paged, ended_lanes, causal=apart is not None),
+        num_warps=8,
+        maxnreg=128,
+        launch_pdl=True,
+    )
+
+
+@gluon.jit(do_not_specialize=["positions", "items", "splits", "table_stride", "sequences"])
+def _attend_kernel(
+    queries: gl.tensor,
+    turning: gl.tensor,
+    keys: gl.tensor,
+    token_stride: gl.tensor,
+    head_stride: gl.tensor,
+    sinks: gl.tensor,
+    rotary: gl.tensor,
+    positions: gl.tensor,
+    scale: gl.tensor,
+    query_eps: gl.tensor,
+    parts: gl.tensor,
+    log_sums: gl.tensor,
+    items: gl.tensor,
+    splits: gl.tensor,
+    window_values: gl.tensor,
+    window_scales: gl.tensor,
+    window_slots: gl.tensor,
+    history_values: gl.tensor,
+    history_scales: gl.tensor,
+    history_slots: gl.tensor,
+    table_stride: gl.tensor,
+    sequences: gl.tensor,
+    SHAPE: gl.constexpr,
+) -> None:
+    query = gl.allocate_shared_memory(gl.bfloat16, [TILE, WIDTH], SHARED)
+    staging = allocate_staging()
+    ring = Ring(
+        gl.allocate_shared_memory(gl.bfloat16, [2, TILE, WIDTH], SHARED),
+        gl.allocate_shared_memory(gl.bfloat16, [2, TILE], _VECTOR),
+        gl.allocate_shared_memory(gl.bfloat16, [1 if keys is None else 2, TILE, TILE], SHARED),
+        gl.allocate_shared_memory(gl.float32, [TILE], _VECTOR),
+        _barriers(2),
+        _barriers(1).index(0),
+        _barriers(1).index(0),
+        _barriers(2),
+    )
+    await_inputs(True)
+    work = Work(items, 1 if log_sums is None else splits, positions, window_slots)
+    window = window_values, window_scales
+    history = window if history_slots is None else (history_values, history_scales)
+    apart = () if turning is None else (turning, token_stride, head_stride)
+    gl.warp_specialize(
+        [
+            (_accumulate, (ring, work, parts, rotary if log_sums is None and keys is None else None, SHAPE)),
+            (_score, (ring, work, query, queries, apart, sinks, rotary, scale, query_eps, log_sums, SHAPE)),
+            (gather, (ring, work, staging, window, history, keys, history_slots, table_stride, sequences, SHAPE)),
+        ],
+        [4, 4],
+        [104, 88],
+    )
+
+
+@gluon.jit
+def _barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), count=1)
+    return barriers
+
+
+@gluon.jit
+def _score(
+    ring: Ring,
+    work: Work,
+    query: gl.shared_memory_descriptor,
+    queries: gl.tensor,
+    apart: gl.tuple,
+    sinks: gl.tensor,
+    rotary: gl.tensor,
+    scale: gl.tensor,
+    query_eps: gl.tensor,
+    log_sums: gl.tensor,
+    SHAPE: gl.constexpr,
+) -> None:
+    """A running softmax in base 2. An item's last weights and decays also divide by its total."""
+    _request_query(work, gl.program_id(0), query, queries, SHAPE)
+    position = gl.load(work.positions + place(work, gl.program_id(0), SHAPE)[0])
+    turn = 0
+    for item in range(gl.program_id(0), work.items, gl.num_programs(0)):
+        token, split, first_head = place(work, item, SHAPE)
+        first, stop, _, _ = span(work, token, split, SHAPE)
+        next_item = item + gl.num_programs(0)
+        turns = _load_turns(rotary, position, _LOGITS)
+        position = gl.load(work.positions + place(work, gl.minimum(next_item, work.items - 1), SHAPE)[0])
+        heads = first_head + gl.arange(0, TILE, _PER_HEAD)
+        # The first split starts from the sink. A finite floor keeps a split without rows free of NaN.
+        peak = gl.full([TILE], -1e30, gl.float32, _PER_HEAD)
+        totals = _sums_by_thread(gl.zeros([TILE, TILE], gl.float32, _LOGITS))
+        if sinks is not None:
+            peak = gl.load(sinks + heads, (heads < SHAPE.heads) & (split == 0), -1e30) * _LOG2_E
+            totals += gl.where(split == 0, 1 / totals.shape[1], 0.0)
+        if len(apart):
+            channels = gl.arange(0, ROTATED, gl.SliceLayout(0, _LOGITS))[None, :]
+            turning = apart[0] + token * apart[1] + heads[:, None] * apart[2] + channels
+            turned = _rotate(gl.load(turning, heads[:, None] < SHAPE.heads, 0.0), turns * (1 / ROW_FACTOR), 1.0)
+
+        gl.thread_barrier()  # or the assembler would put the loads above off until the query has come
+        async_copy.wait_group(0)
+        gl.thread_barrier()
+        scales = gl.full([TILE], ROW_FACTOR, gl.float32, _PER_HEAD) * scale
+        if query_eps is not None:
+            scales *= gl.rsqrt(_sums_of_squares(query) / WIDTH + query_eps)
+        if not len(apart):
+            turns *= 1 / ROW_FACTOR if has_full_tails(SHAPE) else 1
+            turned = _rotate(query.slice(WIDTH - ROTATED, ROTATED, 1).load(_LOGITS), turns, 1.0)
+        # Shared memory's bandwidth is the limit, so as much of the query as fits stays in registers.
+        held = (
+            query.slice(WIDTH - (1 if len(apart) else 2) * ROTATED, ROTATED, 1).load(_LEFT),
+            gl.convert_layout(turned, _LEFT, assert_trivial=True),
+        )
+        hopper.fence_async_shared()
+        gl.thread_barrier()
+        _prefetch(rotary + position.to(gl.int64) * ROTATED + gl.arange(0, 2, in_every_warp(4, 1)) * (ROTATED // 2))
+
+        for tile in range(first, stop):
+            stage = turn & 1
+            weights = ring.weights.index(stage % ring.weights.shape[0])
+            mbarrier.wait(ring.filled.index(stage), turn >> 1 & 1)
+            logits = _start_logits(query, held, ring.rows.index(stage), weights if len(apart) else None)
+            masks = ring.masks.index(stage)
+            any_absent = gl.min(masks.load(in_every_warp(4, 2)).to(gl.int16, bitcast=True).to(gl.int32), 0) < 0
+            logits = hopper.warpgroup_mma_wait(0, deps=[logits])
+            if any_absent:
+                logits += masks.load(gl.SliceLayout(0, _LOGITS)).to(gl.float32)[None, :]
+
+            highest = gl.max(logits, 1) * scales
+            new_peak = gl.where(highest > peak + _PEAK_SLACK, highest, peak)
+            decays, shares = gl.exp2(peak - new_peak), gl.exp2(logits * scales[:, None] - new_peak[:, None])
+            totals *= gl.convert_layout(decays, gl.SliceLayout(1, totals.type.layout), assert_trivial=True)[:, None]
+            peak, totals = new_peak, totals + _sums_by_thread(shares)
+            if tile == stop - 1:
+                total = gl.maximum(gl.convert_layout(gl.sum(totals, 1), _PER_HEAD, assert_trivial=True), 1e-30)
+                decays, shares = decays * (ROW_FACTOR / total), shares * (ROW_FACTOR / total)[:, None]
+
+            mbarrier.wait(ring.added, (turn & 1) ^ 1)
+            if len(apart):  # another warp may still be reading the keys
+                gl.thread_barrier()
+            weights.store(shares.to(gl.bfloat16))
+            ring.decays.store(decays)
+            hopper.fence_async_shared()
+            gl.thread_barrier()
+            mbarrier.arrive(ring.scored)
+            turn += 1
+
+        if next_item < work.items:
+            _request_query(work, next_item, query, queries, SHAPE)
+        if log_sums is not None:
+            whole = gl.maximum(gl.convert_layout(gl.sum(totals, 1), _PER_HEAD, assert_trivial=True), 1e-30)
+            part = token * work.splits + split
+            gl.store(log_sums + part * SHAPE.heads + heads, peak + gl.log2(whole), heads < SHAPE.heads)
+
+
+@gluon.jit
+def _start_logits(
+    query: gl.shared_memory_descriptor,
+    held: gl.tuple,
+    rows: gl.shared_memory_descriptor,
+    keys: gl.shared_memory_descriptor,
+) -> gl.tensor:
+    """`held` is the query's last two runs of 64 channels. Any `keys` follow the rows' channels."""
+    lefts: gl.tuple = (query.slice(0, 256, 1), query.slice(256, 128, 1))
+    rights: gl.tuple = (rows.slice(0, 256, 1), rows.slice(256, 128, 1), rows.slice(384, 64, 1), rows.slice(448, 64, 1))
+    if keys is not None:
+        lefts += (query.slice(384, 64, 1),)
+        rights += (keys,)
+    lefts += held
+    logits = gl.zeros([TILE, TILE], gl.float32, _LOGITS)
+    for run in gl.static_range(len(lefts)):
+        logits = hopper.warpgroup_mma(lefts[run], rights[run].permute((1, 0)), logits, use_acc=run > 0, is_async=True)
+    return logits
+
+
+@gluon.jit
+def _accumulate(ring: Ring, work: Work, parts: gl.tensor, rotary: gl.tensor, SHAPE: gl.constexpr) -> None:
+    """With a rotary table, outputs are turned back from their positions."""
+    COPY: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0])
+    turn = 0
+    for item in range(gl.program_id(0), work.items, gl.num_programs(0)):
+        token, split, first_head = place(work, item, SHAPE)
+        first, stop, _, _ = span(work, token, split, SHAPE)
+        if rotary is not None:
+            position = gl.load(work.positions + token)
+        output = gl.zeros([TILE, WIDTH], gl.float32, _OUTPUT)
+        for tile in range(first, stop):
+            stage = turn & 1
+            mbarrier.wait(ring.scored, stage)
+            if gl.max(ring.decays.load(in_every_warp(8, 2)).to(gl.int32, bitcast=True) ^ _ONE_BITS, 0) > 0:
+                output *= ring.decays.load(gl.SliceLayout(1, _OUTPUT))[:, None]
+            weights = ring.weights.index(stage % ring.weights.shape[0])
+            output = hopper.warpgroup_mma(weights, ring.rows.index(stage), output, is_async=True)
+            output = hopper.warpgroup_mma_wait(0, deps=[output])
+            gl.thread_barrier()
+            mbarrier.arrive(ring.drained.index(stage), pred=tile < stop - 1)
+            mbarrier.arrive(ring.added)
+            turn += 1
+
+        # The last tile's buffer rearranges the outputs into whole cache lines.
+        last = (turn - 1) & 1
+        ring.rows.index(last).store(output.to(gl.bfloat16))
+        gl.thread_barrier()
+        pieces: gl.tuple = ()
+        for start in gl.static_range(0, WIDTH, ROTATED):
+            pieces += (ring.rows.index(last).slice(start, ROTATED, 1).load(COPY),)
+        gl.thread_barrier()
+        mbarrier.arrive(ring.drained.index(last))
+        if rotary is not None:
+            turns = _load_turns(rotary, position, COPY)
+        heads = first_head + gl.arange(0, TILE, gl.SliceLayout(1, COPY))[:, None]
+        targets = parts + ((token * work.splits + split) * SHAPE.heads + heads) * WIDTH
+        targets += gl.arange(0, ROTATED, gl.SliceLayout(0, COPY))[None, :]
+        for index in gl.static_range(len(pieces)):
+            piece = pieces[index]
+            if has_full_tails(SHAPE) and index == len(pieces) - 1:
+                piece *= gl.full([], 1 / ROW_FACTOR, gl.bfloat16)
+            if rotary is not None and index == len(pieces) - 1:
+                piece = _rotate(piece, turns, -1.0)
+            gl.store(targets + index * ROTATED, piece, heads < SHAPE.heads)
+
+
+@gluon.jit
+def _request_query(
+    work: Work, item: gl.tensor, query: gl.shared_memory_descriptor, queries: gl.tensor, SHAPE: gl.constexpr
+) -> None:
+    """Missing heads become zeros."""
+    COPY: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    token, _, first_head = place(work, item, SHAPE)
+    heads = first_head + gl.arange(0, TILE, gl.SliceLayout(1, COPY))[:, None]
+    pointers = queries + token * (SHAPE.heads * WIDTH) + heads * WIDTH
+    pointers += gl.arange(0, WIDTH, gl.SliceLayout(0, COPY))[None, :]
+    async_copy.async_copy_global_to_shared(query, pointers, heads < SHAPE.heads if SHAPE.heads % TILE else None)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def _sums_of_squares(query: gl.shared_memory_descriptor) -> gl.tensor:
+    """Summed as a product with ones, which takes a quarter of the instructions."""
+    SUMS: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8])
+    sums = gl.zeros([TILE, 8], gl.float32, SUMS)
+    ones = gl.full([TILE, 8], 1, gl.bfloat16, gl.DotOperandLayout(1, SUMS, 2))
+    for start in gl.static_range(0, WIDTH, TILE):
+        run = query.slice(start, TILE, 1).load(gl.DotOperandLayout(0, SUMS, 2))
+        sums += hopper.mma_v2(run * run, ones, gl.zeros_like(sums))
+    return gl.convert_layout(gl.max(sums, 1), _PER_HEAD, assert_trivial=True)
+
+
+@gluon.jit
+def _sums_by_thread(shares: gl.tensor) -> gl.tensor:
+    """[head, 4]: the sums of the columns that each thread holds, which need no exchange."""
+    return gl.sum(gl.sum(shares.reshape(TILE, 8, 4, 2), 3), 1)
+
+
+@gluon.jit
+def _prefetch(pointers: gl.tensor) -> None:
+    gl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], gl.int32, False, 1)
+
+
+@gluon.jit
+def _load_turns(rotary: gl.tensor, position: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    return gl.load(rotary + position.to(gl.int64) * ROTATED + gl.arange(0, ROTATED, gl.SliceLayout(0, LAYOUT))[None, :])
+
+
+@gluon.jit
+def _rotate(tail: gl.tensor, turns: gl.tensor, DIRECTION: gl.constexpr) -> gl.tensor:
+    turns, wide = gl.broadcast(turns, tail.to(gl.float32))
+    cos, sin = turns.reshape(TILE, ROTATED // 2, 2).split()
+    first, second = wide.reshape(TILE, ROTATED // 2, 2).split()
+    sin *= DIRECTION
+    rotated = gl.join(first * cos - second * sin, first * sin + second * cos).reshape(TILE, ROTATED)
+    return gl.convert_layout(rotated.to(gl.bfloat16), tail.type.layout, assert_trivial=True)

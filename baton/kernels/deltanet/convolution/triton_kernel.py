@@ -1,0 +1,167 @@
+"""The Triton kernels and their launches."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels import dependent_launch
+from baton.kernels.deltanet.convolution.operands import NORM_EPS, Convolution
+from baton.kernels.deltanet.step import Step, load_span
+from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.sizes import next_power_of_2
+
+_LONG_TILE = 32
+
+
+def convolve_triton(projected: Tensor, weights: Convolution, recent: Tensor, step: Step) -> tuple[Tensor, Tensor]:
+    heads, early = weights.heads, dependent_launch.supported(projected.device)
+    mixed = projected.new_empty(step.row_count, heads.channels)
+    gates = projected.new_empty(step.row_count, 2, heads.value_count, dtype=torch.float32)
+    tile = next_power_of_2(2 * step.max_drafts + 1) if step.is_short else _LONG_TILE
+    tiles = None if step.is_short else step.even_tiles(tile).places
+    _convolve_kernel[(len(step.spans if tiles is None else tiles) * (2 * heads.key_count + heads.value_count + 1),)](
+        projected, weights.taps, weights.decay_rate, weights.decay_bias, recent, step.reached, mixed, gates,
+        step.spans, tiles, step.block_table, step.block_table.stride(0), projected.stride(0),
+        0 if step.reached is None else step.reached.stride(0), *heads, next_power_of_2(2 * heads.value_count),
+        len(weights.taps), step.max_drafts, next_power_of_2(recent.shape[1]), step.block_tokens, tile, early,
+        num_warps=max(1, tile // 8), launch_pdl=early,
+    )  # fmt: skip
+    return mixed, gates
+
+
+@triton.jit
+def _inputs_at(positions: tl.tensor, columns: tl.tensor, wanted: tl.tensor, origins: tl.tuple) -> tl.tensor:
+    """[positions, columns]: from this step's projection, or from the snapshot for what came before it."""
+    new, new_stride, old, old_stride, start = origins
+    rows = tl.where(positions >= start, new + positions.to(tl.int64) * new_stride, old + positions * old_stride)
+    return tl.load(rows[:, None] + columns[None, :], wanted & (positions >= 0)[:, None], 0)
+
+
+@triton.jit
+def _activate(
+    positions: tl.tensor, columns: tl.tensor, wanted: tl.tensor, origins: tl.tuple, taps: tl.tensor,
+    TAPS: tl.constexpr, CHANNELS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    total = tl.zeros([positions.shape[0], columns.shape[0]], tl.float32)
+    for tap in tl.static_range(TAPS):
+        weight = tl.load(taps + tap * CHANNELS + columns).to(tl.float32)
+        total += _inputs_at(positions + (tap + 1 - TAPS), columns, wanted, origins).to(tl.float32) * weight[None, :]
+    return total * tl.sigmoid(total)
+
+
+@triton.jit
+def _softplus(z: tl.tensor) -> tl.tensor:
+    small = tl.exp(-tl.abs(z))
+    # log(1 + small) loses its digits as small vanishes, which is where heads with long memories work.
+    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
+    return tl.maximum(z, 0) + tl.where(small < 0.02, series, tl.log(1 + small))
+
+
+@triton.jit(do_not_specialize=["block_table", "table_stride"])
+def _convolve_kernel(
+    projected: tl.tensor,
+    taps: tl.tensor,
+    decay_rate: tl.tensor,
+    decay_bias: tl.tensor,
+    recent: tl.tensor,
+    reached: tl.tensor,
+    mixed: tl.tensor,
+    gates: tl.tensor,
+    spans: tl.tensor,
+    tiles: tl.tensor,
+    block_table: tl.tensor,
+    table_stride: tl.tensor,
+    STRIDE: tl.constexpr,
+    REACHED_STRIDE: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    VALUE_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    GATE_LANES: tl.constexpr,
+    TAPS: tl.constexpr,
+    DRAFTS: tl.constexpr,
+    KEPT_ROWS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    TILE: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One tile of tokens and one part of the columns: a query, key or value head, or all the gates."""
+    parts: tl.constexpr = 2 * KEY_HEADS + VALUE_HEADS + 1
+    channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
+    inputs: tl.constexpr = channels + 2 * VALUE_HEADS
+    block_size: tl.constexpr = (TAPS - 1 + DRAFTS) * inputs
+    sequence, part, tile = tl.program_id(0) // parts, tl.program_id(0) % parts, 0
+    await_inputs(USE_PDL)
+    if tiles is not None:
+        sequence, tile = tl.load(tiles + 2 * sequence), tl.load(tiles + 2 * sequence + 1)
+    token, start, certain, stop, replayed, source, target, table_row = load_span(spans, sequence)
+    first = start - replayed + tile * TILE
+    if (first >= stop) | (start == stop):
+        return
+    # Both are where position 0 would be, if it were counted from the snapshot's first row or the step's.
+    old = recent + source * block_size - (start - replayed - (TAPS - 1)).to(tl.int64) * inputs
+    origins = (projected + (token - start) * STRIDE, STRIDE, old, tl.full([], inputs, tl.int64), start)
+    positions = first + tl.arange(0, TILE)
+    rows = (token + (sequence + 1) * DRAFTS + (positions - start))[:, None]
+    present = (positions < stop)[:, None]
+    blocks = block_table + table_row * table_stride
+    keeping = (recent, blocks, target, first, tile, start, certain, stop)
+
+    if part < 2 * KEY_HEADS:
+        key_columns = part * KEY_DIM + tl.arange(0, KEY_DIM)
+        direction = _activate(positions, key_columns, present, origins, taps, TAPS, channels)
+        scale = tl.rsqrt(tl.sum(direction * direction, 1) + NORM_EPS) * tl.where(part < KEY_HEADS, KEY_DIM**-0.5, 1.0)
+        tl.store(mixed + rows * channels + key_columns[None, :], direction * scale[:, None], present)
+        _keep(key_columns, origins, keeping, None, 0, inputs, TAPS, DRAFTS, KEPT_ROWS, BLOCK_TOKENS, TILE)
+    elif part < parts - 1:
+        value_columns = 2 * KEY_HEADS * KEY_DIM + (part - 2 * KEY_HEADS) * VALUE_DIM + tl.arange(0, VALUE_DIM)
+        value = _activate(positions, value_columns, present, origins, taps, TAPS, channels)
+        tl.store(mixed + rows * channels + value_columns[None, :], value, present)
+        _keep(value_columns, origins, keeping, None, 0, inputs, TAPS, DRAFTS, KEPT_ROWS, BLOCK_TOKENS, TILE)
+    else:
+        lanes = tl.arange(0, GATE_LANES)
+        real = present & (lanes < 2 * VALUE_HEADS)[None, :]
+        raw = _inputs_at(positions, channels + lanes, real, origins).to(tl.float32)
+        rate, bias = tl.load(decay_rate + lanes % VALUE_HEADS), tl.load(decay_bias + lanes % VALUE_HEADS)
+        both = tl.where(
+            (lanes < VALUE_HEADS)[None, :], tl.sigmoid(raw), -rate[None, :] * _softplus(raw + bias[None, :])
+        )
+        tl.store(gates + rows * (2 * VALUE_HEADS) + lanes[None, :], both, real)
+        _keep(
+            channels + lanes, origins, keeping, reached, REACHED_STRIDE, inputs, TAPS, DRAFTS, KEPT_ROWS, BLOCK_TOKENS,
+            TILE,
+        )  # fmt: skip
+
+
+@triton.jit
+def _keep(
+    columns: tl.tensor, origins: tl.tuple, keeping: tl.tuple, reached: tl.tensor, REACHED_STRIDE: tl.constexpr,
+    INPUTS: tl.constexpr, TAPS: tl.constexpr, DRAFTS: tl.constexpr, KEPT_ROWS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write the snapshots of the blocks whose last token is in this tile.
+
+    The sequence's first block may be the one it continues from. Only the first tile reads that, so the first tile
+    writes it, and does so last.
+    """
+    recent, blocks, target, first, tile, start, certain, stop = keeping
+    first_index, last = start // BLOCK_TOKENS, tl.minimum(first + TILE, stop)
+    index = tl.where(last == stop, (stop - 1) // BLOCK_TOKENS, last // BLOCK_TOKENS - 1)
+    lowest = tl.maximum(first // BLOCK_TOKENS, first_index + tl.minimum(tile, 1))
+    index = tl.where(tile == 0, tl.maximum(index, first_index), index)
+    kept = tl.arange(0, KEPT_ROWS)
+    while index >= lowest:
+        block = target
+        if index != first_index:
+            block = tl.load(blocks + index).to(tl.int64)
+        end = tl.minimum((index + 1) * BLOCK_TOKENS, stop)
+        state_position = tl.minimum(end, certain)
+        positions = state_position - (TAPS - 1) + kept
+        wanted = (positions < end)[:, None] & (columns < INPUTS)[None, :]
+        values = _inputs_at(positions, columns, wanted, origins)
+        tl.debug_barrier()  # other threads may still be reading these rows
+        tl.store(recent + (block * (TAPS - 1 + DRAFTS) + kept[:, None]) * INPUTS + columns[None, :], values, wanted)
+        if reached is not None:
+            tl.store(reached + block * REACHED_STRIDE, state_position)
+        index -= 1

@@ -1,0 +1,64 @@
+"""The Triton kernels and their launches."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from baton.kernels import dependent_launch, hardware
+from baton.kernels.deltanet.rule.chunked import scan_kernel, solve_kernel
+from baton.kernels.deltanet.rule.recurrent import recurrent_kernel
+from baton.kernels.deltanet.step import Heads, Step
+
+_SCAN_SHARES = 4  # with the heads, enough programs to fill a GPU; each takes its sequences in turn
+
+
+class Tiling(NamedTuple):
+    columns: int  # of a head's state, for each program
+    warps: int
+    stages: int = 1
+
+
+RECURRENT_TILING = Tiling(64, 4)
+
+
+def scan_tiling(dtype: torch.dtype, device: torch.device) -> Tiling:
+    if dtype == torch.float32:
+        return Tiling(32, 8)
+    return Tiling(64, 4, 3 if hardware.is_hopper(device) else 1)
+
+
+def delta_rule_triton(
+    mixed: Tensor,
+    gates: Tensor,
+    heads: Heads,
+    states: Tensor,
+    step: Step,
+    *,
+    recurrent: Tiling = RECURRENT_TILING,
+    scan: Tiling | None = None,
+    solve_warps: int = 4,
+) -> Tensor:
+    out = mixed.new_empty(len(step.positions), heads.value_count, heads.value_dim)
+    table, early = (step.block_table, step.block_table.stride(0)), dependent_launch.supported(mixed.device)
+    columns = min(recurrent.columns, heads.value_dim)
+    recurrent_kernel[(len(step.spans) * heads.value_count * heads.value_dim // columns,)](
+        mixed, gates, states, out, step.spans, *table, *heads, step.max_drafts, step.block_tokens, columns, early,
+        num_warps=recurrent.warps, launch_pdl=early,
+    )  # fmt: skip
+    if step.is_short:
+        return out
+
+    chunks, scan = step.chunks, scan or scan_tiling(mixed.dtype, mixed.device)
+    tile, count = max(16, chunks.positions), len(chunks.tiles.places) * heads.value_count
+    shape = (*heads, step.max_drafts, chunks.positions, tile)
+    matrices, decays = mixed.new_empty(count, 2, tile, tile), gates.new_empty(count, 2, tile)
+    solve_kernel[(count,)](
+        mixed, gates, matrices, decays, step.spans, chunks.tiles.places, *shape, num_warps=solve_warps
+    )
+    columns = min(scan.columns, heads.value_dim)
+    scan_kernel[heads.value_count * heads.value_dim // columns, min(len(step.spans), _SCAN_SHARES)](
+        mixed, matrices, decays, states, out, step.spans, chunks.tiles.firsts, chunks.sequences, chunks.sequence_count,
+        *table, *shape, step.block_tokens, columns, scan.stages, num_warps=scan.warps,
+    )  # fmt: skip
+    return out

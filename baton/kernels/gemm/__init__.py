@@ -1,0 +1,1 @@
+"""Quantised matrix products, and the activations that feed them."""

@@ -1,0 +1,46 @@
+"""Products with E4M3 matrices that have any float32 scale for each tile: one matrix, or routed SwiGLU experts.
+
+Unquantised matrices take the same path. Pairs are numbered, sorted and tiled as in `fp4_moe`.
+"""
+
+import torch
+from torch import Tensor
+
+from baton.kernels import dispatch
+from baton.kernels.gemm.activations import Rows, swiglu
+from baton.kernels.gemm.block_activations import quantise_blocks
+from baton.kernels.gemm.block_fp8.operands import BlockStack, Routes
+from baton.kernels.gemm.block_fp8.reference import multiply_torch
+from baton.kernels.gemm.block_fp8.triton_kernel import multiply_triton, pairs_per_tile
+from baton.kernels.moe.pair_sorting import sort_pairs
+from baton.kernels.sizes import next_power_of_2
+
+__all__ = ["BlockStack", "Routes", "block_linear", "block_moe"]
+
+
+def block_linear(x: Tensor, matrix: BlockStack) -> Tensor:
+    """[T, K] -> [T, N], for a stack of one."""
+    return _multiply(_operand(x, matrix), matrix, None, None)
+
+
+def block_moe(
+    x: Tensor, chosen: Tensor, weights: Tensor, up: BlockStack, down: BlockStack, limit: float, among: int | None = None
+) -> Tensor:
+    """Every pair's weighted output, [T, top_k, D]. `up` has the gate's rows first."""
+    tile = pairs_per_tile(next_power_of_2(len(x)) * chosen.shape[1] * 2 / (among or len(up.values)), x.dtype)
+    routes = Routes(chosen, None, None, tile)
+    if dispatch.runs_triton(x):
+        routes = Routes(chosen, *sort_pairs(chosen, len(up.values), tile), tile)
+    both = _multiply(_operand(x, up), up, routes, None)
+    return _multiply(_operand(both, down, limit), down, routes, weights).unflatten(0, chosen.shape)
+
+
+def _operand(x: Tensor, stack: BlockStack, swiglu_limit: float | None = None) -> Rows:
+    if stack.scales is not None and x.dtype != torch.float32:
+        return quantise_blocks(x, swiglu_limit)
+    return Rows.unrounded(x) if swiglu_limit is None else swiglu(x, swiglu_limit, rounded=False)
+
+
+def _multiply(x: Rows, stack: BlockStack, routes: Routes | None, weights: Tensor | None) -> Tensor:
+    """With routes there is an output for each pair. So there is an input, if there are weights; or one a token."""
+    return (multiply_triton if dispatch.runs_triton(x.values) else multiply_torch)(x, stack, routes, weights)

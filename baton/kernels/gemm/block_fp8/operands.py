@@ -1,0 +1,38 @@
+"""The types and constants that the reference and the kernels share."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from baton.kernels.gemm.block_activations.operands import BLOCK
+
+
+@dataclass(frozen=True)
+class BlockStack:
+    values: Tensor  # [E, N, K]: E4M3, or the model's dtype if there are no scales
+    scales: Tensor | None  # float32 [E, N / scale_rows, K / 128], both rounded up
+    scale_rows: int = BLOCK.value
+
+    def dequantised(self, index: int) -> Tensor:
+        """Float32 [N, K]. Kept on a CPU, where every step uses it."""
+        return self._dequantise(index) if self.values.is_cuda else self._all_dequantised[index]
+
+    @functools.cached_property
+    def _all_dequantised(self) -> list[Tensor]:
+        return [self._dequantise(index) for index in range(len(self.values))]
+
+    def _dequantise(self, index: int) -> Tensor:
+        values = self.values[index].float()
+        if self.scales is None:
+            return values
+        scales = self.scales[index].repeat_interleave(self.scale_rows, 0).repeat_interleave(BLOCK.value, 1)
+        return values * scales[: len(values), : values.shape[1]]
+
+
+class Routes(NamedTuple):
+    chosen: Tensor  # int32 [T, top_k]
+    order: Tensor | None  # these two only for the kernel
+    tiles: Tensor | None
+    tile_pairs: int

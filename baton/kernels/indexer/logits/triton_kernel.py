@@ -1,0 +1,215 @@
+"""The Triton kernels and their launches."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels import hardware
+from baton.kernels.indexer.logits import folding, hopper, hopper_runs
+from baton.kernels.indexer.top_k import Scores
+from baton.kernels.kv_cache.row_codecs import e4m3_values, load_rows
+from baton.kernels.kv_cache.row_formats import FP4_E8M0, FP4_HADAMARD, FP8_FLOAT, FP8_HADAMARD, Rows
+from baton.kernels.kv_cache.slot_lists import Pages
+from baton.kernels.kv_cache.slot_lists.triton_kernel import look_up_slots
+from baton.kernels.sizes import cdiv
+
+_PROGRAMS = 2048  # enough to fill a GPU several times over, and few enough that idle ones cost little
+_FP8_PROGRAMS = 4096
+_FP8_FORMATS = FP4_E8M0, FP4_HADAMARD, FP8_FLOAT, FP8_HADAMARD
+_RUN_TILE = {"KEYS": 256, "num_warps": 8, "num_stages": 3}
+_RUN_TILE_FLOAT32 = {"KEYS": 64, "STEP": 1, "num_warps": 4, "num_stages": 1}
+_RUN_TOKENS = 64
+
+
+def index_logits_triton(
+    queries: Tensor,
+    weights: Tensor,
+    keys: Rows,
+    pages: Pages,
+    ratio: int,
+    longest: int,
+    one_each: bool,
+    rounded: bool = False,
+) -> Scores:
+    if one_each:
+        return _score_each_token(queries, weights, keys, pages, ratio, longest, None, 1, rounded)
+    tokens, heads, width = queries.shape
+    scores = Scores.empty(tokens, longest, queries.device)
+    operands = (
+        *(keys.values, keys.scales, pages.table, pages.table.stride(0), pages.sequences, pages.positions),
+        *(scores.values, scores.values.shape[1], scores.lengths, tokens, heads),
+    )
+    if rounded and keys.format in _FP8_FORMATS and _suits_hopper(queries):
+        token_groups = cdiv(tokens, hopper_runs.TOKENS.value)
+        grid = token_groups, _key_programs(scores, hopper_runs.KEYS.value, token_groups, _FP8_PROGRAMS)
+        hopper_runs.run_logits_kernel[grid](
+            *hopper_runs.fold_queries(queries, weights), *operands, keys.codec[0], pages.block_rows, ratio, maxnreg=168
+        )
+    else:
+        tile = _RUN_TILE_FLOAT32 if queries.dtype == torch.float32 else _RUN_TILE | {"STEP": 2 if heads <= 32 else 1}
+        token_groups = cdiv(tokens, _RUN_TOKENS)
+        _run_logits_kernel[(token_groups, _key_programs(scores, tile["KEYS"], token_groups))](
+            queries, weights, *operands, width, keys.codec, pages.block_rows, ratio, _RUN_TOKENS, **tile
+        )
+    return scores
+
+
+def pool_logits_triton(
+    queries: Tensor,
+    weights: Tensor,
+    keys: Rows,
+    pages: Pages,
+    ratio: int,
+    pool: Tensor,
+    pool_block: int,
+    rounded: bool = False,
+) -> Scores:
+    return _score_each_token(
+        queries, weights, keys, pages, ratio, pool.shape[1] * pool_block, pool, pool_block, rounded
+    )
+
+
+def _score_each_token(
+    queries: Tensor,
+    weights: Tensor,
+    keys: Rows,
+    pages: Pages,
+    ratio: int,
+    longest: int,
+    pool: Tensor | None,
+    pool_block: int,
+    rounded: bool,
+) -> Scores:
+    tokens, heads, width = queries.shape
+    scores = Scores.empty(tokens, longest, queries.device)
+    operands = (
+        *(queries, weights, keys.values, keys.scales, pages.table, pages.table.stride(0), pages.sequences),
+        *(pages.positions, scores.values, scores.values.shape[1], scores.lengths, pool),
+        *(pages.block_rows, ratio, 0 if pool is None else pool.shape[1], pool_block),
+    )
+    grid = tokens, _key_programs(scores, hopper.KEYS.value, tokens)
+    if rounded and keys.format in (FP4_E8M0, FP4_HADAMARD) and _suits_hopper(queries):
+        registers = 96 if heads == 32 else None  # room for a fifth program on each multiprocessor
+        hopper.token_logits_kernel[grid](*operands, heads, num_warps=hopper.WARPS, maxnreg=registers, launch_pdl=True)
+    else:
+        _token_logits_kernel[grid](*operands, heads, width, keys.codec, hopper.KEYS.value, num_stages=1)
+    return scores
+
+
+def _suits_hopper(queries: Tensor) -> bool:
+    return queries.shape[1] in (32, 64) and queries.shape[2] == folding.WIDTH.value and hardware.runs_gluon_on(queries)
+
+
+def _key_programs(scores: Scores, tile_keys: int, token_programs: int, programs: int = _PROGRAMS) -> int:
+    return min(cdiv(scores.values.shape[1], tile_keys), cdiv(programs, token_programs))
+
+
+@triton.jit(do_not_specialize=["table", "table_stride", "sequences", "positions", "pool"])
+def _token_logits_kernel(
+    queries: tl.tensor,
+    weights: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    sequences: tl.tensor,
+    positions: tl.tensor,
+    scores: tl.tensor,
+    scores_stride: tl.tensor,
+    lengths: tl.tensor,
+    pool: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    RATIO: tl.constexpr,
+    POOL_BLOCKS: tl.constexpr,
+    POOL_BLOCK: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CODEC: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Holds one token's query and streams keys past it."""
+    # An FP8 key with one scale widens to float16 in one instruction, and its scale passes through the rectifier.
+    SCALED_AFTER: tl.constexpr = CODEC[3] and CODEC[1] == WIDTH and queries.dtype.element_ty != tl.float32
+    token = tl.program_id(0).to(tl.int64)
+    length = (tl.load(positions + token) + 1) // RATIO
+    blocks = table + tl.load(sequences + token).to(tl.int64) * table_stride
+    if pool is not None:
+        length -= tl.maximum(tl.cdiv(length, POOL_BLOCK) - POOL_BLOCKS, 0) * POOL_BLOCK
+    tl.store(lengths + token, length, tl.program_id(1) == 0)
+    if tl.program_id(1) * KEYS < length:
+        heads = token * HEADS + tl.arange(0, HEADS)
+        query = tl.load(queries + heads[:, None] * WIDTH + tl.arange(0, WIDTH))
+        weight = tl.load(weights + heads).to(tl.float32)
+        if SCALED_AFTER:
+            query = query.to(tl.float16)
+        for first in range(tl.program_id(1) * KEYS, length, tl.num_programs(1) * KEYS):
+            columns = first + tl.arange(0, KEYS)
+            visible = columns < length
+            indices = columns
+            if pool is not None:
+                chosen = tl.load(pool + token * POOL_BLOCKS + columns // POOL_BLOCK, visible, 0)
+                indices = chosen * POOL_BLOCK + columns % POOL_BLOCK
+            slots = look_up_slots(blocks, indices, visible, BLOCK_ROWS)
+            if SCALED_AFTER:
+                starts = tl.maximum(slots, 0).to(tl.int64)
+                codes = tl.load(values + starts[:, None] * WIDTH + tl.arange(0, WIDTH), visible[:, None], 0)
+                factors = tl.load(scales.to(tl.pointer_type(tl.float32)) + starts, visible, 0.0)
+                rows = e4m3_values(codes, tl.float16)
+            else:
+                rows = load_rows(values, scales, slots, WIDTH, CODEC, query.dtype)
+            products = tl.dot(rows, tl.trans(query), input_precision="ieee")
+            sums = tl.sum(tl.maximum(products, 0) * weight, 1)
+            tl.store(scores + token * scores_stride + columns, sums * factors if SCALED_AFTER else sums, visible)
+
+
+@triton.jit(do_not_specialize=["table", "table_stride", "sequences", "positions", "tokens"])
+def _run_logits_kernel(
+    queries: tl.tensor,
+    weights: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    sequences: tl.tensor,
+    positions: tl.tensor,
+    scores: tl.tensor,
+    scores_stride: tl.tensor,
+    lengths: tl.tensor,
+    tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CODEC: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    RATIO: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEYS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """For each run of one sequence's tokens in a group, unpacks a tile of keys once and streams queries past it."""
+    start = tl.program_id(0) * GROUP
+    group_stop = tl.minimum(start + GROUP, tokens)
+    members = start + tl.arange(0, GROUP)
+    owners = tl.load(sequences + members, members < tokens, -1)
+    member_lengths = (tl.load(positions + members, members < tokens, 0) + 1) // RATIO
+    tl.store(lengths + members, member_lengths, (members < tokens) & (tl.program_id(1) == 0))
+    while start < group_stop:
+        sequence = tl.load(sequences + start)
+        stop = tl.min(tl.where((members > start) & (owners != sequence), members, group_stop))
+        length = (tl.load(positions + stop - 1) + 1) // RATIO
+        blocks = table + sequence.to(tl.int64) * table_stride
+        for first_key in range(tl.program_id(1) * KEYS, length, tl.num_programs(1) * KEYS):
+            columns = first_key + tl.arange(0, KEYS)
+            slots = look_up_slots(blocks, columns, columns < length, BLOCK_ROWS)
+            rows = load_rows(values, scales, slots, WIDTH, CODEC, queries.dtype.element_ty)
+            for first in range(start, stop, STEP):
+                heads = first * HEADS + tl.arange(0, STEP * HEADS)
+                inside = heads < stop * HEADS
+                query = tl.load(queries + heads[:, None] * WIDTH + tl.arange(0, WIDTH), inside[:, None], 0.0)
+                weight = tl.load(weights + heads, inside, 0.0).to(tl.float32)
+                products = tl.dot(rows, tl.trans(query), input_precision="ieee")
+                sums = tl.sum(tl.reshape(tl.maximum(products, 0) * weight, (KEYS, STEP, HEADS)), 2)
+                step_tokens = first + tl.arange(0, STEP)
+                offsets = step_tokens.to(tl.int64) * scores_stride + columns[:, None]
+                tl.store(scores + offsets, sums, (columns < length)[:, None] & (step_tokens < stop))
+        start = stop

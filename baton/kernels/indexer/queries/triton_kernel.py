@@ -1,0 +1,43 @@
+"""The Triton kernels and their launches."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.kv_cache.hadamard import hadamard
+from baton.kernels.kv_cache.row_codecs import decode_rows, encode_rows
+from baton.kernels.kv_cache.row_formats import Rows
+from baton.kernels.kv_cache.tail_rotation import rotate_lead, rotate_tail
+
+
+def index_queries_triton(queries: Tensor, rotary: Tensor, positions: Tensor, keys: Rows, lead: bool = False) -> Tensor:
+    tokens, heads, width = queries.shape
+    prepared = queries.new_empty(queries.shape)
+    _index_queries_kernel[(tokens,)](
+        queries, rotary, positions, prepared, heads, width, rotary.shape[1], lead, keys.codec, enable_fp_fusion=False
+    )
+    return prepared
+
+
+@triton.jit(do_not_specialize=["positions"])
+def _index_queries_kernel(
+    queries: tl.tensor,
+    rotary: tl.tensor,
+    positions: tl.tensor,
+    prepared: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROTATED: tl.constexpr,
+    LEAD: tl.constexpr,
+    CODEC: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    offsets = (token * HEADS + tl.arange(0, HEADS)[:, None]) * WIDTH + tl.arange(0, WIDTH)
+    rows, position = tl.load(queries + offsets).to(tl.float32), tl.load(positions + token)
+    rows = rotate_lead(rows, rotary, position, ROTATED) if LEAD else rotate_tail(rows, rotary, position, ROTATED, False)
+    if CODEC[5]:
+        rows = hadamard(rows)
+    if CODEC[0] != 0:
+        codes, scales = encode_rows(rows, CODEC)
+        rows = decode_rows(codes, scales, CODEC)
+    tl.store(prepared + offsets, rows)

@@ -1,0 +1,1 @@
+"""Writes, addresses and copies cached rows."""

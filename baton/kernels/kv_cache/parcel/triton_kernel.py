@@ -1,0 +1,87 @@
+"""The Triton kernels and their launches."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels.kv_cache.parcel.operands import ROW_KEY_STREAM, WORDS_PER_TILE, BlockLayout, parcel_rows
+from baton.kernels.sizes import cdiv
+from baton.kernels.splitmix import splitmix
+
+_TILE_BLOCKS = 16
+
+
+def pack_triton(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
+    rows = parcel_rows(layout, blocks, parcel)
+    return launch(layout, blocks, rows, parcel.new_zeros(1, dtype=torch.int64), None, packing=True)
+
+
+def unpack_triton(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
+    rows = parcel_rows(layout, blocks, parcel)
+    return launch(layout, blocks, rows, parcel.new_zeros(1, dtype=torch.int64), None, packing=False)
+
+
+def launch(
+    layout: BlockLayout, blocks: Tensor, words: Tensor, checksum: Tensor, header: Tensor | None, *, packing: bool
+) -> Tensor:
+    _copy_kernel[(len(layout.tiles) * cdiv(len(blocks), _TILE_BLOCKS),)](
+        layout.words,
+        layout.tiles,
+        layout.column_keys,
+        blocks,
+        words,
+        checksum,
+        len(blocks),
+        header,
+        TILES=len(layout.tiles),
+        BLOCK_WORDS=layout.block_bytes // 4,
+        VECTOR_WORDS=layout.vector_words,
+        PACKING=packing,
+        ROW_STREAM=ROW_KEY_STREAM,
+        TILE_BLOCKS=_TILE_BLOCKS,
+        TILE_WORDS=WORDS_PER_TILE,
+        num_warps=8,
+    )
+    return checksum
+
+
+@triton.jit(do_not_specialize=["blocks", "block_count", "header"])
+def _copy_kernel(
+    arena: tl.tensor,
+    tiles: tl.tensor,
+    column_keys: tl.tensor,
+    blocks: tl.tensor,
+    parcel: tl.tensor,
+    checksum: tl.tensor,
+    block_count: tl.tensor,
+    header: tl.tensor,
+    TILES: tl.constexpr,
+    BLOCK_WORDS: tl.constexpr,
+    VECTOR_WORDS: tl.constexpr,
+    PACKING: tl.constexpr,
+    ROW_STREAM: tl.constexpr,
+    TILE_BLOCKS: tl.constexpr,
+    TILE_WORDS: tl.constexpr,
+) -> None:
+    if header is not None:
+        block_count = tl.load(header)
+        parcel += tl.multiple_of(tl.load(header + 1) // 4, 4)
+        checksum += tl.load(header + 2)
+    if tl.program_id(0) // TILES * TILE_BLOCKS >= block_count:
+        return
+    tile = tiles + tl.program_id(0) % TILES * 4
+    offset = tl.multiple_of(tl.load(tile), VECTOR_WORDS)
+    stride = tl.multiple_of(tl.load(tile + 1), VECTOR_WORDS)
+    column = tl.multiple_of(tl.load(tile + 2), VECTOR_WORDS)
+    rest = tl.multiple_of(tl.load(tile + 3), VECTOR_WORDS)
+    rows = (tl.program_id(0) // TILES * TILE_BLOCKS + tl.arange(0, TILE_BLOCKS)).to(tl.int64)[:, None]
+    lanes = tl.arange(0, TILE_WORDS)[None, :]
+    in_arena = arena + offset + tl.load(blocks + rows, rows < block_count, 0) * stride + lanes
+    in_parcel = parcel + rows * BLOCK_WORDS + column + lanes
+    mask = (rows < block_count) & (lanes < rest)
+    words = tl.load(in_arena if PACKING else in_parcel, mask, 0)
+    tl.store(in_parcel if PACKING else in_arena, words, mask)
+    keys = tl.load(column_keys + column + lanes, lanes < rest, 0)
+    terms = words.to(tl.int64) * keys * (splitmix(ROW_STREAM, rows) | 1)
+    tl.atomic_add(checksum, tl.sum(terms), sem="relaxed")

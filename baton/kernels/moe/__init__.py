@@ -1,0 +1,1 @@
+"""Mixtures of experts: routing, and the grouped products of the routed experts."""

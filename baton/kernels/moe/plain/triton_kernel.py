@@ -1,0 +1,104 @@
+"""The Triton kernels and their launches."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels import dependent_launch, hardware
+from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.moe.pair_sorting import sort_pairs
+from baton.kernels.moe.plain.operands import Experts
+from baton.kernels.sizes import cdiv, next_power_of_2
+
+
+class Tiling(NamedTuple):
+    pairs: int
+    rows: int  # of a weight; the first product takes half from the gate
+    depth: int
+    warps: int
+    stages: int
+
+
+def default_tiling(x: Tensor, visits: int, among: int) -> Tiling:
+    """Depends on the token count only through the next power of two, so warming those up compiles every variant."""
+    if x.dtype == torch.float32:
+        return Tiling(16, 64, 32, 4, 2)
+    load = next_power_of_2(len(x)) * visits / among
+    if load <= 12:
+        return Tiling(16, 64, 128, 4, 5)
+    return Tiling(128, 256, 64, 8, 4) if load > 96 and hardware.is_hopper(x.device) else Tiling(64, 128, 64, 4, 4)
+
+
+def plain_moe_triton(
+    x: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    experts: Experts,
+    among: int | None = None,
+    *,
+    tiling: Tiling | None = None,
+) -> Tensor:
+    (tokens, visits), pairs, (count, hidden, inner) = chosen.shape, chosen.numel(), experts.down.shape
+    tiling, early = tiling or default_tiling(x, visits, among or count), dependent_launch.supported(x.device)
+    order, tiles = sort_pairs(chosen, count, tiling.pairs)
+
+    def multiply(rows: Tensor, stack: Tensor, result: Tensor, pair_weights: Tensor | None, channels: int) -> None:
+        _product_kernel[(len(tiles) * cdiv(result.shape[1], channels),)](
+            rows, stack, result, order, tiles, pair_weights, result.shape[1], rows.shape[1], visits, tiling.pairs,
+            channels, tiling.depth, early, num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=early,
+        )  # fmt: skip
+
+    middle, out = x.new_empty(pairs, inner), x.new_empty(pairs, hidden)
+    multiply(x.contiguous(), experts.gate_up, middle, weights, tiling.rows // 2)
+    multiply(middle, experts.down, out, None, tiling.rows)
+    return out.view(tokens, visits, hidden)
+
+
+@triton.jit
+def _product_kernel(
+    x: tl.tensor,
+    stack: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
+    tiles: tl.tensor,
+    pair_weights: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    VISITS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    CHANNELS: tl.constexpr,
+    STEP: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """With `pair_weights`, from tokens to sorted SwiGLU outputs. Without, from those to outputs by pair."""
+    gated: tl.constexpr = pair_weights is not None
+    runs: tl.constexpr = (WIDTH + CHANNELS - 1) // CHANNELS
+    tiles += 4 * (tl.program_id(0) // runs)
+    await_inputs(USE_PDL)
+    expert, first, end = tl.load(tiles).to(tl.int64), tl.load(tiles + 1), tl.load(tiles + 2)
+    if first >= end:
+        return
+    places = first + tl.arange(0, PAIRS)
+    present = places < end
+    pairs = tl.load(order + places, present, 0)
+    sources, targets = places, pairs
+    if gated:
+        sources, targets = pairs // VISITS, places
+    channels, columns = tl.program_id(0) % runs * CHANNELS + tl.arange(0, CHANNELS), tl.arange(0, STEP)
+    x += sources.to(tl.int64)[:, None] * DEPTH + columns[None, :]
+    stack += expert * ((2 if gated else 1) * WIDTH * DEPTH) + ((channels % WIDTH)[None, :] * DEPTH + columns[:, None])
+
+    total, up = tl.zeros([PAIRS, CHANNELS], tl.float32), tl.zeros([PAIRS, CHANNELS], tl.float32)
+    for start in range(0, DEPTH, STEP):
+        inside = columns < (STEP if DEPTH % STEP == 0 else DEPTH - start)
+        left = tl.load(x + start, present[:, None] & inside[None, :], 0)
+        total = tl.dot(left, tl.load(stack + start, inside[:, None], 0), total, "ieee")
+        if gated:
+            up = tl.dot(left, tl.load(stack + WIDTH * DEPTH + start, inside[:, None], 0), up, "ieee")
+    if gated:
+        total = total * tl.sigmoid(total) * up * tl.load(pair_weights + pairs)[:, None]
+    out += targets.to(tl.int64)[:, None] * WIDTH + channels[None, :]
+    tl.store(out, total, present[:, None] & (channels < WIDTH)[None, :])

@@ -1,0 +1,58 @@
+"""The Triton kernels and their launches."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels import dependent_launch
+from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.moe.softmax_routing.operands import Routing
+from baton.kernels.sizes import next_power_of_2
+
+
+def choose_experts_triton(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    visits, early = routing.top_k + routing.shared, dependent_launch.supported(logits.device)
+    weights = logits.new_empty(len(logits), visits)
+    chosen = torch.empty_like(weights, dtype=torch.int32)
+    _choose_kernel[(len(logits),)](
+        logits, chosen, weights, logits.stride(0), *routing, next_power_of_2(routing.experts),
+        next_power_of_2(visits), early, num_warps=1, launch_pdl=early,
+    )  # fmt: skip
+    return chosen, weights
+
+
+@triton.jit
+def _choose_kernel(
+    logits: tl.tensor,
+    chosen: tl.tensor,
+    weights: tl.tensor,
+    STRIDE: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SHARED: tl.constexpr,
+    NORMALISE: tl.constexpr,
+    LANES: tl.constexpr,
+    RANKS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    token, experts, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.arange(0, RANKS)
+    await_inputs(USE_PDL)
+    scores = tl.load(logits + token * STRIDE + experts, experts < EXPERTS, 0)
+    gate = tl.sigmoid(tl.load(logits + token * STRIDE + EXPERTS))
+    # Padding tokens may hold NaN, and must still name real, distinct experts.
+    scores = tl.where(experts < EXPERTS, tl.where(tl.abs(scores) < 3e38, scores, 0), -float("inf"))
+    peak = tl.max(scores)
+    total = tl.sum(tl.exp(scores - peak))
+    picks, picked = EXPERTS - TOP_K + ranks, tl.zeros([RANKS], tl.float32)
+    for rank in tl.static_range(TOP_K):
+        score = tl.max(scores)
+        best = tl.min(tl.where(scores == score, experts, LANES))
+        picks = tl.where(ranks == rank, best, picks)
+        picked = tl.where(ranks == rank, tl.exp(score - peak), picked)
+        scores = tl.where(experts == best, -float("inf"), scores)
+    if NORMALISE:
+        total = tl.sum(picked)
+    places = token * (TOP_K + SHARED) + ranks
+    tl.store(chosen + places, picks, ranks < TOP_K + SHARED)
+    tl.store(weights + places, tl.where(ranks < TOP_K, picked / total, gate), ranks < TOP_K + SHARED)

@@ -1,0 +1,11 @@
+"""The reference in plain torch, which also serves on a CPU."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def gated_norm_torch(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    values = x.float()
+    normed = values * torch.rsqrt(values.square().mean(2, keepdim=True) + eps) * weight
+    return (normed.flatten(1) * F.silu(gate.float())).to(x.dtype)

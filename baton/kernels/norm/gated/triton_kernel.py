@@ -1,0 +1,46 @@
+"""The Triton kernels and their launches."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels import dependent_launch
+from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.sizes import cdiv
+
+_TILE_HEADS = 8
+
+
+def gated_norm_triton(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    (tokens, heads, width), early = x.shape, dependent_launch.supported(x.device)
+    out = x.new_empty(tokens, heads * width)
+    _gated_norm_kernel[(tokens * cdiv(heads, _TILE_HEADS),)](
+        x.contiguous(), gate, weight, out, eps, gate.stride(0), heads, width, _TILE_HEADS, early,
+        num_warps=2, launch_pdl=early,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _gated_norm_kernel(
+    x: tl.tensor,
+    gate: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TILE: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    tiles: tl.constexpr = (HEADS + TILE - 1) // TILE
+    token = (tl.program_id(0) // tiles).to(tl.int64)
+    heads, lanes = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, WIDTH)[None, :]
+    gain = tl.load(weight + lanes).to(tl.float32)
+    await_inputs(USE_PDL)
+    columns = heads * WIDTH + lanes
+    values = tl.load(x + token * HEADS * WIDTH + columns, heads < HEADS, 0).to(tl.float32)
+    opening = tl.load(gate + token * GATE_STRIDE + columns, heads < HEADS, 0).to(tl.float32)
+    normed = values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps) * gain
+    tl.store(out + token * HEADS * WIDTH + columns, normed * opening * tl.sigmoid(opening), heads < HEADS)

@@ -1,0 +1,19 @@
+"""RMS normalisation of rows, alone or after a residual sum. Statistics and the gain are applied in float32."""
+
+from torch import Tensor
+
+from baton.kernels import dispatch
+from baton.kernels.norm.rms.reference import add_rms_norm_torch, rms_norm_torch
+from baton.kernels.norm.rms.triton_kernel import add_rms_norm_triton, rms_norm_triton
+
+__all__ = ["add_rms_norm", "rms_norm"]
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Normalise x [T, width], whose rows may be strided. The result is contiguous."""
+    return (rms_norm_triton if dispatch.runs_triton(x) else rms_norm_torch)(x, weight, eps)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """Return the norm of x + residual, and that sum. The inputs are left as they are."""
+    return (add_rms_norm_triton if dispatch.runs_triton(x) else add_rms_norm_torch)(x, residual, weight, eps)

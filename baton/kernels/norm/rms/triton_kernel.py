@@ -1,0 +1,65 @@
+"""The Triton kernels and their launches."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from baton.kernels import dependent_launch
+from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.sizes import next_power_of_2
+
+
+def rms_norm_triton(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    normed = x.new_empty(x.shape)
+    _launch(x, None, weight, normed, None, eps)
+    return normed
+
+
+def add_rms_norm_triton(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    normed, total = x.new_empty(x.shape), x.new_empty(x.shape)
+    _launch(x, residual, weight, normed, total, eps)
+    return normed, total
+
+
+def _launch(
+    x: Tensor, residual: Tensor | None, weight: Tensor, normed: Tensor, total: Tensor | None, eps: float
+) -> None:
+    tokens, width = x.shape
+    if tokens == 0:
+        return
+    block = next_power_of_2(width)
+    residual_stride = 0 if residual is None else residual.stride(0)
+    early = dependent_launch.supported(x.device)
+    options = {"num_warps": min(8, max(1, block // 256)), "launch_pdl": early}
+    _rms_norm_kernel[(tokens,)](
+        x, x.stride(0), residual, residual_stride, weight, normed, total, eps, width, block, early, **options
+    )
+
+
+@triton.jit
+def _rms_norm_kernel(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    residual: tl.tensor,
+    residual_stride: tl.tensor,
+    weight: tl.tensor,
+    normed: tl.tensor,
+    total: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gain = tl.load(weight + columns, inside).to(tl.float32)
+    await_inputs(USE_PDL)
+    values = tl.load(x + token * x_stride + columns, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        values += tl.load(residual + token * residual_stride + columns, inside, 0.0).to(tl.float32)
+        rounded = values.to(total.dtype.element_ty)
+        tl.store(total + token * WIDTH + columns, rounded, inside)
+        values = rounded.to(tl.float32)
+    inverse_rms = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+    tl.store(normed + token * WIDTH + columns, values * inverse_rms * gain, inside)

@@ -1,0 +1,173 @@
+import itertools
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from baton.kernels.attention.paged import PagedSequences
+from baton.kernels.attention.paged.launch import paged_attention_triton
+from baton.kernels.attention.paged.reference import paged_attention_torch
+from baton.kernels.kv_cache.rotate_and_store.triton_kernel import rotate_and_store_triton
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}
+both_forms = pytest.mark.parametrize("attend", [paged_attention_torch, paged_attention_triton], ids=["torch", "triton"])
+
+
+class Case:
+    """Sequences of (cached, new) tokens, on scattered blocks. Every other slot holds NaN, as does block 0."""
+
+    def __init__(self, spans, device, dtype=torch.float32, heads=6, kv_heads=2, head_dim=16, block_tokens=16):
+        torch.manual_seed(0)
+        self.spans, self.device, self.dtype = spans, device, dtype
+        needed = [-(-sum(span) // block_tokens) for span in spans]
+        shape = (2, 1 + sum(needed), block_tokens, kv_heads, head_dim)
+        self.cache = torch.full(shape, math.nan, dtype=dtype, device=device)
+        self.table = torch.zeros(len(spans), max(needed) + 3, dtype=torch.int32, device=device)
+        self.queries, self.expected = [], []
+        for row, ((cached, new), blocks) in enumerate(
+            zip(spans, torch.randperm(sum(needed)).split(needed), strict=True)
+        ):
+            self.table[row, : len(blocks)] = blocks + 1
+            places = torch.arange(cached + new, device=device)
+            history = torch.randn(2, cached + new, kv_heads, head_dim, device=device).to(dtype)
+            self.cache[:, self.table[row, places // block_tokens], places % block_tokens] = history
+            self.queries.append(torch.randn(new, heads, head_dim, device=device).to(dtype) * 2)
+            keys, values = history.double().repeat_interleave(heads // kv_heads, dim=2)
+            scores = torch.einsum("qhd,khd->hqk", self.queries[-1].double(), keys) / head_dim**0.5
+            scores.masked_fill_(places > places[cached:, None], -math.inf)
+            self.expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(2), values))
+
+    def inputs(self, rows=None):
+        rows = rows or range(len(self.spans))
+        sizes = [self.spans[row][1] for row in rows]
+        columns = (
+            [row for row in rows for _ in range(self.spans[row][1])],
+            [place for row in rows for place in range(self.spans[row][0], sum(self.spans[row]))],
+            [0, *itertools.accumulate(sizes)],
+        )
+        tensors = (torch.tensor(column, dtype=torch.int32, device=self.device) for column in columns)
+        queries = torch.cat([self.queries[row] for row in rows])
+        return queries, *self.cache, PagedSequences(self.table, *tensors, max(sizes))
+
+    def check(self, actual):
+        assert actual.dtype == self.dtype
+        torch.testing.assert_close(actual.double(), torch.cat(self.expected), atol=TOLERANCE[self.dtype], rtol=0)
+
+
+@both_forms
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "block_tokens"),
+    [(6, 2, 64, 16), (7, 1, 96, 8), (4, 1, 128, 256), (1, 1, 256, 32), (20, 1, 8, 64)],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_mixed_batch(device, attend, dtype, heads, kv_heads, head_dim, block_tokens):
+    spans = [(0, 1), (0, 9), (135, 1), (30, 0), (127, 3)]
+    case = Case(spans, device, dtype, heads, kv_heads, head_dim, block_tokens)
+    case.check(attend(*case.inputs()))
+
+
+@both_forms
+def test_chunks_around_tile_edges(device, attend):
+    case = Case([(0, 128), (63, 43), (64, 42), (65, 2), (1, 86)], device, torch.float16, heads=3, kv_heads=1)
+    case.check(attend(*case.inputs()))
+
+
+@pytest.mark.parametrize("splits", [1, 2, 3, 64])
+def test_any_split_count(device, splits):
+    case = Case([(127, 1), (128, 1), (2200, 1)], device, torch.float16, heads=3, kv_heads=1)
+    case.check(paged_attention_triton(*case.inputs(), splits=splits))
+
+
+@pytest.mark.parametrize("heads", [3, 9], ids=["split", "too wide to split"])
+def test_speculative_steps(device, heads):
+    case = Case([(126, 5), (0, 3), (40, 0), (300, 1), (128, 2)], device, torch.float16, heads=heads, kv_heads=1)
+    *tensors, sequences = case.inputs()
+    case.check(paged_attention_triton(*tensors, replace(sequences, speculative=True)))
+
+
+@both_forms
+def test_skipping_the_first_position(device, attend):
+    case = Case([(0, 1), (1, 1), (140, 1)], device, heads=1, kv_heads=1)
+    queries, keys, values, sequences = case.inputs()
+    for row, (cached, _) in enumerate(case.spans[1:], 1):
+        k, v = case.cache[:, case.table[row]].flatten(1, 3)[:, 1 : cached + 1].double()
+        case.expected[row] = ((queries[row].double() @ k.T / 4).softmax(1) @ v)[None]
+    case.check(attend(queries, keys, values, replace(sequences, skips_first=True)))
+
+
+def test_twin_batches_decodes_of_very_different_lengths(device):
+    case = Case([(cached, 1) for cached in (3, 2500, 0, 400, 399, 15, 16, 401, 40, 700)], device)
+    case.check(paged_attention_torch(*case.inputs()))
+
+
+def test_fixed_splits_make_results_independent_of_the_batch(device):
+    case = Case([(5, 7), (140, 1), (20, 13)], device, heads=3, kv_heads=1)
+    alone = [paged_attention_triton(*case.inputs([row]), splits=2) for row in range(3)]
+    assert torch.equal(paged_attention_triton(*case.inputs(), splits=2), torch.cat(alone))
+
+
+def test_store_and_attention_reach_past_two_billion_elements(device, tmp_path):
+    blocks, shape = 2**31 // (16 * 64) + 2, (16, 1, 64)
+    size = 2 * blocks * math.prod(shape)
+    if device.type == "cuda":
+        cache = torch.empty(size, dtype=torch.float16, device=device)
+    else:  # a sparse file, which takes neither memory nor disk
+        cache = torch.from_file(str(tmp_path / "cache"), shared=True, size=size, dtype=torch.float16)
+    keys, values = cache.view(2, blocks, *shape)
+    case = Case([(0, 5), (0, 1)], device, torch.float16, heads=1, kv_heads=1, head_dim=64)
+    queries, small_keys, small_values, sequences = case.inputs()
+    source = case.table[sequences.rows, 0], sequences.positions
+    qkv = torch.cat([queries, small_keys[source], small_values[source]], dim=1).flatten(1)
+    case.table[:, 0] += blocks - 3
+    slots = case.table[sequences.rows, 0] * 16 + sequences.positions
+    rotate_and_store_triton(qkv, torch.ones(6, 32, dtype=torch.complex64, device=device), None, keys, values, slots)
+    case.check(paged_attention_triton(queries, keys, values, sequences))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"), [(32, 8, 128), (9, 3, 64), (14, 2, 96), (16, 2, 256), (2, 1, 256)]
+)
+def test_serving_shapes(device, dtype, heads, kv_heads, head_dim):
+    spans = [(0, 1025), (9000, 1), (3000, 517), *((cached, 1) for cached in range(0, 2000, 97))]
+    case = Case(spans, device, dtype, heads, kv_heads, head_dim)
+    case.check(paged_attention_triton(*case.inputs()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "block_tokens", "dtype"),
+    [(6, 2, 128, 8, torch.float16), (32, 8, 128, 16, torch.bfloat16), (2, 2, 256, 256, torch.bfloat16)],
+    ids=str,
+)
+def test_ragged_chunks_of_wide_heads(device, heads, kv_heads, head_dim, block_tokens, dtype):
+    spans = [(0, 3), (127, 2), (5, 0), (128, 33), (700, 1), (63, 130), (1000, 300)]
+    case = Case(spans, device, dtype, heads, kv_heads, head_dim, block_tokens)
+    case.check(paged_attention_triton(*case.inputs()))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("queries", [2, 4, 8])
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(32, 8, 128), (16, 2, 256)])
+def test_speculative_serving_shapes(device, heads, kv_heads, head_dim, queries):
+    spans = [(9000, queries), (0, queries), (127, queries), (3000, 1)]
+    case = Case(spans, device, torch.bfloat16, heads, kv_heads, head_dim, 256)
+    *tensors, sequences = case.inputs()
+    case.check(paged_attention_triton(*tensors, replace(sequences, speculative=True)))
+
+
+@pytest.mark.gpu
+def test_a_captured_decode_follows_later_positions(device):
+    case = Case([(5000, 1), (17, 1)], device, torch.bfloat16, 32, 8, 128)
+    *tensors, sequences = case.inputs()
+    positions = sequences.positions.clone()
+    sequences.positions.zero_()
+    paged_attention_triton(*tensors, sequences)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = paged_attention_triton(*tensors, sequences)
+    sequences.positions.copy_(positions)
+    graph.replay()
+    case.check(out)

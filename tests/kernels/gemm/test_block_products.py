@@ -1,0 +1,86 @@
+import pytest
+import torch
+from torch.nn.functional import silu
+
+from baton.kernels.gemm.block_activations.reference import quantise_blocks_torch
+from baton.kernels.gemm.block_activations.triton_kernel import quantise_blocks_triton
+from baton.kernels.gemm.block_fp8 import BlockStack, block_linear, block_moe
+
+LIMIT = 1.5
+
+
+def on_gpu(*values):
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+def random_stack(count, rows, columns, scale_rows, dtype, device):
+    """Unquantised without `scale_rows`."""
+    values = torch.randn(count, rows, columns, device=device)
+    if not scale_rows:
+        return BlockStack((values * columns**-0.5).to(dtype), None)
+    scales = (0.2 + torch.rand(count, -(-rows // scale_rows), -(-columns // 128), device=device)) * columns**-0.5
+    return BlockStack(values.to(torch.float8_e4m3fn), scales, scale_rows)
+
+
+def worst_row_error(actual, expected):
+    return ((actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
+
+
+@pytest.mark.parametrize("width", [64, 384, 2176])
+def test_each_128_channels_are_rounded_with_their_own_scale(device, width):
+    torch.manual_seed(0)
+    x = (torch.randn(3, width + 32) * torch.logspace(-9, 4, width + 32)).to(device, torch.float16)[:, 32:]
+    twin, kernel = quantise_blocks_torch(x), quantise_blocks_triton(x)
+    assert torch.equal(kernel.values.view(torch.uint8), twin.values.view(torch.uint8))
+    peaks = x.double().abs().unflatten(1, (-1, min(width, 128))).amax(2)
+    assert torch.equal(kernel.scales.double(), (peaks.clamp(min=1e-4) / 448).log2().ceil().exp2())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "rows", "columns", "scale_rows"),
+    [
+        (torch.float32, 3, 160, 256, 128),
+        (torch.float16, 3, 160, 96, 32),
+        (torch.float16, 70, 160, 256, 128),
+        *(on_gpu(torch.bfloat16, tokens, 2240, 7168, 128) for tokens in (1, 64, 1000)),
+    ],
+)
+def test_a_linear_is_the_product_of_its_rounded_operands(device, triton_path, dtype, tokens, rows, columns, scale_rows):
+    torch.manual_seed(0)
+    x, matrix = (
+        torch.randn(tokens, columns).to(device, dtype),
+        random_stack(1, rows, columns, scale_rows, dtype, device),
+    )
+    rounded = x if dtype == torch.float32 else quantise_blocks_torch(x).dequantised()
+    bound = 1e-5 if dtype == torch.float32 else torch.finfo(dtype).eps
+    assert worst_row_error(block_linear(x, matrix), rounded @ matrix.dequantised(0).T) < bound
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "hidden", "inner", "scale_rows", "bound"),
+    [
+        (torch.float32, 3, 128, 64, 64, 1e-5),
+        (torch.float16, 3, 128, 64, 0, 2e-3),
+        # A value between the two products may round the other way.
+        (torch.float16, 2, 128, 256, 128, 0.02),
+        *(on_gpu(torch.bfloat16, tokens, 7168, 2048, 128, 0.02) for tokens in (1, 32, 64, 1000)),
+    ],
+)
+def test_experts_follow_their_definition(device, request, dtype, tokens, hidden, inner, scale_rows, bound):
+    torch.manual_seed(0)
+    shapes = (2 * inner, hidden), (hidden, inner)
+    up, down = (random_stack(5, *shape, scale_rows, dtype, device) for shape in shapes)
+    x, (weights, chosen) = torch.randn(tokens, hidden).to(device, dtype), torch.rand(tokens, 5, device=device).topk(2)
+
+    def rounded(rows):
+        return quantise_blocks_torch(rows).dequantised() if scale_rows and dtype != torch.float32 else rows.float()
+
+    def expert(index):
+        gate, linear = (rounded(x) @ up.dequantised(index).T).to(dtype).float().chunk(2, 1)
+        return rounded(silu(gate.clamp(max=LIMIT)) * linear.clamp(-LIMIT, LIMIT)) @ down.dequantised(index).T
+
+    expected = torch.stack([expert(index) for index in range(5)], 1).take_along_dim(chosen[..., None], 1)
+    operands = x, chosen.int(), weights, up, down, LIMIT
+    assert worst_row_error(block_moe(*operands), expected * weights[..., None]) < bound
+    request.getfixturevalue("triton_path")
+    assert worst_row_error(block_moe(*operands), expected * weights[..., None]) < bound

@@ -1,0 +1,89 @@
+import pytest
+import torch
+
+from baton.kernels.mhc import MhcWeights, Streams, split_projection
+from baton.kernels.mhc.reference import STREAMS, enter_sublayer_torch, mix_streams_torch
+from baton.kernels.mhc.triton_kernel import GATES, enter_sublayer_triton, mix_streams_triton
+
+# Triton's interpreter multiplies bfloat16 matrices wrongly; float16 takes the same path through the kernel.
+DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+RELEASED = [pytest.param(tokens, 5120, None, marks=pytest.mark.gpu) for tokens in (1, 64, 1000)]
+
+
+def make_case(tokens, width, dtype, device, pending=True):
+    torch.manual_seed(0)
+    streams = Streams(
+        torch.randn(tokens, STREAMS, width).to(device, dtype),
+        torch.rand(tokens, GATES).to(device),
+        torch.randn(tokens, width).to(device, dtype) if pending else None,
+    )
+    weights = MhcWeights(
+        projection=split_projection(torch.randn(GATES, STREAMS * width).to(device) * (STREAMS * width) ** -0.5, dtype),
+        bias=torch.randn(GATES).to(device),
+        scales=torch.tensor([0.5, 1.0, 2.0], device=device),
+        norm_gain=torch.rand(width).to(device, dtype),
+        norm_eps=1e-20,
+        gate_eps=1e-3,
+        sinkhorn_rounds=3,  # far from converged, so that a lost round shows
+    )
+    return streams, weights
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("pending", [False, True])
+@pytest.mark.parametrize(("tokens", "width", "splits"), [(0, 64, None), (1, 160, None), (19, 288, 2), *RELEASED])
+def test_entering_a_sublayer_matches_the_twin(tokens, width, splits, pending, dtype, device):
+    streams, weights = make_case(tokens, width, dtype, device, pending)
+    x, entered = enter_sublayer_triton(streams, weights, splits)
+    assert entered.pending is None
+    torch.testing.assert_close(entered.values, mix_streams_torch(streams)[0])
+    # Going on from the kernel's own rounding holds the gates to float32's precision in every dtype.
+    expected_x, expected = enter_sublayer_torch(Streams(entered.values, streams.gates), weights)
+    torch.testing.assert_close(entered.gates, expected.gates, atol=2e-5, rtol=0)
+    torch.testing.assert_close(x, expected_x, atol=1e-5, rtol=3 * torch.finfo(dtype).eps)  # it is rounded twice
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("tokens", "width"), [(3, 160), *(pytest.param(n, 4096, marks=pytest.mark.gpu) for n in (1, 300))]
+)
+def test_reading_through_its_own_gates_matches_the_twin(tokens, width, dtype, device):
+    streams, weights = make_case(tokens, width, dtype, device)
+    weights = weights._replace(reads_own_gates=True)
+    x, entered = enter_sublayer_triton(streams, weights)
+    expected_x, expected = enter_sublayer_torch(Streams(entered.values, streams.gates), weights)
+    torch.testing.assert_close(entered.gates, expected.gates, atol=2e-5, rtol=0)
+    torch.testing.assert_close(x, expected_x, atol=1e-4, rtol=3 * torch.finfo(dtype).eps)  # the gates' error reaches it
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", [3, 261])
+def test_mixing_matches_the_twin(tokens, dtype, device):
+    streams, _ = make_case(tokens, 96, dtype, device)
+    values, read = mix_streams_triton(streams)
+    torch.testing.assert_close(values, mix_streams_torch(streams)[0])
+    torch.testing.assert_close(read, mix_streams_torch(Streams(values, streams.gates))[1])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_split_projection_keeps_sixteen_bits(dtype):
+    matrix = torch.linspace(1, 9, 1000)
+    torch.testing.assert_close(split_projection(matrix, dtype).float().sum(0), matrix, atol=0, rtol=2**-16)
+
+
+@pytest.mark.parametrize("enter", [enter_sublayer_torch, enter_sublayer_triton])
+def test_zero_rows_stay_finite(enter, device):
+    streams, weights = make_case(2, 64, torch.float16, device)
+    x, entered = enter(Streams(streams.values * 0, streams.gates, streams.pending * 0), weights)
+    assert not x.any()
+    assert entered.gates.isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_token_is_unaffected_by_its_batch(dtype, device):
+    streams, weights = make_case(64, 5120, dtype, device)
+    x, entered = enter_sublayer_triton(streams, weights)
+    x_alone, alone = enter_sublayer_triton(Streams(*(part[37:38].clone() for part in streams)), weights)
+    assert torch.equal(x_alone[0], x[37])
+    assert torch.equal(alone.gates[0], entered.gates[37])

@@ -1,0 +1,80 @@
+"""Pairs whose expert another rank holds."""
+
+import pytest
+import torch
+
+from baton.kernels.gemm.activations import quantise
+from baton.kernels.gemm.block_fp8 import BlockStack, block_moe
+from baton.kernels.moe.fp4 import fp4_moe
+from baton.kernels.moe.pair_sorting import sort_pairs
+from baton.kernels.moe.plain import Experts, plain_moe
+from baton.kernels.moe.routing import combine
+from baton.models.layers.moe import load_experts
+from tests.support.matrices import StoredMatrices
+
+COUNT, HELD, TOP_K = 12, 3, 4
+
+
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Memory that nothing writes holds NaN, or integers that are far out of range."""
+    allocate = torch.Tensor.new_empty
+
+    def new_empty(*arguments, **options):
+        tensor = allocate(*arguments, **options)
+        if tensor.is_floating_point():
+            tensor.view(torch.uint8).fill_(0xFF)
+        else:
+            tensor.copy_(2**20 + torch.arange(tensor.numel()).view(tensor.shape))
+        return tensor
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
+
+
+@pytest.mark.parametrize(("pairs", "served"), [(2, 0), (2, 2), (3, 1), (200, 0), (200, 37), (200, 200), (700, 90)])
+def test_tiles_hold_each_served_pair_once_and_nothing_else(pairs, served, device, poisoned):
+    torch.manual_seed(0)
+    ids = torch.cat([torch.randint(HELD, (served,)), torch.full((pairs - served,), HELD)])[torch.randperm(pairs)]
+    order, tiles = sort_pairs(ids.int()[:, None].to(device), HELD, 16)
+    listed = [(expert, pair) for expert, first, end, _ in tiles.tolist() for pair in order[first:end][:16].tolist()]
+    assert listed == sorted((expert, pair) for pair, expert in enumerate(ids.tolist()) if expert < HELD)
+    assert tiles[:, 0].max() < HELD
+    assert tiles[-1, 2] == served
+
+
+def fp4(stored, dtype, hidden, inner):
+    stacks = {n: load_experts(stored.source(dtype), "e", range(n), hidden, inner, 10) for n in (COUNT, HELD)}
+    return lambda x, *routes, count, among: fp4_moe(quantise(x), *routes, stacks[count], among)
+
+
+def block(stored, dtype, hidden, inner):
+    up, down = (
+        (stored.normal(COUNT, *shape) * shape[1] ** -0.5).to(dtype) for shape in [(2 * inner, hidden), (hidden, inner)]
+    )
+    return lambda *given, count, among: block_moe(
+        *given, BlockStack(up[:count], None), BlockStack(down[:count], None), 10, among
+    )
+
+
+def plain(stored, dtype, hidden, inner):
+    up, down = (
+        (stored.normal(COUNT, *shape) * shape[1] ** -0.5).to(dtype) for shape in [(2 * inner, hidden), (hidden, inner)]
+    )
+    return lambda *given, count, among: plain_moe(*given, Experts(up[:count], down[:count]), among)
+
+
+@pytest.mark.parametrize("kind", [fp4, block, plain])
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "inner"),
+    [(9, 64, 32), *(pytest.param(tokens, 5120, 1152, marks=pytest.mark.gpu) for tokens in (8, 2000))],
+)
+def test_the_sum_over_some_experts_is_that_of_their_pairs(kind, tokens, hidden, inner, device, triton_path, poisoned):
+    stored = StoredMatrices(device)
+    run, x = kind(stored, torch.float16, hidden, inner), stored.normal(tokens, hidden).half()
+    weights, chosen = stored.normal(tokens, COUNT).sigmoid().topk(TOP_K)
+    every_pair = run(x, chosen.int(), weights, count=COUNT, among=None)
+    local = chosen.clamp(max=HELD).int()
+    held_pairs = run(x, local, weights, count=HELD, among=COUNT)
+    assert held_pairs[local == HELD].isnan().all()
+    expected = (every_pair.float() * (chosen < HELD)[:, :, None]).sum(1).half()
+    torch.testing.assert_close(combine(held_pairs, None, local, HELD), expected)

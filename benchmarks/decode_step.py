@@ -24,7 +24,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from baton.config.load import load_config
 from baton.engine.engine import BUSY_WAIT_S, Engine
-from baton.engine.sequence import Sequence
+from baton.engine.scheduler.sequence import Sequence
 from baton.engine.startup import build_engine
 from baton.messages import Job
 from baton.models.layers.moe import MoE

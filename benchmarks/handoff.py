@@ -19,11 +19,11 @@ from multiprocessing.connection import Connection
 import torch
 
 from baton import messages as m
-from baton.cache.manager import CacheManager, Holding
+from baton.cache.manager import BlockTable, CacheManager
 from baton.config.schema import TransferConfig
 from baton.kv_transfer.agent import Agent
+from baton.kv_transfer.peer_source import Delivered, Failed, Receiver
 from baton.kv_transfer.reader import Reader
-from baton.kv_transfer.receiver import Delivered, Failed, Receiver
 from baton.kv_transfer.sender import Sender
 from baton.kv_transfer.staging import Staging
 from baton.models.cache_tensors import CacheTensors
@@ -48,8 +48,8 @@ class Side:
                 pool.unpin(block)
         self.staging = Staging(tensors.spec, tensors, settings)
         self.agent = Agent(name, self.staging.buffer, settings.interfaces)
-        self.holding = Holding(spec, [0] * tokens, tokens, "")
-        self.wanted = self.cache.reserve(self.holding, self.cache.match(self.holding), tokens, 0)
+        self.table = BlockTable(spec, [0] * tokens, tokens, "")
+        self.wanted = self.cache.reserve(self.table, self.cache.match(self.table), tokens, 0)
 
 
 def send(pipe: Connection, tokens: int) -> None:
@@ -62,7 +62,7 @@ def send(pipe: Connection, tokens: int) -> None:
         match pipe.recv() if pipe.poll() else None:
             case int(transfer):
                 sender.open(transfer, "receiver", tokens, side.wanted, side.staging.slot_bytes)
-                sender.collect(transfer, side.holding, tokens)
+                sender.collect(transfer, side.table, tokens)
                 sender.finish(transfer, None)
             case m.Acknowledge(transfer, part):
                 sender.acknowledge(transfer, part)
@@ -117,7 +117,7 @@ def main() -> None:
     receiver = Receiver(side.cache, side.staging, reader, timeout_s=30)
     milliseconds = []
     for transfer in range(ROUNDS):
-        receiver.expect(transfer, transfer, "sender", side.holding, side.wanted)
+        receiver.expect(transfer, transfer, "sender", side.table, side.wanted)
         started = time.perf_counter()
         pipe.send(transfer)
         size = receive(pipe, receiver)

@@ -11,7 +11,7 @@ from baton.images import Image
 BlockIndices = dict[str, list[int]]  # by group: places in a sequence's block table
 
 
-class Holding:
+class BlockTable:
     """The blocks that one sequence has pinned."""
 
     def __init__(
@@ -47,11 +47,11 @@ class CacheManager:
         """The longest sequence that fits."""
         return min(self.pools[group.name].capacity for group in self._histories) * self.spec.block_tokens
 
-    def match(self, holding: Holding) -> Match:
+    def match(self, table: BlockTable) -> Match:
         def holders(group: str, hashes: list[bytes]) -> Iterator[bool]:
             return self.pools[group].has(hashes)
 
-        return next(match_prefix(self.spec, holding.hashes, len(holding.tokens), holding.prompt_length, holders))[1]
+        return next(match_prefix(self.spec, table.hashes, len(table.tokens), table.prompt_length, holders))[1]
 
     def find(self, hashes: BlockHashes, indices: BlockIndices) -> dict[str, dict[int, int]]:
         """The cached blocks at these places, by group and index. Empty unless all are cached."""
@@ -63,95 +63,95 @@ class CacheManager:
                 found.setdefault(name, {})[index] = block
         return found
 
-    def resume(self, holding: Holding, match: Match, spare: int) -> bool:
+    def resume(self, table: BlockTable, match: Match, spare: int) -> bool:
         """Pin a match, and history for all known tokens, if that leaves `spare` blocks in every pool."""
         spec = self.spec
-        ranges = self._ranges(holding, lambda group: spec.needed(group, match.resumable))
+        ranges = self._ranges(table, lambda group: spec.needed(group, match.resumable))
         # Windows that are about to be rebuilt get written to, so they cannot be shared blocks.
         reusable = self._histories if match.window_floor else spec.groups
-        if self._claim(holding, ranges, dict.fromkeys(reusable, match.held), spare) is None:
+        if self._claim(table, ranges, dict.fromkeys(reusable, match.held), spare) is None:
             return False
-        holding.match, holding.capacity = match, match.resumable
-        holding.complete = match.resumable // spec.block_tokens
+        table.match, table.capacity = match, match.resumable
+        table.complete = match.resumable // spec.block_tokens
         return True
 
-    def lacks(self, holding: Holding, match: Match, position: int) -> bool:
+    def lacks(self, table: BlockTable, match: Match, position: int) -> bool:
         """Whether a hand-off at `position` would bring anything."""
         return position > match.held or any(
-            self.pools[group.name].lookup(holding.hashes[index]) is None
+            self.pools[group.name].lookup(table.hashes[index]) is None
             for group in self.spec.groups
             if group.retention == "window" and not group.private
-            for index in self.spec.retained(group, position, len(holding.tokens))
+            for index in self.spec.retained(group, position, len(table.tokens))
         )
 
-    def reserve(self, holding: Holding, match: Match, position: int, spare: int) -> BlockIndices | None:
+    def reserve(self, table: BlockTable, match: Match, position: int, spare: int) -> BlockIndices | None:
         """Like `resume`, for the state at `position`. Returns the blocks that a peer must fill."""
-        spec, length = self.spec, len(holding.tokens)
-        ranges = self._ranges(holding, lambda group: spec.retained(group, position, length))
+        spec, length = self.spec, len(table.tokens)
+        ranges = self._ranges(table, lambda group: spec.retained(group, position, length))
         # Windows are written to from `position` on, so their block there cannot be a shared one.
         reusable = dict.fromkeys(spec.groups, min(match.held, position)) | dict.fromkeys(self._histories, match.held)
-        fresh = self._claim(holding, ranges, reusable, spare)
+        fresh = self._claim(table, ranges, reusable, spare)
         if fresh is None:
             return None
         stop = spec.blocks_for(position)
-        holding.match, holding.capacity = match._replace(window_floor=0), stop * spec.block_tokens
+        table.match, table.capacity = match._replace(window_floor=0), stop * spec.block_tokens
         # A hand-off that stops short does so at the replay floor, where private groups are still empty.
         sent = [group.name for group in spec.groups if position == length or not group.private]
         return {name: [index for index in fresh[name] if index < stop] for name in sent}
 
-    def extend(self, holding: Holding, stop: int) -> bool:
+    def extend(self, table: BlockTable, stop: int) -> bool:
         """Make room for the positions below `stop`, in every group or in none."""
-        if stop <= holding.capacity:
+        if stop <= table.capacity:
             return True
         spec = self.spec
-        indices = range(holding.capacity // spec.block_tokens, spec.blocks_for(stop))
-        if self._claim(holding, dict.fromkeys(spec.groups, indices), reuse_below={}, spare=0) is None:
+        indices = range(table.capacity // spec.block_tokens, spec.blocks_for(stop))
+        if self._claim(table, dict.fromkeys(spec.groups, indices), reuse_below={}, spare=0) is None:
             return False
-        holding.capacity = indices.stop * spec.block_tokens
+        table.capacity = indices.stop * spec.block_tokens
         return True
 
-    def commit(self, holding: Holding, position: int) -> None:
+    def commit(self, table: BlockTable, position: int) -> None:
         """The positions below `position` are final: publish full blocks, and let windows expire."""
         complete = position // self.spec.block_tokens
-        if complete == holding.complete:
+        if complete == table.complete:
             return
-        previous, holding.complete = holding.complete, complete
+        previous, table.complete = table.complete, complete
         for group in self.spec.groups:
-            blocks, pool = holding.blocks[group.name], self.pools[group.name]
-            shareable = self._shareable(holding, group)
+            blocks, pool = table.blocks[group.name], self.pools[group.name]
+            shareable = self._shareable(table, group)
             first = max(previous, shareable.start)
-            for index, block_hash in enumerate(holding.hashes.span(first, shareable.stop), first):
+            for index, block_hash in enumerate(table.hashes.span(first, shareable.stop), first):
                 if index in blocks:
                     pool.publish(blocks[index], block_hash)
             if group.retention == "window":
-                first = self.spec.retained(group, position, len(holding.tokens)).start
-                self._let_go(holding, group, [index for index in blocks if index < first])
+                first = self.spec.retained(group, position, len(table.tokens)).start
+                self._let_go(table, group, [index for index in blocks if index < first])
 
-    def release(self, holding: Holding) -> None:
+    def release(self, table: BlockTable) -> None:
         for group in self.spec.groups:
             # Last block first, because a history block is useless once an earlier one has been evicted.
-            self._let_go(holding, group, sorted(holding.blocks[group.name], reverse=True))
-        holding.unsent.clear()
-        holding.complete = holding.capacity = 0
+            self._let_go(table, group, sorted(table.blocks[group.name], reverse=True))
+        table.unsent.clear()
+        table.complete = table.capacity = 0
 
-    def _ranges(self, holding: Holding, of_window: Callable[[Group], range]) -> dict[Group, range]:
-        every_block = range(self.spec.blocks_for(len(holding.tokens)))
+    def _ranges(self, table: BlockTable, of_window: Callable[[Group], range]) -> dict[Group, range]:
+        every_block = range(self.spec.blocks_for(len(table.tokens)))
         return {group: every_block if group.retention == "history" else of_window(group) for group in self.spec.groups}
 
-    def _shareable(self, holding: Holding, group: Group) -> range:
-        first = holding.match.window_floor // self.spec.block_tokens if group.retention == "window" else 0
-        return range(first, holding.complete if group.name in self._shared else 0)
+    def _shareable(self, table: BlockTable, group: Group) -> range:
+        first = table.match.window_floor // self.spec.block_tokens if group.retention == "window" else 0
+        return range(first, table.complete if group.name in self._shared else 0)
 
     def _claim(
-        self, holding: Holding, ranges: dict[Group, range], reuse_below: dict[Group, int], spare: int
+        self, table: BlockTable, ranges: dict[Group, range], reuse_below: dict[Group, int], spare: int
     ) -> BlockIndices | None:
         """Fill the empty places in `ranges`, all or none. Returns those that got a new block and not a cached one."""
         found: dict[str, dict[int, int | None]] = {}
         for group, indices in ranges.items():
-            pool, blocks = self.pools[group.name], holding.blocks[group.name]
+            pool, blocks = self.pools[group.name], table.blocks[group.name]
             reusable = reuse_below.get(group, 0) // self.spec.block_tokens
             found[group.name] = {
-                index: pool.lookup(holding.hashes[index]) if index < reusable else None
+                index: pool.lookup(table.hashes[index]) if index < reusable else None
                 for index in indices
                 if index not in blocks
             }
@@ -164,21 +164,21 @@ class CacheManager:
                 if block is not None:
                     pool.pin(block)
             for index, cached in places.items():
-                block = holding.blocks[name][index] = pool.allocate() if cached is None else cached
-                holding.unsent.append((number, index, block))
+                block = table.blocks[name][index] = pool.allocate() if cached is None else cached
+                table.unsent.append((number, index, block))
         return {name: [index for index, block in places.items() if block is None] for name, places in found.items()}
 
-    def _let_go(self, holding: Holding, group: Group, indices: list[int]) -> None:
-        spec, pool, blocks = self.spec, self.pools[group.name], holding.blocks[group.name]
-        shareable, favoured = self._shareable(holding, group), set()
+    def _let_go(self, table: BlockTable, group: Group, indices: list[int]) -> None:
+        spec, pool, blocks = self.spec, self.pools[group.name], table.blocks[group.name]
+        shareable, favoured = self._shareable(table, group), set()
         if indices and shareable and group.retention == "window":
             # Windows worth keeping: where follow-up turns diverge, and where this prompt left an earlier one.
-            anchors = [spec.anchor(holding.prompt_length), holding.match.held, holding.match.resumable]
-            anchors.append(spec.anchor(len(holding.tokens)))
+            anchors = [spec.anchor(table.prompt_length), table.match.held, table.match.resumable]
+            anchors.append(spec.anchor(len(table.tokens)))
             favoured = {index for anchor in anchors for index in spec.needed(group, anchor)}
         for index in indices:
             block = blocks.pop(index)
             if index in shareable and (index in favoured or not pool.is_published(block)):
                 # Again, since a twin that was published first may have been evicted by now.
-                pool.publish(block, holding.hashes[index], evict_last=index in favoured)
+                pool.publish(block, table.hashes[index], evict_last=index in favoured)
             pool.unpin(block)

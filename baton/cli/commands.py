@@ -84,7 +84,7 @@ def router(config: Config) -> None:
 @configured
 def prefill(config: Config, local_rank: int = 0) -> None:
     """Run one prefill worker, or its ranks on this node."""
-    from baton.prefill_worker.worker import PrefillWorker
+    from baton.prefill_worker.behaviour import PrefillWorker
     from baton.worker.program import run_worker
 
     run_worker(PrefillWorker, "prefill", config, local_rank)
@@ -93,7 +93,7 @@ def prefill(config: Config, local_rank: int = 0) -> None:
 @configured
 def decode(config: Config, local_rank: int = 0) -> None:
     """Run one decode worker, or its ranks on this node."""
-    from baton.decode_worker.worker import DecodeWorker
+    from baton.decode_worker.behaviour import DecodeWorker
     from baton.worker.program import run_worker
 
     run_worker(DecodeWorker, "decode", config, local_rank)

@@ -32,7 +32,7 @@ def measure(
 
     from baton.bench.simulation.costs import Costs, StepTimes
     from baton.engine.startup import build_engine
-    from baton.engine.survey import METHOD, Survey
+    from baton.engine.step_profile import METHOD, StepProfile
     from baton.models.registry import load_model
 
     worker = chosen.decode
@@ -42,7 +42,7 @@ def measure(
     engine = build_engine(loaded, worker, report=lambda activity: None)
     gc.freeze()  # as a worker does
     scheduler = engine.scheduler
-    survey = Survey(engine, loaded.model.vocab_size, context or 16 * scheduler.step_tokens)
+    survey = StepProfile(engine, loaded.model.vocab_size, context or 16 * scheduler.step_tokens)
     on_gpu = loaded.device.type == "cuda"
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     costs = Costs(

@@ -4,22 +4,22 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from baton.engine.pace import PaceMeter, StepShape
-from baton.engine.plan import Plan
-from baton.engine.runner import Runner
-from baton.engine.sampler import PendingStep
-from baton.engine.scheduler import Scheduler
-from baton.engine.step import Span
-from baton.engine.throttle import Throttle
+from baton.engine.runner.runner import Runner
+from baton.engine.runner.step import Span
+from baton.engine.sampling.sampler import PendingStep
+from baton.engine.scheduler.plan import Plan
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.speculation.draft_budget import DraftBudget
+from baton.engine.step_time import StepShape, StepTimeModel
 
 BUSY_WAIT_S = 50e-6  # between calls of `advance`, while the device is at work
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner, throttle: Throttle, *, overlap: bool) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, throttle: DraftBudget, *, overlap: bool) -> None:
         self.scheduler = scheduler
         self.runner = runner
-        self.meter = PaceMeter(scheduler.graph_tokens)
+        self.meter = StepTimeModel(scheduler.graph_tokens)
         self.on_launch: Callable[[Plan], None] = lambda plan: None
         self.on_step: Callable[[StepShape], None] = lambda shape: None
         self._throttle = throttle

@@ -7,11 +7,11 @@ from msgspec import Struct
 
 from baton.distributed.process_group import ProcessGroup
 from baton.engine.engine import Engine
-from baton.engine.plan import Plan
-from baton.engine.runner import Runner
-from baton.engine.scheduler import Scheduler
-from baton.engine.step import PADDING, Span, span_of
-from baton.engine.throttle import Throttle
+from baton.engine.runner.runner import Runner
+from baton.engine.runner.step import PADDING, Span, span_of
+from baton.engine.scheduler.plan import Plan
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.speculation.draft_budget import DraftBudget
 
 
 class Proposal(Struct, tag=True, array_like=True):
@@ -31,7 +31,7 @@ class LockstepEngine(Engine):
         self,
         scheduler: Scheduler,
         runner: Runner,
-        throttle: Throttle,
+        throttle: DraftBudget,
         process_group: ProcessGroup,
         tell: Callable[[Proposal], None],
         *,

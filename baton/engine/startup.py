@@ -10,12 +10,12 @@ from baton.cache.sizing import block_counts
 from baton.config.schema import GPU_SHARE, RAM_SHARE, WorkerConfig
 from baton.engine.engine import Engine
 from baton.engine.lockstep import LockstepEngine, Proposal
-from baton.engine.rehearsal import claim_working_memory, rehearse
-from baton.engine.runner import Runner
-from baton.engine.scheduler import Scheduler
-from baton.engine.short_prompts import shapes
-from baton.engine.step import Step
-from baton.engine.throttle import Throttle, widths
+from baton.engine.runner.runner import Runner
+from baton.engine.runner.short_prompts import shapes
+from baton.engine.runner.step import Step
+from baton.engine.runner.warm_up import claim_working_memory, rehearse
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.speculation.draft_budget import DraftBudget, widths
 from baton.models.registry import LoadedModel
 
 _GPU_HEADROOM = 1536 << 20  # for the CUDA context, graphs and fragmentation, which the rehearsal does not measure
@@ -66,7 +66,7 @@ def build_engine(
         claim_working_memory(runner, loaded, step_tokens)
     cache = CacheManager(spec, counts)
     scheduler = Scheduler(cache, settings.max_running, step_tokens, loaded.max_length, loaded.draft_reach, sizes)
-    throttle = Throttle(draft_widths[-1], loaded.speculation.shorten)
+    throttle = DraftBudget(draft_widths[-1], loaded.speculation.shorten)
     overlap = settings.overlap and runs_ahead
     if ranks.attention_dp:
         return LockstepEngine(scheduler, runner, throttle, ranks.all, tell, overlap=overlap)

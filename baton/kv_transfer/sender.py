@@ -5,8 +5,8 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from baton.cache.manager import BlockIndices, CacheManager, Holding
-from baton.engine.device import Download
+from baton.cache.manager import BlockIndices, BlockTable, CacheManager
+from baton.engine.runner.copies import Download
 from baton.kv_transfer.staging import Blocks, Staging
 from baton.messages import Offer
 from baton.sampling import Sample
@@ -71,7 +71,7 @@ class Sender:
         self._shipments[transfer].is_collected = True
         self.finish(transfer, None)
 
-    def collect(self, transfer: int, holding: Holding, computed: int) -> None:
+    def collect(self, transfer: int, holding: BlockTable, computed: int) -> None:
         """Take hold of the wanted blocks that are final: full ones of history, and at the end all the rest."""
         shipment, spec = self._shipments[transfer], self._cache.spec
         at_end = shipment.is_collected = computed == shipment.position
@@ -86,7 +86,7 @@ class Sender:
                 self._cache.pools[group.name].pin(block)
                 shipment.collected[group.name].append((index, block))
 
-    def collect_early(self, endings: list[tuple[int, Holding, int]]) -> None:
+    def collect_early(self, endings: list[tuple[int, BlockTable, int]]) -> None:
         """For transfers that the step just launched will complete: pack behind it, while the host has time.
 
         Every copy then waits for that step, so this is skipped if others are already waiting for slots.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from baton.cache.spec import ITEM_BYTES, CacheSpec, Field, Group, held_heads
 from baton.distributed.process_group import ProcessGroup
-from baton.engine.device import upload
+from baton.engine.runner.copies import upload
 from baton.kernels.kv_cache import parcel
 from baton.models.cache_tensors import CacheTensors
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from baton.engine.device import Download
+from baton.engine.runner.copies import Download
 from baton.kernels.kv_cache.parcel import LISTING_HEADER, BlockLayout, copy_listed
 
 

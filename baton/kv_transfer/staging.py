@@ -10,7 +10,7 @@ from baton.cache.pool import SCRATCH_BLOCK
 from baton.cache.spec import CacheSpec
 from baton.config.schema import TransferConfig
 from baton.distributed.process_group import SINGLE_PROCESS, ProcessGroup
-from baton.engine.device import Download, upload
+from baton.engine.runner.copies import Download, upload
 from baton.kernels.kv_cache.parcel import BlockLayout
 from baton.kv_transfer.shards import Copy, Places, Shards
 from baton.kv_transfer.slot_copies import Segment, SlotCopies

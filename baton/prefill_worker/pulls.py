@@ -3,10 +3,10 @@
 import logging
 
 from baton import messages as m
-from baton.engine.scheduler import Scheduler
-from baton.engine.sequence import Sequence, State
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.scheduler.sequence import Sequence, State
+from baton.kv_transfer.peer_source import Delivered, Failed, Receiver
 from baton.kv_transfer.reader import Reader
-from baton.kv_transfer.receiver import Delivered, Failed, Receiver
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Pulls:
 
     def begin(self, sequence: Sequence) -> m.Borrow:
         _, transfer, peer = self._pulls[sequence.request]
-        self._receiver.expect(transfer, sequence.request, peer, sequence.holding, sequence.wanted)
+        self._receiver.expect(transfer, sequence.request, peer, sequence.table, sequence.wanted)
         return m.Borrow(transfer, sequence.wanted)
 
     def give_up(self, key: int, reason: str = "") -> list[m.ToRouter]:

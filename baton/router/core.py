@@ -16,7 +16,6 @@ from baton.errors import BatonError, ConfigError, OverloadedError, RequestError,
 from baton.router import metrics
 from baton.router.choice import choose_decode, choose_prefill, situation
 from baton.router.generation import Generation, Limits, Served, Update, WorkerStatus
-from baton.router.handoffs import Handoffs, Send
 from baton.router.index import Cached
 from baton.router.members import Member, Members
 from baton.router.policies import load_policy
@@ -24,6 +23,7 @@ from baton.router.policy import Rule
 from baton.router.reading import Reader, Round
 from baton.router.request import Request
 from baton.router.streams import Streams
+from baton.router.transfers import Handoffs, Send
 
 T = TypeVar("T")
 

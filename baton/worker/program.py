@@ -16,15 +16,15 @@ from baton.config.schema import Config, Role
 from baton.distributed.rendezvous import Rendezvous, rendezvous
 from baton.engine.engine import BUSY_WAIT_S
 from baton.engine.lockstep import LockstepEngine, Proposal
-from baton.engine.step import Step
+from baton.engine.runner.step import Step
 from baton.errors import BatonError
 from baton.kv_transfer.shards import Copy, Shards
 from baton.kv_transfer.staging import slot_bytes
 from baton.models.registry import LoadedModel, load_model
-from baton.worker.base import Worker, start_engine
-from baton.worker.ranks.crew import Crew, Work
-from baton.worker.switchboard import Switchboard
+from baton.worker.ranks import Crew, Work
+from baton.worker.router_connections import RouterConnections
 from baton.worker.watchdog import Watchdog
+from baton.worker.worker import Worker, start_engine
 
 logger = logging.getLogger(__name__)
 _IDLE_WAIT_S = 0.1
@@ -86,7 +86,7 @@ def _lead(kind: type[Worker], role: Role, joined: Rendezvous, crew: Crew, watchd
     """The part of a rank that has a scheduler, and that routers know."""
     name = f"{joined.worker}.{joined.ranks.all.rank}" if joined.ranks.attention_dp else joined.worker
     identity = m.Identity(name, role, socket.gethostname(), os.getpid())
-    routers = Switchboard(joined.config)
+    routers = RouterConnections(joined.config)
     report = _Reporter(identity, routers)
     routers.wait_for_a_router(1)  # so that it hears of a long download
     loaded = _load(role, joined, report)
@@ -103,7 +103,7 @@ def _lead(kind: type[Worker], role: Role, joined: Rendezvous, crew: Crew, watchd
         routers.close()
 
 
-def _serve(worker: Worker, routers: Switchboard, crew: Crew, watchdog: Watchdog) -> None:
+def _serve(worker: Worker, routers: RouterConnections, crew: Crew, watchdog: Watchdog) -> None:
     farewell: list[m.ToRouter] = []
     routers.greet(lambda: worker.introduction() + farewell)
     wait = 0.0
@@ -149,7 +149,7 @@ def _follow(role: Role, joined: Rendezvous, crew: Crew, watchdog: Watchdog) -> N
 class _Reporter:
     """Tells the router how loading goes: each new activity, and progress within one a few times a second."""
 
-    def __init__(self, identity: m.Identity, routers: Switchboard) -> None:
+    def __init__(self, identity: m.Identity, routers: RouterConnections) -> None:
         self._identity = identity
         self._routers = routers
         self._last = "", 0.0

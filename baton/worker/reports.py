@@ -1,12 +1,12 @@
 """What a worker tells its routers about its cache and its load."""
 
 from baton import messages as m
-from baton.engine.pace import PaceMeter
-from baton.engine.scheduler import Scheduler
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.step_time import StepTimeModel
 
 
 class Reports:
-    def __init__(self, scheduler: Scheduler, meter: PaceMeter) -> None:
+    def __init__(self, scheduler: Scheduler, meter: StepTimeModel) -> None:
         self.status = m.Status()  # as last reported
         self._scheduler = scheduler
         self._meter = meter

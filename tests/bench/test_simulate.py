@@ -17,7 +17,7 @@ from baton.bench.workload import Request, Workload
 from baton.cache.spec import CacheSpec, Field, Group
 from baton.cli.commands import app
 from baton.config.load import load_config
-from baton.engine.pace import StepShape
+from baton.engine.step_time import StepShape
 from baton.errors import BatonError
 from tests.support.dense_checkpoints import write_dense
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from baton.config.load import load_config
-from baton.engine.short_prompts import shapes
-from baton.engine.throttle import widths
+from baton.engine.runner.short_prompts import shapes
+from baton.engine.speculation.draft_budget import widths
 from baton.models.registry import load_model
 from baton.sampling import Sampling
 from tests.support.direct import DirectRunner

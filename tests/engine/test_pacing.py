@@ -1,8 +1,8 @@
 from baton.cache.manager import CacheManager
 from baton.cache.spec import CacheSpec, Field, Group
-from baton.engine.plan import Outcome
-from baton.engine.scheduler import Scheduler
-from baton.engine.sequence import Sequence
+from baton.engine.scheduler.plan import Outcome
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.scheduler.sequence import Sequence
 from baton.messages import Bypass, Job
 from baton.sampling import Sample, Sampling
 

@@ -12,9 +12,9 @@ from baton.cache.manager import CacheManager
 from baton.cache.pool import BlockPool
 from baton.cache.sizing import block_counts
 from baton.cache.spec import CacheSpec, Field, Group
-from baton.engine.plan import ON_DEVICE, Outcome, Sampled
-from baton.engine.scheduler import Scheduler
-from baton.engine.sequence import Sequence, State
+from baton.engine.scheduler.plan import ON_DEVICE, Outcome, Sampled
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.scheduler.sequence import Sequence, State
 from baton.images import Image
 from baton.messages import Bypass, Job
 from baton.sampling import Sample, Sampling
@@ -44,7 +44,7 @@ class Device:
                 self.texts[sequence] if chunk.tokens == [ON_DEVICE] else sequence.tokens[: chunk.start] + chunk.tokens
             )
             start = len(text) - len(chunk.tokens)
-            assert start <= chunk.start and not sequence.holding.hashes.splits_image(len(text))
+            assert start <= chunk.start and not sequence.table.hashes.splits_image(len(text))
             drafted = self.chance.randint(0, DRAFTS) if plan.width else 0
             accepted = self.chance.randint(0, drafted)
             drawn = []
@@ -60,13 +60,13 @@ class Device:
         for group in self.spec.groups:
             for index in sequence.wanted.get(group.name, ()):
                 for position in range(index * BLOCK, (index + 1) * BLOCK):
-                    place = group.name, sequence.holding.blocks[group.name][index], position % BLOCK
+                    place = group.name, sequence.table.blocks[group.name][index], position % BLOCK
                     is_sent = position < sequence.handoff_at
                     self.rows[place] = is_sent and self.content(sequence, group, sequence.tokens, position)
 
     def _forward(self, sequence, text, start):
         assert len(text) <= MAX_LENGTH
-        match = sequence.holding.match
+        match = sequence.table.match
         for number, group in enumerate(self.spec.groups):
             first = 0
             if group.retention == "window":
@@ -158,7 +158,7 @@ def test_every_read_is_right_every_request_ends_and_nothing_leaks(seed):
             scheduler.tidy_up()
         elif luck < 0.6 and len(launched) < 2 and (plan := scheduler.plan(chance.choice([0, DRAFTS]))):
             launched.append(plan)
-            hits += sum(sequence.holding.match.cached > 0 for sequence in plan.new_rows)
+            hits += sum(sequence.table.match.cached > 0 for sequence in plan.new_rows)
         elif launched:
             scheduler.commit(launched[0], device.run(launched[0]))
             launched.popleft()

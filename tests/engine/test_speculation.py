@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from baton.engine.throttle import Throttle
+from baton.engine.speculation.draft_budget import DraftBudget
 from baton.sampling import Sample, Sampling
 from tests.support.dense_checkpoints import write_dense
 from tests.support.families import EXACT
@@ -83,10 +83,10 @@ def test_the_throttle_follows_acceptance_down_and_up_again(batch):
     def seconds_of(width):
         return 1 + 0.15 * bool(width) + 0.12 * width
 
-    throttle = Throttle(5, shorten=True)
+    throttle = DraftBudget(5, shorten=True)
     for acceptance in (0, 0.9, 0.4, 0):
         steps = 600 if batch > 1 else 6000
         best = max(batch * sum(acceptance**n for n in range(width + 1)) / seconds_of(width) for width in (0, 1, 3, 5))
         assert simulate(throttle, batch, acceptance, seconds_of, steps) > 0.93 * best, acceptance
-    assert {Throttle(5, shorten=False).width(batch) for _ in range(100)} == {5}
-    assert Throttle(0, shorten=True).width(batch) == 0
+    assert {DraftBudget(5, shorten=False).width(batch) for _ in range(100)} == {5}
+    assert DraftBudget(0, shorten=True).width(batch) == 0

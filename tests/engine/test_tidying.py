@@ -4,9 +4,9 @@ import pytest
 
 from baton.cache.manager import CacheManager
 from baton.cache.spec import CacheSpec, Field, Group
-from baton.engine.plan import Outcome, Sampled
-from baton.engine.scheduler import Scheduler
-from baton.engine.sequence import Sequence, State
+from baton.engine.scheduler.plan import Outcome, Sampled
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.scheduler.sequence import Sequence, State
 from baton.messages import Bypass, Job
 from baton.sampling import Sample, Sampling
 
@@ -84,7 +84,7 @@ def test_the_next_request_finds_the_prompt_at_once(hand_off):
     hand_off(scheduler)
     scheduler.add(follower)
     scheduler.plan()
-    assert follower.holding.match.cached == FULL_BLOCKS * BLOCK
+    assert follower.table.match.cached == FULL_BLOCKS * BLOCK
 
 
 @pytest.mark.parametrize("interrupt", [Scheduler.end, Scheduler.recompute])

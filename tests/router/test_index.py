@@ -6,10 +6,10 @@ import pytest
 
 from baton import messages as m
 from baton.cache.hashing import BlockHashes
-from baton.cache.manager import CacheManager, Holding
+from baton.cache.manager import BlockTable, CacheManager
 from baton.cache.spec import CacheSpec, Field, Group
-from baton.engine.pace import PaceMeter
-from baton.engine.scheduler import Scheduler
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.step_time import StepTimeModel
 from baton.router.index import PrefixIndex
 from baton.worker.reports import Reports
 
@@ -22,10 +22,10 @@ PROMPTS = [[stem] * 8 + _draw.choices(range(2), k=_draw.randrange(1, 24)) for st
 class Worker:
     def __init__(self):
         self.cache = CacheManager(SPEC, {"history": 24, "window": 14})
-        self.reports = Reports(Scheduler(self.cache, 1, 64, 64), PaceMeter())
+        self.reports = Reports(Scheduler(self.cache, 1, 64, 64), StepTimeModel())
 
     def compute(self, prompt):
-        holding = Holding(SPEC, prompt, len(prompt), "")
+        holding = BlockTable(SPEC, prompt, len(prompt), "")
         assert self.cache.resume(holding, self.cache.match(holding), 0) and self.cache.extend(holding, len(prompt))
         self.cache.commit(holding, len(prompt))
         self.cache.release(holding)
@@ -39,7 +39,9 @@ def predicted(index, prompt, names):
 
 def assert_exact(index, workers):
     for prompt in PROMPTS:
-        real = {name: each.cache.match(Holding(SPEC, prompt, len(prompt), "")).cached for name, each in workers.items()}
+        real = {
+            name: each.cache.match(BlockTable(SPEC, prompt, len(prompt), "")).cached for name, each in workers.items()
+        }
         assert predicted(index, prompt, workers) == real
 
 

@@ -12,7 +12,7 @@ from baton.cache.hashing import BlockHashes
 from baton.cache.spec import CacheSpec, Field, Group
 from baton.config.load import load_config
 from baton.config.schema import PolicyConfig
-from baton.engine.pace import PaceMeter, StepShape
+from baton.engine.step_time import StepShape, StepTimeModel
 from baton.errors import ConfigError
 from baton.router.core import Router
 from baton.router.generation import Generation
@@ -184,7 +184,7 @@ def test_a_pull_is_offered_when_it_beats_computing(pull, link, cached, pulls):
 
 
 def test_the_meter_finds_a_workers_pace_despite_stray_slow_steps_and_lets_it_lapse():
-    meter, draw = PaceMeter(), random.Random(0)
+    meter, draw = StepTimeModel(), random.Random(0)
     for step in range(200):
         tokens, decodes, context = 2 ** draw.randrange(4, 14), draw.randrange(32), draw.randrange(50_000)
         seconds = 0.02 + tokens * (25e-6 + context * 2e-10) + decodes * 1e-4

@@ -10,9 +10,9 @@ import torch
 
 from baton import messages
 from baton.config.load import load_config
-from baton.decode_worker.worker import DecodeWorker
+from baton.decode_worker.behaviour import DecodeWorker
 from baton.models.registry import load_model
-from baton.prefill_worker.worker import PrefillWorker
+from baton.prefill_worker.behaviour import PrefillWorker
 from baton.router.core import Router
 from baton.router.generation import Generation
 from tests.support.direct import POISON

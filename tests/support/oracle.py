@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from baton.engine.throttle import widths
+from baton.engine.speculation.draft_budget import widths
 
 
 class Oracle:

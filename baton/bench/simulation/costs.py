@@ -8,7 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from baton.cache.spec import CacheSpec
-from baton.engine.pace import StepShape
+from baton.engine.step_time import StepShape
 from baton.errors import BatonError
 
 Matrix = NDArray[np.float64]

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from baton.bench.simulation.costs import Costs, StepTimes
 from baton.bench.simulation.timeline import Timeline
-from baton.engine.pace import PaceMeter, StepShape
-from baton.engine.plan import Outcome, Plan
-from baton.engine.scheduler import Scheduler
+from baton.engine.scheduler.plan import Outcome, Plan
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.step_time import StepShape, StepTimeModel
 from baton.sampling import Sample
 
 _LONGEST_STRETCH = 128
@@ -34,7 +34,7 @@ class SimulatedEngine:
         on_steps: Callable[[list[float]], None],
     ) -> None:
         """`on_steps` is given the moments at which the steps just committed ended."""
-        self.meter = PaceMeter(scheduler.graph_tokens)
+        self.meter = StepTimeModel(scheduler.graph_tokens)
         self._scheduler = scheduler
         self._costs = costs
         self._times = times
@@ -74,7 +74,7 @@ class SimulatedEngine:
         if any(pool.available < needed for pool in cache.pools.values()):
             return 1
         for chunk in plan.chunks:
-            cache.extend(chunk.sequence.holding, chunk.start + steps)
+            cache.extend(chunk.sequence.table, chunk.start + steps)
         return steps
 
     def _schedule_end(self, stretch: _Stretch) -> None:

@@ -11,9 +11,9 @@ from baton.bench.simulation.engine import SimulatedEngine
 from baton.bench.simulation.timeline import Timeline
 from baton.cache.manager import BlockIndices, CacheManager
 from baton.config.schema import Config, Role
-from baton.engine.plan import Event, Revoked, Sampled, Started
-from baton.engine.scheduler import Scheduler
-from baton.engine.sequence import Sequence, State
+from baton.engine.scheduler.plan import Event, Revoked, Sampled, Started
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.scheduler.sequence import Sequence, State
 from baton.sampling import Sample
 from baton.worker.reports import Reports
 
@@ -132,7 +132,7 @@ class SimulatedWorker(ABC):
 
     def _new_sequence(self, key: int, job: m.Job) -> Sequence:
         sequence = self._sequences[key] = Sequence(self._spec, key, job)
-        sequence.holding.hashes.adopt(self._world.hashes_of(job))
+        sequence.table.hashes.adopt(self._world.hashes_of(job))
         self._reports.note_arrival(key)
         self._engine.interrupt()
         return sequence
@@ -163,7 +163,7 @@ class SimulatedDecodeWorker(SimulatedWorker):
                 self.scheduler.recompute(self._sequences[request])
                 self._engine.interrupt()
             case m.Lend(transfer, request, wanted):
-                is_cached = self.scheduler.cache.find(self._sequences[request].holding.hashes, wanted)
+                is_cached = self.scheduler.cache.find(self._sequences[request].table.hashes, wanted)
                 offer = m.Offer(transfer, 0, wanted, [], 0, True, None)
                 self._outbox.append(offer if is_cached else m.PullEnded(transfer, 0, "not_lent"))
             case m.PeerJoined(peer):
@@ -174,7 +174,7 @@ class SimulatedDecodeWorker(SimulatedWorker):
         match event:
             case Started():
                 wanted = sequence.wanted if sequence.state is State.RECEIVING else None
-                cached = sequence.holding.match.cached
+                cached = sequence.table.match.cached
                 self._outbox.append(
                     m.Admitted(sequence.request, cached, wanted, sequence.handoff_at, sequence.lendable)
                 )

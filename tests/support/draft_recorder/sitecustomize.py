@@ -6,7 +6,7 @@ import sys
 if "decode" in sys.orig_argv:
     import torch
 
-    from baton.engine.sampler import Sampler
+    from baton.engine.sampling.sampler import Sampler
 
     def recording_chooser(sampler, anchors, chooser=Sampler.chooser):
         choose = chooser(sampler, anchors)

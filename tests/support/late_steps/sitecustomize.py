@@ -3,7 +3,7 @@
 import sys
 
 if {"prefill", "decode"} & set(sys.orig_argv):
-    from baton.engine.sampler import PendingStep
+    from baton.engine.sampling.sampler import PendingStep
 
     advance = PendingStep.advance
 

@@ -2,10 +2,10 @@
 
 from baton import messages as m
 from baton.config.schema import Config
-from baton.engine.plan import Event, Paused, Plan, Revoked, Sampled, Started
-from baton.engine.sequence import Sequence, State
+from baton.engine.scheduler.plan import Event, Paused, Plan, Revoked, Sampled, Started
+from baton.engine.scheduler.sequence import Sequence, State
 from baton.prefill_worker.pulls import Pulls
-from baton.worker.base import Worker
+from baton.worker.worker import Worker
 
 
 class PrefillWorker(Worker):
@@ -42,13 +42,13 @@ class PrefillWorker(Worker):
                 self._cancel(transfer)
 
     def _collect(self, sequence: Sequence) -> None:
-        self._sender.collect(sequence.request, sequence.holding, sequence.computed)
+        self._sender.collect(sequence.request, sequence.table, sequence.computed)
 
     def _collect_early(self, plan: Plan) -> None:
         stops = ((chunk.sequence, chunk.start + len(chunk.tokens)) for chunk in plan.chunks)
         self._sender.collect_early(
             [
-                (sequence.request, sequence.holding, stop)
+                (sequence.request, sequence.table, stop)
                 for sequence, stop in stops
                 if sequence.state is State.RUNNING and stop == (sequence.pause_at or len(sequence.tokens))
             ]

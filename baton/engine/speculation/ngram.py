@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.engine.device import upload
+from baton.engine.runner.copies import upload
 from baton.models.base import Choose
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

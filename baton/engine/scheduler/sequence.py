@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from enum import Enum, auto
 
-from baton.cache.manager import BlockIndices, Holding
+from baton.cache.manager import BlockIndices, BlockTable
 from baton.cache.spec import CacheSpec
-from baton.engine.steering import Steering
+from baton.engine.sampling.grammar import Steering
 from baton.messages import Bypass, Job
 from baton.sampling import FinishReason, Logprobs
 
@@ -30,7 +30,7 @@ class Sequence:
         self.scores_prompt = job.sampling.prompt_logprobs is not None
         self.prompt_logprobs: list[Logprobs] = []
         self.replay_floor = 0 if self.scores_prompt else spec.replay_floor(job.prompt_length)
-        self.holding = Holding(spec, self.tokens, job.prompt_length, job.cache_salt, job.images)
+        self.table = BlockTable(spec, self.tokens, job.prompt_length, job.cache_salt, job.images)
         self.bypass: Bypass | None = None  # when to compute the prompt here rather than reserve for it; None is always
         self.handoff_at = len(job.tokens)  # short of the last token, a hand-off brings no sample
         self.chunk_tokens: int | None = None  # the most of its prompt in a step, unless it is alone

@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.engine.sampler import Outputs
-from baton.engine.short_prompts import Shape
-from baton.engine.step import Span
-from baton.engine.tables import COLUMNS, aligned, token_columns
+from baton.engine.runner.short_prompts import Shape
+from baton.engine.runner.step import Span
+from baton.engine.runner.tables import COLUMNS, aligned, token_columns
+from baton.engine.sampling.sampler import Outputs
 from baton.models.registry import LoadedModel
 
 Run = Callable[[Tensor], Outputs]  # from a step's inputs, flat and int32

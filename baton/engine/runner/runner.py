@@ -5,15 +5,15 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
-from baton.engine.decoding import DecodeStep
-from baton.engine.device import upload
-from baton.engine.graphs import Graphs
-from baton.engine.ngram import NgramDrafter
-from baton.engine.plan import Plan
-from baton.engine.sampler import Outputs, PendingStep, Sampler
-from baton.engine.short_prompts import Shape, run_padded
-from baton.engine.step import NewRow, Span, Step, span_of
-from baton.engine.tables import COLUMNS, EncodedImages, Tables, aligned, token_columns
+from baton.engine.runner.copies import upload
+from baton.engine.runner.graphs import Graphs
+from baton.engine.runner.short_prompts import Shape, run_padded
+from baton.engine.runner.step import NewRow, Span, Step, span_of
+from baton.engine.runner.tables import COLUMNS, EncodedImages, Tables, aligned, token_columns
+from baton.engine.sampling.sampler import Outputs, PendingStep, Sampler
+from baton.engine.scheduler.plan import Plan
+from baton.engine.speculation.drafting import DecodeStep
+from baton.engine.speculation.ngram import NgramDrafter
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.registry import LoadedModel

@@ -7,8 +7,19 @@ from msgspec.structs import replace
 
 from baton.cache.manager import CacheManager
 from baton.cache.matching import NO_MATCH, Match
-from baton.engine.plan import ON_DEVICE, Aborted, Chunk, Event, Outcome, Paused, Plan, Revoked, Sampled, Started
-from baton.engine.sequence import Sequence, State
+from baton.engine.scheduler.plan import (
+    ON_DEVICE,
+    Aborted,
+    Chunk,
+    Event,
+    Outcome,
+    Paused,
+    Plan,
+    Revoked,
+    Sampled,
+    Started,
+)
+from baton.engine.scheduler.sequence import Sequence, State
 from baton.sampling import Sample
 
 _RESERVABLE_SHARE = 0.5  # of the history pool; a lone reservation may exceed it
@@ -81,7 +92,7 @@ class Scheduler:
         """Call it when idle. This takes longer the longer a prompt is, so hand-offs do not wait for it."""
         untidy, self._untidy = self._untidy, []
         for sequence in untidy:
-            self.cache.commit(sequence.holding, sequence.computed)
+            self.cache.commit(sequence.table, sequence.computed)
             if sequence.state is State.ENDED and not sequence.in_flight:
                 self._release(sequence)
         return bool(untidy)
@@ -147,7 +158,7 @@ class Scheduler:
             if not sequence.row_is_set:
                 sequence.row_is_set = True
                 plan.new_rows.append(sequence)
-            unsent = sequence.holding.unsent
+            unsent = sequence.table.unsent
             plan.new_blocks.extend((group, sequence.row, index, block) for group, index, block in unsent)
             unsent.clear()
         self._steps_in_flight += 1
@@ -164,7 +175,7 @@ class Scheduler:
         for sequence in sequences:
             allowed = self._paced(sequence, budget, chunks)
             if chunk := self._next_chunk(sequence, allowed, self._draft_reach if width else 0):
-                if not self.cache.extend(sequence.holding, chunk.start + chunk.reach):
+                if not self.cache.extend(sequence.table, chunk.start + chunk.reach):
                     return None
                 chunks.append(chunk)
                 budget -= self._cost(chunk)
@@ -244,7 +255,7 @@ class Scheduler:
         return chunks
 
     def _match(self, sequence: Sequence) -> Match:
-        return NO_MATCH if sequence.scores_prompt else self.cache.match(sequence.holding)
+        return NO_MATCH if sequence.scores_prompt else self.cache.match(sequence.table)
 
     def _follows_another(self, sequence: Sequence, match: Match) -> bool:
         """Whether a running sequence is about to publish the next block that this one could use."""
@@ -252,9 +263,9 @@ class Scheduler:
         index, stop = match.held // spec.block_tokens, match.held + spec.block_tokens
         if sequence.scores_prompt or stop > spec.restart_limit(len(sequence.tokens), sequence.prompt_length):
             return False
-        wanted = sequence.holding.hashes[index]
+        wanted = sequence.table.hashes[index]
         for other in self.running:
-            if other.computed < stop <= other.prompt_length and other.holding.hashes[index] == wanted:
+            if other.computed < stop <= other.prompt_length and other.table.hashes[index] == wanted:
                 other.yields &= sequence.yields  # or it would make way for one that waits for it
                 return True
         return False
@@ -262,13 +273,13 @@ class Scheduler:
     def _should_receive(self, sequence: Sequence, match: Match) -> bool:
         if sequence.bypass is None or sequence.bypass.applies(len(sequence.tokens), match.cached):
             return False
-        return self.cache.lacks(sequence.holding, match, sequence.handoff_at)
+        return self.cache.lacks(sequence.table, match, sequence.handoff_at)
 
     def _reserve(self, sequence: Sequence, match: Match) -> bool:
         reserved = sum(len(other.tokens) for other in self.receiving)
         if reserved and reserved + len(sequence.tokens) > _RESERVABLE_SHARE * self.cache.history_tokens:
             return False
-        wanted = self.cache.reserve(sequence.holding, match, sequence.handoff_at, self._spare_blocks())
+        wanted = self.cache.reserve(sequence.table, match, sequence.handoff_at, self._spare_blocks())
         if wanted is not None:
             sequence.state, sequence.wanted = State.RECEIVING, wanted
             sequence.expected_tokens = len(sequence.tokens) - sequence.handoff_at
@@ -279,10 +290,10 @@ class Scheduler:
     def _resume(self, sequence: Sequence, match: Match, budget: int) -> Chunk | None:
         sequence.computed = match.resumable
         chunk = self._next_chunk(sequence, budget)
-        if not chunk or not self.cache.resume(sequence.holding, match, self._spare_blocks()):
+        if not chunk or not self.cache.resume(sequence.table, match, self._spare_blocks()):
             return None
-        if not self.cache.extend(sequence.holding, chunk.start + chunk.reach):
-            self.cache.release(sequence.holding)
+        if not self.cache.extend(sequence.table, chunk.start + chunk.reach):
+            self.cache.release(sequence.table)
             return None
         self._run(sequence, match.resumable)
         return chunk
@@ -306,7 +317,7 @@ class Scheduler:
         if is_sent or (was_received and not ends):  # a reply's end must travel with its cache events
             self._untidy.append(sequence)
         else:
-            self.cache.commit(sequence.holding, sequence.computed)
+            self.cache.commit(sequence.table, sequence.computed)
         if event:
             self._events.append(event)
         if ends:
@@ -324,7 +335,7 @@ class Scheduler:
         return Sampled(sequence, sample, finish_reason)
 
     def _release(self, sequence: Sequence) -> None:
-        self.cache.release(sequence.holding)
+        self.cache.release(sequence.table)
         if sequence.row:
             self._free_rows.append(sequence.row)
             sequence.row, sequence.row_is_set = 0, False

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.engine.device import Download, upload
-from baton.engine.nudging import apply_nudges
-from baton.engine.plan import Chunk, Outcome
-from baton.engine.sequence import Sequence, State
-from baton.engine.step import NewRow
-from baton.engine.tables import Tables
+from baton.engine.runner.copies import Download, upload
+from baton.engine.runner.step import NewRow
+from baton.engine.runner.tables import Tables
+from baton.engine.sampling.nudging import apply_nudges
+from baton.engine.scheduler.plan import Chunk, Outcome
+from baton.engine.scheduler.sequence import Sequence, State
 from baton.kernels.sampling import drop_unlikely, sample, truncate
 from baton.models.base import Choose
 from baton.models.batch import Batch

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import torch
 
-from baton.engine.plan import Chunk, Plan
-from baton.engine.runner import Runner
-from baton.engine.sequence import Sequence
+from baton.engine.runner.runner import Runner
+from baton.engine.scheduler.plan import Chunk, Plan
+from baton.engine.scheduler.sequence import Sequence
 from baton.messages import Job
 from baton.models.registry import LoadedModel
 from baton.sampling import Sampling

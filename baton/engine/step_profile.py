@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 
 from baton.engine.engine import BUSY_WAIT_S, Engine
-from baton.engine.pace import StepShape
-from baton.engine.sequence import Sequence
+from baton.engine.scheduler.sequence import Sequence
+from baton.engine.step_time import StepShape
 from baton.messages import Job
 from baton.sampling import Sampling
 
@@ -21,7 +21,7 @@ METHOD = (
 )
 
 
-class Survey:
+class StepProfile:
     def __init__(self, engine: Engine, vocab_size: int, longest_context: int) -> None:
         self._engine, self._scheduler = engine, engine.scheduler
         self._vocab_size = vocab_size

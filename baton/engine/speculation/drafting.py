@@ -9,8 +9,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from baton.engine.sampler import Outputs, Round, Sampler
-from baton.engine.tables import Tables, aligned
+from baton.engine.runner.tables import Tables, aligned
+from baton.engine.sampling.sampler import Outputs, Round, Sampler
 from baton.models.base import Drafter
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from baton.engine.plan import Chunk, count_tail
+from baton.engine.scheduler.plan import Chunk, count_tail
 from baton.images import Image
 from baton.sampling import Sampling
 
@@ -43,7 +43,7 @@ class Step(Struct, tag=True, array_like=True):
 
 
 def span_of(chunk: Chunk) -> Span:
-    sequence, match, start = chunk.sequence, chunk.sequence.holding.match, chunk.start
+    sequence, match, start = chunk.sequence, chunk.sequence.table.match, chunk.start
     floors, stop = (sequence.replay_floor, match.window_floor), start + len(chunk.tokens)
     images = sequence.images and tuple(each for each in sequence.images if each.start < stop and start < each.stop)
     return Span(sequence.row, start, chunk.tokens, *floors, match.held, chunk.samples, chunk.scored, images)

@@ -11,9 +11,9 @@ from torch import Tensor
 from baton.cache.pool import SCRATCH_BLOCK
 from baton.cache.spec import CacheSpec
 from baton.distributed.process_group import ProcessGroup
-from baton.engine.device import upload
-from baton.engine.plan import ON_DEVICE
-from baton.engine.step import Span
+from baton.engine.runner.copies import upload
+from baton.engine.runner.step import Span
+from baton.engine.scheduler.plan import ON_DEVICE
 from baton.models.batch import Batch, ImageRun
 
 COLUMNS = 6  # for each token: its id, position, row, replay floor, window floor and held history

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton.engine.device import upload
-from baton.engine.steering import Nudge
+from baton.engine.runner.copies import upload
+from baton.engine.sampling.grammar import Nudge
 
 
 def apply_nudges(logits: Tensor, nudges: list[tuple[int, Nudge, float]]) -> Tensor:

@@ -4,11 +4,11 @@ import logging
 
 from baton import messages as m
 from baton.config.schema import Config
-from baton.engine.plan import Event, Revoked, Sampled, Started
-from baton.engine.sequence import Sequence, State
+from baton.engine.scheduler.plan import Event, Revoked, Sampled, Started
+from baton.engine.scheduler.sequence import Sequence, State
 from baton.kv_transfer.links import LinkMonitor
-from baton.kv_transfer.receiver import Delivered, Failed
-from baton.worker.base import Worker
+from baton.kv_transfer.peer_source import Delivered, Failed
+from baton.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 # All pulls share one peer's quota of staging. The rest is left for receiving, so two workers never wait on each other.
@@ -30,7 +30,7 @@ class DecodeWorker(Worker):
                     submitted.handoff_at = submitted.replay_floor
                 self.scheduler.add(submitted)
             case m.Expect(request, transfer, peer) if sequence := self._receiving(request):
-                self._receiver.expect(transfer, request, peer, sequence.holding, sequence.wanted)
+                self._receiver.expect(transfer, request, peer, sequence.table, sequence.wanted)
             case m.Offer():
                 self._receiver.offer(message)
             case m.RunLocally(request) if sequence := self._receiving(request):
@@ -51,7 +51,7 @@ class DecodeWorker(Worker):
         match event:
             case Started(sequence):
                 wanted = sequence.wanted if sequence.state is State.RECEIVING else None
-                cached = sequence.holding.match.cached
+                cached = sequence.table.match.cached
                 self._outbox.append(
                     m.Admitted(sequence.request, cached, wanted, sequence.handoff_at, sequence.lendable)
                 )
@@ -85,7 +85,7 @@ class DecodeWorker(Worker):
     def _lend(self, order: m.Lend) -> bool:
         """History is pinned by the request's reservation, but a window may have been evicted since."""
         sequence = self._receiving(order.request)
-        blocks = sequence and self._can_lend and self.cache.find(sequence.holding.hashes, order.wanted)
+        blocks = sequence and self._can_lend and self.cache.find(sequence.table.hashes, order.wanted)
         if blocks:
             self._sender.ship(order.transfer, _BORROWERS, blocks, order.parcel_bytes)
         return bool(blocks)

@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 _RETRY_S = 2
 
 
-class Switchboard:
+class RouterConnections:
     """News of a request goes to the router that sent it, and all other news to every router."""
 
     def __init__(self, config: Config) -> None:

@@ -12,15 +12,15 @@ from baton import messages as m
 from baton.config.schema import Config, Role
 from baton.engine.engine import Engine
 from baton.engine.lockstep import Proposal
-from baton.engine.plan import Aborted, Event
-from baton.engine.sequence import Sequence
+from baton.engine.runner.step import Step
+from baton.engine.sampling.grammar import SteeringFactory
+from baton.engine.scheduler.plan import Aborted, Event
+from baton.engine.scheduler.sequence import Sequence
 from baton.engine.startup import build_engine
-from baton.engine.steering import SteeringFactory
-from baton.engine.step import Step
 from baton.errors import ConfigError
 from baton.kv_transfer.agent import Agent
+from baton.kv_transfer.peer_source import Receiver
 from baton.kv_transfer.reader import Reader
-from baton.kv_transfer.receiver import Receiver
 from baton.kv_transfer.sender import Sender
 from baton.kv_transfer.shards import Copy
 from baton.kv_transfer.staging import Staging, staging_bytes
@@ -139,7 +139,7 @@ class Worker(ABC):
             return True
         if not self._unhashed:
             return False
-        if not self._unhashed[0].holding.hashes.work_ahead(_BLOCKS_HASHED_AT_ONCE):
+        if not self._unhashed[0].table.hashes.work_ahead(_BLOCKS_HASHED_AT_ONCE):
             self._unhashed.popleft()
         return True
 

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from baton.engine.sampler import Outputs
-from baton.engine.scheduler import PROMPT_ENDS
-from baton.engine.step import PADDING, Span
-from baton.engine.tables import COLUMNS, Tables, aligned, output_places, split_tail, token_columns
+from baton.engine.runner.step import PADDING, Span
+from baton.engine.runner.tables import COLUMNS, Tables, aligned, output_places, split_tail, token_columns
+from baton.engine.sampling.sampler import Outputs
+from baton.engine.scheduler.scheduler import PROMPT_ENDS
 from baton.models.batch import Batch
 
 _SIZES = (32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 2560, 3072, 3584, 4096)

@@ -4,7 +4,7 @@ import math
 from operator import mul
 from typing import NamedTuple, Self
 
-from baton.engine.plan import Plan, count_tail
+from baton.engine.scheduler.plan import Plan, count_tail
 from baton.messages import Pace
 
 _STEPS_REMEMBERED = 64
@@ -39,7 +39,7 @@ class StepShape(NamedTuple):
         return cls(decodes, context, len(plan.chunks) - decodes, tokens, pairs, tail_tokens, samples)
 
 
-class PaceMeter:
+class StepTimeModel:
     """Fits `Pace` to recent steps by least squares of the relative error, which a stray slow step hardly moves."""
 
     def __init__(self, graph_tokens: tuple[int, ...] = ()) -> None:

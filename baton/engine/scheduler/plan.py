@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from baton.engine.sequence import Sequence
+from baton.engine.scheduler.sequence import Sequence
 from baton.sampling import FinishReason, Logprobs, Sample
 
 ON_DEVICE = -1  # stands for a token that a launched step is still sampling; the device also knows its position

@@ -5,7 +5,7 @@ import time
 
 from baton.distributed.rank_channel import Control, Drain, Finished, RankChannel, Stop
 from baton.engine.lockstep import Proposal
-from baton.engine.step import Step
+from baton.engine.runner.step import Step
 from baton.kv_transfer.shards import Copy
 
 Work = Step | Copy | Proposal

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from baton.cache.manager import BlockIndices, CacheManager, Holding
-from baton.engine.device import Download
+from baton.cache.manager import BlockIndices, BlockTable, CacheManager
+from baton.engine.runner.copies import Download
 from baton.kv_transfer.reader import Reader
 from baton.kv_transfer.staging import Blocks, Staging
 from baton.messages import Acknowledge, Offer
@@ -64,7 +64,7 @@ class Receiver:
     def busy(self) -> bool:
         return bool(self._parcels)
 
-    def expect(self, transfer: int, request: int, peer: str, holding: Holding, wanted: BlockIndices) -> None:
+    def expect(self, transfer: int, request: int, peer: str, holding: BlockTable, wanted: BlockIndices) -> None:
         self.cancel(request)
         missing = {name: {index: holding.blocks[name][index] for index in indices} for name, indices in wanted.items()}
         self._deliveries[transfer] = _Delivery(request, peer, missing, deque())

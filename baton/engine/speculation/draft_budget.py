@@ -16,7 +16,7 @@ def widths(drafts: int, shorten: bool) -> list[int]:
     return sorted({0, min(1, drafts), (drafts + 1) // 2, drafts} if shorten else {0, drafts})
 
 
-class Throttle:
+class DraftBudget:
     def __init__(self, drafts: int, shorten: bool) -> None:
         self.widest = drafts
         self._widths = widths(drafts, shorten)

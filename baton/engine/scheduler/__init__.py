@@ -1,0 +1,1 @@
+"""What each step computes, decided in integers. Nothing here imports torch."""

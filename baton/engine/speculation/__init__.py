@@ -1,0 +1,1 @@
+"""Drafts: how many a step verifies, and how they join it."""

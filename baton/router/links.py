@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NoReturn, cast
 
 import msgspec
@@ -33,7 +33,7 @@ class WorkerLinks:
         except zmq.ZMQError as error:
             self._socket.close()
             raise ConfigError(f"router.worker_port: cannot listen on {host}:{port}: {error.strerror}") from error
-        self._live: set[bytes] = set()
+        self._live: dict[bytes, int] = {}  # each link's file descriptor
         self._outgoing: defaultdict[bytes, list[messages.ToWorker]] = defaultdict(list)
         self._has_outgoing = asyncio.Event()
         self._may_have_incoming = asyncio.Event()
@@ -41,6 +41,9 @@ class WorkerLinks:
     def send(self, link: bytes, message: messages.ToWorker) -> None:
         self._outgoing[link].append(message)
         self._has_outgoing.set()
+
+    def descriptors(self) -> Collection[int]:
+        return self._live.values()
 
     async def run(
         self,
@@ -67,13 +70,14 @@ class WorkerLinks:
             while not cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
                 self._may_have_incoming.clear()
                 await self._may_have_incoming.wait()
-            link, *frames = self._socket.recv_multipart()
+            link, frame = self._socket.recv(), self._socket.recv_multipart(copy=False)[0]
             try:
-                batch = messages.decode_to_router(frames[0])
+                batch = messages.decode_to_router(frame.bytes)
             except msgspec.DecodeError as error:
                 logger.warning("ignored a frame that is not from a worker of this version: %s", error)
                 continue
-            self._live.add(link)
+            if link not in self._live:
+                self._live[link] = cast(int, frame.get(zmq.SRCFD))
             for message in batch:
                 on_message(link, message)
             if self._outgoing:  # or an offer would wait behind other workers' tokens
@@ -99,7 +103,7 @@ class WorkerLinks:
             except zmq.ZMQError as error:
                 if error.errno != zmq.EHOSTUNREACH:
                     raise
-                self._live.discard(link)
+                self._live.pop(link, None)
                 on_lost(link)
 
     async def _ping(self, on_tick: Callable[[], None]) -> NoReturn:

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any
@@ -12,7 +13,9 @@ from prometheus_client import REGISTRY
 
 from baton.config.schema import Config
 from baton.hub import model_folder
+from baton.router.api.descriptors import raise_open_file_limit
 from baton.router.api.servers import open_servers
+from baton.router.background_log import logging_in_background
 from baton.router.core import Router
 from baton.router.links import WorkerLinks
 from baton.router.metrics import WorkerGauges
@@ -21,9 +24,13 @@ from baton.router.tracing import Tracer
 
 logger = logging.getLogger(__name__)
 _YOUNG_OBJECTS = 50_000  # between collections; nearly all that a token allocates is freed by its count
+# The loop gives up the GIL at each system call, and while a thread is busy it waits this long to have it back.
+_GIL_SWITCH_S = 0.0002
 
 
 def run_router(config: Config) -> None:
+    raise_open_file_limit()
+    sys.setswitchinterval(_GIL_SWITCH_S)
     try:
         from uvloop import run
     except ImportError:  # it is only faster
@@ -36,6 +43,7 @@ async def _serve(config: Config) -> None:
     folder = model_folder(config.model.name, with_weights=False)
     links = WorkerLinks(config)
     with ExitStack() as stack:
+        stack.enter_context(logging_in_background(logging.getLogger("baton")))
         if config.router.otlp_endpoint:
             tracer = stack.enter_context(closing(Tracer(config.router.otlp_endpoint)))
             router = Router(config, links.send, tracer.record)
@@ -45,7 +53,7 @@ async def _serve(config: Config) -> None:
         relaying = asyncio.create_task(links.run(router.on_message, router.on_link_lost, _ticker(router, config)))
         stack.callback(relaying.cancel)
         interrupted, terminated = _on_signal(signal.SIGINT), _on_signal(signal.SIGTERM)
-        async with open_servers(config, folder, router) as servers:
+        async with open_servers(config, folder, router, links.descriptors) as servers:
             gc.freeze()  # or a full collection would hold up every stream to walk the modules
             gc.set_threshold(_YOUNG_OBJECTS)
             logger.info(

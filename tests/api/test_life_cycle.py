@@ -68,7 +68,7 @@ def test_a_later_failure_is_never_a_success(server, caplog, ending, message, sta
     response = server.http.post("/v1/completions", json={"prompt": "a secret"})
     assert response.status_code == status
     assert "private" not in response.text
-    assert (response.headers["x-request-id"] in caplog.text) == (status == 500)
+    assert (f"{response.headers['x-request-id']} failed" in caplog.text) == (status == 500)
     assert "secret" not in caplog.text
 
 

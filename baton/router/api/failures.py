@@ -1,4 +1,4 @@
-"""What each server tells a client about an error."""
+"""What the HTTP and gRPC servers tell a client about an error."""
 
 import logging
 import traceback
@@ -11,6 +11,7 @@ from baton.errors import BatonError, OverloadedError, RequestError, UnavailableE
 logger = logging.getLogger(__name__)
 
 RETRY_AFTER_SECONDS = "1"
+_MAX_MESSAGE = 1000  # characters
 
 
 class UnknownModelError(RequestError):
@@ -18,7 +19,11 @@ class UnknownModelError(RequestError):
 
 
 class TooLargeError(RequestError):
-    """The request's body is over the limit."""
+    """The request's body is over a limit on its size."""
+
+
+class TooSlowError(RequestError):
+    """The request's body took too long to arrive."""
 
 
 class UnauthenticatedError(BatonError):
@@ -45,6 +50,7 @@ class Failure(NamedTuple):
 _FAILURES = {
     UnknownModelError: Failure(404, StatusCode.NOT_FOUND, "invalid_request_error", "model_not_found"),
     TooLargeError: Failure(413, StatusCode.RESOURCE_EXHAUSTED, "invalid_request_error", "request_too_large"),
+    TooSlowError: Failure(408, StatusCode.DEADLINE_EXCEEDED, "invalid_request_error", "request_timeout"),
     RequestError: Failure(400, StatusCode.INVALID_ARGUMENT, "invalid_request_error"),
     UnauthenticatedError: Failure(401, StatusCode.UNAUTHENTICATED, "invalid_request_error", "invalid_api_key"),
     DeadlineError: Failure(504, StatusCode.DEADLINE_EXCEEDED, "server_error", "timeout"),
@@ -57,9 +63,15 @@ def explain(error: Exception, request_id: str) -> Failure:
     """An error that is not meant for users is logged instead of shown."""
     for kind, failure in _FAILURES.items():
         if isinstance(error, kind):
-            return failure._replace(message=str(error), field=error.field if isinstance(error, RequestError) else None)
+            field = _shorten(error.field) if isinstance(error, RequestError) else None
+            return failure._replace(message=_shorten(str(error)), field=field)
     logger.error("request %s failed: %s", request_id, without_message(error))
     return Failure(500, StatusCode.INTERNAL, "server_error", message=f"internal error; see {request_id} in the log")
+
+
+def _shorten(text: str) -> str:
+    """A message may quote a name from the request, which can be as long as the body."""
+    return text if len(text) <= _MAX_MESSAGE else f"{text[: _MAX_MESSAGE // 2]}...{text[-_MAX_MESSAGE // 2 :]}"
 
 
 def without_message(error: BaseException) -> str:

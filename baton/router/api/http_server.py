@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
@@ -15,27 +14,33 @@ from grpc import StatusCode
 from prometheus_client import REGISTRY
 from prometheus_client.exposition import choose_encoder
 
-from baton.errors import RequestError, UnavailableError
+from baton.errors import UnavailableError
+from baton.router.api import access_log, limits
 from baton.router.api.access import ApiKeys
 from baton.router.api.choice import Delta
+from baton.router.api.connections import Connections
 from baton.router.api.event_stream import ClientLeftError, EventStream
-from baton.router.api.failures import RETRY_AFTER_SECONDS, Failure, TooLargeError, explain
+from baton.router.api.failures import RETRY_AFTER_SECONDS, Failure, explain
 from baton.router.api.fields import Fields
+from baton.router.api.http_body import receive_body
 from baton.router.api.json_input import read_object
-from baton.router.api.limits import MAX_BODY_BYTES
 from baton.router.api.openai.shapes import ChatShape, CompletionShape, Json, Shape, error_body, event
+from baton.router.api.pacing import off_loop_if_large
 from baton.router.api.service import TextService
-from baton.router.api.traffic import REQUEST_ID, RESPONSES, RequestContext, off_loop_if_large
+from baton.router.api.traffic import REQUEST_ID, RequestContext, Traffic
 
 _context: ContextVar[RequestContext] = ContextVar("context")
+_CONNECTIONS = web.AppKey("connections", Connections)
+_TRAFFIC = web.AppKey("traffic", Traffic)
 _OPEN_ROUTES = ("/health", "/ready")
 _CLIENT_LEFT = 499  # as nginx counts it
 _encode = msgspec.json.Encoder().encode
 
 
-def http_application(service: TextService, keys: ApiKeys) -> web.Application:
+def http_application(service: TextService, keys: ApiKeys, connections: Connections) -> web.Application:
     routes = _Routes(service)
-    application = web.Application(middlewares=[_attendant(keys)])
+    application = web.Application(middlewares=[_middleware(keys, connections)])
+    application[_CONNECTIONS], application[_TRAFFIC] = connections, service.traffic
     application.add_routes(
         [
             web.post("/v1/completions", partial(routes.generate, CompletionShape)),
@@ -66,6 +71,7 @@ class _Routes:
                 fields = await _read(request, context)
                 shape = shape_type(fields, service)
                 await shape.read_reply(fields, service, context)
+                context.reply = shape.reply
                 if not shape.stream:
                     return await _send_whole(request, shape, context)
                 await _stream(stream, shape, context)
@@ -120,18 +126,17 @@ class _Routes:
 
 
 async def _read(request: web.Request, context: RequestContext) -> Fields:
-    too_large = TooLargeError("body", f"is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB")
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise too_large
-    body = bytearray()
-    try:
-        async for piece in request.content.iter_any():  # `request.read` would keep the body until the reply ends
-            body += piece
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large
-    except (web.RequestPayloadError, ConnectionError):
-        raise RequestError("body", "is cut short, or is not encoded as its headers say") from None
-    context.size = len(body)
+    assert request.transport is not None  # the handler is cancelled when the connection is lost
+    connections, traffic = request.app[_CONNECTIONS], request.app[_TRAFFIC]
+    connection = connections.find(request.transport)
+
+    def on_progress(size: int) -> None:
+        connection.wait_for_client(limits.KEEP_ALIVE_SECONDS)
+        traffic.count_body(context, size)
+
+    body = await receive_body(request, on_progress)
+    traffic.count_body(context, len(body))
+    connections.begin_reply(connection)
     return await context.work(lambda: Fields(read_object(body)))
 
 
@@ -167,32 +172,44 @@ def _json(body: Any, status: int = 200) -> web.Response:
     return web.Response(body=_encode(body), status=status, content_type="application/json")
 
 
-def _attendant(keys: ApiKeys) -> Middleware:
-    """Names each request, checks its key, answers its errors and counts its outcome."""
+def _middleware(keys: ApiKeys, connections: Connections) -> Middleware:
+    """Gives each request an id, checks its key, turns its errors into responses and records its outcome."""
 
     @web.middleware
-    async def attend(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def handle(request: web.Request, handler: Handler) -> web.StreamResponse:
         context = RequestContext(request.headers)
         _context.set(context)
         resource = request.match_info.route.resource
         route = resource.canonical if resource else "unknown"
+        if request.transport is None or request.transport.is_closing():  # it was sent ahead, by a client that has left
+            return web.Response(status=_CLIENT_LEFT)
+        connection, status = connections.find(request.transport), _CLIENT_LEFT
+        connection.wait_for_client(limits.KEEP_ALIVE_SECONDS)  # the body has a time limit of its own
         try:
-            if route not in _OPEN_ROUTES:
-                keys.check(request.headers.get("Authorization"))
-            response = await handler(request)
-        except asyncio.CancelledError:
-            RESPONSES.labels("http", route, _CLIENT_LEFT).inc()
-            raise
-        except ClientLeftError:
-            response = web.Response(status=_CLIENT_LEFT)
-        except Exception as error:
-            response = _refusal(request, error, context)
-        if not response.prepared:
-            response.headers[REQUEST_ID] = context.request_id
-        RESPONSES.labels("http", route, context.late_status or response.status).inc()
-        return response
+            response = await _respond(request, handler, route, keys)
+            status = context.late_status or response.status
+            return response
+        finally:
+            connections.end_request(connection)
+            target = f"{request.method} {request.rel_url.raw_path}"
+            access_log.record(context, "http", route, status, connection.peer, target)
 
-    return attend
+    return handle
+
+
+async def _respond(request: web.Request, handler: Handler, route: str, keys: ApiKeys) -> web.StreamResponse:
+    context = _context.get()
+    try:
+        if route not in _OPEN_ROUTES:
+            keys.check(request.headers.get("Authorization"))
+        response = await handler(request)
+    except ClientLeftError:
+        response = web.Response(status=_CLIENT_LEFT)
+    except Exception as error:
+        response = _refusal(request, error, context)
+    if not response.prepared:
+        response.headers[REQUEST_ID] = context.request_id
+    return response
 
 
 def _refusal(request: web.Request, error: Exception, context: RequestContext) -> web.Response:
@@ -210,4 +227,6 @@ def _refusal(request: web.Request, error: Exception, context: RequestContext) ->
         headers["WWW-Authenticate"] = "Bearer"
     response = _json(error_body(failure), failure.http_status)
     response.headers.update(headers)
+    if failure.http_status == 408:
+        response.force_close()
     return response

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import unquote_to_bytes
 
@@ -12,6 +13,8 @@ from baton.errors import ConfigError, RequestError
 from baton.router.api import limits
 
 _REDIRECTS = (301, 302, 303, 307, 308)
+_MAX_HEADER = 1024  # characters
+_PIECE_CHARACTERS = 2**17
 _URL_SAFE_ALPHABET = bytes.maketrans(b"-_", b"+/")
 
 
@@ -26,14 +29,32 @@ class ImageSource(NamedTuple):
 
 def read_data_url(source: ImageSource) -> bytes:
     """The media type is not trusted: clients often say JPEG whatever they send."""
-    header, _, payload = source.url.partition(",")
-    if not header.lower().endswith(";base64"):
+    url, comma = source.url, source.url.find(",", 0, _MAX_HEADER)
+    if comma < 0 or not url[:comma].lower().endswith(";base64"):
         raise RequestError(source.field, "a data URL must have the form data:image/png;base64,DATA")
-    text = unquote_to_bytes(payload).translate(_URL_SAFE_ALPHABET, b" \t\r\n").rstrip(b"=")
+    decoded, left_over = [], b""
     try:
-        return base64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+        for piece in _unquoted_pieces(url, comma + 1):
+            text = left_over + piece.translate(_URL_SAFE_ALPHABET, b" \t\r\n")
+            unpadded = text.rstrip(b"=")
+            whole_groups = len(unpadded) - len(unpadded) % 4
+            decoded.append(base64.b64decode(text[:whole_groups], validate=True))
+            left_over = text[whole_groups : len(unpadded) + 1]  # one "=" is kept, so that data after it is refused
+        left_over = left_over.rstrip(b"=")
+        decoded.append(base64.b64decode(left_over + b"=" * (-len(left_over) % 4), validate=True))
     except ValueError:
         raise RequestError(source.field, "the data URL is not valid base64") from None
+    return b"".join(decoded)
+
+
+def _unquoted_pieces(url: str, start: int) -> Iterator[bytes]:
+    """In pieces, because one pass over a large image would hold the GIL."""
+    while start < len(url):
+        stop = start + _PIECE_CHARACTERS
+        if (escape := url.find("%", stop - 2, stop)) >= 0:
+            stop = escape
+        yield unquote_to_bytes(url[start:stop])
+        start = stop
 
 
 class ImageFetcher:

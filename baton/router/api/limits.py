@@ -1,7 +1,9 @@
-"""Limits on one request. docs/api.md states them."""
+"""Limits on requests and connections. docs/limits.md states them."""
 
 MAX_BODY_BYTES = 32 * 2**20  # a million tokens take about 8 MiB as ids, and less as text
 MAX_JSON_DEPTH = 64
+MAX_JSON_VALUES = 2**18  # not counting token ids
+MAX_PROMPT_CHARACTERS = 2**23
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
 MAX_CHOICES = 1024  # n times the number of prompts
@@ -17,3 +19,11 @@ MAX_TOTAL_PIXELS = 1_000_000_000
 MAX_FETCHED_BYTES = 64 * 2**20
 MAX_IMAGE_REDIRECTS = 3
 IMAGE_FETCH_SECONDS = 10
+
+LARGE_BODY_BYTES = 2**20
+MAX_LARGE_BODIES_BYTES = 512 * 2**20  # of all the large bodies that are arriving, or being decoded and tokenised
+MAX_OPEN_FILES = 2**16
+CLIENT_SILENCE_SECONDS = 60.0  # to send a connection's first head or more of a body, or to read more of a reply
+BODY_PROGRESS_BYTES = 2**16  # how much counts as more of a body
+GRPC_REQUEST_SECONDS = 300.0  # for a whole message, since gRPC does not tell how much has come
+KEEP_ALIVE_SECONDS = 3630.0  # longer than a load balancer's, which would otherwise reuse a connection as it closes

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from baton.errors import RequestError
 from baton.router.api import limits
 from baton.router.api.fields import Fields
+from baton.router.api.token_ids import check_token_ids
 from baton.router.generation import Limits
 from baton.sampling import Sampling
 
@@ -136,12 +137,6 @@ def _read_logit_bias(request: Fields, model: Limits) -> tuple[tuple[int, float],
     biases = {int(key): values.take(key, _Bias, 0.0) for key in given}
     check_token_ids(list(biases), model, "logit_bias")
     return tuple(sorted((token, bias) for token, bias in biases.items() if bias))
-
-
-def check_token_ids(tokens: list[int], model: Limits, field: str) -> None:
-    for token in (min(tokens), max(tokens)) if tokens else ():
-        if not 0 <= token < model.vocab_size:
-            raise RequestError(field, f"token id {token} is outside the vocabulary, 0 to {model.vocab_size - 1}")
 
 
 def _read_stop(request: Fields) -> list[str]:

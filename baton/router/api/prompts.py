@@ -16,7 +16,7 @@ from baton.images import Image
 from baton.router.api.choice import Echo
 from baton.router.api.image_sources import ImageSource, read_data_url
 from baton.router.api.limits import MAX_TOTAL_PIXELS
-from baton.router.api.options import check_token_ids
+from baton.router.api.token_ids import check_token_ids
 from baton.router.generation import Limits, compact
 
 
@@ -44,11 +44,11 @@ class PromptMaker:
         return self._text.chat_format
 
     def plain(
-        self, given: str | list[int], field: str, limits: Limits, add_special_tokens: bool, echo: bool = False
+        self, given: str | Sequence[int], field: str, limits: Limits, add_special_tokens: bool, echo: bool = False
     ) -> Prompt:
-        if isinstance(given, list):
+        if not isinstance(given, str):
             check_token_ids(given, limits, field)
-            return Prompt(field, compact(given), echo=self._echo_of_tokens(given) if echo else None)
+            return Prompt(field, compact(given), echo=self._echo_of_tokens(list(given)) if echo else None)
         self._check_text_length(given, field, limits)
         tokenizer = self.tokenizer_for(field)
         tokens = tokenizer.encode(given, add_special_tokens=add_special_tokens)

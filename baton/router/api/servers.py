@@ -5,8 +5,8 @@ import errno
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,12 @@ from baton.chat.loading import load_model_text
 from baton.config.schema import Config
 from baton.errors import ConfigError
 from baton.router.api.access import ApiKeys, Tls, check_exposure, load_tls
+from baton.router.api.connections import Connections
 from baton.router.api.failures import without_message
 from baton.router.api.grpc.server import grpc_server
+from baton.router.api.http_listener import HttpListener
 from baton.router.api.http_server import http_application
+from baton.router.api.limits import KEEP_ALIVE_SECONDS
 from baton.router.api.service import TextService
 from baton.router.api.traffic import Traffic
 from baton.router.generation import Backend
@@ -42,8 +45,13 @@ class Servers:
 
 
 @asynccontextmanager
-async def open_servers(config: Config, folder: Path, backend: Backend) -> AsyncIterator[Servers]:
-    """Serve `backend` with the tokenizer and chat format in `folder`. Raises ConfigError or CheckpointError."""
+async def open_servers(
+    config: Config, folder: Path, backend: Backend, worker_descriptors: Callable[[], Collection[int]] = tuple
+) -> AsyncIterator[Servers]:
+    """Serve `backend` with the tokenizer and chat format in `folder`. Raises ConfigError or CheckpointError.
+
+    `worker_descriptors` gives the connections to `router.worker_port` that are workers, and so must never be shed.
+    """
     keys, tls = ApiKeys(), load_tls(config.security)
     family, address = _resolve(config.router.host)
     check_exposure(address, config.security, keys)
@@ -53,9 +61,26 @@ async def open_servers(config: Config, folder: Path, backend: Backend) -> AsyncI
         listener = stack.enter_context(_listen(family, address, config.router.port, "router.port"))
         # gRPC's own error does not say why binding failed.
         _listen(family, address, config.router.grpc_port, "router.grpc_port").close()
-        grpc_port = await _open_grpc(stack, grpc_server(service, keys), address, config.router.grpc_port, tls)
-        await _open_http(stack, http_application(service, keys), listener, tls)
+        connections = Connections(worker_descriptors)
+        grpc_port = await _open_grpc(
+            stack, grpc_server(service, keys, connections), address, config.router.grpc_port, tls
+        )
+        connections.library_ports = {grpc_port, config.router.worker_port}
+        await _open_http(stack, http_application(service, keys, connections), listener, connections, tls)
+        _keep_running(stack, connections.shed_idle())
+        _keep_running(stack, connections.close_expired())
         yield Servers(listener.getsockname()[1], grpc_port, service.traffic)
+
+
+def _keep_running(stack: AsyncExitStack, work: Coroutine[Any, Any, Any]) -> None:
+    task = asyncio.create_task(work)
+
+    async def stop() -> None:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+
+    stack.push_async_callback(stop)
 
 
 def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
@@ -69,13 +94,13 @@ def _resolve(host: str) -> tuple[socket.AddressFamily, str]:
 
 def _listen(family: socket.AddressFamily, address: str, port: int, key: str) -> socket.socket:
     try:
-        return socket.create_server((address, port), family=family)
+        return socket.create_server((address, port), family=family, backlog=_BACKLOG)
     except OSError as error:
         at_fault = key if error.errno in (errno.EADDRINUSE, errno.EACCES) else "router.host"
         raise ConfigError(f"{at_fault}: cannot listen on {address}:{port}: {os.strerror(error.errno or 0)}") from error
 
 
-class _DiscreetLog(logging.LoggerAdapter):
+class _RedactingLog(logging.LoggerAdapter):
     """aiohttp's errors quote the bytes that it could not parse, which may be a prompt or a key."""
 
     def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -86,19 +111,28 @@ class _DiscreetLog(logging.LoggerAdapter):
 
 
 async def _open_http(
-    stack: AsyncExitStack, application: web.Application, listener: socket.socket, tls: Tls | None
+    stack: AsyncExitStack,
+    application: web.Application,
+    listener: socket.socket,
+    connections: Connections,
+    tls: Tls | None,
 ) -> None:
     # Handler cancellation is what ends generation when a client leaves while nothing is being written.
     runner = web.AppRunner(
         application,
         handler_cancellation=True,
         access_log=None,
-        logger=_DiscreetLog(logging.getLogger(__name__)),
+        auto_decompress=False,
+        keepalive_timeout=KEEP_ALIVE_SECONDS,
+        logger=_RedactingLog(logging.getLogger(__name__)),
         shutdown_timeout=_GRACE_SECONDS,
     )
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
-    await web.SockSite(runner, listener, backlog=_BACKLOG, ssl_context=tls.http if tls else None).start()
+    stack.callback(connections.close_unused)
+    stack.callback(listener.close)
+    assert runner.server is not None
+    _keep_running(stack, HttpListener(listener, connections, runner.server, tls.http if tls else None).run())
 
 
 async def _open_grpc(stack: AsyncExitStack, server: grpc.aio.Server, address: str, port: int, tls: Tls | None) -> int:

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
 from typing import Any
@@ -22,9 +23,10 @@ from baton.router.api.failures import UnknownModelError
 from baton.router.api.fields import Fields
 from baton.router.api.image_sources import ImageFetcher
 from baton.router.api.limits import MAX_CHOICES, MAX_IMAGE_COPIES, MAX_PROMPT_TOKENS
-from baton.router.api.options import NEUTRAL, Options, check_token_ids, read_options
+from baton.router.api.options import NEUTRAL, Options, read_options
 from baton.router.api.prompts import Prompt, PromptMaker
 from baton.router.api.reply import Reply
+from baton.router.api.token_ids import check_token_ids, take_token_ids
 from baton.router.api.traffic import DRAINING, RequestContext, Traffic
 from baton.router.generation import Backend, Generation, Limits
 
@@ -92,10 +94,12 @@ class TextService:
         limits = self._begin(request, context)
 
         def decode() -> str:
-            tokens = request.require("tokens", list[int])
+            tokens = take_token_ids(request, "tokens")
+            if len(tokens) > limits.max_length:
+                raise RequestError("tokens", f"are more than the maximum context length of {limits.max_length}")
             request.finish()
             check_token_ids(tokens, limits, "tokens")
-            return self._prompts.tokenizer_for("tokens").decode(tokens)
+            return self._prompts.tokenizer_for("tokens").decode(list(tokens))
 
         return {"prompt": await context.work(decode)}
 
@@ -105,18 +109,19 @@ class TextService:
         return self.backend.limits()
 
     def _read_prompts(self, request: Fields, options: Options, limits: Limits) -> list[Prompt]:
-        given = request.require("prompt", str | list)
+        given = request.require("prompt", object)
         add_special_tokens = request.take("add_special_tokens", bool, True)
         request.finish(NEUTRAL)
-        several = isinstance(given, list) and bool(given) and isinstance(given[0], str | list)
+        several = isinstance(given, list) and bool(given) and isinstance(given[0], str | list | array)
         if several and len(given) * options.n > MAX_CHOICES:
             raise RequestError("prompt", f"n times the number of prompts must be at most {MAX_CHOICES}")
         named = {f"prompt[{index}]": prompt for index, prompt in enumerate(given)} if several else {"prompt": given}
         items = Fields(named)
-        return [
-            self._prompts.plain(items.require(field, str | list[int]), field, limits, add_special_tokens, options.echo)
-            for field in named
-        ]
+        prompts = []
+        for field, item in named.items():
+            text_or_ids = item if isinstance(item, str) else take_token_ids(items, field)
+            prompts.append(self._prompts.plain(text_or_ids, field, limits, add_special_tokens, options.echo))
+        return prompts
 
     def _read_chat(self, request: Fields) -> ChatInput:
         chat = read_chat(request, self._prompts.chat_format().part_separator)

@@ -3,43 +3,41 @@
 import asyncio
 import re
 import secrets
+import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta
-from prometheus_client import Counter
 
-from baton.errors import UnavailableError
+from baton.errors import OverloadedError, UnavailableError
+from baton.router.api import limits
 from baton.router.api.failures import DeadlineError
 from baton.router.api.fields import Fields
+from baton.router.api.pacing import off_loop_if_large
+from baton.router.api.reply import Reply
 
 T = TypeVar("T")
 
 REQUEST_ID = "x-request-id"
 DRAINING = "the router is shutting down"
-RESPONSES = Counter("baton_responses", "Requests that have ended, by their outcome", ["door", "handler", "status"])
 
 _PLAIN = re.compile(r"[A-Za-z0-9_.:/=+-]{1,128}")
-_INLINE_BYTES = 2048  # about a millisecond of tokenising
 _Timeout = Annotated[float, Meta(gt=0, le=10**7)]
 
 
-async def off_loop_if_large(work: Callable[[], T], size: int) -> T:
-    """In a thread, if so many bytes or tokens would hold up other streams."""
-    return work() if size <= _INLINE_BYTES else await asyncio.to_thread(work)
-
-
 class RequestContext:
-    """One request, through either server."""
+    """What the front end knows of one HTTP or gRPC request, from its arrival to its line in the access log."""
 
     def __init__(self, headers: Mapping[str, Any]) -> None:
         self.request_id = _plain(headers.get(REQUEST_ID)) or secrets.token_hex(16)
         self.traceparent = _plain(headers.get("traceparent"))
         self.size = 0  # of the body, in bytes
+        self.reply: Reply | None = None  # once the body has been turned into prompts
         self.late_status = 0  # of a failure after the response's own status was sent
         self.deadline = asyncio.timeout(None)
         self.allowed_s: float | None = None
+        self.began = time.monotonic()
         self._arrived = asyncio.get_running_loop().time()
 
     async def work(self, work: Callable[[], T]) -> T:
@@ -69,6 +67,7 @@ class Traffic:
         self.draining = False
         self._timeout_s = timeout_s
         self._running = 0
+        self._with_large_bodies: set[RequestContext] = set()
         self._idle = asyncio.Event()
         self._idle.set()
 
@@ -88,9 +87,24 @@ class Traffic:
                 raise DeadlineError(f"the request did not finish within {context.allowed_s:g} s") from None
             raise
         finally:
+            self._with_large_bodies.discard(context)
             self._running -= 1
             if not self._running:
                 self._idle.set()
+
+    def count_body(self, context: RequestContext, size: int) -> None:
+        """Note that `size` bytes of an admitted request have come. Refuses it if too many large bodies are held.
+
+        Only bytes that have come count, so that announcing a large body reserves nothing.
+        """
+        context.size = size
+        if size <= limits.LARGE_BODY_BYTES:
+            return
+        held = self._with_large_bodies = {other for other in self._with_large_bodies if other.reply is None} | {context}
+        if sum(other.size for other in held) > limits.MAX_LARGE_BODIES_BYTES:
+            raise OverloadedError(
+                f"the router is reading its limit of {limits.MAX_LARGE_BODIES_BYTES // 2**20} MiB of large requests"
+            )
 
     async def drain(self, timeout_s: float) -> None:
         self.draining = True

@@ -9,20 +9,22 @@ from baton.errors import RequestError
 from baton.proto import inference_pb2 as pb
 from baton.router.api.choice import Delta
 from baton.router.api.fields import Fields
+from baton.router.api.grpc.parsing import parse_request
 from baton.router.api.json_input import read_object
 from baton.router.api.reply import Reply
 from baton.router.api.service import TextService
+from baton.router.api.token_ids import to_array
 from baton.router.api.token_names import TokenNames
 from baton.router.api.traffic import RequestContext
 from baton.sampling import Logprobs
 
+_BASE64_PIECE_BYTES = 3 * 2**16  # one pass over a large image would hold the GIL
 
-async def read_request(request: pb.GenerateRequest, service: TextService, context: RequestContext) -> Reply:
-    """Restate the request as its HTTP twin, so that one reader checks both."""
-    kind = request.WhichOneof("input")
-    if kind is None:
-        raise RequestError("input", "one of text, token_ids and chat is required")
-    fields = await context.work(lambda: Fields(_body(request, kind)))
+
+async def read_request(data: bytes, service: TextService, context: RequestContext) -> Reply:
+    """Restate a serialised GenerateRequest as the equivalent HTTP body, so that one reader checks both."""
+    max_length = service.backend.limits().max_length
+    kind, fields = await context.work(lambda: _read_fields(data, max_length))
     if kind == "chat":
         return await service.chat(fields, context)
     try:
@@ -33,18 +35,29 @@ async def read_request(request: pb.GenerateRequest, service: TextService, contex
         raise
 
 
+def _read_fields(data: bytes, max_length: int) -> tuple[str, Fields]:
+    request = parse_request(data, max_length)
+    kind = request.WhichOneof("input")
+    if kind is None:
+        raise RequestError("input", "one of text, token_ids and chat is required")
+    return kind, Fields(_body(request, kind))
+
+
 def _body(request: pb.GenerateRequest, kind: str) -> dict[str, Any]:
     body: dict[str, Any] = {
         field.name: list(value) if field.is_repeated else value for field, value in request.ListFields()
     }
-    del body[kind]
+    given = body.pop(kind)
     body["logit_bias"] = {str(token): bias for token, bias in request.logit_bias.items()}
     if schema := body.pop("json_schema", ""):
         described = {"schema": read_object(schema.encode(), "json_schema")}
         body["response_format"] = {"type": "json_schema", "json_schema": described}
     if kind == "chat":
         return body | _chat_fields(request.chat) | {"logprobs": "top_logprobs" in body}
-    body["prompt"] = request.text if kind == "text" else list(request.token_ids.ids)
+    try:
+        body["prompt"] = given if kind == "text" else to_array(given.ids)
+    except OverflowError:
+        raise RequestError("token_ids", "holds an id that is outside the vocabulary") from None
     body["logprobs"] = body.pop("top_logprobs", None)
     return body
 
@@ -75,11 +88,16 @@ def _message_fields(message: pb.Message, index: int) -> dict[str, Any]:
 def _part_fields(part: pb.Part) -> dict[str, Any]:
     match part.WhichOneof("part"):
         case "image":
-            return {"type": "image_url", "image_url": f"data:;base64,{base64.b64encode(part.image).decode()}"}
+            return {"type": "image_url", "image_url": _data_url(part.image)}
         case "image_url":
             return {"type": "image_url", "image_url": part.image_url}
         case _:
             return {"type": "text", "text": part.text}
+
+
+def _data_url(image: bytes) -> str:
+    pieces = (image[start : start + _BASE64_PIECE_BYTES] for start in range(0, len(image), _BASE64_PIECE_BYTES))
+    return "".join(["data:;base64,", *(base64.b64encode(piece).decode() for piece in pieces)])
 
 
 def _tool_fields(tool: pb.Tool, index: int) -> dict[str, Any]:

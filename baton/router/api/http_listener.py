@@ -1,0 +1,83 @@
+"""Accepts HTTP connections, and hands each to aiohttp once it has sent something.
+
+An event loop's own server accepts until no descriptor is left, and sets up TLS and a parser for every silent socket.
+"""
+
+import asyncio
+import socket
+import ssl
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn, cast
+
+from baton.router.api.connections import CHECK_INTERVAL_S, Connections, HttpConnection
+
+_ACCEPTS_PER_TURN = 64
+
+
+class HttpListener:
+    def __init__(
+        self,
+        listener: socket.socket,
+        connections: Connections,
+        new_protocol: Callable[[], asyncio.Protocol],
+        tls: ssl.SSLContext | None,
+    ) -> None:
+        self._listener = listener
+        self._connections = connections
+        self._new_protocol = new_protocol
+        self._tls = tls
+        self._loop = asyncio.get_running_loop()
+
+    async def run(self) -> NoReturn:
+        self._listener.setblocking(False)
+        while True:
+            await self._until_a_client_waits()
+            if not self._accept_some():
+                await asyncio.sleep(CHECK_INTERVAL_S)  # clients wait in the backlog while idle connections are shed
+
+    async def _until_a_client_waits(self) -> None:
+        readable = asyncio.Event()
+        self._loop.add_reader(self._listener.fileno(), readable.set)
+        try:
+            await readable.wait()
+        finally:
+            self._loop.remove_reader(self._listener.fileno())
+
+    def _accept_some(self) -> bool:
+        """Returns whether there are descriptors for more."""
+        for _ in range(_ACCEPTS_PER_TURN):
+            try:
+                client, (host, port, *_) = self._listener.accept()
+            except (BlockingIOError, ConnectionError):
+                break
+            except OSError:
+                return False
+            peer = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            self._await_first_byte(self._connections.accept(client, peer))
+            if self._connections.is_reserved(client.fileno()):
+                return False
+        return True
+
+    def _await_first_byte(self, connection: HttpConnection) -> None:
+        def close() -> None:
+            self._loop.remove_reader(connection.descriptor)
+            connection.socket.close()
+
+        def start() -> None:
+            self._loop.remove_reader(connection.descriptor)
+            starting = self._loop.create_task(self._hand_over(connection))
+            # Scheduled, so that the task has begun and the loop owns the socket by the time it is cancelled.
+            connection.close = lambda: self._loop.call_soon(starting.cancel)
+
+        connection.close = close
+        self._loop.add_reader(connection.descriptor, start)
+
+    async def _hand_over(self, connection: HttpConnection) -> None:
+        with suppress(OSError):  # the client left, or failed the TLS handshake; the loop has closed its socket
+            connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+            transport, _ = await self._loop.connect_accepted_socket(
+                self._new_protocol, connection.socket, ssl=self._tls
+            )
+            connection.transport = cast(asyncio.Transport, transport)
+            connection.close = connection.transport.abort

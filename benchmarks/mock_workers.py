@@ -1,9 +1,9 @@
 """Workers without a model, which answer Baton's router over its links and any other router over HTTP."""
 
+import argparse
 import asyncio
 import json
 import logging
-import sys
 from collections.abc import Callable
 
 import zmq
@@ -22,16 +22,16 @@ STEP_S = 0.03
 _EVENT = b'data: {"id":"cmpl-0","object":"text_completion","model":"mock","choices":[{"index":0,"text":" a"}]}\n\n'
 
 
-def registration(role: Role, number: int) -> m.Register:
+def registration(role: Role, number: int, vocab_size: int = VOCAB_SIZE) -> m.Register:
     identity = m.Identity(f"{role}-{number}", role, "mock", 0)
-    return m.Register(identity, {}, SPEC, VOCAB_SIZE, 1 << 20, 256, 1024, m.Endpoint(b"", 0, 1 << 20, None))
+    return m.Register(identity, {}, SPEC, vocab_size, 1 << 20, 256, 1024, m.Endpoint(b"", 0, 1 << 20, None))
 
 
 class MockWorker:
     """Each step gives every stream one token."""
 
-    def __init__(self, number: int) -> None:
-        self._number = number
+    def __init__(self, number: int, vocab_size: int) -> None:
+        self._registration = registration("decode", number, vocab_size)
         self._streams: dict[Callable[[bool], None], int] = {}  # how to deliver a token -> how many are left
         self._frame: list[m.ToRouter] = []
         self._socket = zmq.asyncio.Context.instance().socket(zmq.DEALER)
@@ -44,7 +44,7 @@ class MockWorker:
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", http_port).start()
         self._socket.connect(f"tcp://127.0.0.1:{router_port}")
-        self._frame.append(registration("decode", self._number))
+        self._frame.append(self._registration)
         await asyncio.gather(self._step(), self._listen())
 
     async def _step(self) -> None:
@@ -84,10 +84,17 @@ class MockWorker:
         return web.json_response({})
 
 
-async def _main(router_port: int, *http_ports: int) -> None:
-    await asyncio.gather(*(MockWorker(number).run(router_port, port) for number, port in enumerate(http_ports)))
+async def _main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("router_port", type=int)
+    parser.add_argument("http_ports", type=int, nargs="+", help="one for each worker")
+    parser.add_argument("--vocab-size", type=int, default=VOCAB_SIZE)
+    arguments = parser.parse_args()
+    async with asyncio.TaskGroup() as workers:
+        for number, port in enumerate(arguments.http_ports):
+            workers.create_task(MockWorker(number, arguments.vocab_size).run(arguments.router_port, port))
 
 
 if __name__ == "__main__":
     logging.getLogger("aiohttp.server").disabled = True  # a router may probe for gRPC
-    asyncio.run(_main(*map(int, sys.argv[1:])))
+    asyncio.run(_main())

@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.support import forked
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
     torch.set_num_threads(1)  # tests run side by side, with workers of their own
@@ -15,6 +17,10 @@ def pytest_addoption(parser):
 
 def _is_thorough(config):
     return config.getoption("thorough") or torch.cuda.is_available()
+
+
+def pytest_configure(config):
+    forked.is_enabled = not _is_thorough(config)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -18,6 +18,7 @@ from baton.config.schema import Config
 from baton.errors import BatonError
 
 logger = logging.getLogger(__name__)
+Popen = Callable[..., subprocess.Popen[bytes]]
 _PR_SET_PDEATHSIG = 1
 _STOP_GRACE_S = 5
 _MAX_RESTART_DELAY_S = 30
@@ -31,8 +32,8 @@ def die_with_parent(parent: int) -> None:
 
 
 class _Child:
-    def __init__(self, component: str, config: Config) -> None:
-        self.component = component
+    def __init__(self, component: str, config: Config, popen: Popen) -> None:
+        self.component, self._popen = component, popen
         self._command = [sys.executable, "-m", "baton", component, f"--parent={os.getpid()}"]
         self._command += [f"--set={override}" for override in as_overrides(config)]
         self._delay = 0.0
@@ -59,14 +60,15 @@ class _Child:
     def _start(self) -> None:
         # In a session of its own, so that Ctrl-C reaches the launcher alone, which then stops everything.
         quiet_hub = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-        self.process = subprocess.Popen(self._command, stdin=subprocess.DEVNULL, env=quiet_hub, start_new_session=True)
+        self.process = self._popen(self._command, stdin=subprocess.DEVNULL, env=quiet_hub, start_new_session=True)
         self._started = time.monotonic()
 
 
 class LocalCluster:
     """A context manager: no process outlives it."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, popen: Popen = subprocess.Popen) -> None:
+        self._popen = popen
         self.config = with_ports(config)
         self._planned = worker_configs(self.config, count_gpus(config))
         self._children: list[_Child] = []
@@ -93,7 +95,7 @@ class LocalCluster:
     def start(self, on_progress: Callable[[list[dict[str, Any]]], None] = lambda workers: None) -> None:
         """Returns once every worker is ready and every link measured. `on_progress` is given /v1/cluster's workers."""
         for component, config in [("router", self.config), *self._planned]:
-            self._children.append(_Child(component, config))
+            self._children.append(_Child(component, config, self._popen))
         while True:
             for child in self._children:
                 if child.process.poll() is not None:

@@ -2,12 +2,12 @@
 
 import os
 import signal
-import subprocess
 import sys
 from contextlib import contextmanager, suppress
 
 from baton.cluster.plan import with_ports
 from baton.config.load import load_config
+from tests.support.forked import popen
 from tests.support.network import INTERFACE
 from tests.support.served import FREE_PORTS, MODEST, Served, wait_until
 
@@ -21,7 +21,7 @@ class Component:
 
     def start(self):
         with self._log_path.open("a") as log:
-            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, env=os.environ | self._environment)
+            self.process = popen(self._command, stdout=log, stderr=log, env=os.environ | self._environment)
 
     @property
     def log(self):

@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from baton.cluster.local import LocalCluster
 from baton.config.load import load_config
+from tests.support.forked import popen
 
 FREE_PORTS = ["router.port=0", "router.grpc_port=0", "router.worker_port=0"]
 MODEST = [
@@ -112,6 +113,6 @@ def wait_until(condition, timeout_s=120):
 @contextmanager
 def serve(model, *settings):
     config = load_config(overrides=[f"model.name={model}", *FREE_PORTS, *MODEST, "policy.type=threshold", *settings])
-    with LocalCluster(config) as cluster:
+    with LocalCluster(config, popen) as cluster:
         cluster.start()
         yield Served(cluster.url, cluster.config)

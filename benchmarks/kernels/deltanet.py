@@ -55,7 +55,7 @@ class Case:
         positions = torch.arange(start, start + tokens, **ints).repeat(sequences)
         starts = torch.arange(sequences + 1, **ints) * tokens
         reached = torch.full((blocks, 1), start - drafts, **ints) if drafts else None
-        self.layout = rows, positions, starts, tokens, drafts > 0, BLOCK_TOKENS, drafts, reached, torch.bfloat16
+        self.layout = rows, positions, starts, None, tokens <= 1 + drafts, BLOCK_TOKENS, drafts, reached, torch.bfloat16
         self.steps = [Step(table, *self.layout) for table in tables]
 
 

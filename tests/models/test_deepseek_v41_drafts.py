@@ -89,7 +89,7 @@ def test_drafts_through_triton_beside_padding_that_holds_nan(device, request):
 def test_verification_beside_padding_that_holds_nan(device):
     runner = beside_padding("len49", device)
     batch = runner.batch({0: (50, reply("len49")[1:4]), 1: (41, [0, 0])})
-    logits = runner.model.forward(replace(batch, speculative=True, max_context=512), runner.cache)
+    logits = runner.model.forward(replace(batch, is_decode=True, max_context=512), runner.cache)
     assert logits[3:].isnan().all()
     torch.testing.assert_close(logits[:3].cpu(), GOLDEN["len49/exact/step_logits"][2:5], **EXACT_TOLERANCE)
 
@@ -146,7 +146,7 @@ def test_a_captured_round_replays_at_a_later_position(device):
 
     def batches(at):
         spans = [{0: (at, tokens[at : at + 6])}, {0: (at + 6, [tokens[at + 6]])}]
-        return [replace(runner.batch(span), max_context=512, speculative=True) for span in spans]
+        return [replace(runner.batch(span), max_context=512, is_decode=True) for span in spans]
 
     def run_round(verified, anchors):
         logits = runner.model.forward(verified, runner.cache)

@@ -1,7 +1,6 @@
 """Drafting with the hybrids' MTP layer, and rolling their state back."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
@@ -56,7 +55,7 @@ def test_any_pattern_of_rejections_changes_nothing(oracle, device, speculation):
     most, draw = speculation["draft_tokens"], random.Random(0)
     rounds = [(drafts, accepted) for drafts in range(most + 1) for accepted in range(drafts + 1)]
     cases = [(BLOCK + offset, *outcome) for offset in range(BLOCK) for outcome in rounds]
-    runner, text = start(oracle, device, len(cases), **speculation), prompt(64)
+    runner, text = start(oracle, device, len(cases), **speculation), prompt(80)
     expected = oracle.logits(text)
 
     def advance(outcomes, speculative):
@@ -75,11 +74,15 @@ def test_any_pattern_of_rejections_changes_nothing(oracle, device, speculation):
 
     advance([(length, 0) for length, _, _ in cases], False)
     advance([(1 + accepted, drafts - accepted) for _, drafts, accepted in cases], True)
-    for next_kind in ("speculative", "decode", "speculative", "prefill", "speculative"):
+    for next_kind in ("speculative", "decode", "speculative", "prefill", "mixed", "mixed", "speculative"):
         if next_kind == "speculative":
             advance(
                 [(1 + accepted, drafts - accepted) for drafts, accepted in draw.choices(rounds, k=len(cases))], True
             )
+        elif next_kind == "mixed":
+            streams = set(draw.sample(range(len(cases)), len(cases) // 2))
+            outcomes = [(1 + accepted, drafts - accepted) for drafts, accepted in draw.choices(rounds, k=len(cases))]
+            advance([each if seq in streams else (sum(each), 0) for seq, each in enumerate(outcomes)], streams)
         else:
             advance([(1 if next_kind == "decode" else draw.randint(1, 10), 0) for _ in cases], False)
         if runner.model.drafter:
@@ -136,7 +139,7 @@ def test_a_captured_round_follows_later_batches(oracle, device, dtype):
         return drafts, model.forward(batch, graphed.cache)
 
     anchors = graphed.batch({0: (9, text[9:10]), 1: (22, text[22:23])})
-    batch = replace(graphed.batch({0: (9, text[9:11]), 1: (22, text[22:26])}), speculative=True)
+    batch = graphed.batch({0: (9, text[9:11]), 1: (22, text[22:26])}, drafting={0, 1})
     inputs = [tensor for each in (anchors, batch) for tensor in (each.rows, each.positions, *each.slots.values())]
     saved = [tensor.clone() for tensor in inputs]
     for tensor in inputs:

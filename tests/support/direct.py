@@ -32,10 +32,12 @@ class DirectRunner:
     def step(self, chunks, speculative=False):
         """Append {sequence: tokens}. Returns the logits of every token at or past its floor, in order.
 
-        To reject drafts, lower `lengths` afterwards.
+        `speculative` is the sequences whose tokens after the first are drafts, or True for all. To reject drafts,
+        lower `lengths` afterwards.
         """
         spans = {seq: (self.lengths[seq], list(tokens)) for seq, tokens in chunks.items()}
-        batch = replace(self.batch(spans), speculative=speculative)
+        drafting = set(chunks if speculative is True else speculative or ())
+        batch = self.batch(spans, drafting)
         kept = (batch.positions >= batch.replay_floors).nonzero().flatten().int()
         if len(kept) < len(batch.tokens):
             tails = {}
@@ -43,7 +45,7 @@ class DirectRunner:
                 skipped = max(0, self.floors[seq] - start)
                 if skipped < len(tokens):
                     tails[seq] = (start + skipped, tokens[skipped:])
-            tail = self.batch(tails)
+            tail = self.batch(tails, drafting)
             batch = replace(batch, tail=tail, tail_tokens=kept, outputs=tail.outputs)
         for seq, tokens in chunks.items():
             self.lengths[seq] += len(tokens)
@@ -64,7 +66,7 @@ class DirectRunner:
             tokens, confidence = self.model.drafter.draft(batch, self.cache, choose)
         return tokens, torch.stack(seen, 1), confidence
 
-    def batch(self, spans):
+    def batch(self, spans, drafting=()):
         """The batch for {sequence: (first position, tokens)}."""
 
         def each_token(values):
@@ -78,6 +80,7 @@ class DirectRunner:
         for group in self.spec.groups:
             writes = positions >= (each_token(self.held) if group.retention == "history" else 0)
             slots[group.name] = self.tables[group.name][rows, positions // size] * writes * size + positions % size
+        depths = [i * (seq in drafting) for seq, (_, tokens) in spans.items() for i in range(len(tokens))]
         return Batch(
             tokens=self._ints([token for _, tokens in spans.values() for token in tokens]),
             positions=positions,
@@ -90,6 +93,9 @@ class DirectRunner:
             replay_floors=each_token(self.floors),
             window_floors=each_token(self.window_floors),
             outputs=self._ints(range(sum(sizes))),
+            draft_depths=self._ints(depths) if drafting else None,
+            max_drafts=max(depths, default=0),
+            is_decode=all(seq in drafting for seq in spans),
             images=tuple(self._image_runs(spans, starts)),
         )
 

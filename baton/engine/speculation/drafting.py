@@ -52,7 +52,9 @@ class DecodeStep:
         columns = columns[:, owners].contiguous()
         columns[0] = torch.cat([anchors.tokens[:, None], drafts], 1)[owners, depths]
         columns[1] += depths
-        batch = replace(self._batch(columns, count, starts, longest, max_context), speculative=True)
+        batch = replace(
+            self._batch(columns, count, starts, longest, max_context), max_drafts=longest - 1, is_decode=True
+        )
         return Outputs(self._forward(batch), batch.rows, batch.positions, Round(drafts, counts, starts[:-1]))
 
     def _share_out(self, drafts: Tensor, confidence: Tensor | None, rows: Tensor, width: int) -> Tensor:

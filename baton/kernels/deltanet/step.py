@@ -73,21 +73,22 @@ class Step:
     table_rows: Tensor
     positions: Tensor
     query_starts: Tensor
-    max_query: int
-    speculative: bool
+    draft_depths: Tensor | None
+    is_decode: bool  # no sequence has two certain tokens
     block_tokens: int
     max_drafts: int
     reached: Tensor | None  # [blocks, ...]: first, the position that each snapshot's state has reached. For drafts.
     dtype: torch.dtype
 
     def __post_init__(self) -> None:
-        if self.speculative and self.max_query > 1 + self.max_drafts:
-            raise ValueError(f"snapshots have room for {self.max_drafts} drafts, not {self.max_query - 1}")
         token, counts = self.query_starts[:-1], self.query_starts.diff()
         inside = token.clamp(max=len(self.positions) - 1)  # the last sequences may be empty
         start, row = self.positions[inside], self.table_rows[inside]
-        stop = start + counts
-        certain = stop.minimum(start + 1) if self.speculative else stop
+        certain = stop = start + counts
+        if self.is_decode:
+            certain = stop.minimum(start + 1)
+        elif self.draft_depths is not None:  # a sequence's last depth counts its drafts
+            certain = (stop - self.draft_depths[self.query_starts[1:] - 1]).maximum(start)
         before = self.block_table[row, (start - 1).clamp(min=0) // self.block_tokens]
         target = self.block_table[row, start // self.block_tokens]
         fresh = start == 0
@@ -97,7 +98,6 @@ class Step:
             replayed = (start - self.reached.flatten(1)[:, 0][before]).clamp(0, self.max_drafts).minimum(start)
         self.spans = torch.stack([token, start, certain, stop, replayed, before.masked_fill(fresh, -1), target, row], 1)
         self.row_count = len(self.positions) + len(token) * self.max_drafts
-        self.is_short = self.speculative or self.max_query <= 1  # no sequence has two certain tokens
         self._even_tiles: dict[int, Tiles] = {}
 
     @cached_property

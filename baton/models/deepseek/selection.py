@@ -48,7 +48,7 @@ def select_rows(
         tokens = slice(first, first + tile)
         operands = queries[tokens], weights[tokens], keys, pages.of_tokens(tokens), ratio
         if pool is None:
-            scores = index_logits(*operands, longest, batch.max_query == 1 or batch.speculative, rounded=True)
+            scores = index_logits(*operands, longest, batch.max_query == 1 or batch.is_decode, rounded=True)
         else:
             scores = pool_logits(*operands, pool[tokens], block, rounded=True)
         if search.skips_first:

@@ -29,7 +29,7 @@ class Places(NamedTuple):
     def of(cls, batch: Batch, rotary: Rotary, *, skips_first: bool = False) -> "Places":
         table = batch.block_tables[HISTORY]
         sequences = PagedSequences(
-            table, batch.rows, batch.positions, batch.query_starts, batch.max_query, batch.speculative, skips_first
+            table, batch.rows, batch.positions, batch.query_starts, batch.max_query, batch.max_drafts, skips_first
         )
         return cls(rotary.turns(batch.positions), batch.slots[HISTORY], sequences)
 

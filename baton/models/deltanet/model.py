@@ -74,6 +74,8 @@ class HybridModel(Model):
         return CacheSpec(block_tokens, groups)
 
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
+        if batch.max_drafts > self._max_drafts:
+            raise ValueError(f"snapshots have room for {self._max_drafts} drafts, not {batch.max_drafts}")
         places = Places.of(batch, self._rotary)
         residual = self._embedding.embed(batch.tokens)
         step = Step(
@@ -81,8 +83,8 @@ class HybridModel(Model):
             batch.rows,
             batch.positions,
             batch.query_starts,
-            batch.max_query,
-            batch.speculative,
+            batch.draft_depths,
+            batch.is_decode or batch.max_query <= 1,
             self.cache_spec.block_tokens,
             self._max_drafts,
             cache[_REACHED] if self._max_drafts else None,

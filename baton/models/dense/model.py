@@ -80,7 +80,7 @@ class DenseModel(Model):
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
         table, slots = batch.block_tables[_GROUP], batch.slots[_GROUP]
         sequences = PagedSequences(
-            table, batch.rows, batch.positions, batch.query_starts, batch.max_query, batch.speculative
+            table, batch.rows, batch.positions, batch.query_starts, batch.max_query, batch.max_drafts
         )
         turns = self._rotary.turns(batch.positions)
         residual = self._embedding.embed(batch.tokens)

@@ -83,7 +83,15 @@ def test_any_split_count(device, splits):
 def test_speculative_steps(device, heads):
     case = Case([(126, 5), (0, 3), (40, 0), (300, 1), (128, 2)], device, torch.float16, heads=heads, kv_heads=1)
     *tensors, sequences = case.inputs()
-    case.check(paged_attention_triton(*tensors, replace(sequences, speculative=True)))
+    case.check(paged_attention_triton(*tensors, replace(sequences, max_drafts=4)))
+
+
+@pytest.mark.parametrize("head_dim", [16, 128])
+def test_drafts_beside_prompt_chunks(device, head_dim):
+    spans = [(260, 4), (126, 3), (300, 1), (0, 0), (20, 5), (0, 2), (7, 40)]
+    case = Case(spans, device, torch.float16, heads=3, kv_heads=1, head_dim=head_dim)
+    *tensors, sequences = case.inputs()
+    case.check(paged_attention_triton(*tensors, replace(sequences, max_drafts=3)))
 
 
 @both_forms
@@ -155,7 +163,7 @@ def test_speculative_serving_shapes(device, heads, kv_heads, head_dim, queries):
     spans = [(9000, queries), (0, queries), (127, queries), (3000, 1)]
     case = Case(spans, device, torch.bfloat16, heads, kv_heads, head_dim, 256)
     *tensors, sequences = case.inputs()
-    case.check(paged_attention_triton(*tensors, replace(sequences, speculative=True)))
+    case.check(paged_attention_triton(*tensors, replace(sequences, max_drafts=queries - 1)))
 
 
 @pytest.mark.gpu

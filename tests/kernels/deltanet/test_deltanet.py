@@ -34,13 +34,15 @@ class Layer:
         self.reached = torch.full((blocks, 1), -1, dtype=torch.int32, device=device) if drafts else None
 
     def run(self, form, spans, speculative=False):
-        """`spans` is each sequence's (start, stop)."""
+        """`spans` is each sequence's (start, stop). `speculative` is the sequences with drafts, or True for all."""
         sizes = [stop - start for start, stop in spans]
         rows = [row for row, size in enumerate(sizes) for _ in range(size)]
         columns = rows, [place for span in spans for place in range(*span)], [0, *itertools.accumulate(sizes)]
         rows, positions, starts = (torch.tensor(each, dtype=torch.int32, device=self.device) for each in columns)
         layout = self.block_tokens, self.drafts, self.reached, self.inputs.dtype
-        step = Step(self.table, rows, positions, starts, max(sizes), speculative, *layout)
+        drafting = range(len(spans)) if speculative is True else speculative or ()
+        depths = rows.new_tensor([i * (row in drafting) for row, size in enumerate(sizes) for i in range(size)])
+        step = Step(self.table, rows, positions, starts, depths if drafting else None, speculative is True, *layout)
         projected = F.pad(self.inputs[rows, positions], (0, 16), value=math.nan)[:, : self.heads.inputs]
         return form[1](*form[0](projected, self.weights, self.recent, step), self.heads, self.states, step)
 
@@ -112,6 +114,17 @@ def test_rollback_across_blocks(device):
     assert_both_forms_follow_the_definition(steps, device, torch.float32, drafts=3, length=24)
 
 
+def test_drafts_beside_prompt_chunks(device):
+    steps = [
+        ([(0, 6), (0, 7), (0, 0), (0, 0)], False),
+        ([(6, 10), (7, 11), (0, 4), (0, 0)], {0, 1}),
+        ([(7, 11), (11, 11), (4, 7), (0, 37)], {0}),
+        ([(10, 13), (9, 12), (7, 11), (37, 37)], {1, 2}),
+        ([(13, 14), (10, 11), (11, 12), (37, 38)], True),
+    ]
+    assert_both_forms_follow_the_definition(steps, device, torch.float32, drafts=3, length=40)
+
+
 def test_alike_keys_do_not_cancel(device):
     assert_both_forms_follow_the_definition([([(0, 64)], False)], device, torch.float16, block_tokens=64, alike=True)
 
@@ -149,5 +162,6 @@ def test_released_shapes(device, dtype, heads, drafts):
         ([(700, 700 + last), (255, 255 + last), (1, 2), (65, 65 + last)], True),
         ([(700 + last, 701 + last), (256, 257), (2, 3), (65 + last, 66 + last)], True),
         ([(701 + last, 702 + last), (257, 800), (3, 4), (66 + last, 600)], False),
+        ([(702 + last, 702 + 2 * last), (800, 800), (4, 4 + last), (600, 790)], {0, 2}),
     ]
     assert_both_forms_follow_the_definition(steps, device, dtype, heads, block_tokens=256, drafts=drafts, length=800)

@@ -20,7 +20,7 @@ _SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitw
 _COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 
 
-@gluon.jit(do_not_specialize=[*PER_STEP, "sequence_count"])
+@gluon.jit(do_not_specialize=[*PER_STEP, "sequence_count", "split_queries"])
 def pipelined_prefill_kernel(
     queries: gl.tensor,
     keys: gl.tensor,
@@ -32,6 +32,7 @@ def pipelined_prefill_kernel(
     query_starts: gl.tensor,
     out: gl.tensor,
     sequence_count: gl.tensor,
+    split_queries: gl.tensor,
     SCALE: gl.constexpr,
     KV_HEADS: gl.constexpr,
     GROUP: gl.constexpr,
@@ -42,7 +43,7 @@ def pipelined_prefill_kernel(
 ) -> None:
     await_inputs(True)
     kv_head, first_token, query_count, first_pair = locate_tile(query_starts, sequence_count, KV_HEADS, GROUP, ROWS)
-    if (query_count == 1) | (first_pair >= query_count * GROUP):
+    if (query_count <= split_queries) | (first_pair >= query_count * GROUP):
         return
     first_position = gl.load(positions + first_token)
     blocks = block_table + gl.load(table_rows + first_token).to(gl.int64) * table_stride

@@ -17,7 +17,7 @@ MAX_SPLITS = 64
 _MIN_SPLITS = 3  # so that one long sequence in a large batch does not finish alone
 _DECODE_PROGRAMS = 1024  # enough to fill the largest GPUs about twice
 _MIN_SPLIT_KEYS = 128
-_MAX_DECODE_ROWS = 64  # a speculative step with more (token, head) pairs in a group is served as a prefill
+_MAX_DECODE_ROWS = 64  # a stream with more (token, head) pairs in a group is served as a prefill
 _HOPPER_SHARED_BYTES = 227 * 1024
 
 
@@ -96,8 +96,8 @@ def paged_attention_triton(
     }
 
     early = dependent_launch.supported(queries.device)
-    split_queries = next_power_of_2(sequences.max_query)
-    if not sequences.speculative or split_queries * group > _MAX_DECODE_ROWS:
+    split_queries = next_power_of_2(min(sequences.max_query, 1 + sequences.max_drafts))
+    if split_queries * group > _MAX_DECODE_ROWS:
         split_queries = 1
     tiling = decode or decode_tiling(lanes, split_queries * group, queries.dtype)
     parts = queries.new_empty(count, split_queries, heads, splits, head_dim, dtype=torch.float32)
@@ -138,7 +138,7 @@ def paged_attention_triton(
     if pipelined and prefill is None:
         grid = ((tokens * group // hopper.ROWS.value + count) * kv_heads,)
         hopper.pipelined_prefill_kernel[grid](
-            *(*inputs, out, count, shape["SCALE"], kv_heads, group, head_dim, block_tokens),
+            *(*inputs, out, count, split_queries, shape["SCALE"], kv_heads, group, head_dim, block_tokens),
             *hopper.TILINGS[head_dim],
             launch_pdl=True,
         )
@@ -148,6 +148,7 @@ def paged_attention_triton(
             *inputs,
             out,
             count,
+            split_queries,
             **shape,
             ROWS=tiling.rows,
             KEYS=tiling.keys,

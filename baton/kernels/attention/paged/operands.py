@@ -23,7 +23,7 @@ class PagedSequences:
     positions: Tensor  # [T], consecutive within a sequence
     query_starts: Tensor  # [S + 1]
     max_query: int
-    speculative: bool = False  # every sequence has only a few queries, so its keys are split as a decode's are
+    max_drafts: int = 0  # a sequence of one token and up to this many more has its keys split, as a decode has
     skips_first: bool = False  # later positions do not see position 0; for steps of one query each
     gathers: list[Gather] | None = field(default=None, init=False)  # planned by the twin, at the first layer
 

@@ -195,7 +195,7 @@ def locate_tile(
     return kv_head, first_token, query_count, first_pair
 
 
-@triton.jit(do_not_specialize=[*PER_STEP, "sequence_count"])
+@triton.jit(do_not_specialize=[*PER_STEP, "sequence_count", "split_queries"])
 def prefill_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -207,6 +207,7 @@ def prefill_kernel(
     query_starts: tl.tensor,
     out: tl.tensor,
     sequence_count: tl.tensor,
+    split_queries: tl.tensor,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -218,7 +219,7 @@ def prefill_kernel(
 ) -> None:
     """One KV head and ROWS of a sequence's (token, head in group) pairs, so that any group size fills the tile."""
     kv_head, first_token, query_count, first_pair = locate_tile(query_starts, sequence_count, KV_HEADS, GROUP, ROWS)
-    if (query_count == 1) | (first_pair >= query_count * GROUP):
+    if (query_count <= split_queries) | (first_pair >= query_count * GROUP):
         return
     first_position = tl.load(positions + first_token)
     blocks = block_table + tl.load(table_rows + first_token).to(tl.int64) * table_stride

@@ -18,8 +18,8 @@ def convolve_triton(projected: Tensor, weights: Convolution, recent: Tensor, ste
     heads, early = weights.heads, dependent_launch.supported(projected.device)
     mixed = projected.new_empty(step.row_count, heads.channels)
     gates = projected.new_empty(step.row_count, 2, heads.value_count, dtype=torch.float32)
-    tile = next_power_of_2(2 * step.max_drafts + 1) if step.is_short else _LONG_TILE
-    tiles = None if step.is_short else step.even_tiles(tile).places
+    tile = next_power_of_2(2 * step.max_drafts + 1) if step.is_decode else _LONG_TILE
+    tiles = None if step.is_decode else step.even_tiles(tile).places
     _convolve_kernel[(len(step.spans if tiles is None else tiles) * (2 * heads.key_count + heads.value_count + 1),)](
         projected, weights.taps, weights.decay_rate, weights.decay_bias, recent, step.reached, mixed, gates,
         step.spans, tiles, step.block_table, step.block_table.stride(0), projected.stride(0),

@@ -46,7 +46,7 @@ def delta_rule_triton(
         mixed, gates, states, out, step.spans, *table, *heads, step.max_drafts, step.block_tokens, columns, early,
         num_warps=recurrent.warps, launch_pdl=early,
     )  # fmt: skip
-    if step.is_short:
+    if step.is_decode:
         return out
 
     chunks, scan = step.chunks, scan or scan_tiling(mixed.dtype, mixed.device)

@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Sequence
 
 import xxhash
-from msgspec import Struct, msgpack, structs
+from msgspec import Raw, Struct, msgpack, structs
 
 from baton.cache.manager import BlockIndices
 from baton.cache.spec import CacheSpec
@@ -50,6 +50,7 @@ class Job(Struct):
     sampling: Sampling
     cache_salt: str = ""
     images: tuple[Image, ...] = ()
+    repeats: tuple[str, ...] = ()  # only on the wire: the fields that are left out; see baton.job_repeats
 
 
 class Bypass(Struct, frozen=True):
@@ -338,6 +339,14 @@ def router_tag(message: ToRouter) -> int | None:
     return key and key >> ID_BITS
 
 
-encode = msgpack.Encoder(enc_hook=array.tolist).encode
+def _pack_token_ids(tokens: "array[int]") -> Raw:
+    """A MessagePack list of 32-bit integers. `tolist` would make an object of each id, at ten times the memory."""
+    little_endian, packed = bytearray(tokens), bytearray(b"\xd2\0\0\0\0") * len(tokens)
+    for byte in range(4):
+        packed[4 - byte :: 5] = little_endian[byte::4]
+    return Raw(b"\xdd" + len(tokens).to_bytes(4) + packed)
+
+
+encode = msgpack.Encoder(enc_hook=_pack_token_ids).encode
 decode_to_router = msgpack.Decoder(list[ToRouter]).decode
 decode_to_worker = msgpack.Decoder(list[ToWorker]).decode

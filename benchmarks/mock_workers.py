@@ -13,6 +13,7 @@ from aiohttp import web
 from baton import messages as m
 from baton.cache.spec import CacheSpec, Field, Group
 from baton.config.schema import Role
+from baton.job_repeats import JobRepeats
 from baton.sampling import Sample
 
 _ROWS = (Field("rows", (512,), "uint8"),)
@@ -58,8 +59,9 @@ class MockWorker:
             await asyncio.sleep(STEP_S)
 
     async def _listen(self) -> None:
+        repeats = JobRepeats()
         while True:
-            for message in m.decode_to_worker(await self._socket.recv()):
+            for message in map(repeats.restore, m.decode_to_worker(await self._socket.recv())):
                 if isinstance(message, m.Generate):
 
                     def deliver(is_last: bool, request: int = message.request) -> None:

@@ -103,7 +103,7 @@ def measure_sends(streams: int) -> None:
 
 @contextmanager
 def running(*command: object) -> Iterator[psutil.Process]:
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             yield psutil.Process(process.pid)
         finally:

@@ -14,17 +14,17 @@ class BlockHashes:
 
     def __init__(self, tokens: Sequence[int], block_tokens: int, salt: str, images: tuple[Image, ...] = ()) -> None:
         self._tokens = tokens
-        self._block_tokens = block_tokens
+        self.block_tokens = block_tokens
         self._images = images
         self._root = sha256(b"salt:" + salt.encode()).digest()
         self._hashes: list[bytes] = []
 
     @property
     def full_blocks(self) -> int:
-        return len(self._tokens) // self._block_tokens
+        return len(self._tokens) // self.block_tokens
 
     def __getitem__(self, index: int) -> bytes:
-        hashes, size = self._hashes, self._block_tokens
+        hashes, size = self._hashes, self.block_tokens
         while len(hashes) <= index:
             start = len(hashes) * size
             if start + size > len(self._tokens):

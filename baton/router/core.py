@@ -9,8 +9,10 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from functools import partial
 from itertools import count
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from baton import messages as m
+from baton.cache.hashing import BlockHashes
 from baton.config.schema import Config, PolicyConfig
 from baton.errors import BatonError, ConfigError, OverloadedError, RequestError, UnavailableError
 from baton.router import metrics
@@ -52,6 +54,7 @@ class Router:
         self._tag = secrets.randbits(23)
         self._ids = count((self._tag << m.ID_BITS) + 1)
         self._requests: dict[int, Request] = {}
+        self._prompt_hashes: WeakValueDictionary[tuple[object, ...], BlockHashes] = WeakValueDictionary()
         self._handoffs = Handoffs(self.members, send, self._ids)
         self._streams = Streams()
         self._round = Round()
@@ -76,7 +79,8 @@ class Router:
     def submit(self, generation: Generation, hashes: Sequence[bytes] = ()) -> Request:
         """`hashes` are those of the prompt's blocks, if the caller has them."""
         request = self._new_request(generation)
-        request.hashes.adopt(hashes)
+        if hashes:
+            request.hashes.adopt(hashes)
         self._place(request)
         return request
 
@@ -195,7 +199,12 @@ class Router:
         raise UnavailableError("no decode worker is ready")
 
     def _new_request(self, generation: Generation) -> Request:
-        return Request(generation, self._decoders()[0].info.cache_spec.block_tokens, self._clock)
+        block_tokens = self._decoders()[0].info.cache_spec.block_tokens
+        prompt, salt, images = generation.prompt, generation.cache_salt, generation.images
+        # Choices have the same prompt object. The hashes refer to it, so its id is not reused while they are listed.
+        key = id(prompt), block_tokens, salt, id(images)
+        hashes = self._prompt_hashes.setdefault(key, BlockHashes(prompt, block_tokens, salt, images))
+        return Request(generation, hashes, self._clock)
 
     def _place(self, request: Request) -> None:
         job = request.job

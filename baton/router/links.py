@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from itertools import count
 from typing import NoReturn, cast
 
 import msgspec
@@ -12,10 +14,12 @@ import zmq
 from baton import messages, wire
 from baton.config.schema import Config
 from baton.errors import ConfigError
+from baton.job_repeats import JobRepeats
 
 logger = logging.getLogger(__name__)
 _PING_INTERVAL_S = 0.2
 _FRAMES_AT_ONCE = 64
+_WARNING_INTERVAL_S = 10.0
 _READABLE = int(zmq.POLLIN)  # an enum's operators are slow
 
 
@@ -35,6 +39,8 @@ class WorkerLinks:
             raise ConfigError(f"router.worker_port: cannot listen on {host}:{port}: {error.strerror}") from error
         self._live: dict[bytes, int] = {}  # each link's file descriptor
         self._outgoing: defaultdict[bytes, list[messages.ToWorker]] = defaultdict(list)
+        self._repeats: defaultdict[bytes, JobRepeats] = defaultdict(JobRepeats)
+        self._next_warning = 0.0
         self._has_outgoing = asyncio.Event()
         self._may_have_incoming = asyncio.Event()
 
@@ -64,29 +70,33 @@ class WorkerLinks:
 
     async def _receive(
         self, on_message: Callable[[bytes, messages.ToRouter], None], on_lost: Callable[[bytes], None]
-    ) -> NoReturn:
-        received = 0
-        while True:
+    ) -> None:
+        for received in count(1):
             while not cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
                 self._may_have_incoming.clear()
                 await self._may_have_incoming.wait()
-            link, frame = self._socket.recv(), self._socket.recv_multipart(copy=False)[0]
-            try:
-                batch = messages.decode_to_router(frame.bytes)
-            except msgspec.DecodeError as error:
-                logger.warning("ignored a frame that is not from a worker of this version: %s", error)
-                continue
-            if link not in self._live:
-                self._live[link] = cast(int, frame.get(zmq.SRCFD))
+            link, batch = self._read_frame()
             for message in batch:
                 on_message(link, message)
             if self._outgoing:  # or an offer would wait behind other workers' tokens
                 self._flush(on_lost)
             # A receive that finds a frame waiting does not yield. So a router that has fallen behind catches up,
             # because each stream then gets several steps' tokens in one event.
-            received += 1
             if received % _FRAMES_AT_ONCE == 0:
                 await asyncio.sleep(0)
+
+    def _read_frame(self) -> tuple[bytes, list[messages.ToRouter]]:
+        link, frame = self._socket.recv(), self._socket.recv_multipart(copy=False)[0]
+        try:
+            batch = messages.decode_to_router(frame.buffer)
+        except msgspec.DecodeError as error:
+            if time.monotonic() >= self._next_warning:
+                self._next_warning = time.monotonic() + _WARNING_INTERVAL_S
+                logger.warning("ignoring frames that are not from a worker of this version: %.200r", str(error))
+            return link, []
+        if link not in self._live:
+            self._live[link] = frame.get(zmq.SRCFD)
+        return link, batch
 
     async def _transmit(self, on_lost: Callable[[bytes], None]) -> NoReturn:
         while True:
@@ -99,11 +109,12 @@ class WorkerLinks:
         outgoing, self._outgoing = self._outgoing, defaultdict(list)
         for link, batch in outgoing.items():
             try:
-                self._socket.send_multipart([link, messages.encode(batch)])
+                self._socket.send_multipart([link, messages.encode(list(map(self._repeats[link].omit, batch)))])
             except zmq.ZMQError as error:
                 if error.errno != zmq.EHOSTUNREACH:
                     raise
                 self._live.pop(link, None)
+                del self._repeats[link]
                 on_lost(link)
 
     async def _ping(self, on_tick: Callable[[], None]) -> NoReturn:

@@ -22,11 +22,11 @@ class Handoff:
 
 
 class Request:
-    def __init__(self, generation: Generation, block_tokens: int, clock: Callable[[], float]) -> None:
+    def __init__(self, generation: Generation, hashes: BlockHashes, clock: Callable[[], float]) -> None:
         prompt, salt, images = generation.prompt, generation.cache_salt, generation.images
         self.generation = generation
         self.job = m.Job(prompt, len(prompt), generation.sampling, salt, images)  # as its decode worker is given it
-        self.hashes = BlockHashes(prompt, block_tokens, salt, images)
+        self.hashes = hashes  # a request's choices share their prompt's
         self.reply: list[int] = []
         self.unread: Update | None = None  # it grows until it is taken, so a slow reader gets fewer and larger ones
         self.on_news: Callable[[], None] | None = None  # of tokens or an error
@@ -48,7 +48,7 @@ class Request:
         self.handoff: Handoff | None = None
 
         self._clock = clock
-        self._block_tokens = block_tokens
+        self._block_tokens = hashes.block_tokens
         self._rounds = self._accepted = 0
 
     @property

@@ -7,6 +7,7 @@ from zmq.utils.monitor import recv_monitor_message
 
 from baton import messages, wire
 from baton.config.schema import Config
+from baton.job_repeats import JobRepeats
 
 
 class RouterLink:
@@ -17,6 +18,7 @@ class RouterLink:
         self.tag: int | None = None  # of the router's ids, once it has sent one
         self.peers: set[str] = set()
         self.has_drained = False
+        self._repeats = JobRepeats()
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         wire.configure(self.socket, config, host)
         events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
@@ -28,9 +30,9 @@ class RouterLink:
             self.socket.send(messages.encode(batch))
 
     def receive(self) -> list[messages.ToWorker]:
-        received = []
+        received: list[messages.ToWorker] = []
         while self.socket.poll(0):
-            received += messages.decode_to_worker(self.socket.recv())
+            received += map(self._repeats.restore, messages.decode_to_worker(self.socket.recv()))
         return received
 
     def read_event(self) -> None:

@@ -1,8 +1,10 @@
 """What a chat format is given, and what it gives back."""
 
+from collections.abc import Iterator
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from baton.chat.lark import Lark
 from baton.chat.prompt_encoder import PromptEncoder
@@ -36,12 +38,44 @@ class Conversation(Struct):
     tools: list[Function] = []
     reasoning_effort: str | int | None = None
     options: dict[str, Any] = {}  # chat_template_kwargs
+    thinking: bool | None = None  # a model that has no such switch ignores it, and `reasoning_effort` too
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
 
     @property
     def functions(self) -> dict[str, Function]:
         """Every tool, wherever it is declared, by name."""
         declared = (function for message in self.messages for function in message.tools)
         return {function["name"]: function for function in (*self.tools, *declared)}
+
+    def shielded(self, encoder: PromptEncoder, limit: int | None) -> "Conversation":
+        """A copy in which no text from the client can become a control token. Raises TooManyTokensError."""
+        encoder.check_size(self._shown_texts(), limit)
+        shield = encoder.shield
+        messages = [
+            Message(
+                message.role,
+                shield(message.content),
+                shield(message.name),
+                shield(message.reasoning_content),
+                [ToolCall(shield(call.name), shield(call.arguments), shield(call.id)) for call in message.tool_calls],
+                shield(message.tool_call_id),
+                shield(message.tools),
+                message.task,
+            )
+            for message in self.messages
+        ]
+        options = {name: shield(value) for name, value in self.options.items()}
+        effort = shield(self.reasoning_effort)
+        return replace(self, messages=messages, tools=shield(self.tools), options=options, reasoning_effort=effort)
+
+    def _shown_texts(self) -> Iterator[str]:
+        """Text that every format puts in the prompt, which earlier reasoning is not."""
+        for message in self.messages:
+            yield message.content
+            for call in message.tool_calls:
+                yield from (value for value in call.arguments.values() if isinstance(value, str))
+        yield from (function.get("description", "") for function in self.tools)
 
 
 class CallSyntax(Protocol):
@@ -66,12 +100,21 @@ class ReplyForm(Struct, frozen=True):
     functions: dict[str, Function] = {}
     padded: bool = False  # newlines around the reasoning tags belong to the format
 
+    @property
+    def has_markup(self) -> bool:
+        return self.reasoning != "none" or self.syntax is not None
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        """Tags that the parser must see, even if the tokenizer marks them as special."""
+        return (self.syntax.opening,) if self.syntax else ()
+
 
 class ChatFormat(Protocol):
     encoder: PromptEncoder
     part_separator: str  # joins the parts of one message
 
-    def render(self, conversation: Conversation) -> str:
-        """The prompt for the next reply, for `encoder` to encode. Raises RequestError."""
+    def render(self, conversation: Conversation, limit: int | None = None) -> str:
+        """The prompt, for `encoder` to encode. Raises RequestError, or TooManyTokensError if it is far over `limit`."""
 
     def reply_form(self, conversation: Conversation, rendered: str) -> ReplyForm: ...

@@ -16,7 +16,7 @@ class Detokenizer:
         self._stop = MarkerWatch(stop) if stop else None
         self._partial = b""
         self.characters = 0  # decoded so far, shown or withheld
-        self.stopped = False
+        self.stopped = ""  # the stop string that has appeared, if any
 
     def push(self, token: int) -> str:
         """The text that this token releases. Push no more once `stopped` is set."""
@@ -27,8 +27,7 @@ class Detokenizer:
         if self._unwatched:
             self._unwatched -= 1
         elif self._stop is not None:
-            text, marker, _ = self._stop.feed(text)
-            self.stopped = bool(marker)
+            text, self.stopped, _ = self._stop.feed(text)
         return text
 
     def flush(self) -> str:

@@ -14,9 +14,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from baton.chat.grammar import grammar_tokenizer
+from baton.chat.constraints import Constraints
+from baton.chat.conversation import ReplyForm
+from baton.chat.grammar import compile_grammar, grammar_tokenizer
 from baton.chat.lark import GrammarError
 from baton.chat.loading import load_model_text
+from baton.chat.reply_grammar import reply_grammar
 from baton.errors import UnavailableError
 
 MAX_CPU_SECONDS = 2.0
@@ -33,7 +36,13 @@ class GrammarChecker:
         self._child: subprocess.Popen[bytes] | None = None
         self._special_tokens: dict[str, int] = {}
 
-    def start(self, vocab_size: int) -> dict[str, int]:
+    def grammar(self, form: ReplyForm, constraints: Constraints, vocab_size: int) -> str:
+        """A grammar that workers can follow, for a reply of this form under these constraints."""
+        grammar = reply_grammar(form, constraints, self._start(vocab_size))
+        self._check(grammar)
+        return grammar
+
+    def _start(self, vocab_size: int) -> dict[str, int]:
         """Start the child unless it is running. Returns the markers that llguidance matches only by id."""
         if self._child is None or self._child.poll() is not None:
             self.close()
@@ -48,7 +57,7 @@ class GrammarChecker:
             self._special_tokens = greeting
         return self._special_tokens
 
-    def check(self, grammar: str) -> None:
+    def _check(self, grammar: str) -> None:
         child = self._child
         assert child is not None and child.stdin is not None
         with suppress(BrokenPipeError):
@@ -76,20 +85,17 @@ class GrammarChecker:
 
 
 def _serve(folder: Path, vocab_size: int, cpu_seconds: float) -> None:
-    text = load_model_text(folder)
+    text = load_model_text(folder, with_chat=False)
     try:
         tokenizer = grammar_tokenizer(text, vocab_size)
     except (ImportError, ValueError) as error:
         _answer(str(error))
         return
-    from llguidance import LLMatcher
-
     markers = text.tokenizer.marker_ids if text.tokenizer else {}
     _answer({marker: token for marker, token in markers.items() if tokenizer.is_special_token(token)})
     for line in sys.stdin.buffer:
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        matcher = LLMatcher(tokenizer, json.loads(line), log_level=0)
-        matcher.compute_bitmask()
+        matcher = compile_grammar(tokenizer, json.loads(line))
         signal.setitimer(signal.ITIMER_PROF, 0)
         # The rest of an error points into our grammar, which the client has not seen.
         reason = matcher.get_error().partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]

@@ -1,6 +1,6 @@
 """Reads what a checkpoint's folder says about text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,10 @@ from baton.chat.deepseek.base import DeepSeekFormat
 from baton.chat.deepseek.formats import V4Format, V32Format, V41Format
 from baton.chat.deepseek.images import image_layout
 from baton.chat.image_layout import ImageLayout
+from baton.chat.sampling_defaults import read_sampling_defaults
 from baton.chat.template import TemplateFormat
 from baton.chat.tokenizer import Tokenizer
+from baton.chat.vocabulary import Vocabulary
 from baton.errors import CheckpointError
 from baton.hub import read_json
 
@@ -29,29 +31,44 @@ class ModelText:
     tokenizer: Tokenizer | None = None
     chat_format: ChatFormat | None = None
     image_layout: ImageLayout | None = None
+    sampling_defaults: dict[str, float] = field(default_factory=dict)
 
 
-def load_model_text(folder: Path) -> ModelText:
+def load_model_text(folder: Path, *, with_chat: bool = True) -> ModelText:
+    """Without chat, it takes half the time, and has no chat format or image layout."""
     config = read_json(folder / "config.json")
-    eos = _eos_ids(config, folder / "config.json")
-    eos |= _eos_ids(_read_optional(folder / "generation_config.json"), folder / "generation_config.json")
+    generation_config = _read_optional(folder / "generation_config.json")
+    eos = _eos_ids(config, folder / "config.json") | _eos_ids(generation_config, folder / "generation_config.json")
+    defaults = read_sampling_defaults(generation_config, folder / "generation_config.json")
     if not (folder / "tokenizer.json").exists():
-        return ModelText(frozenset(eos))
+        return ModelText(frozenset(eos), sampling_defaults=defaults)
 
     settings = _read_optional(folder / "tokenizer_config.json")
     named_tokens = _named_tokens(_read_optional(folder / "special_tokens_map.json")) | _named_tokens(settings)
     coded_format = _CODED_FORMATS.get(str(config.get("model_type")))
-    tokenizer = Tokenizer(folder / "tokenizer.json", settings, (coded_format or TemplateFormat).markers)
+    vocabulary = Vocabulary(folder / "tokenizer.json", settings)
+    tokenizer = Tokenizer(vocabulary, (coded_format or TemplateFormat).markers)
     if "eos_token" in named_tokens and (token := tokenizer.pipeline.token_to_id(named_tokens["eos_token"])) is not None:
         eos.add(token)
 
-    if coded_format:
+    chat_format: ChatFormat | None = None
+    layout = None
+    if with_chat and coded_format:
+        chat_format = coded_format(vocabulary)
         try:
-            return ModelText(frozenset(eos), tokenizer, coded_format(tokenizer), image_layout(config, tokenizer))
+            layout = image_layout(config, tokenizer)
         except ValueError as error:
             raise CheckpointError(f"{folder / 'config.json'}: in the vision settings: {error}") from error
-    templates = _find_templates(folder, settings)
-    return ModelText(frozenset(eos), tokenizer, templates and TemplateFormat(*templates, tokenizer, named_tokens))
+    elif with_chat and (templates := _find_templates(folder, settings)):
+        chat_format = TemplateFormat(*templates, vocabulary, named_tokens)
+    return ModelText(frozenset(eos), tokenizer, chat_format, layout, defaults)
+
+
+def tokenizer_digest(folder: Path) -> str:
+    """Equal for two folders whose token ids stand for the same text. Empty for a folder without a tokenizer."""
+    if not (folder / "tokenizer.json").exists():
+        return ""
+    return Vocabulary(folder / "tokenizer.json", _read_optional(folder / "tokenizer_config.json")).digest()
 
 
 def _read_optional(path: Path) -> dict[str, Any]:

@@ -1,79 +1,86 @@
 """Encodes a rendered chat so that only the format, and never a message, can produce a control token.
 
-Before rendering, a secret is put inside each control spelling in the messages. The spellings still whole afterwards
+Before rendering, the shield breaks each control token's spelling in the messages. The spellings still whole afterwards
 are the format's own. They become secret aliases, which a second tokenizer knows in place of the real spellings.
-The prompt is then encoded in one piece, so that merges and added spaces are those of the original tokenizer.
 """
 
-import re
 import secrets
-from collections.abc import Collection
-from itertools import groupby
-from typing import Any
+from array import array
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
 
-import tokenizers
+from baton.chat.long_text import check_count, encode_chunks
+from baton.chat.pipeline import Pipeline
+from baton.chat.shield import Shield, Spellings
+from baton.chat.token_cache import TokenCache
+from baton.chat.vocabulary import Vocabulary
 
-from baton.chat.tokenizer import Tokenizer
+_MIN_SEGMENT_CHARACTERS = 256  # a shorter segment costs more to look up than to tokenise
+_MAX_USUAL_CHARACTERS_A_TOKEN = 8
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, controls: Collection[str]) -> None:
-        controls = sorted(spelling for spelling in controls if len(spelling) > 1)
-        self._secret = secrets.token_hex(8)
+    def __init__(self, vocabulary: Vocabulary, controls: Collection[str]) -> None:
+        controls = [spelling for spelling in controls if len(spelling) > 1]
+        self._shield = Shield(controls)
+        self.shield, self.unshield = self._shield.apply, self._shield.remove
         self._aliases = {spelling: f"[{secrets.token_hex(8)}]" for spelling in controls}
-        self._control = re.compile(_any_of(controls))
-        # Only the first character is consumed, so that overlapping spellings are all found.
-        starts = [f"{re.escape(first)}(?={_any_of(rests)})" for first, rests in _by_first_character(controls)]
-        self._control_start = re.compile("|".join(starts) or "(?!)")
+        self._controls = Spellings(controls)
+        self._pipeline = Pipeline(vocabulary.renamed(self._aliases))
+        self._cache = TokenCache()
+        # Boundaries that share their first character are found several times faster.
+        commonest = [first for first, _ in Counter(spelling[0] for spelling in controls).most_common(1)]
+        self._boundaries = Spellings([each for each in controls if each[0] in commonest and self._is_boundary(each)])
 
-        original = tokenizer.pipeline
-        self._pipeline = tokenizers.Tokenizer(original.model)
-        self._pipeline.normalizer = original.normalizer
-        self._pipeline.pre_tokenizer = original.pre_tokenizer
-        renamed = {
-            token: tokenizers.AddedToken(
-                self._aliases.get(added.content, added.content),
-                single_word=added.single_word,
-                lstrip=added.lstrip,
-                rstrip=added.rstrip,
-                normalized=added.normalized,
-            )
-            for token, added in tokenizer.added.items()
-        }
-        self._pipeline.add_tokens(list(renamed.values()))
-        self._original_id = {self._pipeline.token_to_id(added.content): token for token, added in renamed.items()}
+    def encode(self, rendered: str, *, limit: int | None = None, salt: str = "") -> array:
+        """Raises TooManyTokensError past `limit`. Only calls with one `salt` share cached tokens."""
+        tokens = array("i")
+        for start, end in self._segments(rendered):
+            segment = rendered[start:end]
+            key = self._cache.key(salt, segment)
+            if (found := self._cache.get(key)) is None:
+                found, text = array("i"), self._aliased(segment)
+                for chunk, done in encode_chunks(self._pipeline, text):
+                    found += chunk
+                    check_count(
+                        len(tokens) + len(found), limit, (start + len(segment) * done / len(text)) / len(rendered)
+                    )
+                self._cache.put(key, found)
+            tokens += found
+            check_count(len(tokens), limit, end / len(rendered))
+        return tokens
 
-    def shield(self, value: Any) -> Any:
-        """A copy of JSON-like data whose strings will be encoded as plain text."""
-        if isinstance(value, str):
-            return self._control_start.sub(rf"\g<0>{self._secret}", value)
-        if isinstance(value, dict):
-            return {self.shield(key): self.shield(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.shield(item) for item in value]
-        return value
+    def check_size(self, texts: Iterable[str], limit: int | None) -> None:
+        """Raise TooManyTokensError for texts that are far over `limit`, before rendering makes copies of them."""
+        texts = list(texts)
+        characters = sum(map(len, texts))
+        if limit is None or characters <= limit * _MAX_USUAL_CHARACTERS_A_TOKEN:
+            return
+        tokens = start = 0
+        for text in texts:
+            for chunk, done in encode_chunks(self._pipeline, text):
+                tokens += len(chunk)
+                check_count(tokens, limit, (start + done) / characters)
+            start += len(text)
 
-    def apart(self, text: str) -> str:
-        """Shielded text that cannot complete a control spelling begun by the text before it."""
-        return self._secret + text
+    def _segments(self, rendered: str) -> Iterator[tuple[int, int]]:
+        """Spans that tokenise alone as they do together. A longer conversation begins with the same spans."""
+        start = 0
+        for boundary in self._boundaries.find_all(rendered):
+            if boundary.start() - start >= _MIN_SEGMENT_CHARACTERS:
+                yield start, boundary.start()
+                start = boundary.start()
+        if rendered:
+            yield start, len(rendered)
 
-    def unshield(self, text: str) -> str:
-        return text.replace(self._secret, "")
+    def _is_boundary(self, control: str) -> bool:
+        """Whether text may be cut before this token: not if it takes the space before it, or is normalized with it."""
+        encode, after = self._pipeline.encode, f"{self._aliases[control]} b"
+        return all(encode(before + after) == encode(before) + encode(after) for before in ("a", "a "))
 
-    def encode(self, rendered: str) -> list[int]:
-        aliased = self.unshield(self._control.sub(lambda match: self._aliases[match[0]], rendered))
-        tokens = self._pipeline.encode_batch_fast([aliased], add_special_tokens=False)[0].ids
-        return [self._original_id.get(token, token) for token in tokens]
-
-
-def _by_first_character(words: list[str]) -> list[tuple[str, list[str]]]:
-    groups = groupby(filter(None, words), key=lambda word: word[0])
-    return [(first, [word[1:] for word in group]) for first, group in groups]
-
-
-def _any_of(words: list[str]) -> str:
-    """A pattern for the longest of these sorted words. It is a trie, since a vocabulary may reserve a thousand."""
-    branches = [re.escape(first) + _any_of(rests) for first, rests in _by_first_character(words)]
-    if "" in words:
-        branches.append("")
-    return branches[0] if len(branches) == 1 else f"(?:{'|'.join(branches) or '(?!)'})"
+    def _aliased(self, segment: str) -> str:
+        pieces, start = [], 0
+        for control in self._controls.find_all(segment):
+            pieces += [segment[start : control.start()], self._aliases[control[0]]]
+            start = control.end()
+        return self.unshield("".join([*pieces, segment[start:]]))

@@ -24,7 +24,7 @@ from baton.chat.conversation import (
 )
 from baton.chat.prompt_encoder import PromptEncoder
 from baton.chat.tagged_calls import CALL_CLOSE, CALL_OPEN, JsonCalls, XmlCalls
-from baton.chat.tokenizer import Tokenizer
+from baton.chat.vocabulary import Vocabulary
 from baton.errors import CheckpointError, RequestError
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -66,7 +66,7 @@ class TemplateFormat:
     part_separator = "\n"
 
     def __init__(
-        self, sources: dict[str, str], origin: Path, tokenizer: Tokenizer, named_tokens: dict[str, str]
+        self, sources: dict[str, str], origin: Path, vocabulary: Vocabulary, named_tokens: dict[str, str]
     ) -> None:
         """`sources` has "default", and may have "tool_use". `named_tokens` holds `bos_token` and its like."""
         sandbox, source = _sandbox(), sources["default"]
@@ -77,15 +77,14 @@ class TemplateFormat:
             raise CheckpointError(f"{origin}: line {error.lineno} of the chat template: {error.message}") from error
         self._fixed = {**named_tokens, "add_generation_prompt": True, "documents": None}
         self._options = meta.find_undeclared_variables(sandbox.parse(source)) - {"messages", "tools", *self._fixed}
-        special = {added.content for added in tokenizer.added.values() if added.special}
-        self.encoder = PromptEncoder(tokenizer, special)
+        self.encoder = PromptEncoder(vocabulary, _controls(vocabulary, [*sources.values(), *named_tokens.values()]))
         self._may_think = THINK_OPEN in source or THINK_CLOSE in source
         self._syntax = self._find_call_syntax()
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation, limit: int | None = None) -> str:
         if conversation.tools and self._syntax is None:
             raise RequestError("tools", f"this model's chat template does not write calls as {CALL_OPEN} elements")
-        return self._render(conversation)
+        return self._render(conversation.shielded(self.encoder, limit))
 
     def reply_form(self, conversation: Conversation, rendered: str) -> ReplyForm:
         end = rendered.rstrip()
@@ -97,7 +96,7 @@ class TemplateFormat:
     def _render(self, conversation: Conversation) -> str:
         messages = [_as_template_data(message, index) for index, message in enumerate(conversation.messages)]
         tools = [{"type": "function", "function": function} for function in conversation.tools] or None
-        variables = self.encoder.shield({"messages": messages, "tools": tools, **self._chosen_options(conversation)})
+        variables = {"messages": messages, "tools": tools, **self._chosen_options(conversation)}
         try:
             return (self._tool_template if tools else self._template).render(variables | self._fixed)
         except Exception as error:  # a template is a program, and may fail in any way on input it did not expect
@@ -137,6 +136,17 @@ class TemplateFormat:
             if name not in self._options and not (name in _THINKING_SWITCHES and value is False and cannot_think):
                 raise RequestError(f"chat_template_kwargs.{name}", "this model's chat template has no such option")
         return options
+
+
+def _controls(vocabulary: Vocabulary, format_texts: list[str]) -> list[str]:
+    """The added tokens that no message may produce. Many tokenizers do not mark their role tokens as special."""
+    controls = []
+    for added in vocabulary.added.values():
+        spelling = added.content
+        is_ordinary = spelling.isspace() or (spelling.strip().isalnum() and not spelling.isupper())
+        if added.special or added.is_bracketed or (not is_ordinary and any(spelling in text for text in format_texts)):
+            controls.append(spelling)
+    return controls
 
 
 def _as_template_data(message: Message, index: int) -> dict[str, Any]:

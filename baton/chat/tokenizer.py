@@ -1,17 +1,19 @@
 """A checkpoint's tokenizer: text to ids, and ids to bytes."""
 
 import re
-from collections.abc import Callable, Collection
-from itertools import accumulate
-from pathlib import Path
-from typing import Any
+from array import array
+from collections.abc import Callable, Collection, Sequence
 
-import tokenizers
-
+from baton.chat.long_text import TooManyTokensError, check_count, encode_chunks
+from baton.chat.pipeline import Pipeline
+from baton.chat.vocabulary import Vocabulary
 from baton.errors import CheckpointError
 
+__all__ = ["Tokenizer", "TooManyTokensError"]
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-_ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+_MAX_SKIPPED_BYTES = 16  # how far `offsets` looks ahead for a token, past text that a normalizer has changed
 
 
 def _byte_level_alphabet() -> dict[str, int]:
@@ -36,61 +38,82 @@ class ByteTable(dict[int, bytes]):
 
 
 class Tokenizer:
-    def __init__(self, path: Path, settings: dict[str, Any], markers: Collection[str] = ()) -> None:
-        """`settings` is tokenizer_config.json. `markers` are tokens that a reply shows even if they are special."""
+    def __init__(self, vocabulary: Vocabulary, markers: Collection[str] = ()) -> None:
+        """`markers` are tokens that a reply shows even if they are special."""
+        spec = vocabulary.renamed({})
         try:
-            self.pipeline = tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-        except Exception as error:  # tokenizers raises the base class
-            raise CheckpointError(f"cannot read {path}: {error}") from error
-        self.pipeline.no_truncation()
-        self.pipeline.no_padding()
-        try:
-            self._add_tokens(settings.get("added_tokens_decoder") or {})
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise CheckpointError(f"{path.with_name('tokenizer_config.json')}: bad added_tokens_decoder") from error
-        self.added: dict[int, tokenizers.AddedToken] = self.pipeline.get_added_tokens_decoder()
-        self.longest_token = max(map(len, self.pipeline.get_vocab()), default=1)
-
-        decoder = self.pipeline.decoder
-        self._byte_level = "ByteLevel" in str(decoder)
-        self._byte_fallback = "ByteFallback" in str(decoder)
-        hidden = {token for token, added in self.added.items() if added.special and added.content not in markers}
+            self.pipeline = Pipeline(spec)
+        except ValueError as error:
+            raise CheckpointError(f"cannot read {vocabulary.path}: {error}") from error
+        ids = ((self.pipeline.token_to_id(added.content), added) for added in vocabulary.added.values())
+        self.added = {token: added for token, added in ids if token is not None}
         self.marker_ids = {added.content: token for token, added in self.added.items() if added.content in markers}
         self.bytes_of = ByteTable(self._spell)
-        self.reply_bytes_of = ByteTable(lambda token: b"" if token in hidden else self.bytes_of[token])
+        self._reply_tables: dict[tuple[str, ...], ByteTable] = {}
+        self._byte_level = "ByteLevel" in str(spec.get("decoder"))
+        self._byte_fallback = "ByteFallback" in str(spec.get("decoder"))
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Encode a raw prompt, in which the spelling of a special token is that token."""
-        # Unlike `encode`, the batch call releases the GIL.
-        return self.pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        self._word = self.pipeline.encode("a")
+        framed = self.pipeline.encode("a", add_special_tokens=True)
+        start = next(at for at in range(len(framed) + 1) if framed[at : at + len(self._word)] == self._word)
+        self._leading, self._trailing = framed[:start], framed[start + len(self._word) :]
+
+    def encode(self, text: str, *, add_special_tokens: bool = True, limit: int | None = None) -> list[int]:
+        return self.encode_prompt(text, add_special_tokens=add_special_tokens, limit=limit).tolist()
+
+    def encode_prompt(self, text: str, *, add_special_tokens: bool = True, limit: int | None = None) -> array:
+        """In a raw prompt, a special token's spelling is that token. Raises TooManyTokensError past `limit`."""
+        leading, trailing = (self._leading, self._trailing) if add_special_tokens else ([], [])
+        tokens = array("i", leading)
+        for chunk, end in encode_chunks(self.pipeline, text):
+            tokens += chunk
+            check_count(len(tokens) + len(trailing), limit, end / len(text))
+        tokens.extend(trailing)
+        return tokens
 
     def offsets(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Where in `text` each token of `encode` starts."""
-        spans = self.pipeline.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets
-        return list(accumulate((start for start, _ in spans), max))  # a token added at the end claims to be at 0
+        """Where in `text` each token of `encode` starts. Found from their bytes, since tokenizers 1.0 keeps none."""
+        data, position, characters = text.encode(), 0, 0
+        offsets = []
+        for token in self.encode_prompt(text, add_special_tokens=False):
+            piece = self.bytes_of[token]
+            if not data.startswith(piece, position):
+                piece = piece.lstrip(b" ")  # a space that the tokenizer added
+            start = data.find(piece, position, position + len(piece) + _MAX_SKIPPED_BYTES)
+            start, end = (position, position) if start < 0 else (start, start + len(piece))
+            begins_inside_character = start < len(data) and data[start] in _CONTINUATION_BYTES
+            offsets.append(characters + _count_characters(data[position:start]) - begins_inside_character)
+            characters += _count_characters(data[position:end])
+            position = end
+        if add_special_tokens:
+            return [0] * len(self._leading) + offsets + [len(text)] * len(self._trailing)
+        return offsets
 
-    def decode(self, tokens: list[int]) -> str:
-        return self.pipeline.decode_batch([tokens], skip_special_tokens=False)[0]
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self.pipeline.decode(list(tokens))
 
-    def _add_tokens(self, declared: dict[str, dict[str, Any]]) -> None:
-        """Some checkpoints declare their newest tokens in tokenizer_config.json alone."""
-        known = self.pipeline.get_added_tokens_decoder()
-        for token in sorted(declared, key=int):
-            if int(token) not in known:
-                flags = {flag: declared[token][flag] for flag in _ADDED_TOKEN_FLAGS if flag in declared[token]}
-                self.pipeline.add_tokens([tokenizers.AddedToken(declared[token]["content"], **flags)])
+    def reply_bytes(self, shown: tuple[str, ...] = ()) -> ByteTable:
+        """Like `bytes_of`, but special tokens are empty, except for the markers and those in `shown`."""
+        if shown not in self._reply_tables:
+            kept = {*self.marker_ids, *shown}
+            hidden = {token for token, added in self.added.items() if added.special and added.content not in kept}
+            self._reply_tables[shown] = ByteTable(lambda token: b"" if token in hidden else self.bytes_of[token])
+        return self._reply_tables[shown]
 
     def _spell(self, token: int) -> bytes:
+        if token in self.added:
+            return self.added[token].content.encode()
         piece = self.pipeline.id_to_token(token)
         if piece is None:  # a model's vocabulary is often padded beyond its tokenizer's
             return b""
-        if token in self.added:
-            return piece.encode()
         if self._byte_level and _ALPHABET.keys() >= set(piece):
             return bytes(_ALPHABET[character] for character in piece)
         if self._byte_fallback and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
-        if self.pipeline.decoder is None:
-            return f" {piece}".encode()
-        # Decoders strip the first token's leading space, so put another token before it.
-        return self.pipeline.decoder.decode(["a", piece])[1:].encode()
+        # Decoders strip the first token's leading space, so put a word before it.
+        return self.decode([*self._word, token]).removeprefix(self.decode(self._word)).encode()
+
+
+def _count_characters(utf8: bytes) -> int:
+    """How many characters begin in these bytes."""
+    return len(utf8.translate(None, _CONTINUATION_BYTES))

@@ -5,11 +5,13 @@ import shutil
 from functools import cache
 from pathlib import Path
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
-
 from baton.hub import model_folder
 
 TINY = Path(__file__).parents[1] / "data" / "deepseek-v4.1-tiny"
+CASES = Path(__file__).parents[1] / "data" / "cases"
+CASE_VOCAB = 288
+
+_FLAGS = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 
 JSON_CALL = """{"name": "{{ call.name }}", "arguments": {{ call.arguments | tojson }}}{{ '\\n' }}"""
 XML_CALL = """<function={{ call.name }}>
@@ -58,13 +60,52 @@ def sentencepiece_folder(folder, **settings):
     """A tokenizer built like Llama 2's: a space before the first word, byte fallback, and an added first token."""
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "▁ab"]
     vocabulary = {piece: token for token, piece in enumerate(pieces)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a"), ("▁a", "b")], byte_fallback=True))
-    tokenizer.add_special_tokens(["<unk>", "<s>", "</s>", AddedToken("<turn>", rstrip=True, normalized=False)])
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(left=1)]
-    tokenizer.decoder = decoders.Sequence(steps)
-    tokenizer.enable_truncation(4)  # left in many published files, and transformers ignores it
+    added = [{"id": token, "content": pieces[token]} for token in range(3)]
+    added.append({"id": len(pieces), "content": "<turn>", "rstrip": True})
+    first = [{"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}]
+    steps = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+    ]
+    spec = {
+        "version": "1.0",
+        # Truncation is left in many published files, and transformers ignores it.
+        "truncation": {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0},
+        "added_tokens": [_FLAGS | {"special": True} | entry for entry in added],
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "first", "split": False},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": first,
+            "pair": [*first, {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
+        },
+        "decoder": {"type": "Sequence", "decoders": steps},
+        "model": {"type": "BPE", "vocab": vocabulary, "merges": [["▁", "a"], ["▁a", "b"]], "byte_fallback": True},
+    }
     small_folder(folder, bos_token="<s>", eos_token="</s>", pad_token=None, **settings)
-    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    return folder
+
+
+def case_folder(folder, name):
+    """A model in one of the formats of tests/data/cases. Each byte is a token, and so is each tag."""
+    spec = json.loads((TINY / "tokenizer.json").read_text())
+    if name == "deepseek-v4":
+        tags = {added["content"]: added["special"] for added in spec["added_tokens"]}
+        eos, settings = ["<｜end▁of▁sentence｜>"], {}
+    else:
+        tokens = json.loads((CASES / "formats" / "tokens.json").read_text())[name]
+        eos, bos = tokens["eos"], [tokens["bos"]] if "bos" in tokens else []
+        tags = dict.fromkeys(bos + eos + tokens["special"], True) | dict.fromkeys(tokens["not_special"], False)
+        template = (CASES / "formats" / f"{name}.jinja").read_text()
+        settings = {"bos_token": tokens.get("bos"), "eos_token": eos[0], "chat_template": template}
+    letters = [piece for piece in spec["model"]["vocab"] if len(piece) == 1]
+    spec["model"] |= {"vocab": {letter: token for token, letter in enumerate(letters)}, "merges": []}
+    ids = {tag: token for token, tag in enumerate(tags, len(letters))}
+    spec["added_tokens"] = [_FLAGS | {"id": ids[tag], "content": tag, "special": tags[tag]} for tag in tags]
+    config = {"model_type": "deepseek_v4" if name == "deepseek-v4" else "llama", "eos_token_id": [ids[e] for e in eos]}
+    for file, content in ("tokenizer", spec), ("tokenizer_config", settings), ("config", config):
+        (folder / f"{file}.json").write_text(json.dumps(content))
     return folder

@@ -40,7 +40,7 @@ def test_the_published_vectors(reference_data, tmp_path, version, case, thinking
     expected = published + "<｜Assistant｜>" + ("<think>" if thinking else "</think>")
     rendered = text.chat_format.render(conversation)
     assert rendered == expected
-    assert text.chat_format.encoder.encode(rendered) == text.tokenizer.encode(expected)
+    assert text.chat_format.encoder.encode(rendered).tolist() == text.tokenizer.encode(expected)
 
 
 def test_earlier_reasoning_is_dropped_unless_there_are_tools(text):

@@ -16,15 +16,18 @@ def pieces(bytes_of, tokens, stop=()):
 
 def test_any_tokens_decode_as_the_tokenizer_decodes_them_at_once():
     tokenizer, rng = load_model_text(TINY).tokenizer, random.Random(0)
+    hidden = {token for token, added in tokenizer.added.items() if added.special}
     for _ in range(500):
         tokens = rng.choices(range(520), k=12)  # bytes in invalid orders, special tokens, and ids beyond the table
-        assert "".join(pieces(tokenizer.reply_bytes_of, tokens)) == tokenizer.pipeline.decode(tokens)
+        assert "".join(pieces(tokenizer.reply_bytes(), tokens)) == tokenizer.decode(
+            [t for t in tokens if t not in hidden]
+        )
 
 
 def test_a_character_is_withheld_until_whole_and_a_leading_space_is_kept(tmp_path):
     tokenizer = load_model_text(sentencepiece_folder(tmp_path)).tokenizer
     tokens = tokenizer.encode("ab🙂 a")
-    assert pieces(tokenizer.reply_bytes_of, tokens) == ["", " ab", "", "", "", "🙂", " a", ""]
+    assert pieces(tokenizer.reply_bytes(), tokens) == ["", " ab", "", "", "", "🙂", " a", ""]
 
 
 def test_stop_strings_cut_where_a_search_of_the_whole_text_does():

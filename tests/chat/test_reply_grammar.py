@@ -7,11 +7,12 @@ import pytest
 from llguidance import LLMatcher
 from pydantic import BaseModel, ConfigDict, Field
 
+from baton.chat.constraints import Constraints
 from baton.chat.conversation import Conversation, Message, ToolCall
 from baton.chat.grammar import grammar_tokenizer
 from baton.chat.lark import GrammarError
 from baton.chat.loading import load_model_text
-from baton.chat.reply_grammar import Demands, reply_grammar
+from baton.chat.reply_grammar import reply_grammar
 from baton.chat.reply_parser import ReplyParser
 from tests.chat.folders import JSON_CALL, XML_CALL, deepseek_folder, tool_folder
 
@@ -64,10 +65,10 @@ class Model:
         markers = self.text.tokenizer.marker_ids.items()
         self.special = {marker: token for marker, token in markers if self.vocabulary.is_special_token(token)}
 
-    def constrain(self, demands, tools=TOOLS, thinking=False):
+    def constrain(self, constraints, tools=TOOLS, thinking=False):
         conversation = Conversation([Message("user", "a")], tools, options={"enable_thinking": thinking})
         self.form = self.text.chat_format.reply_form(conversation, self.text.chat_format.render(conversation))
-        self.matcher = LLMatcher(self.vocabulary, reply_grammar(self.form, demands, self.special), log_level=0)
+        self.matcher = LLMatcher(self.vocabulary, reply_grammar(self.form, constraints, self.special), log_level=0)
 
     def written(self, *calls):
         """The calls as the model was trained to write them."""
@@ -90,7 +91,7 @@ class Model:
             tokens += step
             assert len(tokens) < 5000
         assert not matcher.is_error()
-        text = b"".join(self.text.tokenizer.reply_bytes_of[token] for token in tokens).decode()
+        text = b"".join(self.text.tokenizer.reply_bytes()[token] for token in tokens).decode()
         return ReplyParser(self.form).feed(text, last=True)
 
 
@@ -101,7 +102,7 @@ def model(request, tmp_path_factory):
 
 @pytest.mark.parametrize("thinking", [False, True])
 def test_whatever_a_forced_call_s_grammar_allows_is_a_valid_call(model, thinking):
-    model.constrain(Demands(must_call=True, strict_tools=STRICT), thinking=thinking)
+    model.constrain(Constraints(must_call=True, strict_tools=STRICT), thinking=thinking)
     endings = ["</think>", "\n</parameter>", "</｜DSML｜", '"', "}", "｜DSML｜"]
     rng, names = random.Random(0), set()
     for _ in range(15):
@@ -116,16 +117,16 @@ def test_whatever_a_forced_call_s_grammar_allows_is_a_valid_call(model, thinking
 
 def test_the_grammar_allows_calls_as_the_model_learnt_to_write_them(model):
     other = ToolCall("or", {})
-    model.constrain(Demands(must_call=True), thinking=True)
+    model.constrain(Constraints(must_call=True), thinking=True)
     assert model.allows(f"Let me <see>.\n</think>\n\n{model.written(ORDER, other)}")
     assert not model.allows("So.</think>No.")
     assert not model.allows(f"</think>{model.written(ToolCall('order', {'note': 'a'}))}")
-    model.constrain(Demands(must_call=True, only_tool="or", one_call=True))
+    model.constrain(Constraints(must_call=True, allowed_tools=frozenset({"or"}), one_call=True))
     assert [model.allows(model.written(*calls)) for calls in ([other], [ORDER], [other, other])] == [True, False, False]
 
 
 def test_an_unforced_call_may_follow_text_or_not_come(model):
-    model.constrain(Demands(one_call=True))
+    model.constrain(Constraints(one_call=True))
     assert model.allows("No <need>.")
     assert model.allows(f"Wait <a>.\n\n{model.written(ORDER)}")
     assert not model.allows(f"Wait.\n\n{model.written(ORDER, ORDER)}")
@@ -133,12 +134,12 @@ def test_an_unforced_call_may_follow_text_or_not_come(model):
 
 
 def test_a_schema_lets_reasoning_and_calls_through(model):
-    model.constrain(Demands(Place.model_json_schema()), thinking=True)
+    model.constrain(Constraints(schema=Place.model_json_schema()), thinking=True)
     assert model.allows('{"floor": "x"}?</think>{"floor": 3}')
     assert model.allows(f"</think>\n\n{model.written(ORDER)}")
     assert not model.allows('{"floor": 3}')
     assert not model.allows('</think>{"floor": 10}')
-    model.constrain(Demands(Place.model_json_schema()), tools=[], thinking=True)
+    model.constrain(Constraints(schema=Place.model_json_schema()), tools=[], thinking=True)
     rng = random.Random(0)
     for _ in range(10):
         assert Place.model_validate_json(model.babble(rng, ["</think>", "</thin", "k>"]).content)
@@ -146,7 +147,7 @@ def test_a_schema_lets_reasoning_and_calls_through(model):
 
 def test_a_template_that_leaves_thinking_to_the_model(tmp_path):
     model = Model(tool_folder(tmp_path, JSON_CALL))
-    model.constrain(Demands({"type": "object"}), tools=[], thinking=None)
+    model.constrain(Constraints(schema={"type": "object"}), tools=[], thinking=None)
     assert [model.allows(reply) for reply in ("<think>\nSo.\n</think>\n\n{}", "{}", "So.{}")] == [True, True, False]
 
 
@@ -154,14 +155,14 @@ def test_references_that_multiply_are_given_up_on(model):
     shared = {"anyOf": [{"$ref": "#/$defs/shared"}] * 500}
     parameters = {"properties": {f"p{rank}": shared for rank in range(90)}, "$defs": {"shared": shared}}
     with pytest.raises(GrammarError, match="over the limit"):
-        model.constrain(Demands(must_call=True), [{"name": "f", "parameters": parameters}])
+        model.constrain(Constraints(must_call=True), [{"name": "f", "parameters": parameters}])
 
 
 def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(model):
     tools = [{"name": "f", "parameters": {"properties": {"a": {"type": "array", "uniqueItems": True}}}}]
-    model.constrain(Demands(must_call=True, strict_tools=frozenset("f")), tools)
+    model.constrain(Constraints(must_call=True, strict_tools=frozenset("f")), tools)
     assert "uniqueItems" in model.matcher.get_error().partition("\n")[0]
-    model.constrain(Demands(must_call=True), tools)
+    model.constrain(Constraints(must_call=True), tools)
     assert model.allows(model.written(ToolCall("f", {"a": [1, 1]})))
-    model.constrain(Demands(must_call=True), [{"name": "f", "parameters": {"type": "object"}}])
+    model.constrain(Constraints(must_call=True), [{"name": "f", "parameters": {"type": "object"}}])
     assert model.allows(model.written(ToolCall("f", {"any": "thing", "n": 1})))

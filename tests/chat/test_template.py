@@ -25,7 +25,7 @@ DEMANDING = """{{- bos_token }}
 
 def encode(text, turns, **conversation):
     messages = [turn if isinstance(turn, Message) else Message(*turn) for turn in turns]
-    return text.chat_format.encoder.encode(text.chat_format.render(Conversation(messages, **conversation)))
+    return text.chat_format.encoder.encode(text.chat_format.render(Conversation(messages, **conversation))).tolist()
 
 
 def as_dicts(turns):

@@ -2,14 +2,12 @@
 
 from abc import ABC, abstractmethod
 
-import msgspec
-
 from baton.chat.conversation import THINK_CLOSE, THINK_OPEN, Conversation, Function, Message, ReplyForm, Speaker
 from baton.chat.deepseek.dsml import DSML, Dsml
 from baton.chat.deepseek.thinking import Thinking, read_thinking
 from baton.chat.deepseek.wording import v4_tools
 from baton.chat.prompt_encoder import PromptEncoder
-from baton.chat.tokenizer import Tokenizer
+from baton.chat.vocabulary import Vocabulary
 from baton.errors import RequestError
 
 _BOS, _EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
@@ -28,16 +26,16 @@ class DeepSeekFormat(ABC):
     tools_keep_reasoning = True
     developer_turns = False  # whether a developer message with tools is a turn, and not system text
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, vocabulary: Vocabulary) -> None:
         # The role tokens are not flagged as special, so every added token is a control.
-        self.encoder = PromptEncoder(tokenizer, {added.content for added in tokenizer.added.values()})
+        self.encoder = PromptEncoder(vocabulary, {added.content for added in vocabulary.added.values()})
 
-    def render(self, conversation: Conversation) -> str:
+    def render(self, conversation: Conversation, limit: int | None = None) -> str:
         for index, message in enumerate(conversation.messages):
             self._check(message, f"messages[{index}]")
         thinking = read_thinking(conversation)
         effort_text = self._effort_text(thinking)
-        messages = self._turns(conversation, effort_text if thinking.enabled else "")
+        messages = self._turns(conversation.shielded(self.encoder, limit), effort_text if thinking.enabled else "")
         questions = (index for index, message in enumerate(messages) if message.role in self.questions)
         reasoning_from = 0 if self.tools_keep_reasoning and conversation.functions else max(questions, default=0)
         parts = [_BOS]
@@ -48,8 +46,7 @@ class DeepSeekFormat(ABC):
                 parts.append(self._reply_header(previous, thinks))
                 if thinks and not previous.task:
                     parts += [message.reasoning_content, THINK_CLOSE]
-            bare = index and message.role == "system" and not self.system_header
-            parts.append(self.encoder.apart(self._body(message)) if bare else self._body(message))
+            parts.append(self._body(message))
         parts.append(self._reply_header(messages[-1], thinking.enabled))
         return "".join(parts)
 
@@ -67,8 +64,7 @@ class DeepSeekFormat(ABC):
         if message.task and message.task not in _TASKS:
             raise RequestError(f"{field}.task", f"must be one of {', '.join(_TASKS)}")
 
-    def _turns(self, conversation: Conversation, effort_text: str) -> list[Message]:
-        shielded = msgspec.convert(self.encoder.shield(msgspec.to_builtins(conversation)), Conversation)
+    def _turns(self, shielded: Conversation, effort_text: str) -> list[Message]:
         runs: list[list[Message]] = []
         for message in shielded.messages:
             if message.role == "developer" and not (self.developer_turns and message.tools):

@@ -2,12 +2,16 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from tokenizers import Regex, Tokenizer, normalizers
 
+from baton.chat.pipeline import Pipeline
+from baton.chat.tokenizer import Tokenizer
+from baton.chat.vocabulary import Vocabulary
 from baton.errors import CheckpointError
 from baton.kernels.engram import NgramHash
 from baton.models.deepseek_v41.config import V41Config
@@ -19,11 +23,11 @@ def read_token_map(config: V41Config, folder: Path) -> list[int]:
     """Each token's compressed id. Tokens that differ only in case, accents or surrounding space share one."""
     path = folder / "tokenizer.json"
     try:
-        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # tokenizers raises a plain Exception
-        raise CheckpointError(f"cannot read {path}, which Engram needs: {error}") from error
+        vocabulary = Vocabulary(path, {})
+    except CheckpointError as error:
+        raise CheckpointError(f"Engram needs the tokenizer: {error}") from error
     numbers: dict[str, int] = {}
-    token_map = [numbers.setdefault(key, len(numbers)) for key in _token_keys(tokenizer)]
+    token_map = [numbers.setdefault(key, len(numbers)) for key in _token_keys(vocabulary)]
     if len(numbers) != config.engram_compressed_vocab_size:
         raise CheckpointError(
             f"config.json: engram_compressed_vocab_size is {config.engram_compressed_vocab_size}, "
@@ -61,24 +65,29 @@ def hash_constants(config: V41Config, pad_id: int, device: torch.device) -> Ngra
     return NgramHash(multipliers.to(device), primes.to(device), (primes.cumsum(1) - primes).to(device), pad_id)
 
 
-def _token_keys(tokenizer: Tokenizer) -> list[str]:
+def _token_keys(vocabulary: Vocabulary) -> list[str]:
     # Python's own string methods draw these character classes differently.
-    fold = normalizers.Sequence(
-        [
-            normalizers.NFKC(),
-            normalizers.NFD(),
-            normalizers.StripAccents(),
-            normalizers.Lowercase(),
-            normalizers.Replace(Regex(r"[ \t\r\n]+"), " "),
-        ]
+    fold = _normalizer(
+        *({"type": name} for name in ("NFKC", "NFD", "StripAccents", "Lowercase")),
+        {"type": "Replace", "pattern": {"Regex": r"[ \t\r\n]+"}, "content": " "},
     )
-    strip = normalizers.Strip()
+    strip = _normalizer({"type": "Strip", "strip_left": True, "strip_right": True})
+    tokenizer = Tokenizer(vocabulary)
 
     def key(token: int) -> str:
-        text = tokenizer.decode([token], skip_special_tokens=False)
+        text = tokenizer.decode([token])
         if "\ufffd" in text:  # part of a character
-            return tokenizer.id_to_token(token) or text
-        folded = fold.normalize_str(text)
-        return folded if folded == " " else strip.normalize_str(folded) or text
+            return vocabulary.pieces[token]
+        folded = fold(text)
+        return folded if folded == " " else strip(folded) or text
 
-    return [key(token) for token in range(tokenizer.get_vocab_size(with_added_tokens=True))]
+    return [key(token) for token in range(len(vocabulary.pieces))]
+
+
+def _normalizer(*steps: dict[str, Any]) -> Callable[[str], str]:
+    """tokenizers 1.0 runs normalizers only inside a tokenizer, so these get one whose token ids are bytes."""
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    model = {"type": "BPE", "vocab": vocab, "merges": [], "byte_fallback": True}
+    normalizer = {"type": "Sequence", "normalizers": steps}
+    pipeline = Pipeline({"version": "1.0", "added_tokens": [], "normalizer": normalizer, "model": model})
+    return lambda text: bytes(pipeline.encode(text)).decode()

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from baton.chat.constraints import Constraints
 from baton.chat.conversation import Conversation, Function, Message, Speaker, ToolCall
 from baton.chat.image_layout import image_mark
-from baton.chat.reply_grammar import Demands
 from baton.errors import RequestError
 from baton.router.api.demands import read_response_format, read_tool_choice
 from baton.router.api.fields import Fields
@@ -20,7 +20,7 @@ _ToolName = Annotated[str, Meta(pattern=r"^[\w.:/-]+\Z", max_length=256)]
 class ChatInput(Struct):
     conversation: Conversation
     images: list[ImageSource]  # numbered as their marks in the messages are
-    demands: Demands
+    demands: Constraints
 
 
 def read_chat(request: Fields, part_separator: str) -> ChatInput:
@@ -35,10 +35,10 @@ def read_chat(request: Fields, part_separator: str) -> ChatInput:
         conversation.tools = []
         for message in messages:
             message.tools = []
-    demands = Demands(
+    demands = Constraints(
         schema=read_response_format(request),
         must_call=mode == "required",
-        only_tool=only_tool,
+        allowed_tools=frozenset([only_tool] if only_tool else []),
         one_call=not request.take("parallel_tool_calls", bool, True) or bool(only_tool),
         strict_tools=frozenset(reader.strict_tools),
     )

@@ -1,6 +1,7 @@
 """Turns a request's text, token ids or chat into a checked prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate
 
 from msgspec import Struct
@@ -10,7 +11,7 @@ from baton.chat.detokenizer import Detokenizer
 from baton.chat.image_layout import place_images
 from baton.chat.loading import ModelText
 from baton.chat.pictures import Picture
-from baton.chat.tokenizer import Tokenizer
+from baton.chat.tokenizer import Tokenizer, TooManyTokensError
 from baton.errors import RequestError
 from baton.images import Image
 from baton.router.api.choice import Echo
@@ -26,6 +27,15 @@ class Prompt(Struct):
     images: tuple[Image, ...] = ()
     form: ReplyForm = ReplyForm()
     echo: Echo | None = None
+
+
+@contextmanager
+def _too_long_refused(field: str, limits: Limits) -> Iterator[None]:
+    try:
+        yield
+    except TooManyTokensError as error:
+        problem = f"about {error.tokens} tokens cannot fit the maximum context length of {limits.max_length}"
+        raise RequestError(field, problem) from None
 
 
 class PromptMaker:
@@ -49,9 +59,9 @@ class PromptMaker:
         if not isinstance(given, str):
             check_token_ids(given, limits, field)
             return Prompt(field, compact(given), echo=self._echo_of_tokens(list(given)) if echo else None)
-        self._check_text_length(given, field, limits)
         tokenizer = self.tokenizer_for(field)
-        tokens = tokenizer.encode(given, add_special_tokens=add_special_tokens)
+        with _too_long_refused(field, limits):
+            tokens = tokenizer.encode(given, add_special_tokens=add_special_tokens, limit=2 * limits.max_length)
         check_token_ids(tokens, limits, field)
         prompt = Prompt(field, compact(tokens))
         if echo:
@@ -69,8 +79,8 @@ class PromptMaker:
         if layout and sources:
             rendered, order = place_images(rendered, layout.placeholder)
             sources = [sources[index] for index in order]
-        self._check_text_length(chat_format.encoder.unshield(rendered), "messages", limits)
-        tokens = chat_format.encoder.encode(rendered)
+        with _too_long_refused("messages", limits):
+            tokens = chat_format.encoder.encode(rendered, limit=2 * limits.max_length).tolist()
         check_token_ids(tokens, limits, "messages")
         return Prompt("messages", compact(tokens), form=chat_format.reply_form(conversation, rendered)), sources
 
@@ -96,12 +106,6 @@ class PromptMaker:
                 problem = f"this image ends past the maximum context length of {limits.max_length} tokens"
                 raise RequestError(source.field, problem)
         return Prompt(prompt.field, compact([*tokens, *prompt.tokens[done:]]), tuple(images), prompt.form)
-
-    def _check_text_length(self, text: str, field: str, limits: Limits) -> None:
-        """Spares tokenising what could not fit even as the vocabulary's longest token, repeated."""
-        if len(text) > limits.max_length * self.tokenizer_for(field).longest_token:
-            problem = f"{len(text)} characters cannot fit the maximum context length of {limits.max_length} tokens"
-            raise RequestError(field, problem)
 
     def _echo_of_tokens(self, tokens: list[int]) -> Echo:
         if self._text.tokenizer is None:

@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
 from typing import Any
 
+from baton.chat.constraints import Constraints
 from baton.chat.conversation import ReplyForm
 from baton.chat.detokenizer import Detokenizer
 from baton.chat.grammar_check import GrammarChecker
 from baton.chat.lark import GrammarError
 from baton.chat.loading import ModelText
-from baton.chat.reply_grammar import Demands, reply_grammar
 from baton.chat.reply_parser import ReplyParser
 from baton.config.schema import Config
 from baton.errors import RequestError
@@ -65,7 +65,7 @@ class TextService:
     async def completion(self, request: Fields, context: RequestContext) -> Reply:
         limits = self._begin(request, context)
         options = read_options(request, limits, self._max_top_logprobs, chat=False)
-        demands = Demands(read_response_format(request))
+        demands = Constraints(schema=read_response_format(request))
         prompts = await context.work(lambda: self._read_prompts(request, options, limits))
         grammar = await self._grammar(ReplyForm(), demands, options, limits)
         return self._reply(prompts, options, grammar, limits, _COMPLETION_TOKENS, context)
@@ -138,10 +138,10 @@ class TextService:
             self._image_threads, self._prompts.with_images, prompt, sources, fetched, limits
         )
 
-    async def _grammar(self, form: ReplyForm, demands: Demands, options: Options, limits: Limits) -> str:
+    async def _grammar(self, form: ReplyForm, demands: Constraints, options: Options, limits: Limits) -> str:
         if demands.schema is not None and not demands.must_call:
             field = "response_format"
-        elif form.syntax and demands.bind_calls:
+        elif form.syntax and demands.binds_calls:
             field = "tools"
         else:
             return ""
@@ -151,9 +151,7 @@ class TextService:
                 raise RequestError(name, f"cannot be used when {field} constrains the reply")
 
         def checked_grammar() -> str:
-            grammar = reply_grammar(form, demands, self._checker.start(limits.vocab_size))
-            self._checker.check(grammar)
-            return grammar
+            return self._checker.grammar(form, demands, limits.vocab_size)
 
         try:
             return await asyncio.get_running_loop().run_in_executor(self._grammar_thread, checked_grammar)
@@ -183,7 +181,9 @@ class TextService:
                     prompt.tokens, sampling, options.cache_salt, prompt.images, context.request_id, context.traceparent
                 )
                 detokenizer = (
-                    Detokenizer(tokenizer.reply_bytes_of, options.stop, sampling.min_tokens) if tokenizer else None
+                    Detokenizer(tokenizer.reply_bytes(prompt.form.markers), options.stop, sampling.min_tokens)
+                    if tokenizer
+                    else None
                 )
                 parser = ReplyParser(prompt.form) if has_structure else None
                 choices.append(Choice(len(choices), generation, detokenizer, parser, prompt.echo, not max_tokens))

@@ -63,9 +63,10 @@ def compile_grammar(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
     """A matcher at the start of a reply, with its first mask computed. If that fails, its `is_error` is true."""
     from llguidance import LLMatcher, LLParserLimits
 
-    # llguidance's defaults stop at about 500 optional properties in one object.
+    # llguidance's defaults stop at about 500 optional properties in one object, and only once a reply reaches it.
+    # These leave room for any schema within the limits that the router checks.
     limits = LLParserLimits(
-        max_items_in_row=50_000,
+        max_items_in_row=200_000,
         step_max_items=1_000_000,
         initial_lexer_fuel=20_000_000,
         step_lexer_fuel=4_000_000,

@@ -22,7 +22,7 @@ from baton.chat.loading import load_model_text
 from baton.chat.reply_grammar import reply_grammar
 from baton.errors import UnavailableError
 
-MAX_CPU_SECONDS = 2.0
+MAX_CPU_SECONDS = 5.0
 
 _STACK_BYTES = 2 * 2**20  # a quarter of what a worker usually has, so that what passes here is safe there
 _MAX_REASON = 300  # characters

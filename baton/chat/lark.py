@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 MAX_GRAMMAR_CHARACTERS = 2**20
+MAX_PROPERTIES = 5000  # in one schema; the time to compile an object grows with the square of its properties
 
 _ANYTHING = "/(?s:.*)/"
 # Given free whitespace, a weak model can pad its JSON until the token limit.
@@ -18,6 +19,19 @@ class GrammarError(ValueError):
 
 def any_of(expressions: Iterable[str]) -> str:
     return f"({' | '.join(expressions)})"
+
+
+def check_property_count(schema: dict[str, Any]) -> None:
+    count = 0
+    pending: list[Any] = [schema]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, dict) and isinstance(node.get("properties"), dict):
+            count += len(node["properties"])
+        children = node.values() if isinstance(node, dict) else node
+        pending += (child for child in children if isinstance(child, dict | list))
+    if count > MAX_PROPERTIES:
+        raise GrammarError(f"a schema has {count} properties, and the limit is {MAX_PROPERTIES}")
 
 
 class Lark:

@@ -1,8 +1,11 @@
 """Reads what a checkpoint's folder says about text."""
 
+import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from baton.chat.conversation import ChatFormat
 from baton.chat.deepseek.base import DeepSeekFormat
@@ -23,6 +26,9 @@ _CODED_FORMATS: dict[str, type[DeepSeekFormat]] = {
     "deepseek_v41": V41Format,
     "deepseek_v41_text": V41Format,
 }
+_DIGEST_SAMPLE = (
+    "It's  12345.6 o'clock,\r\n\n\tsaid McNab_2 (cafe\u0301, café, \ufb01n):  7 数字 🙂!\n    if a<=b: pass  "
+)
 
 
 @dataclass(frozen=True)
@@ -65,10 +71,14 @@ def load_model_text(folder: Path, *, with_chat: bool = True) -> ModelText:
 
 
 def tokenizer_digest(folder: Path) -> str:
-    """Equal for two folders whose token ids stand for the same text. Empty for a folder without a tokenizer."""
+    """Equal for tokenizers that tokenise alike, however they were saved. Empty for a folder without a tokenizer."""
     if not (folder / "tokenizer.json").exists():
         return ""
-    return Vocabulary(folder / "tokenizer.json", _read_optional(folder / "tokenizer_config.json")).digest()
+    vocabulary = Vocabulary(folder / "tokenizer.json", _read_optional(folder / "tokenizer_config.json"))
+    # Each version of the library saves normalizers and pre-tokenizers in its own way, so they count by what they do.
+    sample = Tokenizer(vocabulary).encode(_DIGEST_SAMPLE)
+    content = msgspec.json.encode([sorted(vocabulary.pieces.items()), vocabulary.merges(), sample])
+    return hashlib.sha256(content).hexdigest()
 
 
 def _read_optional(path: Path) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from baton.chat.constraints import Constraints
 from baton.chat.conversation import THINK_CLOSE, THINK_OPEN, CallSyntax, ReplyForm
-from baton.chat.lark import Lark, any_of
+from baton.chat.lark import Lark, any_of, check_property_count
 
 _GAP = r'"\n\n"?'
 
@@ -25,6 +25,7 @@ def _reasoning(lark: Lark, form: ReplyForm) -> str:
 def _answer(lark: Lark, form: ReplyForm, constraints: Constraints) -> str:
     syntax, answers = form.syntax, []
     if constraints.schema is not None and not constraints.must_call:
+        check_property_count(constraints.schema)
         gap = _GAP if form.padded and form.reasoning != "none" else ""
         answers.append(f"{gap} {lark.json(constraints.schema, strict=True)}")
     if syntax:
@@ -39,6 +40,8 @@ def _answer(lark: Lark, form: ReplyForm, constraints: Constraints) -> str:
 def _calls(lark: Lark, form: ReplyForm, syntax: CallSyntax, constraints: Constraints) -> str:
     """Everything after the first opening."""
     names = sorted(constraints.allowed_tools) or form.functions
+    for name in names:
+        check_property_count(form.functions[name])
     strict = constraints.strict_tools
     each = (lark.rule(syntax.call_grammar(lark, form.functions[name], name in strict)) for name in names)
     call = lark.rule(any_of(each))

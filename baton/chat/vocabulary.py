@@ -1,6 +1,5 @@
 """What a tokenizer's files say that each token id stands for."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +55,8 @@ class Vocabulary:
         self.added = dict(sorted((declared | self.added).items()))
         self.pieces |= {token: added.content for token, added in self.added.items()}
 
-    def digest(self) -> str:
-        return hashlib.sha256(msgspec.json.encode(sorted(self.pieces.items()))).hexdigest()
+    def merges(self) -> list[tuple[str, str, str]]:
+        return [_merged(merge) for merge in self._spec["model"].get("merges", ())]
 
     def renamed(self, aliases: dict[str, str]) -> Spec:
         """The whole tokenizer, with each added token in `aliases` known only by its alias."""

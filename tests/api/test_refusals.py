@@ -111,6 +111,7 @@ def test_a_bad_item_of_a_prompt_list_is_named(server, prompt):
     ],
 )
 def test_a_bad_chat_field_is_named(deepseek, body, field):
+    deepseek.backend.max_length = 4096  # room for the tools
     assert refusal(deepseek, "/v1/chat/completions", {"messages": [USER], **body}) == field
 
 

@@ -1,11 +1,12 @@
 import json
 
 import pytest
+import tokenizers
 
 from baton.chat.conversation import Conversation, Message
-from baton.chat.loading import load_model_text
+from baton.chat.loading import load_model_text, tokenizer_digest
 from baton.errors import CheckpointError
-from tests.chat.folders import small_folder
+from tests.chat.folders import TINY, small_folder
 
 HELLO = Conversation([Message("user", "hello")])
 
@@ -50,3 +51,33 @@ def test_a_broken_file_is_named(tmp_path, name, content):
     (small_folder(tmp_path) / name).write_text(content)
     with pytest.raises(CheckpointError, match=name):
         load_model_text(tmp_path)
+
+
+def digest_after(folder, change):
+    spec = json.loads((TINY / "tokenizer.json").read_text())
+    change(spec)
+    (small_folder(folder) / "tokenizer.json").write_text(json.dumps(spec, indent=1, sort_keys=True), "utf-8-sig")
+    return tokenizer_digest(folder)
+
+
+def test_the_digest_does_not_depend_on_how_the_file_was_saved(tmp_path):
+    def merges_as_strings(spec):
+        spec["model"]["merges"] = [" ".join(merge) for merge in spec["model"]["merges"]]
+
+    assert digest_after(tmp_path, merges_as_strings) == tokenizer_digest(TINY)
+    tokenizers.Tokenizer.from_file(str(TINY / "tokenizer.json")).save(str(tmp_path / "tokenizer.json"))
+    assert tokenizer_digest(tmp_path) == tokenizer_digest(TINY)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda spec: spec["model"]["vocab"].update(q=spec["model"]["vocab"]["z"], z=spec["model"]["vocab"]["q"]),
+        lambda spec: spec["model"]["merges"].pop(),
+        lambda spec: spec["added_tokens"][-1].update(content="<other>"),
+        lambda spec: spec.update(normalizer={"type": "NFKC"}),
+    ],
+    ids=["ids", "merges", "added tokens", "normalizer"],
+)
+def test_the_digest_changes_with_the_tokens(tmp_path, change):
+    assert digest_after(tmp_path, change) != tokenizer_digest(TINY)

@@ -6,8 +6,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from baton.chat.grammar import grammar_tokenizer
-from baton.chat.loading import load_model_text
+from baton.chat.grammar import compile_grammar, load_grammar_tokenizer
 from baton.messages import Job
 
 if TYPE_CHECKING:
@@ -83,12 +82,8 @@ class SteeringFactory:
         return None
 
     def _compile(self, grammar: str) -> "LLMatcher":
-        from llguidance import LLMatcher
-
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0)
-        matcher.compute_bitmask()  # the first mask can cost as much again
-        return matcher
+        return compile_grammar(self._tokenizer, grammar)
 
     @cached_property
     def _tokenizer(self) -> "LLTokenizer":
-        return grammar_tokenizer(load_model_text(self._folder), self._vocab_size)
+        return load_grammar_tokenizer(self._folder, self._vocab_size)

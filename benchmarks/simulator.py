@@ -28,9 +28,9 @@ from baton.bench.simulation.costs import StepTimes, read_costs
 from baton.bench.summary import Summary, Targets, summarise
 from baton.bench.synthetic import Conversations, converse
 from baton.bench.workload import Workload
-from baton.cluster.asking import ask_for_workers
 from baton.cluster.local import LocalCluster
 from baton.cluster.plan import count_gpus
+from baton.cluster.router_query import ask_for_workers
 from baton.config.load import load_config, override
 from benchmarks.serving import FREE_PORTS
 from benchmarks.slices import write_config

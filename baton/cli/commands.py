@@ -1,26 +1,27 @@
 """Arguments and dispatch. Each command imports what it needs, since torch alone takes seconds."""
 
-import logging
 import signal
 import sys
 from collections.abc import Callable
+from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import typer
 
 from baton.cli.bench import bench
 from baton.cli.doctor import doctor
+from baton.cli.logs import LogLevelOption, set_log_level, start_log
 from baton.cli.measure import measure
 from baton.cli.on_ray import down, up
 from baton.cli.simulate import simulate
 from baton.config.json_schema import json_schema
 from baton.config.load import load_config, load_with_policy_file, override
+from baton.config.no_effect import warn_of_no_effect
 from baton.config.schema import Config
 from baton.errors import BatonError
 
 app = typer.Typer(
-    help="Conditional prefill/decode serving for language models.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -29,7 +30,29 @@ Url = Annotated[str, typer.Option(help="The router's HTTP address.")]
 _DEFAULT_URL = "http://127.0.0.1:8000"
 
 
-def configured(run: Callable[..., None]) -> None:
+class Launch(NamedTuple):
+    """What another Baton process tells one that it starts."""
+
+    has_parent: bool
+    local_rank: int
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(f"baton {metadata.version('baton-serve')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top_level_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print Baton's version.")
+    ] = False,
+) -> None:
+    """Conditional prefill/decode serving for language models."""
+
+
+def configured(run: Callable[[Config, Launch], None]) -> None:
     """Make `run` a command with the options that every component shares."""
 
     @app.command(run.__name__, help=run.__doc__)
@@ -41,6 +64,7 @@ def configured(run: Callable[..., None]) -> None:
         port: Annotated[int | None, typer.Option(help="HTTP port.")] = None,
         grpc_port: Annotated[int | None, typer.Option(help="gRPC port.")] = None,
         settings: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
+        log_level: LogLevelOption = None,
         parent: Annotated[int | None, typer.Option(hidden=True)] = None,
         local_rank: Annotated[int, typer.Option(hidden=True)] = 0,
     ) -> None:
@@ -55,18 +79,18 @@ def configured(run: Callable[..., None]) -> None:
             "router.port": port,
             "router.grpc_port": grpc_port,
         }
-        followed = [override("policy.file", str(config.absolute()))] if config and config.is_file() else []
-        overrides = [override(key, value) for key, value in flags.items() if value is not None]
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter(f"%(asctime)s {run.__name__:7} %(message)s", "%H:%M:%S"))
-        logging.getLogger("baton").addHandler(handler)
-        logging.getLogger("baton").setLevel(logging.INFO)
+        overrides = [*(settings or []), *(override(key, value) for key, value in flags.items() if value is not None)]
+        overrides += start_log(run.__name__, log_level)
         load = load_with_policy_file if run.__name__ in ("serve", "router") else load_config
-        run(load(config, [*followed, *(settings or []), *overrides]), *([local_rank] if local_rank else []))
+        loaded = load(config, overrides)
+        set_log_level(loaded.log)
+        if not parent:  # a parent has warned already
+            warn_of_no_effect(loaded, run.__name__, config, overrides)
+        run(loaded, Launch(bool(parent), local_rank))
 
 
 @configured
-def serve(config: Config) -> None:
+def serve(config: Config, launch: Launch) -> None:
     """Run a router and its workers on this machine."""
     from baton.cli.serve import serve
 
@@ -74,29 +98,29 @@ def serve(config: Config) -> None:
 
 
 @configured
-def router(config: Config) -> None:
+def router(config: Config, launch: Launch) -> None:
     """Run one router."""
     from baton.router.program import run_router
 
-    run_router(config)
+    run_router(config, awaits_launcher=launch.has_parent)
 
 
 @configured
-def prefill(config: Config, local_rank: int = 0) -> None:
+def prefill(config: Config, launch: Launch) -> None:
     """Run one prefill worker, or its ranks on this node."""
     from baton.prefill_worker.behaviour import PrefillWorker
     from baton.worker.program import run_worker
 
-    run_worker(PrefillWorker, "prefill", config, local_rank)
+    run_worker(PrefillWorker, "prefill", config, launch.local_rank)
 
 
 @configured
-def decode(config: Config, local_rank: int = 0) -> None:
+def decode(config: Config, launch: Launch) -> None:
     """Run one decode worker, or its ranks on this node."""
     from baton.decode_worker.behaviour import DecodeWorker
     from baton.worker.program import run_worker
 
-    run_worker(DecodeWorker, "decode", config, local_rank)
+    run_worker(DecodeWorker, "decode", config, launch.local_rank)
 
 
 @app.command()
@@ -135,8 +159,8 @@ def schema() -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # unwinds, so that clean-up runs
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's background job inherits "ignore"
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # raises, so that clean-up runs
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with SIGINT ignored
     try:
         app(prog_name="baton")
     except BatonError as error:

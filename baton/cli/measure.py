@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from baton.cli.logs import LogLevelOption, set_log_level, start_log
 from baton.config.load import as_overrides, load_config, override
 from baton.errors import BatonError
 
@@ -19,10 +20,13 @@ def measure(
     context: Annotated[int | None, typer.Option(help="The longest to time; by default 16 steps' worth.", min=1)] = None,
     config: Annotated[Path | None, typer.Option(help="A file of settings. The decode worker's apply.")] = None,
     settings: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
+    log_level: LogLevelOption = None,
 ) -> None:
     """Time a model's steps on this machine, without speculation, for `baton simulate`."""
     named = [override("model.name", model)] if model else []
-    chosen = load_config(config, [*(settings or []), *named, "speculation.method=none"])
+    level = start_log("measure", log_level)
+    chosen = load_config(config, [*(settings or []), *named, *level, "speculation.method=none"])
+    set_log_level(chosen.log)
     if chosen.decode.tp > 1:
         raise BatonError(f"decode.tp is {chosen.decode.tp}, but only a worker of one rank can be measured")
     if out.exists() or not os.access(out.parent, os.W_OK):

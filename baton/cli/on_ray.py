@@ -1,5 +1,6 @@
 """`baton up` and `baton down`."""
 
+import logging
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -7,19 +8,29 @@ from typing import Annotated
 
 import typer
 
-from baton.config.load import load_config
+from baton.cli.logs import LogLevelOption, set_log_level, start_log
+from baton.config.load import load_config, load_with_policy_file
+from baton.config.no_effect import warn_of_no_effect
 from baton.config.schema import Config
 from baton.errors import BatonError
 
+logger = logging.getLogger(__name__)
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting.")]
 _PROGRESS_INTERVAL_S = 1
 
 
 def up(
-    file: Annotated[Path, typer.Argument(help="A YAML or JSON file of settings.")], settings: Settings = None
+    file: Annotated[Path, typer.Argument(help="A YAML or JSON file of settings.")],
+    settings: Settings = None,
+    log_level: LogLevelOption = None,
 ) -> None:
     """Start a cluster on Ray, or change a running one to match its file."""
-    config = load_config(file, settings or [])
+    overrides = [*(settings or []), *start_log("up", log_level)]
+    config = load_with_policy_file(file, overrides)
+    set_log_level(config.log)
+    warn_of_no_effect(config, "up", file, overrides)
+    if config.policy.file not in ("", str(file.absolute())):
+        logger.warning("on Ray, policy.file is read by `baton up` alone; run it again after an edit")
     _prepare_ray(config)
     from baton.cluster.on_ray.launcher import bring_up
 

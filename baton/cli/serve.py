@@ -19,10 +19,13 @@ def serve(config: Config) -> None:
         # Once, here, where the hub's progress bars can be seen.
         model_folder(config.model.name, with_weights=config.model.weights == "checkpoint")
         logger.info("starting %d prefill and %d decode workers", config.prefill.workers, config.decode.workers)
+        if config.router.addresses:
+            logger.warning("the workers join only router.addresses, so this waits unless its own router is listed")
         try:
             cluster.start(_Progress().show)
             grpc_address = f"{cluster.host}:{cluster.config.router.grpc_port}"
-            print(f"Serving {config.model.name} at {cluster.url} (gRPC {grpc_address}). Ctrl-C stops it.", flush=True)
+            where = f"at {cluster.url} (gRPC {grpc_address}), on the {'GPU' if cluster.gpus else 'CPU'}"
+            print(f"Serving {config.model.name} {where}. Ctrl-C stops it.", flush=True)
             cluster.supervise()
         except SystemExit:  # SIGTERM
             cluster.drain()

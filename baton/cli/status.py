@@ -40,10 +40,18 @@ def _status(url: str) -> RenderableType:
     for worker in cluster["workers"]:
         worker["state"] = worker.get("loading") or worker["state"]
         worker["cache_usage"] = f"{worker['cache_usage']:.0%}"
-    workers = _table(_WORKER_COLUMNS, cluster["workers"])
-    if not cluster["decisions"]:
-        return workers
-    return Group(workers, "\nLatest requests", _table(_DECISION_COLUMNS, cluster["decisions"][:_DECISIONS_SHOWN]))
+    parts: list[RenderableType] = [_table(_WORKER_COLUMNS, cluster["workers"]), *_broken_links(cluster["workers"])]
+    if cluster["decisions"]:
+        parts += ["\nLatest requests", _table(_DECISION_COLUMNS, cluster["decisions"][:_DECISIONS_SHOWN])]
+    return Group(*parts)
+
+
+def _broken_links(workers: list[dict[str, Any]]) -> list[Text]:
+    broken = [(worker["id"], peer) for worker in workers for peer, speed in worker["links"].items() if not speed]
+    if not broken:
+        return []
+    heading = "\nBroken KV links (a decode worker that can reach no prefill worker computes every prompt itself)"
+    return [Text(heading, style="bold red"), *(Text(f"{reader} cannot read from {peer}") for reader, peer in broken)]
 
 
 def _table(columns: tuple[str, ...], rows: list[dict[str, Any]]) -> Table:

@@ -11,11 +11,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn, Self
 
-from baton.cluster.asking import ask_for_workers
 from baton.cluster.plan import count_gpus, with_ports, worker_configs
+from baton.cluster.router_query import ask_for_workers
 from baton.config.load import as_overrides
 from baton.config.schema import Config
 from baton.errors import BatonError
+from baton.messages import worker_of
 
 logger = logging.getLogger(__name__)
 Popen = Callable[..., subprocess.Popen[bytes]]
@@ -47,12 +48,12 @@ class _Child:
             short_lived = now - self._started < 2 * _MAX_RESTART_DELAY_S
             self._delay = min(2 * self._delay + 0.5, _MAX_RESTART_DELAY_S) if short_lived else 0
             self._restart_at = now + self._delay
-            logger.warning("%s; restarting it", self.obituary())
+            logger.warning("%s; restarting it", self.describe_end())
         if self._restart_at is not None and now >= self._restart_at:
             self._restart_at = None
             self._start()
 
-    def obituary(self) -> str:
+    def describe_end(self) -> str:
         code = self.process.returncode
         cause = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
         return f"the {self.component} process {self.process.pid} {cause}"
@@ -70,7 +71,8 @@ class LocalCluster:
     def __init__(self, config: Config, popen: Popen = subprocess.Popen) -> None:
         self._popen = popen
         self.config = with_ports(config)
-        self._planned = worker_configs(self.config, count_gpus(config))
+        self.gpus = count_gpus(config)
+        self._planned = worker_configs(self.config, self.gpus)
         self._children: list[_Child] = []
         self._serving = False
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.config.router.host, self.config.router.host)
@@ -83,7 +85,7 @@ class LocalCluster:
     def __exit__(self, *exception: object) -> None:
         if self._serving:
             self._stop_router(signal.SIGINT, _STOP_GRACE_S)
-        for child in self._children:  # workers keep nothing that is worth a slower end
+        for child in self._children:  # workers hold no state that a clean exit would save
             child.process.kill()
         for child in self._children:
             child.process.wait()
@@ -99,11 +101,12 @@ class LocalCluster:
         while True:
             for child in self._children:
                 if child.process.poll() is not None:
-                    raise BatonError(f"{child.obituary()} while starting")
+                    raise BatonError(f"{child.describe_end()} while starting")
             workers = ask_for_workers(self.url) or []
             on_progress(workers)
             if self._is_complete(workers):
                 self._serving = True
+                self._children[0].process.send_signal(signal.SIGUSR1)  # the router now reports that it is ready
                 return
             time.sleep(0.1)
 
@@ -115,17 +118,21 @@ class LocalCluster:
     def restart_the_dead(self) -> None:
         router, *workers = self._children
         if router.process.poll() is not None:
-            raise BatonError(router.obituary())
+            raise BatonError(router.describe_end())
         for worker in workers:
             worker.keep_alive()
 
     def _is_complete(self, workers: list[dict[str, Any]]) -> bool:
-        speeds = [speed for worker in workers for speed in worker["links"].values()]
+        """Workers that others started may join the router too, so only our own count."""
+        pids = {child.process.pid for child in self._children}
+        own = {worker_of(each["id"]) for each in workers if each["pid"] in pids}
+        ready = [each for each in workers if each["state"] == "ready" and worker_of(each["id"]) in own]
+        prefills, decodes = ([each for each in ready if each["role"] == role] for role in ("prefill", "decode"))
+        speeds = [decode["links"].get(prefill["id"]) for prefill in prefills for decode in decodes]
         if self.config.transfer.min_gb_per_s and 0 in speeds:
             raise BatonError(f"a link is slower than transfer.min_gb_per_s, {self.config.transfer.min_gb_per_s}")
-        ready = sum(worker["state"] == "ready" for worker in workers)
-        prefills, decodes = (each.workers * each.caches for each in (self.config.prefill, self.config.decode))
-        return ready >= prefills + decodes and len(speeds) >= prefills * decodes
+        planned = sum(each.workers * each.caches for each in (self.config.prefill, self.config.decode))
+        return len(ready) >= planned and None not in speeds
 
     def _stop_router(self, number: signal.Signals, timeout_s: float) -> None:
         router = self._children[0].process

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 
-_PACKAGES = ("baton-serve", "torch", "triton", "nixl", "ray", "grpcio", "pyzmq")
+_PACKAGES = ("baton-serve", "torch", "triton", "nixl", "ray", "grpcio", "pyzmq", "tokenizers")
 
 
 def versions() -> dict[str, str]:
@@ -20,17 +20,27 @@ def versions() -> dict[str, str]:
 
 
 def gpus() -> list[str]:
+    """A line for each GPU, with the kernels that it runs, or one line that says why torch can use none."""
     import torch
 
-    cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return [
-        f"{card.name}, {card.total_memory / 2**30:.0f} GiB, sm_{card.major}{card.minor}, CUDA {torch.version.cuda}"
-        for card in cards
-    ]
+    from baton.kernels.hardware import runs_gluon
+
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:  # a build without CUDA raises the first
+        return [f"none that torch can use: {error}"]
+    lines = []
+    for index in range(torch.cuda.device_count()):
+        card = torch.cuda.get_device_properties(index)
+        lines.append(
+            f"{card.name}, {card.total_memory / 2**30:.0f} GiB, sm_{card.major}{card.minor}, "
+            f"CUDA {torch.version.cuda}, Hopper kernels {'on' if runs_gluon(torch.device('cuda', index)) else 'off'}"
+        )
+    return lines
 
 
 def network_devices() -> list[str]:
-    """Those that are up."""
+    """The network devices that are up."""
     devices = psutil.net_if_stats().items()
     return [f"{name}, {stats.speed} Mb/s" if stats.speed else name for name, stats in devices if stats.isup]
 

@@ -1,6 +1,7 @@
 """Shares one machine among a router and its workers."""
 
 import ctypes
+import logging
 import os
 import socket
 import subprocess
@@ -15,11 +16,13 @@ from msgspec.structs import replace
 from baton.config.schema import GPU_SHARE, RAM_SHARE, Config, Role, RouterConfig
 from baton.errors import ConfigError
 
+logger = logging.getLogger(__name__)
+
 
 def with_ports(config: Config) -> Config:
     """Checks that the router's ports are free, and chooses those given as 0."""
     router = config.router
-    with ExitStack() as held:  # until all are chosen, so that they differ
+    with ExitStack() as held:  # each port stays bound until all are chosen, so that they differ
 
         def claim(key: str, host: str, port: int) -> int:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -34,7 +37,8 @@ def with_ports(config: Config) -> Config:
         except ConfigError:
             if router.worker_port != RouterConfig().worker_port:
                 raise
-            worker_port = claim("worker_port", router.worker_host, 0)  # a second cluster on this machine
+            worker_port = claim("worker_port", router.worker_host, 0)  # as for a second cluster on this machine
+            logger.warning("router.worker_port %d is taken, so workers join on %d", router.worker_port, worker_port)
     return replace(config, router=replace(router, port=port, grpc_port=grpc_port, worker_port=worker_port))
 
 
@@ -44,6 +48,9 @@ def worker_configs(config: Config, gpus: int) -> list[tuple[Role, Config]]:
         raise ConfigError("decode.workers: at least one decode worker is needed")
     if config.policy.type == "always_remote" and not config.prefill.workers:
         raise ConfigError("policy.type is always_remote, but prefill.workers is 0")
+    if not gpus and config.model.device == "auto":
+        for key in (f"{role}.gpu" for role in get_args(Role) if config.worker(role).gpu is not None):
+            logger.warning("%s has no effect: torch can use no GPU here, and `baton doctor` says why", key)
     roles: list[Role] = [role for role in get_args(Role) for _ in range(config.worker(role).workers)]
     devices: list[list[int | None]] = []  # of each rank of each worker
     ranks = 0
@@ -71,12 +78,13 @@ def worker_configs(config: Config, gpus: int) -> list[tuple[Role, Config]]:
 
 
 def count_gpus(config: Config) -> int:
-    """As the workers' torch will see them. It is asked in another process, which takes its memory with it."""
+    """The GPUs that the workers' torch can use. Another process asks, so that the launcher never holds torch."""
     if config.model.device == "cpu":
         return 0
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
         return 0
-    script = "import torch; print(torch.cuda.device_count())"
+    # device_count alone also counts the GPUs of a driver that is too old to use.
+    script = "import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 0)"
     return int(subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, check=True).stdout)

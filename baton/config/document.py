@@ -72,7 +72,7 @@ def _where(path: Path, node: yaml.Node) -> str:
 class _Tree:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._built: dict[yaml.Node, list[Entry] | dict[str, Entry]] = {}  # or aliases of aliases would multiply
+        self._built: dict[yaml.Node, list[Entry] | dict[str, Entry]] = {}  # shared, so nested aliases stay small
 
     def entry(self, key: yaml.Node, node: yaml.Node) -> Entry:
         where = _where(self._path, key)

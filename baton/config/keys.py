@@ -18,6 +18,11 @@ KEYS = {f"{name}.{key.name}": key for name, section in SECTIONS.items() for key 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
+def flatten(config: Config) -> dict[str, Any]:
+    """Every key, spelt `section.key`, with its value."""
+    return {key: getattr(getattr(config, key.partition(".")[0]), field.name) for key, field in KEYS.items()}
+
+
 def value_of(key: str, entry: Entry, spelt: str = "") -> Any:
     """What `entry` sets `key` to. `spelt` is the key's name in the file, if that differs."""
     field, name, text = KEYS[key], spelt or key, entry.value
@@ -58,7 +63,7 @@ def _number_or_boolean(word: str) -> object:
     with suppress(ValueError):
         number = float(word)
         if not math.isfinite(number):
-            return []  # which no key accepts, whereas msgspec would read the text as a float
+            return []  # no key accepts a list; given the text, msgspec would accept "nan" or "inf" as a float
         return int(number) if number.is_integer() else number
     return _BOOLEANS.get(word, word)
 

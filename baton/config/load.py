@@ -5,9 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from baton.config import tensorrt_llm
 from baton.config.document import Entry, read_document, read_scalar
-from baton.config.keys import KEYS, SECTIONS, unknown_key, value_of
+from baton.config.keys import KEYS, SECTIONS, flatten, unknown_key, value_of
 from baton.config.schema import Config
 from baton.errors import ConfigError
 
@@ -18,7 +20,7 @@ _THRESHOLD_KEYS = {"policy.max_local_prefill_tokens", "policy.remote_without_mat
 
 def load_config(path: Path | None = None, overrides: Iterable[str] = ()) -> Config:
     """Later overrides, each spelt `section.key=value`, win over earlier ones and over the file."""
-    values = _file_values(path) if path else {}
+    values = file_values(path) if path else {}
     for text in overrides:
         key, equals, value = text.partition("=")
         if not equals:
@@ -34,19 +36,24 @@ def load_config(path: Path | None = None, overrides: Iterable[str] = ()) -> Conf
 
 
 def load_with_policy_file(path: Path | None, overrides: list[str]) -> Config:
-    """Like `load_config`, with the policy of `policy.file` between the file and the overrides."""
+    """Like `load_config`, with the policy of `policy.file` between the file and the overrides.
+
+    Where nothing sets `policy.file`, it becomes `path`, unless that is a pipe.
+    """
     config = load_config(path, overrides)
-    if not config.policy.file or (path and path.absolute() == Path(config.policy.file)):
+    if not config.policy.file:
+        followed = str(path.absolute()) if path and path.is_file() else ""
+        return replace(config, policy=replace(config.policy, file=followed))
+    if path and path.absolute() == Path(config.policy.file):
         return config
-    values = _file_values(Path(config.policy.file)).items()
-    return load_config(
-        path, [*(override(key, value) for key, value in values if key.startswith("policy.")), *overrides]
-    )
+    values = file_values(Path(config.policy.file)).items()
+    policy = [override(key, value) for key, value in values if key.startswith("policy.") and key != "policy.file"]
+    return load_config(path, [*policy, *overrides])
 
 
 def as_overrides(config: Config) -> list[str]:
     """The overrides from which `load_config` makes this config. The policy is spelt out, so that no file changes it."""
-    values = ((key, getattr(getattr(config, key.partition(".")[0]), field.name)) for key, field in KEYS.items())
+    values = flatten(config).items()
     return [override(key, value) for key, value in values if value != KEYS[key].default or key.startswith("policy.")]
 
 
@@ -54,7 +61,7 @@ def override(key: str, value: object) -> str:
     return f"{key}={json.dumps(value, ensure_ascii=False)}"
 
 
-def _file_values(path: Path) -> dict[str, Any]:
+def file_values(path: Path) -> dict[str, Any]:
     document = {
         name: entry
         for name, entry in read_document(path).items()

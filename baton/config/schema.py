@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, field
 from baton.errors import ConfigError
 
 Role = Literal["prefill", "decode"]
+LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 Count = Annotated[int, Meta(ge=0)]
 Positive = Annotated[int, Meta(gt=0)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -114,7 +115,7 @@ class PolicyConfig(Section, frozen=True):
     gap_ms: Annotated[float, Meta(gt=0)] = 50.0
     plugin: str = ""  # package.module:Class, for that type
     pull: Literal["auto", "always", "never"] = "auto"  # whether prefill workers fetch what decode workers have cached
-    file: str = ""  # the router follows edits to this file's policy; --config sets it
+    file: str = ""  # the router follows edits to this file's policy; by default, the file of --config
 
 
 class TransferConfig(Section, frozen=True):
@@ -131,6 +132,10 @@ class RayConfig(Section, frozen=True):
     routers: Positive = 1
 
 
+class LogConfig(Section, frozen=True):
+    level: LogLevel = "info"
+
+
 class Config(Section, frozen=True):
     model: ModelConfig = field(default_factory=ModelConfig)
     speculation: SpeculationConfig = field(default_factory=SpeculationConfig)
@@ -141,6 +146,7 @@ class Config(Section, frozen=True):
     decode: WorkerConfig = field(default_factory=WorkerConfig)
     transfer: TransferConfig = field(default_factory=TransferConfig)
     ray: RayConfig = field(default_factory=RayConfig)
+    log: LogConfig = field(default_factory=LogConfig)
 
     def __post_init__(self) -> None:
         if self.model.replay_on_generation and not self.model.decoder_replay:

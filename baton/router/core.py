@@ -48,6 +48,7 @@ class Router:
         self._policy = load_policy(config.policy)
         self._clock = clock
         self.members = Members()
+        self.awaits_launcher = False  # `baton serve` or `baton up` has workers that have yet to join
         self._wait_for_worker_s = config.router.wait_for_worker_s
         self._send = send
         self._on_end = on_end
@@ -100,7 +101,7 @@ class Router:
         return Limits(decoders[0].info.vocab_size, max(member.max_length for member in decoders))
 
     def trouble(self) -> str | None:
-        return self.members.trouble()
+        return self.members.trouble() or ("the cluster is still starting" if self.awaits_launcher else None)
 
     def decisions(self) -> list[Served]:
         return list(self._decisions)

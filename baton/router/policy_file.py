@@ -4,9 +4,11 @@ import logging
 from contextlib import suppress
 from pathlib import Path
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
+from baton.config.keys import flatten
 from baton.config.load import load_config
+from baton.config.no_effect import warn_of_no_effect_in_policy
 from baton.config.schema import PolicyConfig
 from baton.errors import ConfigError
 
@@ -19,7 +21,7 @@ class PolicyFile:
     def __init__(self, policy: PolicyConfig) -> None:
         self._path = Path(policy.file)
         self._seen = self._loaded = self._signature()
-        self._in_file = load_config(self._path).policy
+        self._at_start = self._in_file = flatten(load_config(self._path))
         self.policy = policy
 
     def refresh(self) -> bool:
@@ -29,14 +31,23 @@ class PolicyFile:
             return False
         self._loaded = seen
         try:
-            in_file = load_config(self._path).policy
+            in_file = flatten(load_config(self._path))
         except ConfigError as error:
             logger.error("kept the policy as it was: %s", error)
             return False
-        changes, self._in_file = _changes(self._in_file, in_file), in_file
+        before, self._in_file = self._in_file, in_file
+        if waiting := [key for key, value in in_file.items() if value != self._at_start[key] and not _is_live(key)]:
+            keys = ", ".join(waiting)
+            logger.warning("%s: the edit to %s needs a restart; only the policy changes live", self._path, keys)
+        changes = {
+            key.removeprefix("policy."): value
+            for key, value in in_file.items()
+            if value != before[key] and _is_live(key)
+        }
         if changes:
             self.policy = replace(self.policy, **changes)
             logger.info("reloaded the policy: %s", ", ".join(f"{key}={value}" for key, value in changes.items()))
+            warn_of_no_effect_in_policy(self.policy)
         return bool(changes)
 
     def _signature(self) -> tuple[int, ...]:
@@ -46,5 +57,5 @@ class PolicyFile:
         return ()
 
 
-def _changes(before: PolicyConfig, after: PolicyConfig) -> dict[str, object]:
-    return {key: value for key, value in asdict(after).items() if value != getattr(before, key)}
+def _is_live(key: str) -> bool:
+    return key.startswith("policy.") and key != "policy.file"

@@ -28,18 +28,19 @@ _YOUNG_OBJECTS = 50_000  # between collections; nearly all that a token allocate
 _GIL_SWITCH_S = 0.0002
 
 
-def run_router(config: Config) -> None:
+def run_router(config: Config, awaits_launcher: bool = False) -> None:
+    """With `awaits_launcher`, it is not ready until SIGUSR1 tells it that all the planned workers have joined."""
     raise_open_file_limit()
     sys.setswitchinterval(_GIL_SWITCH_S)
     try:
         from uvloop import run
     except ImportError:  # it is only faster
-        asyncio.run(_serve(config))
+        asyncio.run(_serve(config, awaits_launcher))
     else:
-        run(_serve(config))
+        run(_serve(config, awaits_launcher))
 
 
-async def _serve(config: Config) -> None:
+async def _serve(config: Config, awaits_launcher: bool) -> None:
     folder = model_folder(config.model.name, with_weights=False)
     links = WorkerLinks(config)
     with ExitStack() as stack:
@@ -49,6 +50,8 @@ async def _serve(config: Config) -> None:
             router = Router(config, links.send, tracer.record)
         else:
             router = Router(config, links.send)
+        router.awaits_launcher = awaits_launcher
+        asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, setattr, router, "awaits_launcher", False)
         REGISTRY.register(WorkerGauges(router.members))
         relaying = asyncio.create_task(links.run(router.on_message, router.on_link_lost, _ticker(router, config)))
         stack.callback(relaying.cancel)

@@ -30,11 +30,12 @@ def model(tmp_path_factory):
 
 
 @contextmanager
-def serving(folder, *arguments):
+def serving(folder, *arguments, while_starting=lambda process, log: None):
     log = folder / "serve.log"
     with log.open("w") as output:
         process = subprocess.Popen([*BATON, "serve", *SETTINGS, *map(str, arguments)], stdout=output, stderr=output)
     try:
+        while_starting(process, log.read_text)
         wait_until(lambda: "Serving" in log.read_text() or process.poll() is not None)
         url, grpc_address = re.search(r"at (\S+) \(gRPC (\S+)\)", log.read_text()).groups()
         served = Served(url, None)
@@ -63,13 +64,34 @@ def collector():
         server.shutdown()
 
 
+def readiness_without_the_prefill_worker(process, log):
+    """The status of /ready when only the decode worker has joined."""
+
+    def prefill_workers():
+        return [child for child in psutil.Process(process.pid).children() if "prefill" in child.cmdline()]
+
+    wait_until(prefill_workers)
+    (prefill,) = prefill_workers()
+    prefill.suspend()
+    wait_until(lambda: "HTTP port" in log())
+    router = Served(f"http://127.0.0.1:{re.search('HTTP port ([0-9]+)', log())[1]}", None)
+    wait_until(lambda: [worker["state"] for worker in router.workers("decode")] == ["ready"])
+    with router.open("/ready") as response:
+        prefill.resume()
+        return response.status
+
+
 @pytest.fixture(scope="module")
 def served(model, collector, tmp_path_factory):
     folder = tmp_path_factory.mktemp("serve")
     (folder / "baton.yaml").write_text("policy:\n  type: threshold\n  max_local_prefill_tokens: 32\n")
     traces = f"--set=router.otlp_endpoint=http://127.0.0.1:{collector.server_port}"
-    with serving(folder, model, "--config", folder / "baton.yaml", traces) as served:
-        served.file = folder / "baton.yaml"
+    early = []
+    arguments = model, "--config", folder / "baton.yaml", traces
+    with serving(
+        folder, *arguments, while_starting=lambda *given: early.append(readiness_without_the_prefill_worker(*given))
+    ) as served:
+        served.file, served.early_readiness = folder / "baton.yaml", early[0]
         yield served
 
 
@@ -78,6 +100,10 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def test_it_is_ready_only_once_the_prefill_worker_has_joined(served):
+    assert (served.early_readiness, served.open("/ready").status) == (503, 200)
 
 
 def test_it_listens_on_loopback_alone(served):
@@ -149,8 +175,9 @@ def test_the_policy_follows_its_file_and_outlives_a_bad_edit(served):
     wait_until(lambda: "kept the policy as it was" in served.log())
     assert "line 2: unknown key policy.max_local_prefil_tokens; did you mean" in served.log()
     assert route() == "local"
-    served.file.write_text(original)
+    served.file.write_text(f"{original}decode:\n  workers: 2\n")
     wait_until(lambda: route() == "remote")
+    wait_until(lambda: "the edit to decode.workers needs a restart" in served.log())
 
 
 def test_a_dead_worker_is_restarted_and_its_stream_goes_on_then_ctrl_c_leaves_nothing(served):
@@ -168,11 +195,12 @@ def test_a_dead_worker_is_restarted_and_its_stream_goes_on_then_ctrl_c_leaves_no
     assert served.process.wait() == 0
     assert all(map(has_ended, children))
     assert "Traceback" not in served.log()
+    assert all(re.search(f"{name} +INFO", served.log()) for name in ("serve", "router", "prefill", "decode"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=["SIGTERM", "SIGKILL"])
 def test_sigterm_drains_and_even_sigkill_leaves_no_process(model, tmp_path, number):
-    with serving(tmp_path, model, "--prefill=0", "--set=router.drain_s=100") as served:
+    with serving(tmp_path, model, "--prefill=0", "--set=router.drain_s=100", "--log-level=warning") as served:
         children = psutil.Process(served.process.pid).children()
         stream = served.stream(LONG, max_tokens=600)
         first = next(stream)
@@ -181,6 +209,7 @@ def test_sigterm_drains_and_even_sigkill_leaves_no_process(model, tmp_path, numb
             assert sum(len(token_ids(event)) for event in (first, *stream)) == 600
             assert served.process.wait() == 0
         wait_until(lambda: all(map(has_ended, children)))
+        assert "INFO" not in served.log()  # the log level has reached the router and the worker
 
 
 def test_it_shows_progress_while_loading_and_ctrl_c_works_then_too(tmp_path):

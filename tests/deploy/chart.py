@@ -25,6 +25,7 @@ MOST = {
     "policy": {"max_local_prefill_tokens": 2_000_000},
     "settings": {
         "router": {"port": 8443, "drain_s": 99.5},
+        "log": {"level": "debug"},
         "prefill": {"tp": 2},
         "decode": {"tp": 8, "ep": 8, "attention_dp": True, "nodes": 2},
     },

@@ -71,6 +71,7 @@ def test_values_reach_the_settings_and_the_pods(tmp_path):
         (tmp_path / name).write_text(manifests["ConfigMap", f"baton-{name}"]["data"][f"{name}.yaml"])
     config = load_config(tmp_path / "settings")
     assert (config.model.name, config.router.port, config.transfer.interfaces) == ("/mnt/models/big", 8443, "all")
+    assert config.log.level == "debug"
     assert load_config(tmp_path / "policy").policy.max_local_prefill_tokens == 2_000_000
     assert manifests["Service", "baton"]["spec"]["ports"][0]["port"] == 8443
     pods = {name: pod["spec"] for name, pod in pods_of(manifests).items()}

@@ -1,6 +1,7 @@
 """The Ray actor that runs a router, or one node of a worker, as its child."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -15,12 +16,23 @@ import msgspec
 import ray
 from msgspec.structs import replace
 
-from baton.cluster.asking import ask_for_workers
 from baton.cluster.on_ray.placement import Kind
-from baton.config.schema import Config, TransferConfig
+from baton.cluster.router_query import ask_for_workers
+from baton.config.schema import Config, PolicyConfig, TransferConfig
 from baton.wire import interface_of
 
 _ANY_HOST = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+@dataclass
+class Orders:
+    """What the supervisor tells a keeper on each call."""
+
+    config: Config
+    routers: list[str]  # their addresses
+    has_started: bool  # the whole cluster has been ready at least once
+    rank_port: int = 0
+    stop: bool = False
 
 
 @dataclass
@@ -31,7 +43,8 @@ class Report:
     rank_port: int = 0  # where a worker's nodes meet
     url: str = ""  # of a router
     workers: list[dict[str, Any]] | None = None  # as a router that answers lists them
-    obituary: str = ""
+    is_released: bool = False  # a router has been told that the cluster has started
+    exit_reason: str = ""  # how the child ended, if it has
 
 
 class Keeper:
@@ -43,31 +56,37 @@ class Keeper:
         # Beside Ray's logs, since an actor that is killed cannot clean up.
         session = ray._private.worker.global_worker.node.get_session_dir_path()
         folder = Path(tempfile.mkdtemp(prefix=f"baton-{kind}-", dir=session))
-        self._settings_file, self._routers_file = folder / "settings.json", folder / "routers"
+        self._settings_file, self._policy_file = folder / "settings.json", folder / "policy.json"
+        self._routers_file = folder / "routers"
+        self._is_released = False  # a router reports that it is ready only after SIGUSR1
         self._process: subprocess.Popen[str] | None = None
         self._is_stopping = False
         self._last_lines: deque[str] = deque(maxlen=12)
         self._relay = threading.Thread(target=self._relay_log, daemon=True)
 
-    def tend(self, config: Config, routers: list[str], rank_port: int, stop: bool) -> Report:
+    def poll(self, orders: Orders) -> Report:
         """The first call starts the child. Later ones pass on the policy and the routers' addresses."""
-        if self._reservation:
-            rank_port = self._reservation.getsockname()[1]
-        _write(self._settings_file, msgspec.json.encode(self._for_this_node(config, rank_port)))
-        _write(self._routers_file, "\n".join(map(_bracketed, routers)).encode())
-        process = self._process or self._start()
-        if stop and not self._is_stopping:
+        config = orders.config
+        rank_port = self._reservation.getsockname()[1] if self._reservation else orders.rank_port
+        _write(self._policy_file, msgspec.json.encode({"policy": replace(config.policy, file="")}))
+        _write(self._routers_file, "\n".join(map(_bracketed, orders.routers)).encode())
+        process = self._process or self._start(self._for_this_node(config, rank_port))
+        if orders.stop and not self._is_stopping:
             self._is_stopping = True
             process.terminate()
         report = Report(socket.gethostname(), process.pid, list(self._last_lines), rank_port)
         if (code := process.poll()) is not None:
             self._relay.join(1)
-            report.obituary = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+            report.exit_reason = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
             report.last_lines = list(self._last_lines)
         elif self._kind == "router":
             host = config.router.host
             report.url = _url(config, self._address if host in _ANY_HOST else host)
             report.workers = ask_for_workers(_url(config, _ANY_HOST.get(host, host)))
+            if report.workers is not None and orders.has_started and not self._is_released:
+                self._is_released = True
+                process.send_signal(signal.SIGUSR1)
+            report.is_released = self._is_released
         return report
 
     def _for_this_node(self, config: Config, rank_port: int) -> Config:
@@ -76,17 +95,20 @@ class Keeper:
             if worker.nodes > 1:
                 worker = replace(worker, node=self._node, first_node=self._first_node, rank_port=rank_port)
             config = replace(config, **{self._kind: replace(worker, threads=worker.threads or 1)})
+            if ray.get_gpu_ids():  # under `auto`, a worker that cannot use the GPU reserved for it would take the CPU
+                config = replace(config, model=replace(config.model, device="cuda"))
         transfer = config.transfer
         if transfer.interfaces == TransferConfig().interfaces:
             transfer = replace(transfer, interfaces=interface_of(self._address) or transfer.interfaces)
         return replace(
             config,
             router=replace(config.router, worker_host=self._address, addresses=str(self._routers_file)),
-            policy=replace(config.policy, file=""),
+            policy=PolicyConfig(file=str(self._policy_file)),
             transfer=transfer,
         )
 
-    def _start(self) -> subprocess.Popen[str]:
+    def _start(self, config: Config) -> subprocess.Popen[str]:
+        _write(self._settings_file, msgspec.json.encode(config))
         self._process = subprocess.Popen(
             [sys.executable, "-m", "baton", self._kind, f"--parent={os.getpid()}", f"--config={self._settings_file}"],
             stdin=subprocess.DEVNULL,
@@ -112,7 +134,7 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _reserve_port(address: str) -> socket.socket:
-    """Bound but not listening, it keeps the kernel from giving the port away, and still lets the child listen there."""
+    """A socket that is bound but not listening stops the kernel giving the port away, and lets the child bind it."""
     reservation = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reservation.bind((address, 0))

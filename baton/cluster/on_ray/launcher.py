@@ -19,6 +19,7 @@ from baton.cluster.on_ray.supervisor import HEAD, Supervisor, demand_of, survey_
 from baton.config.schema import Config, RayConfig
 from baton.errors import BatonError, ConfigError
 
+logger = logging.getLogger(__name__)
 _SUPERVISOR = "supervisor"
 _CONNECT_TIMEOUT_S = 5
 
@@ -46,7 +47,7 @@ def bring_down(settings: RayConfig) -> bool:
         return False
     with _connected(address, settings.name):
         if supervisor := _find_supervisor():
-            _dismiss(supervisor)
+            _drain_and_kill(supervisor)
     if not settings.address:
         local.stop()
     return supervisor is not None
@@ -56,13 +57,16 @@ def _apply(config: Config, on_progress: Callable[[list[str]], None]) -> list[str
     if supervisor := _find_supervisor():
         ray.get(supervisor.apply.remote(config))
         return _wait(supervisor, on_progress)
-    demand_of(config).check(survey_nodes())
+    demand = demand_of(config)
+    demand.check(survey_nodes())
+    if config.model.device == "auto" and "GPU" not in demand.resources["decode"]:
+        logger.warning("Ray has found no GPU, so the workers run on CPUs; `baton doctor` on a node lists its GPUs")
     options = {"name": _SUPERVISOR, "lifetime": "detached", "num_cpus": 0, "resources": {HEAD: 0.001}}
     supervisor = ray.remote(Supervisor).options(**options).remote(config)
     try:
         return _wait(supervisor, on_progress)
     except BatonError:
-        _dismiss(supervisor)
+        _drain_and_kill(supervisor)
         raise
 
 
@@ -83,14 +87,14 @@ def _find_supervisor() -> Any:
     return None
 
 
-def _dismiss(supervisor: Any) -> None:
+def _drain_and_kill(supervisor: Any) -> None:
     ray.get(supervisor.drain.remote())
     ray.kill(supervisor)
 
 
 @contextmanager
 def _connected(address: str, namespace: str) -> Iterator[None]:
-    _knock(address)
+    _check_reachable(address)
     try:
         ray.init(address, namespace=namespace, log_to_driver=False, logging_level=logging.ERROR)
     except (AuthenticationError, ConnectionError, RuntimeError) as error:
@@ -105,8 +109,8 @@ def _connected(address: str, namespace: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def _knock(address: str) -> None:
-    """Ray itself would retry for minutes."""
+def _check_reachable(address: str) -> None:
+    """Fails at once where `ray.init` would retry for minutes."""
     try:
         parts = urlsplit(f"//{address}")
         if not parts.hostname or not parts.port or parts.netloc != address:

@@ -68,14 +68,14 @@ class LocalRay:
     def _holder(self) -> psutil.Process | None:
         with suppress(FileNotFoundError, psutil.Error):
             process = psutil.Process(json.loads(self._record.read_text())["pid"])
-            if process.cmdline()[-2:] == [__name__, str(self._record)]:  # or the id has been reused
+            if process.cmdline()[-2:] == [__name__, str(self._record)]:  # the kernel may have reused the id
                 return process
         return None
 
 
 def _hold(record: Path) -> None:
     keep_ray_on_loopback()
-    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - or our programs would yield to every other process
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 - Ray's default would lower our priority
     import ray
 
     context = ray.init("local", include_dashboard=False, log_to_driver=False)

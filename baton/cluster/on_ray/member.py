@@ -3,19 +3,19 @@
 import asyncio
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import ray
 from ray.exceptions import ActorUnavailableError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from baton.cluster.on_ray.keeper import Keeper, Report
+from baton.cluster.on_ray.keeper import Keeper, Orders, Report
 from baton.cluster.on_ray.placement import Kind, Node
-from baton.config.schema import Config
 
 _PLACEMENT_TIMEOUT_S = 120
 _STOP_GRACE_S = 10
-_SLIVER = 0.001  # of the resource that names a node
+_NODE_SHARE = 0.001  # asking for a little of the resource `node:ADDRESS` pins a bundle to that node
 
 
 class Member:
@@ -24,10 +24,10 @@ class Member:
     def __init__(self, kind: Kind, nodes: list[Node], resources: dict[str, int]) -> None:
         self.kind, self.node_ids, self.addresses = kind, {node.id for node in nodes}, [node.address for node in nodes]
         self.has_served = False
-        self.obituary = ""
+        self.exit_reason = ""
         self._started = time.monotonic()
         self._stop_by: float | None = None
-        bundles = [{**resources, f"node:{address}": _SLIVER} for address in self.addresses]
+        bundles = [{**resources, f"node:{address}": _NODE_SHARE} for address in self.addresses]
         self._group = ray.util.placement_group(bundles, strategy="STRICT_SPREAD")
         self._parts = [
             _Part(
@@ -63,22 +63,22 @@ class Member:
     def drain(self, drain_s: float) -> None:
         self._stop_by = self._stop_by or time.monotonic() + drain_s + _STOP_GRACE_S
 
-    def tend(self, config: Config, routers: list[str]) -> None:
-        """Never waits, so that a silent node holds up no other. Sets `obituary` once the member has ended."""
+    def poll(self, orders: Orders) -> None:
+        """Never waits, so that a silent node holds up no other. Sets `exit_reason` once the member has ended."""
         for part in self._parts:
             part.collect()
-        ended = [part.obituary for part in self._parts if part.obituary]
+        ended = [part.exit_reason for part in self._parts if part.exit_reason]
         if ended and (not self.is_leaving or len(ended) == len(self._parts)):
-            self.obituary = ended[0]
+            self.exit_reason = ended[0]
         now, has_started = time.monotonic(), all(part.report for part in self._parts)
         if not has_started and now > self._started + _PLACEMENT_TIMEOUT_S:
-            self.obituary = f"was not started by Ray within {_PLACEMENT_TIMEOUT_S} s"
+            self.exit_reason = f"was not started by Ray within {_PLACEMENT_TIMEOUT_S} s"
         if self._stop_by and (now > self._stop_by or not has_started):
-            self.obituary = "was stopped"
-        if not self.obituary:
+            self.exit_reason = "was stopped"
+        if not self.exit_reason:
             # The first node chooses the port, so the others wait for its report.
             for part in self._parts if self.report else self._parts[:1]:
-                part.ask(config, routers, self.report.rank_port if self.report else 0, self.is_leaving)
+                part.ask(replace(orders, rank_port=self.report.rank_port if self.report else 0, stop=self.is_leaving))
 
     def release(self) -> None:
         for part in self._parts:
@@ -92,13 +92,13 @@ class _Part:
     def __init__(self, keeper: Any, label: str) -> None:
         self.label = label
         self.report: Report | None = None
-        self.obituary = ""
+        self.exit_reason = ""
         self._keeper = keeper
         self._call: asyncio.Future[Report] | None = None
 
-    def ask(self, config: Config, routers: list[str], rank_port: int, stop: bool) -> None:
-        if not self._call and not self.obituary:
-            self._call = asyncio.ensure_future(self._keeper.tend.remote(config, routers, rank_port, stop))
+    def ask(self, orders: Orders) -> None:
+        if not self._call and not self.exit_reason:
+            self._call = asyncio.ensure_future(self._keeper.poll.remote(orders))
 
     def collect(self) -> None:
         if self._call and self._call.done():
@@ -106,9 +106,9 @@ class _Part:
             try:
                 with suppress(ActorUnavailableError):  # Ray has yet to decide whether it is dead
                     self.report = call.result()
-                    self.obituary = self.report.obituary
+                    self.exit_reason = self.report.exit_reason
             except RayError as error:
-                self.obituary = f"lost its Ray actor: {str(error).strip().splitlines()[-1].strip()}"
+                self.exit_reason = f"lost its Ray actor: {str(error).strip().splitlines()[-1].strip()}"
 
     def release(self) -> None:
         if self._call:

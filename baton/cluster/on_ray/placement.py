@@ -5,7 +5,7 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from baton.config.keys import KEYS
+from baton.config.keys import KEYS, flatten
 from baton.config.schema import Config, WorkerConfig
 from baton.errors import ConfigError
 
@@ -119,24 +119,21 @@ class Demand:
 def check_settings(config: Config) -> None:
     if not config.decode.workers:
         raise ConfigError("decode.workers: at least one decode worker is needed")
+    values = flatten(config)
     for key in ("router.port", "router.grpc_port", "router.worker_port"):
-        if not _value(config, key):
+        if not values[key]:
             raise ConfigError(f"{key} cannot be 0 on Ray, where a router keeps its ports when it moves")
     chosen = [f"{role}.{key}" for role in ("prefill", "decode") for key in ("gpu", "node", "first_node", "rank_port")]
     for key in (*chosen, "router.addresses", "router.worker_host"):
-        if _value(config, key) != KEYS[key].default:
+        if values[key] != KEYS[key].default:
             raise ConfigError(f"{key} cannot be set on Ray, where `baton up` chooses it")
 
 
 def check_change(running: Config, wanted: Config) -> None:
-    changed = [key for key in KEYS if not key.startswith(_LIVE_KEYS) and _value(running, key) != _value(wanted, key)]
+    before, after = flatten(running), flatten(wanted)
+    changed = [key for key in KEYS if not key.startswith(_LIVE_KEYS) and before[key] != after[key]]
     if changed:
         raise ConfigError(
             f"{', '.join(changed)} cannot change in a running cluster, as the numbers of routers and workers and the "
             "policy can; run `baton down` first"
         )
-
-
-def _value(config: Config, key: str) -> object:
-    section, name = key.split(".")
-    return getattr(getattr(config, section), name)

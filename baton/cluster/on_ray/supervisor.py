@@ -11,6 +11,7 @@ from typing import Any
 import ray
 from ray._private.state import available_resources_per_node
 
+from baton.cluster.on_ray.keeper import Orders
 from baton.cluster.on_ray.member import Member
 from baton.cluster.on_ray.placement import KINDS, Demand, Kind, Node, check_change
 from baton.config.schema import Config
@@ -58,7 +59,7 @@ class Supervisor:
         self._failed_starts: Counter[Kind] = Counter()
         self._start_after: dict[Kind, float] = dict.fromkeys(KINDS, 0)
         self._broken_since: dict[tuple[Member, str], float] = {}
-        self._is_closing = False
+        self._has_started = self._is_closing = False
         self._loop = asyncio.get_event_loop().create_task(self._run())
 
     async def apply(self, config: Config) -> None:
@@ -74,12 +75,13 @@ class Supervisor:
         states = {member: self._state(member) for member in self._members}
         counts = Counter(member.kind for member in self._members)
         unplaced = [kind for kind in KINDS if counts[kind] < self._demand.counts[kind]]
+        routers = [router.report for router in self._staying("router") if router.report]
         return Progress(
-            is_complete=counts == Counter(self._demand.counts) and set(states.values()) == {"ready"},
+            is_complete=self._are_all_ready() and all(report.is_released for report in routers),
             states=[f"{member}: {state}" for member, state in states.items()]
             + [f"waiting for room for a {kind}" for kind in unplaced],
-            urls=[router.report.url for router in self._staying("router") if router.report],
-            failure=self._failure or self._lasting_break(),
+            urls=[report.url for report in routers],
+            failure=self._failure or self._broken_link(),
         )
 
     async def drain(self) -> None:
@@ -95,31 +97,36 @@ class Supervisor:
 
     async def _run(self) -> None:
         while True:
-            self._tend({node["NodeID"] for node in ray.nodes() if node["Alive"]})
+            self._poll({node["NodeID"] for node in ray.nodes() if node["Alive"]})
             self._scale()
             await asyncio.sleep(_TICK_S)
 
-    def _tend(self, live_nodes: set[str]) -> None:
+    def _poll(self, live_nodes: set[str]) -> None:
         routers = [router.addresses[0] for router in self._staying("router")]
+        self._has_started = self._has_started or self._are_all_ready()
         for member in list(self._members):
-            member.tend(self._config, routers)
+            member.poll(Orders(self._config, routers, self._has_started))
             if not member.node_ids <= live_nodes:
-                self._bury(member, "lost a node")
-            elif member.obituary:
-                self._bury(member, member.obituary)
+                self._remove(member, "lost a node")
+            elif member.exit_reason:
+                self._remove(member, member.exit_reason)
                 if not member.has_served and not member.is_leaving:
                     self._on_failed_start(member)
             elif not member.has_served and self._state(member) == "ready":
                 member.has_served = True
                 self._failed_starts[member.kind] = 0
 
-    def _bury(self, member: Member, obituary: str) -> None:
-        print(f"{member} {obituary}", file=sys.stderr, flush=True)
+    def _are_all_ready(self) -> bool:
+        counts = Counter(member.kind for member in self._members)
+        return counts == Counter(self._demand.counts) and all(self._state(each) == "ready" for each in self._members)
+
+    def _remove(self, member: Member, exit_reason: str) -> None:
+        print(f"{member} {exit_reason}", file=sys.stderr, flush=True)
         self._members.remove(member)
         member.release()
 
     def _on_failed_start(self, member: Member) -> None:
-        self._failure = "\n  ".join([f"{member} {member.obituary} while starting", *member.last_lines])
+        self._failure = "\n  ".join([f"{member} {member.exit_reason} while starting", *member.last_lines])
         self._start_after[member.kind] = time.monotonic() + min(
             2 ** self._failed_starts[member.kind], _MAX_RESTART_DELAY_S
         )
@@ -179,8 +186,8 @@ class Supervisor:
     def _has_links(self, listed: dict[str, Any]) -> bool:
         return sum(map(bool, listed["links"].values())) >= len(self._staying("prefill")) * self._config.prefill.caches
 
-    def _lasting_break(self) -> str:
-        """A link also breaks for a while when its prefill worker is lost."""
+    def _broken_link(self) -> str:
+        """Names a link that stays broken. Losing a prefill worker breaks its links briefly, which does not count."""
         decoders = [(each, listed) for each in self._staying("decode") for listed in chain(*self._listings(each))]
         broken = {(each, peer) for each, listed in decoders for peer, speed in listed["links"].items() if not speed}
         now = time.monotonic()

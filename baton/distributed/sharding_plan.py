@@ -1,5 +1,6 @@
 """What a family's tensors are divided by, and so which layouts it can take. No weight is read to tell."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -102,8 +103,11 @@ class ShardingPlan:
     """The first rule that matches a tensor holds. Without one, every rank has all of it."""
 
     rules: list[Rule]
-    unused: Callable[[str], bool]  # the tensors that are not loaded
+    unused: dict[str, str]  # patterns of the stored tensors that are not loaded, each with the reason that users read
     on_host: Callable[[str], bool] = lambda name: False
+
+    def why_unused(self, name: str) -> str | None:
+        return next((reason for pattern, reason in self.unused.items() if re.fullmatch(pattern, name)), None)
 
     def problem(self, ranks: Ranks) -> str | None:
         divisions = dict.fromkeys(each for rule in self.rules for each in (*rule.axes, rule.experts) if each)

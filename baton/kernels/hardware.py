@@ -26,11 +26,17 @@ def is_hopper(device: torch.device) -> bool:
 
 @functools.cache
 def runs_gluon(device: torch.device) -> bool:
-    """Gluon's interface changes between releases, so under any other than ours the plain kernels serve."""
-    if is_hopper(device) and not triton.__version__.startswith(_GLUON_RELEASE):
-        logger.warning("the fastest kernels need Triton %sx, and this is %s", _GLUON_RELEASE, triton.__version__)
-        return False
-    return is_hopper(device)
+    """Gluon's interface changes between Triton releases, so under any other release the portable kernels run."""
+    return is_hopper(device) and triton.__version__.startswith(_GLUON_RELEASE)
+
+
+def warn_if_hopper_kernels_are_off(device: torch.device) -> None:
+    if is_hopper(device) and not runs_gluon(device):
+        logger.warning(
+            "the Hopper kernels are off, so this GPU runs slower portable ones: they need Triton %sx, and this is %s",
+            _GLUON_RELEASE,
+            triton.__version__,
+        )
 
 
 def runs_gluon_on(tensor: Tensor) -> bool:

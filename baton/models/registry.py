@@ -15,11 +15,13 @@ from baton.distributed.process_group import ONE_RANK, Ranks
 from baton.distributed.sharding_plan import ShardingPlan
 from baton.errors import CheckpointError, ConfigError
 from baton.hub import model_folder, read_json
+from baton.kernels import hardware
 from baton.models.base import Model, ModelSource
 from baton.models.loading.memory_estimate import WeightEstimate, room_for_weights
 from baton.models.loading.weights import Checkpoint, Progress, RandomWeights, Weights
+from baton.models.settings import check_model_settings, check_speculation_settings
 
-# model_type -> the package under baton.models that has its `sharding.plan(source)` and `model.build(source)`
+# model_type -> the package under baton.models with `sharding.plan`, `model.honoured_settings` and `model.build`
 FAMILIES = {
     "llama": "dense",
     "qwen2": "dense",
@@ -82,27 +84,31 @@ def load_model(
         )
     weights: Weights = Checkpoint(folder, device, progress, ranks) if from_checkpoint else RandomWeights(device)
     source = ModelSource(folder, config, weights, settings, device, dtype, speculation, encoder_only, ranks)
+    module = importlib.import_module(f"baton.models.{family}.model")
+    check_model_settings(settings, config["model_type"], module.honoured_settings(source))
+    hardware.warn_if_hopper_kernels_are_off(device)
     plan: ShardingPlan = importlib.import_module(f"baton.models.{family}.sharding").plan(source)
     plan.check(ranks)
     if isinstance(weights, Checkpoint):
         WeightEstimate(plan, weights.stored, dtype).check(ranks, room_for_weights(device, memory_fraction or GPU_SHARE))
-    model: Model = importlib.import_module(f"baton.models.{family}.model").build(source)
-    _check_settings(settings, model)
+    model: Model = module.build(source)
+    weights.finish(plan.why_unused)
+    _check_sizes(settings, model)
     fingerprint = _fingerprint(source, model)
     max_length = settings.max_length or model.max_length
-    return LoadedModel(model, folder, device, max_length, speculation, encoder_only, fingerprint, ranks)
+    loaded = LoadedModel(model, folder, device, max_length, speculation, encoder_only, fingerprint, ranks)
+    if not encoder_only:  # the encoder half never drafts, and leaves these settings to the decode workers
+        check_speculation_settings(speculation, loaded.drafts)
+    return loaded
 
 
-def _check_settings(settings: ModelConfig, model: Model) -> None:
+def _check_sizes(settings: ModelConfig, model: Model) -> None:
     spec = model.cache_spec
     if settings.max_length and settings.max_length > model.max_length:
         raise ConfigError(f"model.max_length: {settings.max_length} is past the model's limit of {model.max_length}")
     for field in (field for group in spec.groups for field in group.fields):
         if spec.block_tokens % field.tokens_per_row or field.block_bytes(spec.block_tokens) % 4:
             raise ConfigError(f"model.block_tokens: {spec.block_tokens} is too small for the cache's {field.name}")
-    for key, supported in (("encoder_replay", spec.rebuild_tokens), ("replay_on_generation", spec.replay_tail)):
-        if getattr(settings, key) and not supported:
-            raise ConfigError(f"model.{key} is set, but model.name {settings.name} has no bounded replay")
 
 
 def _fingerprint(source: ModelSource, model: Model) -> dict[str, str]:

@@ -46,9 +46,6 @@ class Shapes:
     def lacks(self, name):
         return False
 
-    def finish(self, unused):
-        self.unused = unused
-
     def size(self):
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.asked.values())
 
@@ -66,7 +63,9 @@ def load_shapes(monkeypatch):
 
     def load(config, **options):
         weights, settings = Shapes(), ModelConfig(weights="random", lookup_tables="mapped")
-        build(ModelSource(Path(), config, weights, settings, torch.device("meta"), torch.bfloat16, **options))
+        source = ModelSource(Path(), config, weights, settings, torch.device("meta"), torch.bfloat16, **options)
+        build(source)
+        weights.unused = plan(source).why_unused
         return weights
 
     return load

@@ -1,12 +1,10 @@
 """How ranks divide what V4 and V4.1 share."""
 
-import re
-from collections.abc import Callable
-
 from baton.distributed.sharding_plan import Experts, Heads, Inner, Rule, Tokens, swiglu_rules
 from baton.kernels.gemm.block_scales import SCALE_BLOCK
 from baton.kernels.moe.fp4.weights import STEP
 from baton.models.deepseek.config import StreamConfig
+from baton.models.layers.mtp import DRAFTER_IS_OFF
 
 
 def stream_rules(config: StreamConfig, draft_experts: Experts | None = None) -> list[Rule]:
@@ -25,13 +23,11 @@ def stream_rules(config: StreamConfig, draft_experts: Experts | None = None) -> 
     ]
 
 
-def unused_tensors(config: StreamConfig, others: list[str], *, drafts: bool) -> Callable[[str], bool]:
-    """`others` are a generation's own patterns."""
-    # Drafts are never images, and activations are never rounded to FP4.
-    unused = [r"mtp\.\d+\.ffn\.gate\.bias_vl", r".+\.experts\.\d+\.w[123]\.input_scale", *others]
-    if not drafts:
-        unused.append(r"mtp\..+")
+def unused_tensors(config: StreamConfig, *, drafts: bool) -> dict[str, str]:
+    unused = {} if drafts else {r"mtp\..+": DRAFTER_IS_OFF}
+    unused[r"mtp\.\d+\.ffn\.gate\.bias_vl"] = "it routes image tokens, and drafts are text"
+    unused[r".+\.experts\.\d+\.w[123]\.input_scale"] = "activations are never rounded to FP4"
     if config.vision is None:
-        unused += [r"(vision|aligner)\..+", "image_(start|pad|newline|end)", r"layers\.\d+\.ffn\.gate\.bias_vl"]
-    pattern = re.compile("|".join(unused))
-    return lambda name: pattern.fullmatch(name) is not None
+        for_images = r"(vision|aligner)\..+|image_(start|pad|newline|end)|layers\.\d+\.ffn\.gate\.bias_vl"
+        unused[for_images] = "it is for images, and config.json describes no vision tower"
+    return unused

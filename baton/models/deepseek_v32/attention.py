@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from baton.distributed.shards import head_run
-from baton.errors import ConfigError
 from baton.kernels.attention.attended_rows import Listed, Paged
 from baton.kernels.attention.latent import Queries, latent_attention
 from baton.kernels.kv_cache.row_formats import FP8_FLOAT
@@ -26,8 +25,6 @@ HISTORY = "history"
 class Attention:
     def __init__(self, config: V32Config, source: ModelSource, prefix: str, rotary: Tensor, skips_first: bool) -> None:
         """With `skips_first`, nothing attends to position 0."""
-        if source.settings.attention_rows == "fp4":
-            raise ConfigError(f"model.attention_rows: {config.model_type} supports bf16 and fp8, not fp4")
         self._config, self._rotary, self._skips_first = config, rotary, skips_first
         read, storage, heads = source.weights.read, config.storage, config.num_attention_heads
         rank, width, rotated = config.q_lora_rank, config.kv_lora_rank, config.qk_rope_head_dim

@@ -1,4 +1,4 @@
-"""The checkpoint's multi-token prediction layer. It shares the backbone's embedding and head."""
+"""The checkpoint's multi-token prediction layer. It shares the backbone's embedding and head, unless its own differ."""
 
 import torch
 from torch import Tensor
@@ -24,6 +24,10 @@ class MtpLayer:
     ) -> None:
         prefix, hidden = f"model.layers.{config.num_hidden_layers}", config.hidden_size
         self._embedding, self._head, self._eps = embedding, head, config.rms_norm_eps
+        if source.weights.differs(f"{prefix}.embed_tokens.weight", "model.embed_tokens.weight"):
+            self._embedding = Vocabulary(source, f"{prefix}.embed_tokens", config.vocab_size, hidden)
+        if source.weights.differs(f"{prefix}.shared_head.head.weight", "lm_head.weight"):
+            self._head = Vocabulary(source, f"{prefix}.shared_head.head", config.vocab_size, hidden)
         self._embedding_gain, self._hidden_gain, self._final_gain = (
             read_gain(config, source, f"{prefix}.{name}") for name in ("enorm", "hnorm", "shared_head.norm")
         )

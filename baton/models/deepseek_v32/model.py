@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from baton.cache.spec import CacheSpec, Group
+from baton.errors import ConfigError
 from baton.kernels.norm.rms import rms_norm
 from baton.models.base import Model, ModelSource
 from baton.models.batch import Batch
@@ -13,7 +14,6 @@ from baton.models.deepseek_v32.attention import HISTORY
 from baton.models.deepseek_v32.config import V32Config, parse_config
 from baton.models.deepseek_v32.draft_layer import MtpLayer, loads_mtp
 from baton.models.deepseek_v32.layer import Layer, read_gain
-from baton.models.deepseek_v32.sharding import plan
 from baton.models.layers.mtp import DEFAULT_DRAFTS, HiddenTrail, MtpDrafter
 from baton.models.layers.vocabulary import Vocabulary
 
@@ -21,10 +21,15 @@ _TRAIL = "trail"
 _DEFAULT_BLOCK_TOKENS = 64
 
 
+def honoured_settings(source: ModelSource) -> set[str]:
+    config = parse_config(source.config)
+    if source.settings.attention_rows == "fp4":
+        raise ConfigError(f"model.attention_rows: {config.model_type} supports bf16 and fp8, not fp4")
+    return {"attention_rows", "index_rows"} if config.has_indexer else {"attention_rows"}
+
+
 def build(source: ModelSource) -> Model:
-    model = V32Model(parse_config(source.config), source)
-    source.weights.finish(plan(source).unused)
-    return model
+    return V32Model(parse_config(source.config), source)
 
 
 class V32Model(Model):

@@ -1,20 +1,27 @@
 """How ranks divide V3.2 and V3."""
 
+import re
+
 from baton.distributed.sharding_plan import Experts, Heads, Inner, Rule, ShardingPlan, Tokens, swiglu_rules
 from baton.kernels.gemm.block_scales import SCALE_BLOCK
 from baton.models.base import ModelSource
 from baton.models.deepseek_v32.config import V32Config, parse_config
 from baton.models.deepseek_v32.draft_layer import loads_mtp
+from baton.models.layers.mtp import DRAFTER_IS_OFF
 from baton.models.layers.storage import Storage
+from baton.models.layers.vocabulary import unused_copy
 
 
 def plan(source: ModelSource) -> ShardingPlan:
     config = parse_config(source.config)
-    mtp = f"model.layers.{config.num_hidden_layers}."
-    unused: tuple[str, ...] = (f"{mtp}embed_tokens.", f"{mtp}shared_head.head.")  # copies of the backbone's
-    if config.num_nextn_predict_layers and not loads_mtp(config, source):
-        unused = (mtp,)
-    return ShardingPlan(_rules(config), lambda name: name.startswith(unused))
+    mtp = f"model.layers.{config.num_hidden_layers}"
+    unused: dict[str, str] = {}
+    if loads_mtp(config, source):
+        unused |= unused_copy(source, f"{mtp}.embed_tokens", "model.embed_tokens")
+        unused |= unused_copy(source, f"{mtp}.shared_head.head", "lm_head")
+    elif config.num_nextn_predict_layers:
+        unused[rf"{re.escape(mtp)}\..+"] = DRAFTER_IS_OFF
+    return ShardingPlan(_rules(config), unused)
 
 
 def _rules(config: V32Config) -> list[Rule]:
@@ -34,5 +41,5 @@ def _rules(config: V32Config) -> list[Rule]:
         Rule(r".+\.o_proj\..+", (None, heads(config.v_head_dim, storage.unit(count * config.v_head_dim)))),
         *swiglu_rules(r".+\.shared_experts", inner("moe_intermediate_size")),
         *(swiglu_rules(r".+\.mlp", inner("intermediate_size")) if config.first_k_dense_replace else ()),
-        Rule(r"(model\.embed_tokens|lm_head)\.weight", (Tokens(config.vocab_size),)),
+        Rule(r"(.+\.embed_tokens|lm_head|.+\.shared_head\.head)\.weight", (Tokens(config.vocab_size),)),
     ]

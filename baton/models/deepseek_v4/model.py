@@ -12,20 +12,22 @@ from baton.models.deepseek.dspark import DSpark, draft_count
 from baton.models.deepseek.images import place_images
 from baton.models.deepseek.rotary import RotaryTables, rotary_tables
 from baton.models.deepseek_v4.cache_layout import TRAIL, cache_spec
-from baton.models.deepseek_v4.config import V4Config, parse_config
+from baton.models.deepseek_v4.config import INDEXED_RATIO, V4Config, parse_config
 from baton.models.deepseek_v4.draft_layer import MtpLayer, loads_mtp
 from baton.models.deepseek_v4.images import ImageBlocks, visible_windows
 from baton.models.deepseek_v4.layer import Layer, head_mhc
-from baton.models.deepseek_v4.sharding import plan
 from baton.models.layers.mhc import collapse_streams, start_streams
 from baton.models.layers.mtp import DEFAULT_DRAFTS, HiddenTrail, MtpDrafter
 from baton.models.layers.vocabulary import Vocabulary
 
 
+def honoured_settings(source: ModelSource) -> set[str]:
+    has_indexer = INDEXED_RATIO in parse_config(source.config).compress_ratios
+    return {"attention_rows", "index_rows"} if has_indexer else {"attention_rows"}
+
+
 def build(source: ModelSource) -> Model:
-    model = V4Model(parse_config(source.config), source)
-    source.weights.finish(plan(source).unused)
-    return model
+    return V4Model(parse_config(source.config), source)
 
 
 class V4Model(Model):

@@ -10,7 +10,7 @@ from baton.models.deepseek_v4.draft_layer import loads_mtp
 
 def plan(source: ModelSource) -> ShardingPlan:
     config = parse_config(source.config)
-    # Text in a hashed layer needs no bias.
-    unused = [rf"layers\.{layer}\.ffn\.gate\.bias" for layer in range(config.num_hash_layers)]
+    biases = (rf"layers\.{layer}\.ffn\.gate\.bias" for layer in range(config.num_hash_layers))
+    unused = dict.fromkeys(biases, "its layer routes text by a table of token ids")
     drafts = draft_count(config, source) > 0 or loads_mtp(config, source)
-    return ShardingPlan(stream_rules(config), unused_tensors(config, unused, drafts=drafts))
+    return ShardingPlan(stream_rules(config), unused | unused_tensors(config, drafts=drafts))

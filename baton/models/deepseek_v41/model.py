@@ -20,16 +20,19 @@ from baton.models.deepseek_v41.config import V41Config, parse_config
 from baton.models.deepseek_v41.encoder import Encoder
 from baton.models.deepseek_v41.images import ImageSpans
 from baton.models.deepseek_v41.layer import Layer
-from baton.models.deepseek_v41.sharding import plan
 from baton.models.layers.mhc import collapse_streams, select_tokens
 from baton.models.layers.vocabulary import Vocabulary
 
 
+def honoured_settings(source: ModelSource) -> set[str]:
+    if (source.settings.replay_on_generation or source.encoder_only) and not source.settings.decoder_replay:
+        raise ConfigError("model.replay_on_generation: needs model.decoder_replay, which is false")
+    replay = {"encoder_replay", "replay_on_generation"}
+    return replay | {"lookup_tables"} if parse_config(source.config).engram_layer_ids else replay
+
+
 def build(source: ModelSource) -> Model:
-    config = parse_config(source.config)
-    model = (EncoderOnlyModel if source.encoder_only else WholeModel)(config, source)
-    source.weights.finish(plan(source).unused)
-    return model
+    return (EncoderOnlyModel if source.encoder_only else WholeModel)(parse_config(source.config), source)
 
 
 class _EncodingModel(Model):
@@ -55,8 +58,6 @@ class EncoderOnlyModel(_EncodingModel):
     """Of the decoder it has only what turns the encoder's output into history."""
 
     def __init__(self, config: V41Config, source: ModelSource) -> None:
-        if not source.settings.decoder_replay:
-            raise ConfigError("model.replay_on_generation: needs model.decoder_replay, which is false")
         super().__init__(config, source)
         self._decoder_entry = sublayer_mhc(config, source, config.decoder_start, "attn")
         self._compressor = Compressor(config, source, config.decoder_start, self._rotary.stretched)

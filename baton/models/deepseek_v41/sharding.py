@@ -13,13 +13,15 @@ _MAKES_HISTORY = r"engram\.|hc_attn_|attn_norm\.|attn\.compressor\.|attn\.indexe
 
 def plan(source: ModelSource) -> ShardingPlan:
     config = parse_config(source.config)
-    drafts, unused = draft_count(config, source) > 0, []
+    drafts = draft_count(config, source) > 0
+    unused = unused_tensors(config, drafts=drafts)
     if source.encoder_only:
-        unused += [rf"layers\.{config.decoder_start}\.(?!{_MAKES_HISTORY}).+", r"(norm|head)\.weight"]
-        unused += [rf"layers\.{layer}\..+" for layer in range(config.decoder_start + 1, config.num_hidden_layers)]
+        decoder = [rf"layers\.{config.decoder_start}\.(?!{_MAKES_HISTORY}).+", r"(norm|head)\.weight"]
+        decoder += [rf"layers\.{layer}\..+" for layer in range(config.decoder_start + 1, config.num_hidden_layers)]
+        unused["|".join(decoder)] = "with model.replay_on_generation, a prefill worker runs only the encoder"
     placement = preferred_placement(source, table_bytes(sum(config.engram_num_embeddings), config.engram_head_dim))
     return ShardingPlan(
         stream_rules(config, Experts("dspark_n_routed_experts", config.dspark_n_routed_experts) if drafts else None),
-        unused_tensors(config, unused, drafts=drafts),
+        unused,
         lambda name: placement != "device" and ".engram.embed." in name,
     )

@@ -24,6 +24,11 @@ class Loader:
     def loads_mtp(self) -> bool:
         return self.source.speculation.method == "auto" and self.max_drafts > 0
 
+    @property
+    def root(self) -> str:
+        """The prefix of the language model's tensors."""
+        return "model.language_model" if self.has("model.language_model.") else "model"
+
     def has(self, prefix: str) -> bool:
         """Whether any tensor's name starts so. Releases and exporters differ in their names."""
         return any(name.startswith(prefix) for name in self._names)

@@ -14,14 +14,17 @@ from baton.models.deltanet.draft_layer import MtpLayer
 from baton.models.deltanet.layer import Layer
 from baton.models.deltanet.linear_attention import LinearAttention
 from baton.models.deltanet.loading import Loader
-from baton.models.deltanet.sharding import plan
 from baton.models.dense.rotary import Rotary
 from baton.models.layers.mtp import HiddenTrail, MtpDrafter
-from baton.models.layers.vocabulary import Vocabulary
+from baton.models.layers.vocabulary import load_embedding_and_head
 
 SNAPSHOTS = "snapshots"
 _REACHED = "reached"
 _DEFAULT_BLOCK_TOKENS = 256  # a released model's snapshot outweighs the history of 2,000 tokens
+
+
+def honoured_settings(source: ModelSource) -> set[str]:
+    return {"state_dtype"}
 
 
 def build(source: ModelSource) -> Model:
@@ -38,9 +41,10 @@ class HybridModel(Model):
         self._max_drafts = loader.max_drafts
         self.vocab_size, self.max_length = config.vocab_size, self._rotary.max_length
 
-        root = "model.language_model" if loader.has("model.language_model.") else "model"
-        shape = (config.vocab_size, config.hidden_size)
-        self._embedding = Vocabulary(source, f"{root}.embed_tokens", *shape)
+        root = loader.root
+        self._embedding, self._head = load_embedding_and_head(
+            source, f"{root}.embed_tokens", config.vocab_size, config.hidden_size, tied=config.tie_word_embeddings
+        )
         self._mixers: list[Attention | LinearAttention] = []
         self._layers: list[Layer] = []
         for index, kind in enumerate(config.layer_types):
@@ -52,14 +56,12 @@ class HybridModel(Model):
             )
             self._layers.append(Layer(loader, prefix, has_experts=config.has_experts(index)))
         self._final_norm = loader.norm(f"{root}.norm", config.hidden_size)
-        self._head = self._embedding if config.tie_word_embeddings else Vocabulary(source, "lm_head", *shape)
 
         self._mtp: MtpLayer | None = None
         self._trail = HiddenTrail(SNAPSHOTS, (config.hidden_size,), source.dtype)
         if loader.loads_mtp:
             self._mtp = MtpLayer(loader, self._rotary, self._embedding, self._head)
             self.drafter = MtpDrafter(self._mtp, self._trail, self._max_drafts)
-        source.weights.finish(plan(source).unused)
         self.cache_spec = self._declare_cache(block_tokens)
 
     def _declare_cache(self, block_tokens: int) -> CacheSpec:

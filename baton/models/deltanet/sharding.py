@@ -7,6 +7,8 @@ from baton.models.deltanet.config import HybridConfig, read_config, text_section
 from baton.models.deltanet.linear_attention import channel_split
 from baton.models.deltanet.loading import Loader
 from baton.models.dense.sharding import decoder_rules
+from baton.models.layers.mtp import DRAFTER_IS_OFF
+from baton.models.layers.vocabulary import unused_copy
 
 
 def plan(source: ModelSource) -> ShardingPlan:
@@ -17,10 +19,12 @@ def plan(source: ModelSource) -> ShardingPlan:
         rules += _expert_rules(config)
     if not all(map(config.has_experts, range(config.num_hidden_layers))):
         rules += swiglu_rules(r".+\.mlp", Inner("intermediate_size", config.intermediate_size, PLAIN_UNIT))
-    unused = ["model.visual."] + ["lm_head.weight"] * config.tie_word_embeddings
-    if not Loader(source, config).loads_mtp:
-        unused.append("mtp.")
-    return ShardingPlan(rules, lambda name: name.startswith(tuple(unused)))
+    loader, unused = Loader(source, config), {r"model\.visual\..+": "this family is served for text only"}
+    if config.tie_word_embeddings:
+        unused |= unused_copy(source, "lm_head", f"{loader.root}.embed_tokens")
+    if not loader.loads_mtp:
+        unused[r"mtp\..+"] = DRAFTER_IS_OFF
+    return ShardingPlan(rules, unused)
 
 
 def _linear_attention_rules(config: HybridConfig) -> list[Rule]:

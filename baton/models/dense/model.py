@@ -15,11 +15,14 @@ from baton.models.dense.config import DenseConfig, read_config
 from baton.models.dense.feed_forward import FeedForward
 from baton.models.dense.linear import Linear
 from baton.models.dense.rotary import Rotary
-from baton.models.dense.sharding import plan
-from baton.models.layers.vocabulary import Vocabulary
+from baton.models.layers.vocabulary import load_embedding_and_head
 
 _GROUP = "history"
 _DEFAULT_BLOCK_TOKENS = 16
+
+
+def honoured_settings(source: ModelSource) -> set[str]:
+    return set()
 
 
 def build(source: ModelSource) -> Model:
@@ -66,12 +69,11 @@ class DenseModel(Model):
     def __init__(self, source: ModelSource, config: DenseConfig) -> None:
         self._eps = config.rms_norm_eps
         self._rotary = Rotary(source.config, config.head_dim, config.max_position_embeddings, source.device)
-        shape = config.vocab_size, config.hidden_size
-        self._embedding = Vocabulary(source, "model.embed_tokens", *shape)
+        self._embedding, self._head = load_embedding_and_head(
+            source, "model.embed_tokens", config.vocab_size, config.hidden_size, tied=config.tie_word_embeddings
+        )
         self._layers = [Layer(source, config, index) for index in range(config.num_hidden_layers)]
         self._final_norm = _read_norm(source, "model.norm", config.hidden_size)
-        self._head = self._embedding if config.tie_word_embeddings else Vocabulary(source, "lm_head", *shape)
-        source.weights.finish(plan(source).unused)
         history = Group(_GROUP, "history", tuple(field for layer in self._layers for field in layer.fields))
         self.cache_spec = CacheSpec(source.settings.block_tokens or _DEFAULT_BLOCK_TOKENS, (history,))
         self.vocab_size = config.vocab_size

@@ -4,15 +4,14 @@ from baton.distributed.sharding_plan import Heads, Inner, Rule, ShardingPlan, To
 from baton.distributed.shards import PLAIN_UNIT
 from baton.models.base import ModelSource
 from baton.models.dense.config import read_config
+from baton.models.layers.vocabulary import unused_copy
 
 
 def plan(source: ModelSource) -> ShardingPlan:
     config = read_config(source.config)
-
-    def unused(name: str) -> bool:
-        # Some exporters store the tied head again, and old ones stored the rotary frequencies.
-        return (config.tie_word_embeddings and name == "lm_head.weight") or name.endswith(".rotary_emb.inv_freq")
-
+    unused = {r".+\.rotary_emb\.inv_freq": "rotary frequencies are computed from config.json"}
+    if config.tie_word_embeddings:
+        unused |= unused_copy(source, "lm_head", "model.embed_tokens")
     rules = decoder_rules(config.vocab_size, config.num_attention_heads, config.num_key_value_heads)
     return ShardingPlan(
         rules + swiglu_rules(r".+\.mlp", Inner("intermediate_size", config.intermediate_size, PLAIN_UNIT)), unused

@@ -17,6 +17,7 @@ from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 
 DEFAULT_DRAFTS = 3
+DRAFTER_IS_OFF = "it belongs to a draft model, which this worker does not run"
 
 # (one token of each sequence, the hidden state before it, the cache) -> (the next depth's hidden state, float32 logits)
 DraftLayer = Callable[[Batch, Tensor, CacheTensors], tuple[Tensor, Tensor]]

@@ -1,11 +1,16 @@
 """A matrix with a row for each token, which the ranks split: the embedding, the output head, or both."""
 
+import logging
+import re
+
 from torch import Tensor
 from torch.nn.functional import pad
 
 from baton.distributed.shards import vocabulary_run
 from baton.models.base import ModelSource
 from baton.models.layers.head import project_logits
+
+logger = logging.getLogger(__name__)
 
 
 class Vocabulary:
@@ -33,3 +38,24 @@ class Vocabulary:
         if self._process_group.devices is None:
             return own
         return self._process_group.all_gather(own).transpose(0, 1).flatten(1)[:, : self._size].contiguous()
+
+
+def load_embedding_and_head(
+    source: ModelSource, embedding_name: str, size: int, width: int, *, tied: bool
+) -> tuple[Vocabulary, Vocabulary]:
+    """A config that ties the two is overruled by a stored `lm_head` that differs, as it is in transformers."""
+    if tied and source.weights.lacks(f"{embedding_name}.weight") and not source.weights.lacks("lm_head.weight"):
+        embedding_name = "lm_head"  # safetensors keeps either name of a shared tensor
+    embedding = Vocabulary(source, embedding_name, size, width)
+    if tied and not source.weights.differs("lm_head.weight", f"{embedding_name}.weight"):
+        return embedding, embedding
+    if tied:
+        logger.warning("config.json sets tie_word_embeddings, but the stored lm_head differs; using the stored one")
+    return embedding, Vocabulary(source, "lm_head", size, width)
+
+
+def unused_copy(source: ModelSource, name: str, original: str) -> dict[str, str]:
+    """The entry of `ShardingPlan.unused` for the matrix `name`, unless it differs from `original`."""
+    if source.weights.differs(f"{name}.weight", f"{original}.weight"):
+        return {}
+    return {re.escape(f"{name}.weight"): f"it is an exact copy of {original}.weight"}

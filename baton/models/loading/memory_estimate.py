@@ -32,7 +32,7 @@ class WeightEstimate:
         self._kinds: Counter[tuple[Rule, tuple[int, ...], int, bool]] = Counter()
         patterns = [(re.compile(rule.pattern), rule) for rule in (*plan.rules, _WHOLE)]
         for name, tensor in stored.items():
-            if plan.unused(name) or not tensor.size:
+            if plan.why_unused(name) or not tensor.size:
                 continue
             if plan.on_host(name):
                 self.host_bytes += tensor.size

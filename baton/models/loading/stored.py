@@ -55,6 +55,11 @@ class Stored(NamedTuple):
         items = take(self.map_bytes(mmap.MADV_NORMAL).view(*self.shape, -1), shard)
         return items.flatten().view(_TYPES[self.kind]).view(items.shape[:-1])
 
+    def equals(self, other: "Stored") -> bool:
+        if (self.kind, self.shape) != (other.kind, other.shape):
+            return False
+        return torch.equal(self.map_bytes(mmap.MADV_SEQUENTIAL), other.map_bytes(mmap.MADV_SEQUENTIAL))
+
     def sample(self) -> bytes:
         """A few runs of bytes, from the first to the last."""
         length = min(self.size, _SAMPLE_RUN_BYTES)

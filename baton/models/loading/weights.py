@@ -1,7 +1,9 @@
 """Sources of weights: safetensors files, or random numbers for benchmarks."""
 
+import logging
 import mmap
 import zlib
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +20,8 @@ from baton.errors import CheckpointError
 from baton.hub import read_json
 from baton.models.loading.digests import EXPERT_NUMBER, Reading, merge_readings
 from baton.models.loading.stored import PLAIN_FLOATS, Stored, read_header
+
+logger = logging.getLogger(__name__)
 
 Progress = Callable[[float], None]
 _SAMPLED_ROWS = 1024
@@ -61,8 +65,11 @@ class Weights(Protocol):
     def names(self) -> list[str]:
         """Of the stored tensors. Random weights store none."""
 
-    def finish(self, unused: Callable[[str], bool]) -> None:
-        """Refuse any tensor that no rank has read, unless `unused` accepts its name. Every rank must call it."""
+    def differs(self, name: str, original: str) -> bool:
+        """Whether `name` is stored, and is not an exact copy of `original`."""
+
+    def finish(self, why_unused: Callable[[str], str | None]) -> None:
+        """Log why each tensor that no rank has read was left, and refuse one without a reason. Every rank calls it."""
 
     def digests(self) -> dict[str, str]:
         """Hashes of the tensors read. After `finish`, all ranks have the same."""
@@ -75,9 +82,12 @@ class Checkpoint:
         self._device, self._progress, self._ranks = device, progress, ranks
         self._open: tuple[Path, Any] | None = None
         self.stored: dict[str, Stored] = {}
-        for path in _file_paths(folder):
+        paths, weight_map = _find_files(folder)
+        for path in paths:
             self._file(path)
-            self.stored |= read_header(path)
+            for name, stored in read_header(path).items():
+                self._add(name, stored, weight_map)
+        self._origins: dict[str, str] = {}  # for each tensor that may be a copy: the tensor that has its values
         self._readings: dict[str, Reading] = {}
         self._by_rank = [self._readings]
         self._passed = 0
@@ -116,16 +126,37 @@ class Checkpoint:
     def names(self) -> list[str]:
         return list(self.stored)
 
-    def finish(self, unused: Callable[[str], bool]) -> None:
+    def differs(self, name: str, original: str) -> bool:
+        if name not in self._origins:  # the comparison may read gigabytes
+            is_copy = self.lacks(name) or (not self.lacks(original) and self.stored[name].equals(self.stored[original]))
+            self._origins[name] = original if is_copy else name
+        return self._origins[name] == name
+
+    def finish(self, why_unused: Callable[[str], str | None]) -> None:
         self._open = None
         self._by_rank = self._ranks.all.exchange(self._readings, dict[str, Reading])
-        extra = sorted(name for name in set(self.stored).difference(*self._by_rank) if not unused(name))
-        if extra:
-            more = f" (and {len(extra) - 1} more)" if len(extra) > 1 else ""
-            raise CheckpointError(f"tensor {extra[0]}{more} has no place in the model that config.json describes")
+        by_reason: defaultdict[str | None, list[str]] = defaultdict(list)
+        for name in sorted(set(self.stored).difference(*self._by_rank)):
+            by_reason[why_unused(name)].append(name)
+        if surplus := by_reason.get(None):
+            raise CheckpointError(f"tensor {_first_of(surplus)} has no place in the model that config.json describes")
+        if self._ranks.all.rank == 0:
+            for reason, names in by_reason.items():
+                logger.info("tensor %s is not loaded: %s", _first_of(names), reason)
 
     def digests(self) -> dict[str, str]:
-        return merge_readings(self._by_rank, describe(self._ranks))
+        # Workers compare only the keys that both have, and one with a tied head has no digest of `lm_head`.
+        origins = {f"{name} (its origin)": origin for name, origin in self._origins.items()}
+        return merge_readings(self._by_rank, describe(self._ranks)) | origins
+
+    def _add(self, name: str, stored: Stored, weight_map: dict[str, Path]) -> None:
+        """Of two tensors with one name, keep the one that the index points to."""
+        if earlier := self.stored.get(name):
+            if weight_map.get(name) not in (earlier.path, stored.path):
+                raise CheckpointError(f"tensor {name} is in both {earlier.path} and {stored.path}")
+            stored, stale = (stored, earlier) if weight_map[name] == stored.path else (earlier, stored)
+            logger.warning("tensor %s in %s is not loaded: the index takes it from %s", name, stale.path, stored.path)
+        self.stored[name] = stored
 
     def _find(self, name: str, shape: tuple[int, ...]) -> Stored:
         if self.lacks(name):
@@ -152,16 +183,27 @@ class Checkpoint:
         return self._open[1]
 
 
-def _file_paths(folder: Path) -> list[Path]:
+def _find_files(folder: Path) -> tuple[list[Path], dict[str, Path]]:
+    """The checkpoint's files and, if it has an index, the file of each tensor."""
     index = folder / "model.safetensors.index.json"
     if index.exists():
-        weight_map = read_json(index).get("weight_map")
-        if not isinstance(weight_map, dict):
+        listed = read_json(index).get("weight_map")
+        if not isinstance(listed, dict):
             raise CheckpointError(f"{index} has no weight_map")
-        return [folder / name for name in sorted(set(weight_map.values()))]
-    if not (folder / "model.safetensors").exists():
+        files = {file: folder / file for file in set(listed.values())}
+        paths, weight_map = sorted(files.values()), {name: files[file] for name, file in listed.items()}
+    elif (folder / "model.safetensors").exists():
+        paths, weight_map = [folder / "model.safetensors"], {}
+    else:
         raise CheckpointError(f"{folder} has neither model.safetensors nor model.safetensors.index.json")
-    return [folder / "model.safetensors"]
+    if others := sorted(path.name for path in folder.glob("*.safetensors") if path not in paths):
+        source = index.name if weight_map else paths[0].name
+        logger.warning("%s in %s is not loaded: the weights are those of %s", _first_of(others), folder, source)
+    return paths, weight_map
+
+
+def _first_of(names: list[str]) -> str:
+    return f"{names[0]} (and {len(names) - 1} more)" if len(names) > 1 else names[0]
 
 
 class RandomWeights:
@@ -206,7 +248,10 @@ class RandomWeights:
     def names(self) -> list[str]:
         return []
 
-    def finish(self, unused: Callable[[str], bool]) -> None:
+    def differs(self, name: str, original: str) -> bool:
+        return False
+
+    def finish(self, why_unused: Callable[[str], str | None]) -> None:
         pass
 
     def digests(self) -> dict[str, str]:

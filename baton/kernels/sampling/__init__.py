@@ -1,4 +1,4 @@
-"""Gumbel-max sampling whose noise depends on (seed, position, token id) alone, and top-k and top-p truncation.
+"""Gumbel-max sampling whose noise depends on (seed, position, token id) alone, with penalties and truncation.
 
 A token's score is logit / max(T, 1) + noise * min(T, 1). That orders tokens as logit / T + noise does, but cannot
 overflow, and is the logit itself at T = 0.
@@ -9,7 +9,7 @@ from torch import Tensor
 from baton.kernels import dispatch
 from baton.kernels.sampling.reference import draw_torch, drop_unlikely, sample_torch, truncate
 from baton.kernels.sampling.tables import SamplingTables
-from baton.kernels.sampling.triton_kernel import sample_triton
+from baton.kernels.sampling.triton_kernel import draw_triton, sample_triton
 
 __all__ = ["SamplingTables", "draw", "drop_unlikely", "sample", "truncate"]
 
@@ -24,11 +24,14 @@ def draw(logits: Tensor, outputs: Tensor, tables: SamplingTables, masks: Tensor,
 
     The order is: repetition penalty; bias, presence and frequency penalties; minimum length; grammar; top-k; top-p;
     min-p. An output is kept if each draft up to it equals the token drawn just before. Kept tokens are counted in
-    `tables`, and each sequence's last goes with its position to its row of `newest`, int32 [rows + 1, 2].
+    `tables`, and each sequence's last goes with its position to `newest`, contiguous int32 [rows + 1, 2].
 
     Returns int32 [O, 2]: the token, always a valid id, and 1 if it is kept. Padding gets zeros.
+
+    On a GPU the launches depend on the shapes alone, so a CUDA graph serves every mix of options. The scratch memory
+    is 1.13 times the size of `logits`.
     """
-    return draw_torch(logits, outputs, tables, masks, newest)
+    return (draw_triton if dispatch.runs_triton(logits) else draw_torch)(logits, outputs, tables, masks, newest)
 
 
 def sample(logits: Tensor, temperature: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:

@@ -9,9 +9,10 @@ import torch
 
 from baton.kernels.sampling import SamplingTables
 from baton.kernels.sampling.reference import draw_torch, gumbel_noise
+from baton.kernels.sampling.triton_kernel import draw_triton
 from baton.sampling import Sampling
 
-both_forms = pytest.mark.parametrize("draw", [draw_torch], ids=["torch"])
+both_forms = pytest.mark.parametrize("draw", [draw_torch, draw_triton], ids=["torch", "triton"])
 UNTOUCHED = -7
 
 
@@ -149,6 +150,166 @@ def random_request(seed, vocab):
 @both_forms
 @pytest.mark.parametrize("vocab", [1, 77, 4133, pytest.param(129_280, marks=pytest.mark.gpu)])
 def test_any_mix_of_options_follows_the_definitions(device, thorough, draw, vocab):
-    count = 100 if thorough or draw is draw_torch else 3
+    count = 100 if device.type == "cuda" or draw is draw_torch else 30 if thorough else 4
     requests = [random_request(vocab + seed, vocab) for seed in range(count)]
     check(draw, [None, *requests[:1], None, *requests[1:], None], device)
+
+
+@both_forms
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"top_k": 1},
+        {"top_k": 7},
+        {"top_k": 50, "top_p": 0.7},
+        {"top_k": 700, "top_p": 0.97},
+        {"top_k": 8000, "top_p": 0.5},  # more tokens than there are groups
+        {"top_k": 2**40},
+        {"top_p": 0.02},
+        {"top_p": 1e-30},
+        {"top_p": 0.6, "min_p": 0.9},
+        {"min_p": 1},
+    ],
+    ids=str,
+)
+def test_truncation_follows_the_definitions(device, thorough, draw, settings):
+    """The heat makes every kept token likely, so that a wrong bound changes the draw."""
+    vocab = 9001 if thorough or settings.get("top_k") == 8000 else 1500  # 9001 takes several chunks of groups
+    vocab = 248_320 if device.type == "cuda" else vocab
+    rows = [
+        tied_logits(seed, vocab) if seed % 2 else np.random.default_rng(seed).normal(-3, 1, vocab)
+        for seed in range(24 if device.type == "cuda" or draw is draw_torch else 2)
+    ]
+    check(draw, [request(row, temperature=8, seed=seed, **settings) for seed, row in enumerate(rows)], device)
+
+
+@both_forms
+@pytest.mark.parametrize("top_p", [1e-30, 0.0107, 0.41])
+def test_top_p_keeps_the_lowest_ids_among_equal_logits(device, draw, top_p):
+    vocab, count = (129_280, 24) if device.type == "cuda" else (2100, 2)
+    requests = [request(np.zeros(vocab), temperature=1, top_p=top_p, top_k=5, seed=seed) for seed in range(count)]
+    assert all(token < top_p * vocab for token, _ in check(draw, requests, device))
+
+
+@both_forms
+def test_a_seed_gives_the_tokens_that_earlier_releases_gave(device, draw):
+    logits = np.arange(4133) * 37 % 101 / 32
+    cases = [(0.3, 0, 1), (0.7, 7, 5), (1, 2**40, 300), (1.6, 2**63 - 1, 70_000)]
+    requests = [request(logits, [0] * position, temperature=heat, seed=seed) for heat, seed, position in cases]
+    assert Step(requests, device).run(draw)[:, 0].tolist() == [1070, 1029, 1336, 1023]
+
+
+def seeds_that_favour(token, vocab):
+    """Seeds whose noise at position 1 is largest for `token`."""
+    noise = gumbel_noise(torch.arange(2000), torch.ones(2000), vocab)
+    return (noise.argmax(1) == token).nonzero().flatten().tolist()
+
+
+@both_forms
+@pytest.mark.parametrize(
+    ("settings", "last_kept", "first_dropped"),
+    [
+        ({"top_k": 2}, 69, 3),  # all three that tie for second place stay
+        ({"top_k": 5}, 3, 0),
+        ({"top_k": 4, "top_p": 0.75}, 40, 69),  # the mass above token 69 reaches 3/4 exactly; lower ids rank first
+    ],
+    ids=str,
+)
+def test_the_bound_falls_between_the_right_two_tokens(device, draw, settings, last_kept, first_dropped):
+    logits = np.full(70, -2e-9)  # too small to change a mass, so noise alone decides among kept tokens
+    logits[[50, 5, 40, 69, 3, 0]] = 1e-9, 0.0, -0.0, 0.0, -1e-9, -1.5e-9
+    seeds = [seeds_that_favour(token, 70)[0] for token in (last_kept, first_dropped)]
+    results = check(draw, [request(logits, temperature=1e9, seed=seed, **settings) for seed in seeds], device)
+    assert results[0][0] == last_kept
+    assert results[1][0] != first_dropped
+
+
+@both_forms
+def test_top_p_is_a_share_of_the_tail_too(device, draw):
+    logits = np.float32([3e-9, 2e-9, 1e-9] + [0] * 67)  # equal masses, of which 0.02 is 1.4 tokens
+    seeds = [seeds_that_favour(token, 70)[0] for token in (1, 2)]
+    results = check(draw, [request(logits, temperature=1e9, top_p=0.02, seed=seed) for seed in seeds], device)
+    assert results[0][0] == 1
+    assert results[1][0] != 2
+
+
+@both_forms
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, for infinities
+def test_the_token_is_valid_whatever_the_logits_hold(device, draw):
+    logits = np.float32([[math.nan], [-math.inf], [math.nan], [1], [1]]).repeat(70, 1)
+    logits[2, [9, 66]] = -math.inf, -3e38
+    logits[3, [41, 68]] = math.inf
+    allowed = [None] * 4 + [np.zeros((1, 70), bool)]
+    options = [{}, {"temperature": 1, "top_k": 5, "top_p": 0.5, "min_p": 0.1}]
+    requests = [
+        request(row, allowed=mask, **each) for each in options for row, mask in zip(logits, allowed, strict=True)
+    ]
+    assert [token for token, _ in check(draw, requests, device)] == [0, 0, 66, 41, 0] * 2
+
+
+@both_forms
+def test_drafts_count_towards_penalties_and_the_minimum_length(device, draw):
+    logits = np.tile(np.float32([9, 5, 4.5, 3.25]), (8, 1))
+    settings = {"frequency_penalty": 1, "min_tokens": 7, "stop_token_ids": (0,), "prompt": [3], "reply": [1]}
+    right = request(logits, drafts=[2, 1, 2, 3, 1, 2, 0], **settings)
+    # The second draft is an image's id. The third equals the token drawn before it, but follows a wrong one.
+    wrong = request(logits[:4], drafts=[2, 2**30, 1], **settings)
+    results = check(draw, [right, wrong], device)
+    assert results[:8] == [[token, 1] for token in (2, 1, 2, 3, 1, 2, 0, 0)]
+    assert results[8:] == [[2, 1], [1, 1], [1, 0], [2, 0]]
+
+
+@both_forms
+def test_only_kept_tokens_are_counted_for_the_next_step(device, draw):
+    logits = np.tile(np.float32([1, 8, 5.5, 0]), (4, 1))
+    step = Step([request(logits, drafts=[1, 3, 1], frequency_penalty=1)], device)
+    assert step.run(draw).tolist() == [[1, 1], [1, 1], [1, 0], [1, 0]]
+    step.logits, step.outputs = step.logits[:1], step.outputs[:1]
+    assert [step.run(draw)[0, 0].item() for _ in range(2)] == [1, 2]  # 8 - 2 beats 5.5, and 8 - 3 does not
+
+
+@both_forms
+def test_a_row_forgets_its_previous_request(device, draw):
+    penalties = {"repetition_penalty": 9, "logit_bias": ((1, -9.0),), "min_tokens": 5, "stop_token_ids": (1,)}
+    step = Step([request([1, 3, 2], prompt=[1], reply=[1], **penalties)], device)
+    assert step.run(draw)[0, 0] == 2
+    for sampling in (Sampling(max_tokens=9), Sampling(max_tokens=9, repetition_penalty=9, min_tokens=5)):
+        step.tables.start([(1, sampling, [0, 0], 2)])
+        assert step.run(draw)[0, 0] == 1
+
+
+@both_forms
+def test_a_sequence_draws_the_same_alone_and_among_others(device, draw):
+    vocab, count = (129_280, 40) if device.type == "cuda" else (300, 3)
+    requests = [random_request(seed, vocab) for seed in range(count)]
+    alone = [result for each in requests for result in Step([each], device).run(draw).tolist()]
+    assert Step(requests, device).run(draw).tolist() == alone
+
+
+@both_forms
+def test_a_step_of_padding_alone_changes_nothing(device, draw):
+    step = Step([request([1, 2])], device)
+    step.outputs[:, 2] = 0
+    assert step.run(draw).tolist() == [[0, 0]]
+    assert (step.newest == UNTOUCHED).all()
+
+
+@pytest.mark.gpu
+def test_one_cuda_graph_serves_every_mix_of_options(device):
+    requests = [random_request(seed, 50_001) for seed in range(40)]
+    mixed, step = Step(requests, device), Step(requests, device)
+    step.tables.start([(row, Sampling(max_tokens=1), [0], 1) for row in step.rows])
+    step.run(draw_triton)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = step.run(draw_triton)
+    new = [(row, r.sampling, r.prompt + r.reply, len(r.prompt)) for row, r in zip(step.rows, requests, strict=True)]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        step.tables.start(new)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    for _ in range(2):  # the second replay sees the first's counts
+        graph.replay()
+        assert torch.equal(results, mixed.run(draw_torch))
+        assert torch.equal(step.newest, mixed.newest)

@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from baton.kernels.sampling import truncate
-from baton.kernels.sampling.reference import gumbel_noise, sample_torch
-from baton.kernels.sampling.triton_kernel import _gumbel, sample_triton
+from baton.kernels.sampling.reference import gumbel_noise, sample_torch, truncate
+from baton.kernels.sampling.scores import gumbel
+from baton.kernels.sampling.triton_kernel import sample_triton
 
 both_forms = pytest.mark.parametrize("sample", [sample_torch, sample_triton], ids=["torch", "triton"])
 
@@ -63,7 +63,7 @@ def test_noise_tail_is_fine_enough_for_a_large_vocabulary():
 @triton.jit
 def noise_kernel(seed, position, out, TILE: tl.constexpr):
     ids = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    tl.store(out + ids, _gumbel(tl.load(seed), tl.load(position), ids))
+    tl.store(out + ids, gumbel(tl.load(seed), tl.load(position), ids))
 
 
 def test_kernel_noise_equals_the_twins(device):
@@ -133,10 +133,9 @@ def test_truncation_keeps_the_best_token_and_ties_at_k(device):
 def test_sampling_replays_in_a_cuda_graph(device):
     logits, temperature = random_logits(4, 50_000, device), torch.ones(4, device=device)
     seeds, positions = torch.arange(4, device=device), torch.zeros(4, dtype=torch.int32, device=device)
-    top_k, top_p = positions + 50, temperature * 0.9
 
     def step(sample):
-        return sample(truncate(logits, temperature, top_k, top_p), temperature, seeds, positions)
+        return sample(logits, temperature, seeds, positions)
 
     step(sample_triton)
     graph = torch.cuda.CUDAGraph()

@@ -31,4 +31,4 @@ class Constraints(Struct, frozen=True, kw_only=True):
 
     def needs_grammar(self, form: ReplyForm) -> bool:
         limits_thinking = self.thinking_budget is not None and form.reasoning != "none"
-        return self.shapes_content or limits_thinking or (form.syntax is not None and self.binds_calls)
+        return self.shapes_content or limits_thinking or (form.call_format is not None and self.binds_calls)

@@ -6,8 +6,9 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 from msgspec.structs import replace
 
-from baton.chat.lark import Lark
+from baton.chat.calls.formats import CallFormat
 from baton.chat.prompt_encoder import PromptEncoder
+from baton.errors import RequestError
 
 Speaker = Literal["system", "developer", "user", "assistant", "tool", "latest_reminder"]
 Reasoning = Literal["none", "open", "optional"]  # open: the prompt has opened it; optional: the reply may
@@ -32,6 +33,14 @@ class Message(Struct, omit_defaults=True):
     tools: list[Function] = []  # declared by a system or developer message
     task: str = ""
 
+    def with_reasoning_apart(self) -> "Message":
+        """Some clients send a reply back with its reasoning in tags, which would otherwise be shielded as text."""
+        if self.role != "assistant" or self.reasoning_content or not self.content.startswith(THINK_OPEN):
+            return self
+        reasoning, closing, content = self.content.removeprefix(THINK_OPEN).partition(THINK_CLOSE)
+        reasoning = reasoning.strip("\n") if closing else reasoning.lstrip("\n")
+        return replace(self, content=content.lstrip("\n"), reasoning_content=reasoning)
+
 
 class Conversation(Struct):
     messages: list[Message]
@@ -47,6 +56,26 @@ class Conversation(Struct):
         """Every tool, wherever it is declared, by name."""
         declared = (function for message in self.messages for function in message.tools)
         return {function["name"]: function for function in (*self.tools, *declared)}
+
+    def normalized(self, may_think: bool) -> "Conversation":
+        """A copy with reasoning moved out of content, and with no empty message to continue. Raises RequestError."""
+        messages = [message.with_reasoning_apart() for message in self.messages] if may_think else self.messages
+        if not self.continue_final_message:
+            return replace(self, messages=messages)
+        final = messages[-1]
+        if final.role != "assistant" or final.tool_calls or len(messages) == 1:
+            raise RequestError("continue_final_message", "the final message must be an assistant's reply without calls")
+        if final.content or final.reasoning_content:
+            return replace(self, messages=messages)
+        return replace(self, messages=messages[:-1], continue_final_message=False, add_generation_prompt=True)
+
+    def continued_reasoning(self, rendered: str, may_think: bool) -> Reasoning | None:
+        """The state of reasoning at the end of a message that the reply continues. None if it continues none."""
+        final = self.messages[-1].with_reasoning_apart() if may_think else self.messages[-1]
+        if not self.continue_final_message or not (final.content or final.reasoning_content):
+            return None
+        is_open = may_think and not final.content and rendered.rfind(THINK_OPEN) > rendered.rfind(THINK_CLOSE)
+        return "open" if is_open else "none"
 
     def shielded(self, encoder: PromptEncoder, limit: int | None) -> "Conversation":
         """A copy in which no text from the client can become a control token. Raises TooManyTokensError."""
@@ -78,36 +107,22 @@ class Conversation(Struct):
         yield from (function.get("description", "") for function in self.tools)
 
 
-class CallSyntax(Protocol):
-    """How a model writes tool calls."""
-
-    opening: str  # of the first call, or of a block around all of them
-    call_closing: str
-    block_closing: str  # empty if there is no block, and each call has its own opening
-
-    def read_call(self, text: str, functions: dict[str, Function]) -> ToolCall | None:
-        """Read what lies between two of the markers above. None if it is malformed."""
-
-    def call_grammar(self, lark: Lark, function: Function, strict: bool) -> str:
-        """A call to `function`, from where `read_call` starts, with its closing."""
-
-
 class ReplyForm(Struct, frozen=True):
     """What a reply may hold besides content."""
 
     reasoning: Reasoning = "none"
-    syntax: CallSyntax | None = None  # None without tools
+    call_format: CallFormat | None = None  # None without tools
     functions: dict[str, Function] = {}
     padded: bool = False  # newlines around the reasoning tags belong to the format
 
     @property
     def has_markup(self) -> bool:
-        return self.reasoning != "none" or self.syntax is not None
+        return self.reasoning != "none" or self.call_format is not None
 
     @property
     def markers(self) -> tuple[str, ...]:
         """Tags that the parser must see, even if the tokenizer marks them as special."""
-        return (self.syntax.opening,) if self.syntax else ()
+        return self.call_format.opening if self.call_format else ()
 
 
 class ChatFormat(Protocol):

@@ -1,6 +1,10 @@
 """What the parser makes of a reply. Reasoning comes first, calls never interleave, and no event's text is empty."""
 
+from collections.abc import Iterable
+from itertools import groupby
+
 from msgspec import Struct
+from msgspec.structs import replace
 
 
 class ReasoningText(Struct, gc=False):
@@ -27,3 +31,13 @@ class CallEnd(Struct, gc=False):
 
 
 Event = ReasoningText | ContentText | CallStart | CallArguments | CallEnd
+
+
+def merge_events(events: Iterable[Event]) -> list[Event]:
+    """The same events, with each run of texts of one kind as one."""
+    merged: list[Event] = []
+    for _, group in groupby(events, type):  # a CallEnd always lies between two calls' arguments
+        run = list(group)
+        texts = [event.text for event in run if not isinstance(event, CallStart | CallEnd)]
+        merged += [replace(run[0], text="".join(texts))] if len(texts) > 1 else run
+    return merged

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from baton.chat.lark import GrammarError
 from baton.chat.loading import ModelText, load_model_text
 from baton.chat.tokenizer import Tokenizer
 
@@ -48,11 +49,13 @@ def load_grammar_tokenizer(folder: Path, vocab_size: int) -> "LLTokenizer":
 
 
 def grammar_tokenizer(text: ModelText, vocab_size: int) -> "LLTokenizer":
-    """Takes about a second for a large vocabulary. Raises ValueError if the model cannot follow a grammar."""
+    """Takes about a second for a large vocabulary. Raises GrammarError if the model cannot follow a grammar."""
     from llguidance import LLTokenizer, TokenizerWrapper
 
     if text.tokenizer is None or not text.eos_token_ids:
-        raise ValueError("the model has no tokenizer or no end-of-sequence token")
+        raise GrammarError(
+            "replies cannot be constrained, since the model has no tokenizer or no end-of-sequence token"
+        )
     eos_token_ids = sorted(text.eos_token_ids)
     return LLTokenizer(
         TokenizerWrapper(_Vocabulary(text.tokenizer, vocab_size, eos_token_ids)), eos_token=eos_token_ids

@@ -1,9 +1,9 @@
-"""Tries clients' grammars in a process of its own, since one can overflow llguidance's stack or keep it busy for ever.
+"""Writes and tries clients' grammars in a child process, since one can overflow llguidance's stack or never compile.
 
-The two sides exchange lines of JSON. The child ends when its input does.
+The two sides exchange pickles. The child ends when its input does.
 """
 
-import json
+import pickle
 import resource
 import signal
 import subprocess
@@ -12,15 +12,21 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
+from baton.chat.calls.parameters import outline
 from baton.chat.constraints import Constraints
 from baton.chat.conversation import ReplyForm
 from baton.chat.grammar import compile_grammar, grammar_tokenizer
 from baton.chat.lark import GrammarError
-from baton.chat.loading import load_model_text
+from baton.chat.loading import ModelText, load_model_text
 from baton.chat.reply_grammar import reply_grammar
 from baton.errors import UnavailableError
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 MAX_CPU_SECONDS = 5.0
 
@@ -29,42 +35,31 @@ _MAX_REASON = 300  # characters
 
 
 class GrammarChecker:
-    """Its methods block, and are for one thread at a time. They raise GrammarError."""
+    """Its methods block, and are for one thread at a time."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._child: subprocess.Popen[bytes] | None = None
-        self._special_tokens: dict[str, int] = {}
 
     def grammar(self, form: ReplyForm, constraints: Constraints, vocab_size: int) -> str:
-        """A grammar that workers can follow, for a reply of this form under these constraints."""
-        grammar = reply_grammar(form, constraints, self._start(vocab_size))
-        self._check(grammar)
-        return grammar
-
-    def _start(self, vocab_size: int) -> dict[str, int]:
-        """Start the child unless it is running. Returns the markers that llguidance matches only by id."""
+        """A grammar that workers can follow, for a reply of this form under these constraints. Raises GrammarError."""
         if self._child is None or self._child.poll() is not None:
             self.close()
             command = [sys.executable, "-m", __name__, str(self._folder), str(vocab_size), str(MAX_CPU_SECONDS)]
             self._child = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
             )
-            greeting = self._receive(self._child)
-            if isinstance(greeting, str):
-                self.close()
-                raise GrammarError(f"replies cannot be constrained here: {greeting}")
-            self._special_tokens = greeting
-        return self._special_tokens
-
-    def _check(self, grammar: str) -> None:
         child = self._child
-        assert child is not None and child.stdin is not None
-        with suppress(BrokenPipeError):
-            child.stdin.write(json.dumps(grammar).encode() + b"\n")
+        assert child.stdin is not None and child.stdout is not None
+        try:
+            child.stdin.write(pickle.dumps((form, constraints)))
             child.stdin.flush()
-        if problem := self._receive(child):
-            raise GrammarError(problem)
+            answer = pickle.load(child.stdout)
+        except (BrokenPipeError, EOFError, pickle.UnpicklingError):
+            raise _cause_of_death(child.wait()) from None
+        if isinstance(answer, GrammarError):
+            raise answer
+        return answer
 
     def close(self) -> None:
         child, self._child = self._child, None
@@ -72,38 +67,50 @@ class GrammarChecker:
             with suppress(BrokenPipeError), child:
                 child.kill()
 
-    def _receive(self, child: subprocess.Popen[bytes]) -> Any:
-        assert child.stdout is not None
-        if line := child.stdout.readline():
-            return json.loads(line)
-        status = child.wait()
-        if status == -signal.SIGPROF:
-            raise GrammarError(f"it takes more than the limit of {MAX_CPU_SECONDS:g} s to compile")
-        if status in (-signal.SIGSEGV, -signal.SIGABRT):
-            raise GrammarError("it is too large or too deeply nested to compile, counting what its references point to")
-        raise UnavailableError(f"the process that checks grammars ended with status {status}")
+
+def checked_grammar(text: ModelText, tokenizer: "LLTokenizer", form: ReplyForm, constraints: Constraints) -> str:
+    """What the child does. If a tool that is not strict spoils the grammar, such tools are held only to an outline."""
+    assert text.tokenizer is not None
+    special = {
+        added.content: token for token, added in text.tokenizer.added.items() if tokenizer.is_special_token(token)
+    }
+    strict = constraints.strict_tools
+    outlines = {name: function if name in strict else outline(function) for name, function in form.functions.items()}
+    for functions in [form.functions] if outlines == form.functions else [form.functions, outlines]:
+        grammar = reply_grammar(replace(form, functions=functions), constraints, special, text.eos_token_ids)
+        matcher = compile_grammar(tokenizer, grammar)
+        if not matcher.is_error():
+            return grammar
+    # The rest of an error points into our grammar, which the client has not seen.
+    reason = matcher.get_error().partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
+    raise GrammarError(reason[:_MAX_REASON] or "it cannot be compiled")
+
+
+def _cause_of_death(status: int) -> Exception:
+    if status == -signal.SIGPROF:
+        return GrammarError(f"it takes more than the limit of {MAX_CPU_SECONDS:g} s to compile")
+    if status in (-signal.SIGSEGV, -signal.SIGABRT):
+        return GrammarError("it is too large or too deeply nested to compile, counting what its references point to")
+    return UnavailableError(f"the process that checks grammars ended with status {status}")
 
 
 def _serve(folder: Path, vocab_size: int, cpu_seconds: float) -> None:
-    text = load_model_text(folder, with_chat=False)
-    try:
-        tokenizer = grammar_tokenizer(text, vocab_size)
-    except (ImportError, ValueError) as error:
-        _answer(str(error))
-        return
-    markers = text.tokenizer.marker_ids if text.tokenizer else {}
-    _answer({marker: token for marker, token in markers.items() if tokenizer.is_special_token(token)})
-    for line in sys.stdin.buffer:
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
-        matcher = compile_grammar(tokenizer, json.loads(line))
+    text, tokenizer = load_model_text(folder, with_chat=False), None
+    while True:
+        try:
+            form, constraints = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            return
+        answer: str | GrammarError
+        try:
+            tokenizer = tokenizer or grammar_tokenizer(text, vocab_size)
+            signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+            answer = checked_grammar(text, tokenizer, form, constraints)
+        except GrammarError as error:
+            answer = error
         signal.setitimer(signal.ITIMER_PROF, 0)
-        # The rest of an error points into our grammar, which the client has not seen.
-        reason = matcher.get_error().partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
-        _answer((reason[:_MAX_REASON] or "it cannot be compiled") if matcher.is_error() else "")
-
-
-def _answer(value: object) -> None:
-    print(json.dumps(value), flush=True)
+        sys.stdout.buffer.write(pickle.dumps(answer))
+        sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

@@ -1,51 +1,89 @@
-"""Turns what a request demands of its reply into one grammar."""
+"""Turns a request's constraints into one grammar for its whole reply."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 
+from baton.chat.calls.formats import CallFormat
+from baton.chat.calls.grammar import call_grammar
 from baton.chat.constraints import Constraints
-from baton.chat.conversation import THINK_CLOSE, THINK_OPEN, CallSyntax, ReplyForm
-from baton.chat.lark import Lark, any_of, check_property_count
+from baton.chat.conversation import THINK_CLOSE, THINK_OPEN, ReplyForm
+from baton.chat.lark import ANYTHING, Lark, any_of, check_property_count
 
 _GAP = r'"\n\n"?'
 
 
-def reply_grammar(form: ReplyForm, constraints: Constraints, special_tokens: Mapping[str, int]) -> str:
+def reply_grammar(
+    form: ReplyForm, constraints: Constraints, special_tokens: Mapping[str, int], eos_token_ids: Collection[int]
+) -> str:
     """Not yet checked by llguidance. Raises GrammarError."""
     lark = Lark(special_tokens)
-    return lark.grammar(f"{_reasoning(lark, form)} {_answer(lark, form, constraints)}")
+    reasoning = _reasoning(lark, form, constraints.thinking_budget, eos_token_ids)
+    if constraints.shapes_content or (form.call_format and constraints.binds_calls):
+        answer = _answer(lark, form, constraints)
+    elif THINK_OPEN in special_tokens:  # The answer is free, but may not reason anew beyond the budget.
+        answer = f"{lark.token_other_than({*eos_token_ids, special_tokens[THINK_OPEN]})}*"
+    else:
+        answer = lark.text_without(THINK_OPEN)
+    return lark.grammar(f"{reasoning} {answer}")
 
 
-def _reasoning(lark: Lark, form: ReplyForm) -> str:
+def _reasoning(lark: Lark, form: ReplyForm, budget: int | None, eos_token_ids: Collection[int]) -> str:
     if form.reasoning == "none":
         return ""
-    rest = lark.text_through(THINK_CLOSE)
+    if budget is None:
+        rest = lark.text_through(THINK_CLOSE)
+    elif THINK_CLOSE in lark.special_tokens:
+        token = lark.token_other_than({*eos_token_ids, lark.special_tokens[THINK_CLOSE]})
+        rest = f"{f'{token}{{0,{budget}}}' if budget else ''} {lark.markup(THINK_CLOSE)}"
+    else:  # A tag of several tokens can be found only in text, where a grammar counts characters.
+        rest = lark.text_through(THINK_CLOSE, lark.regex(f"(?s:.){{0,{budget}}}"))
     return rest if form.reasoning == "open" else f"({lark.markup(THINK_OPEN)} {rest})?"
 
 
 def _answer(lark: Lark, form: ReplyForm, constraints: Constraints) -> str:
-    syntax, answers = form.syntax, []
-    if constraints.schema is not None and not constraints.must_call:
-        check_property_count(constraints.schema)
+    call_format, answers = form.call_format, []
+    if constraints.shapes_content:
         gap = _GAP if form.padded and form.reasoning != "none" else ""
-        answers.append(f"{gap} {lark.json(constraints.schema, strict=True)}")
-    if syntax:
-        calls = _calls(lark, form, syntax, constraints)
-        if answers or constraints.must_call:
-            answers.append(f"{_GAP} {lark.markup(syntax.opening)} {calls}")
-        else:
-            answers += [lark.text_without(syntax.opening), f"{lark.text_through(syntax.opening)} {calls}"]
+        answers.append(f"{gap} {_content(lark, constraints)}")
+    if call_format is None:
+        return any_of(answers)
+    opening, calls = call_format.opening[0], _calls(lark, form, call_format, constraints)
+    if call_format.is_bare and not constraints.shapes_content:  # beside shaped content, the opening tells them apart
+        answers.append(calls)
+    if constraints.shapes_content or constraints.must_call:
+        answers.append(f"{_GAP} {lark.markup(opening)} {calls}")
+    else:
+        rules = [f"~{lark.regex(_bare_call_start(form))}"] if call_format.is_bare else []
+        answers += [lark.text_without(opening, *rules), f"{lark.text_through(opening, *rules)} {calls}"]
     return any_of(answers)
 
 
-def _calls(lark: Lark, form: ReplyForm, syntax: CallSyntax, constraints: Constraints) -> str:
+def _content(lark: Lark, constraints: Constraints) -> str:
+    if constraints.schema is not None:
+        check_property_count(constraints.schema)
+        return lark.json(constraints.schema, strict=True)
+    if constraints.regex is not None:
+        return lark.regex(constraints.regex)
+    if constraints.grammar is not None:
+        return lark.foreign(constraints.grammar)
+    return lark.one_text_of(constraints.choice)
+
+
+def _calls(lark: Lark, form: ReplyForm, call_format: CallFormat, constraints: Constraints) -> str:
     """Everything after the first opening."""
-    names = sorted(constraints.allowed_tools) or form.functions
-    for name in names:
-        check_property_count(form.functions[name])
-    strict = constraints.strict_tools
-    each = (lark.rule(syntax.call_grammar(lark, form.functions[name], name in strict)) for name in names)
+    names, strict = sorted(constraints.allowed_tools) or form.functions, constraints.strict_tools
+    each = (lark.rule(call_grammar(lark, call_format, form.functions[name], name in strict)) for name in names)
     call = lark.rule(any_of(each))
-    reopening = "" if syntax.block_closing else lark.markup(f"\n{syntax.opening}")
-    more = "" if constraints.one_call else f"({reopening} {call})*"
-    closing = lark.markup(f"\n{syntax.block_closing}") if syntax.block_closing else ""
-    return f"{call} {more} {closing}"
+    if call_format.is_bare:
+        return call
+    closing = lark.markup(f"\n{call_format.closing[0]}")
+    reopening = lark.markup(f"\n{call_format.opening[0]}")
+    if constraints.one_call:
+        return f"{call} {closing}"
+    return f"{call}+ {closing}" if call_format.shared_wrapper else f"{call} {closing} ({reopening} {call} {closing})*"
+
+
+def _bare_call_start(form: ReplyForm) -> str:
+    """A regex for replies that the parser might take for a bare call, so that free text cannot be one."""
+    names = "|".join(re.escape(name) for name in (*form.functions, "function"))
+    return rf"""\s*\{{[\s,]*["'](name|type)["']\s*:\s*["']({names})["']{ANYTHING}"""

@@ -1,86 +1,99 @@
 """Takes a streamed reply apart into reasoning, content and tool calls."""
 
-from msgspec import Struct
-
-from baton.chat.conversation import THINK_CLOSE, THINK_OPEN, CallSyntax, ReplyForm, ToolCall
+from baton.chat.calls.finder import CallFinder
+from baton.chat.constraints import Constraints
+from baton.chat.conversation import THINK_CLOSE, THINK_OPEN, ReplyForm
+from baton.chat.events import ContentText, Event, ReasoningText
 from baton.chat.markers import MarkerWatch
 
-
-class Parsed(Struct):
-    """A stretch of a reply, taken apart."""
-
-    content: str = ""
-    reasoning: str = ""
-    tool_calls: list[ToolCall] = []
+_MAX_LEADING_SPACE = 4  # characters before the tag that opens reasoning
 
 
 class ReplyParser:
-    """A call is withheld until it closes, because only then is it known not to be malformed, and so content."""
+    """Merged, its events do not depend on how the reply was split. Its time is linear in the reply's length."""
 
-    def __init__(self, form: ReplyForm) -> None:
-        syntax = form.syntax
-        self._form = form
-        self._reasoning = MarkerWatch([f"\n{THINK_CLOSE}", THINK_CLOSE] if form.padded else [THINK_CLOSE])
-        self._content = MarkerWatch([gap + syntax.opening for gap in ("\n\n", "\n", "")] if syntax else [])
-        self._calls = MarkerWatch(list(filter(None, (syntax.call_closing, syntax.block_closing))) if syntax else [])
-        self._state = self._reasoning if form.reasoning == "open" else self._content
-        self._start: str | None = "" if form.reasoning == "optional" else None  # held while it may open reasoning
-        self._in_padding = form.padded and form.reasoning == "open"
-        self._opening = ""  # the opening tag, until a call has followed it
-        self._call: list[str] = []
+    def __init__(self, form: ReplyForm, constraints: Constraints) -> None:
+        """`constraints` are those that the reply's grammar enforces."""
+        self._padded = form.padded
+        self._reasoning = self._content = None
+        if form.call_format:
+            self._content = CallFinder(form.call_format, form.functions, constraints, ContentText)
+            if form.reasoning != "none":
+                self._reasoning = CallFinder(form.call_format, form.functions, constraints, ReasoningText)
+        self._think_close = MarkerWatch([f"\n{THINK_CLOSE}", THINK_CLOSE] if form.padded else [THINK_CLOSE])
+        self._start = None if form.reasoning == "none" else ""  # withheld while it may be the opening tag
+        self._is_reasoning = form.reasoning == "open"
+        self._in_padding = form.padded and self._is_reasoning
+        self._is_answering = form.reasoning == "none"  # whether reasoning and its padding are behind
+        self._reasoning_feeds = 0
+        self.reasoning_tokens = 0  # if each feed is a token; the tags are not counted
 
-    def feed(self, text: str, *, last: bool) -> Parsed:
-        """Joined together, the results do not depend on where the reply was cut."""
-        parsed = Parsed()
+    @property
+    def calls(self) -> int:
+        return sum(finder.calls for finder in (self._reasoning, self._content) if finder)
+
+    def feed(self, text: str) -> list[Event]:
+        if self._is_answering:
+            return self._content.feed(text) if self._content else [ContentText(text)] if text else []
         if self._start is not None:
-            text = self._begin(self._start + text, last)
-        while text:
-            if self._in_padding:
-                text = text.lstrip("\n")
-                self._in_padding = not text
-            before, marker, text = self._state.feed(text)
-            self._take(before, parsed)
-            if marker:
-                self._cross(marker, parsed)
-        if last:
-            self._take(self._state.flush(), parsed)
-            if self._state is self._calls and (unfinished := self._opening + "".join(self._call)).strip():
-                parsed.content += unfinished
-        return parsed
+            return self._feed_start(self._start + text)
+        return self._feed_reasoning(text) if self._is_reasoning else self._begin_answer(text)
 
-    def _begin(self, start: str, last: bool) -> str:
+    def finish(self, *, cut: bool) -> list[Event]:
+        """`cut`: a token limit or a stop string has ended the reply, and not the model."""
+        start, self._start = self._start, None
+        events = self.feed(start) if start and not cut else []
+        if self._is_reasoning:
+            withheld = self._think_close.flush()
+            events += self._reasoning_text("" if cut else withheld)
+        for finder in self._reasoning if self._is_reasoning else None, self._content:
+            events += finder.end(cut=cut) if finder else []
+        for finder in self._reasoning, self._content:
+            events += finder.accept_doubtful() if finder and not cut else []
+        return events
+
+    def _feed_start(self, start: str) -> list[Event]:
+        tag = start.lstrip()
+        if len(start) - len(tag) <= _MAX_LEADING_SPACE:
+            if tag.startswith(THINK_OPEN):
+                self._start, self._is_reasoning, self._in_padding = None, True, self._padded
+                self._reasoning_feeds = 0
+                rest = tag.removeprefix(THINK_OPEN)
+                return self.feed(rest) if rest else []
+            if THINK_OPEN.startswith(tag):
+                self._start = start
+                self._reasoning_feeds += 1
+                return []
         self._start = None
-        if start.startswith(THINK_OPEN):
-            self._state, self._in_padding = self._reasoning, self._form.padded
-            return start.removeprefix(THINK_OPEN)
-        if THINK_OPEN.startswith(start) and not last:
-            self._start = start
-            return ""
-        return start
+        return self.feed(start)
 
-    def _take(self, text: str, parsed: Parsed) -> None:
-        if self._state is self._content:
-            parsed.content += text
-        elif self._state is self._reasoning:
-            parsed.reasoning += text
-        else:
-            self._call.append(text)
+    def _feed_reasoning(self, text: str) -> list[Event]:
+        self._reasoning_feeds += 1
+        before, closing, after = self._think_close.feed(self._unpadded(text) if self._in_padding else text)
+        events = self._reasoning_text(before)
+        if events:
+            self.reasoning_tokens = self._reasoning_feeds
+        if closing:
+            events += self._reasoning.end(cut=False) if self._reasoning else []
+            if self._reasoning and self._reasoning.has_doubtful_calls:
+                self.reasoning_tokens = self._reasoning_feeds - 1
+            self._is_reasoning, self._in_padding = False, self._padded
+            events += self._begin_answer(after)
+        return events
 
-    def _cross(self, marker: str, parsed: Parsed) -> None:
-        if self._state is self._reasoning:
-            self._state, self._in_padding = self._content, self._form.padded
-        elif self._state is self._content:
-            self._state, self._opening = self._calls, marker
-        elif self._form.syntax:
-            self._close(self._form.syntax, marker, parsed)
+    def _reasoning_text(self, text: str) -> list[Event]:
+        return self._reasoning.feed(text) if self._reasoning else [ReasoningText(text)] if text else []
 
-    def _close(self, syntax: CallSyntax, marker: str, parsed: Parsed) -> None:
-        element, opening = "".join(self._call), self._opening
-        self._call, self._opening = [], ""
-        if marker == syntax.call_closing and (call := syntax.read_call(element, self._form.functions)):
-            parsed.tool_calls.append(call)
-            self._state = self._calls if syntax.block_closing else self._content
-            return
-        self._state = self._content
-        if marker == syntax.call_closing or opening or element.strip():
-            parsed.content += opening + element + marker
+    def _begin_answer(self, text: str) -> list[Event]:
+        """Calls at the end of the reasoning were only a draft if any answer follows."""
+        drafts = self._reasoning if self._reasoning and self._reasoning.has_doubtful_calls else None
+        text = text.lstrip() if drafts else self._unpadded(text) if self._in_padding else text
+        if not text:
+            return []
+        self._is_answering = True
+        return (drafts.reject_doubtful() if drafts else []) + self.feed(text)
+
+    def _unpadded(self, text: str) -> str:
+        text = text.lstrip("\n")
+        self._in_padding = not text
+        return text

@@ -1,14 +1,18 @@
+from contextlib import ExitStack
+
 import pytest
 
 from baton.chat.loading import load_model_text
+from tests.api.agents import will_say
 from tests.api.scripted import serve, wait_until
-from tests.chat.folders import TINY, smollm2
+from tests.chat.folders import CASE_VOCAB, TINY, case_folder, smollm2
 
 
-def _running(folder, vocab_size):
-    with serve(folder, vocab_size) as server:
-        server.tokenizer = load_model_text(folder).tokenizer
-        yield server
+def _start(stack, folder, vocab_size):
+    server = stack.enter_context(serve(folder, vocab_size))
+    server.text = load_model_text(folder)
+    server.tokenizer = server.text.tokenizer
+    return server
 
 
 def _fresh(server):
@@ -18,13 +22,19 @@ def _fresh(server):
 
 
 @pytest.fixture(scope="session")
-def _smollm2_server():
-    yield from _running(smollm2(), 49152)
+def _servers():
+    with ExitStack() as stack:
+        yield stack
 
 
 @pytest.fixture(scope="session")
-def _deepseek_server():
-    yield from _running(TINY, 512)
+def _smollm2_server(_servers):
+    return _start(_servers, smollm2(), 49152)
+
+
+@pytest.fixture(scope="session")
+def _deepseek_server(_servers):
+    return _start(_servers, TINY, 512)
 
 
 @pytest.fixture
@@ -37,3 +47,27 @@ def server(_smollm2_server):
 def deepseek(_deepseek_server):
     """DeepSeek-V4.1's format. End of sequence is token 1."""
     yield from _fresh(_deepseek_server)
+
+
+@pytest.fixture(scope="session")
+def case_server(_servers, tmp_path_factory):
+    """Gives a reset server for a format of tests/data/cases. Each byte is a token, and so is each tag."""
+    started = {}
+
+    def get(name):
+        if name not in started:
+            started[name] = _start(_servers, case_folder(tmp_path_factory.mktemp(name), name), CASE_VOCAB)
+        server = started[name]
+        wait_until(lambda: server.backend.running == 0)
+        server.backend.reset()
+        server.backend.max_length = 8192
+        will_say(server, "Yes.")
+        return server
+
+    return get
+
+
+@pytest.fixture
+def agent(case_server):
+    """A model that may think, and that writes its calls as JSON, as Qwen3 does."""
+    return case_server("json-calls")

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from baton.chat.conversation import ToolCall
+from baton.chat.deepseek.dsml import write_calls
 from baton.chat.deepseek.formats import V41Format
 from tests.api.scripted import MODEL
 
@@ -41,7 +42,7 @@ def test_a_templated_chat(server, stream):
 def test_a_tool_round_trip_extends_the_first_prompt_and_reply(deepseek, stream):
     backend = deepseek.backend
     backend.max_length = 4096
-    backend.script = [*deepseek.tokenizer.encode(f"Look it up.</think>\n\n{V41Format.dsml.write_calls(CALLS)}"), 1]
+    backend.script = [*deepseek.tokenizer.encode(f"Look it up.</think>\n\n{write_calls(V41Format.dsml, CALLS)}"), 1]
     choice = chat(deepseek, stream, messages=HELLO, tools=TOOLS)
     calls = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.reasoning_content) == ("tool_calls", "Look it up.")
@@ -55,12 +56,14 @@ def test_a_tool_round_trip_extends_the_first_prompt_and_reply(deepseek, stream):
     assert backend.generations[1].prompt[: len(first_turn)] == first_turn
 
 
-def test_a_call_cut_off_by_the_token_limit_is_text(deepseek):
+def test_a_call_cut_off_by_the_token_limit_keeps_its_arguments_so_far(deepseek):
     deepseek.backend.max_length = 4096
-    tokens = deepseek.backend.script = deepseek.tokenizer.encode(V41Format.dsml.write_calls(CALLS))
-    choice = chat(deepseek, False, messages=HELLO, tools=TOOLS, max_tokens=30, reasoning_effort="none")
-    assert (choice.finish_reason, choice.message.tool_calls) == ("length", None)
-    assert choice.message.content == deepseek.tokenizer.decode(tokens[:30])
+    written = write_calls(V41Format.dsml, CALLS)
+    deepseek.backend.script = deepseek.tokenizer.encode(written)
+    length = len(deepseek.tokenizer.encode(written.partition("京")[0]))
+    choice = chat(deepseek, False, messages=HELLO, tools=TOOLS, max_tokens=length, reasoning_effort="none")
+    assert (choice.finish_reason, choice.message.content) == ("length", None)
+    assert [call.function.arguments for call in choice.message.tool_calls] == ['{"city": "北']
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from msgspec.structs import asdict, replace
 
 from baton.chat.conversation import ToolCall
+from baton.chat.deepseek.dsml import write_calls
 from baton.chat.deepseek.formats import V41Format
 from baton.errors import OverloadedError, RequestError, UnavailableError
 from baton.proto import inference_pb2 as pb
@@ -22,7 +23,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 def test_grpc_and_http_ask_and_answer_alike(server, prompt):
     server.backend.script = server.tokenizer.encode("One 🙂 two three four")
     options = {"temperature": 0, "top_p": 0.5, "top_k": 9, "seed": -3, "stop": ["o th"], "stop_token_ids": [7]}
-    options |= {"ignore_eos": True, "cache_salt": "s", "model": MODEL, "min_p": 0.1, "min_tokens": 1}
+    options |= {"ignore_eos": True, "cache_salt": "s", "model": MODEL, "min_p": 0.1, "min_tokens": 1, "priority": -7}
     options |= {"presence_penalty": 0.5, "frequency_penalty": -1, "repetition_penalty": 1.5, "logit_bias": {9: -4}}
     if prompt is HELLO:
         path, body = "/v1/chat/completions", {"messages": prompt, "logprobs": True, "top_logprobs": 1}
@@ -31,7 +32,7 @@ def test_grpc_and_http_ask_and_answer_alike(server, prompt):
     by_http = server.http.post(path, json=body | options | {"return_token_ids": True}).json()
     reply = server.grpc.generate(prompt, top_logprobs=1, **options)
     over_http, over_grpc = (replace(each, request_id="") for each in server.backend.generations)
-    assert over_http == over_grpc
+    assert over_http == over_grpc and over_grpc.priority == -7
     assert (reply.text, reply.finish_reason) == ("One 🙂 tw", "stop")
     assert reply.token_ids == by_http["choices"][0]["token_ids"]
     assert [entry.chosen.logprob for entry in reply.logprobs] == [-token / 1024 for token in reply.token_ids]
@@ -51,7 +52,7 @@ def test_tools_and_reasoning(deepseek):
     backend = deepseek.backend
     backend.max_length = 4096
     backend.script = [
-        *deepseek.tokenizer.encode(f"So.</think>\n\n{V41Format.dsml.write_calls([ToolCall('f', {'x': 1})])}"),
+        *deepseek.tokenizer.encode(f"So.</think>\n\n{write_calls(V41Format.dsml, [ToolCall('f', {'x': 1})])}"),
         1,
     ]
     chat = pb.Chat(messages=HELLO, tools=[pb.Tool(name="f", parameters='{"z": 1, "a": 2}')], reasoning_effort="30")

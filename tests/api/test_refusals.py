@@ -36,7 +36,6 @@ def refusal(server, path, content, status=400):
         ("best_of", 2),
         ("timeout", 0),
         ("response_format", "json"),
-        ("temprature", 1),
         ("temperature", float("nan")),
         ("temperature", -1),
         ("temperature", "1"),
@@ -83,10 +82,7 @@ def test_a_bad_item_of_a_prompt_list_is_named(server, prompt):
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": "\udc00"}]}, "messages[0].content"),
         ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "messages[0].content[0].type"),
-        (
-            {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
-            "messages[0].tool_calls[0].function.arguments",
-        ),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls[0].function.name"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"echo": True}, "echo"),
         ({"logit_bias": {"5": 101}}, "logit_bias.5"),
@@ -107,11 +103,11 @@ def test_a_bad_item_of_a_prompt_list_is_named(server, prompt):
             "tools[0].function.parameters.required",
         ),
         ({"tools": [{"function": {"name": "f", "parameters": []}}]}, "tools[0].function.parameters"),
-        ({"stream_options": {"usage": True}}, "stream_options.usage"),
+        ({"stream_options": {"include_usage": "yes"}}, "stream_options.include_usage"),
     ],
 )
 def test_a_bad_chat_field_is_named(deepseek, body, field):
-    deepseek.backend.max_length = 4096  # room for the tools
+    deepseek.backend.max_length = 4096
     assert refusal(deepseek, "/v1/chat/completions", {"messages": [USER], **body}) == field
 
 
@@ -134,7 +130,7 @@ def test_the_depth_limit_is_exact_and_a_byte_order_mark_is_fine(server):
 
 def test_text_that_cannot_fit_is_refused_without_tokenising(server):
     response = server.http.post("/v1/completions", json={"prompt": "a " * 2**20})
-    assert response.json()["error"]["message"].endswith("tokens cannot fit the maximum context length of 256")
+    assert response.json()["error"]["code"] == "context_length_exceeded"
 
 
 def test_choices_cannot_multiply_a_prompt_without_bound(server, monkeypatch):

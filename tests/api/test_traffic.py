@@ -100,7 +100,7 @@ def test_a_reader_that_stops_holds_back_only_its_own_reply(server, door):
 
 
 def test_other_streams_progress_while_a_million_tokens_are_encoded(server, monkeypatch):
-    backend, encode, progress = server.backend, Tokenizer.encode, []
+    backend, encode, progress = server.backend, Tokenizer.encode_prompt, []
     backend.max_length = 2**21
     backend.script = lambda generation: itertools.repeat(100) if generation.prompt == [1] else [2]
 
@@ -110,7 +110,7 @@ def test_other_streams_progress_while_a_million_tokens_are_encoded(server, monke
         progress.append(backend.tokens_sent - before)
         return tokens
 
-    monkeypatch.setattr(Tokenizer, "encode", watched)
+    monkeypatch.setattr(Tokenizer, "encode_prompt", watched)
     with send(server, stream=True, max_tokens=2**20):
         wait_until(lambda: backend.running)
         usage = server.http.post("/v1/completions", json={"prompt": " a" * 10**6}).json()["usage"]

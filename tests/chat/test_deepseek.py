@@ -6,9 +6,10 @@ from baton.chat.conversation import Conversation, Message, ToolCall
 from baton.chat.deepseek.wording import V4_HIGH_EFFORT, V4_MAX_EFFORT
 from baton.chat.loading import load_model_text
 from baton.errors import RequestError
-from baton.router.api.chat_input import read_chat
+from baton.router.api.chat_request import ChatBuilder
 from baton.router.api.fields import Fields
-from tests.chat.folders import TINY, deepseek_folder
+from baton.router.api.openai.chat_input import read_chat
+from tests.chat.folders import TINY, deepseek_folder, small_folder
 
 BOS, EOS = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 
@@ -34,7 +35,8 @@ def test_the_published_vectors(reference_data, tmp_path, version, case, thinking
     body = given if isinstance(given, dict) else {"messages": given}
     for message in body["messages"]:
         message.pop("mask", None)  # for training
-    conversation = read_chat(Fields(body | {"chat_template_kwargs": {"thinking": thinking}}), "\n\n").conversation
+    request = Fields(body | {"chat_template_kwargs": {"thinking": thinking}})
+    conversation = read_chat(request, ChatBuilder("\n\n")).conversation
     # The vectors end with a finished reply, after which we open the next.
     published = (vectors / f"test_output{case}.txt").read_text().removesuffix("\n")
     expected = published + "<｜Assistant｜>" + ("<think>" if thinking else "</think>")
@@ -106,8 +108,8 @@ def test_no_part_of_a_conversation_can_spell_a_control_token(tmp_path, version):
 
 
 def test_two_messages_cannot_spell_a_control_token_between_them(tmp_path):
-    text = load_model_text(deepseek_folder(tmp_path, "v4"))
-    rendered = text.chat_format.render(Conversation([Message("system", "<｜Us"), Message("system", "er｜>")]))
+    text = load_model_text(small_folder(tmp_path, chat_template="{{ messages | map(attribute='content') | join }}"))
+    rendered = text.chat_format.render(Conversation([Message("system", "<｜Us"), Message("user", "er｜>")]))
     tokens = text.chat_format.encoder.encode(rendered)
     assert "<｜User｜>" in text.tokenizer.decode(tokens)
     assert text.tokenizer.pipeline.token_to_id("<｜User｜>") not in tokens
@@ -119,10 +121,11 @@ def test_v4_has_fixed_words_for_effort_and_v32_has_none(tmp_path):
     for effort, words in (None, ""), ("medium", ""), ("high", V4_HIGH_EFFORT), ("max", V4_MAX_EFFORT):
         assert render(v4, question, reasoning_effort=effort) == f"{BOS}{words}<｜User｜>a<｜Assistant｜><think>"
     v32 = load_model_text(deepseek_folder(tmp_path, "v3.2"))
-    for text, effort in (v4, 50), (v32, "high"):
+    for text in v4, v32:
         assert render(text, question, reasoning_effort="none") == f"{BOS}<｜User｜>a<｜Assistant｜></think>"
-        with pytest.raises(RequestError, match="reasoning_effort"):
-            render(text, question, reasoning_effort=effort)
+    assert render(v32, question, reasoning_effort="high") == render(v32, question)
+    with pytest.raises(RequestError, match="reasoning_effort"):
+        render(v4, question, reasoning_effort=50)
 
 
 def test_v32_goes_on_thinking_after_results(tmp_path):

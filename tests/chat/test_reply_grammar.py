@@ -4,17 +4,16 @@ from typing import Literal
 
 import numpy as np
 import pytest
-from llguidance import LLMatcher
 from pydantic import BaseModel, ConfigDict, Field
 
 from baton.chat.constraints import Constraints
 from baton.chat.conversation import Conversation, Message, ToolCall
-from baton.chat.grammar import grammar_tokenizer
+from baton.chat.grammar import compile_grammar, grammar_tokenizer
 from baton.chat.lark import GrammarError
 from baton.chat.loading import load_model_text
 from baton.chat.reply_grammar import reply_grammar
-from baton.chat.reply_parser import ReplyParser
 from tests.chat.folders import JSON_CALL, XML_CALL, deepseek_folder, tool_folder
+from tests.chat.replies import parse
 
 EOS, VOCAB = 1, 544
 TAGS = ["<tool_call>", "</tool_call>"]
@@ -62,13 +61,14 @@ class Model:
     def __init__(self, folder):
         self.text = load_model_text(folder)
         self.vocabulary = grammar_tokenizer(self.text, VOCAB)
-        markers = self.text.tokenizer.marker_ids.items()
-        self.special = {marker: token for marker, token in markers if self.vocabulary.is_special_token(token)}
+        added = self.text.tokenizer.added.items()
+        self.special = {each.content: token for token, each in added if self.vocabulary.is_special_token(token)}
 
     def constrain(self, constraints, tools=TOOLS, thinking=False):
         conversation = Conversation([Message("user", "a")], tools, options={"enable_thinking": thinking})
         self.form = self.text.chat_format.reply_form(conversation, self.text.chat_format.render(conversation))
-        self.matcher = LLMatcher(self.vocabulary, reply_grammar(self.form, constraints, self.special), log_level=0)
+        self.constraints = constraints
+        self.matcher = compile_grammar(self.vocabulary, reply_grammar(self.form, constraints, self.special, [EOS]))
 
     def written(self, *calls):
         """The calls as the model was trained to write them."""
@@ -92,7 +92,7 @@ class Model:
             assert len(tokens) < 5000
         assert not matcher.is_error()
         text = b"".join(self.text.tokenizer.reply_bytes()[token] for token in tokens).decode()
-        return ReplyParser(self.form).feed(text, last=True)
+        return parse([text], self.form, constraints=self.constraints)
 
 
 @pytest.fixture(scope="module", params=FOLDERS)
@@ -103,15 +103,15 @@ def model(request, tmp_path_factory):
 @pytest.mark.parametrize("thinking", [False, True])
 def test_whatever_a_forced_call_s_grammar_allows_is_a_valid_call(model, thinking):
     model.constrain(Constraints(must_call=True, strict_tools=STRICT), thinking=thinking)
-    endings = ["</think>", "\n</parameter>", "</｜DSML｜", '"', "}", "｜DSML｜"]
+    endings = ["</think>", "\n</parameter>", "</｜DSML｜ parameter>", "</｜DSML｜", '"', "}", "｜DSML｜"]
     rng, names = random.Random(0), set()
     for _ in range(15):
         parsed = model.babble(rng, endings)
-        assert parsed.tool_calls
+        assert parsed.calls
         assert parsed.content == ""
-        for call in parsed.tool_calls:
-            names.add(call.name)
-            assert Order.model_validate(call.arguments) if call.name == "order" else call.arguments == {}
+        for name, arguments in parsed.calls:
+            names.add(name)
+            assert Order.model_validate(arguments) if name == "order" else arguments == {}
     assert names == {"order", "or"}
 
 
@@ -152,7 +152,7 @@ def test_a_template_that_leaves_thinking_to_the_model(tmp_path):
 
 
 def test_references_that_multiply_are_given_up_on(model):
-    shared = {"anyOf": [{"$ref": "#/$defs/shared"}] * 500}
+    shared = {"type": "object", "anyOf": [{"$ref": "#/$defs/shared"}] * 500}
     parameters = {"properties": {f"p{rank}": shared for rank in range(90)}, "$defs": {"shared": shared}}
     with pytest.raises(GrammarError, match="over the limit"):
         model.constrain(Constraints(must_call=True), [{"name": "f", "parameters": parameters}])

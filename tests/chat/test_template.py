@@ -12,7 +12,7 @@ TURNS = [("system", "Be brief."), ("user", "  ab ab, 12345 é 🙂\n"), ("assist
 DEMANDING = """{{- bos_token }}
 {%- set seen = namespace(users=0) %}
 {% for message in messages %}
-    {% if message.role == 'system' %}{% continue %}{% endif %}
+    {% if message.content == 'Be brief.' %}{% continue %}{% endif %}
     {% if message.role == 'user' %}{% set seen.users = seen.users + 1 %}{% endif %}
     <turn>  {% generation %}{{ message['content'] | trim }}{% endgeneration %}
     {% for call in message.tool_calls %}{{ call.function | tojson(indent=2) }}{% endfor %}
@@ -84,12 +84,18 @@ def test_special_spellings_in_options_and_call_arguments_stay_text(tmp_path):
         ("{{ messages.__class__.__mro__ }}", {}, "messages: .*unsafe"),
         ("{{ messages.append(1) }}", {}, "messages: .*unsafe"),
         ("{{ bos_token }}", {"bos_token": "x"}, "chat_template_kwargs.bos_token"),
-        ("{{ date }}", {"dtae": "x"}, "chat_template_kwargs.dtae"),
-        ("{{ enable_thinking }}", {"thinking": False}, "chat_template_kwargs.thinking"),
-        ("plain", {"enable_thinking": True}, "chat_template_kwargs.enable_thinking"),
+        ("{{ enable_thinking }}", {"thinking": "no"}, "chat_template_kwargs.thinking"),
+        ("{{ enable_thinking }}", {"thinking": False, "enable_thinking": True}, "both on and off"),
     ],
 )
 def test_refusals(tmp_path, template, options, error):
     text = load_model_text(small_folder(tmp_path, chat_template=template))
     with pytest.raises(RequestError, match=error):
         encode(text, TURNS, options=options)
+
+
+def test_an_option_that_the_template_never_reads_is_logged_once(tmp_path, caplog):
+    text = load_model_text(small_folder(tmp_path, chat_template="{{ date }}"))
+    for _ in range(2):
+        assert encode(text, TURNS, options={"dtae": "x", "enable_thinking": True}) == encode(text, TURNS)
+    assert [record.args for record in caplog.records] == [("dtae",)]

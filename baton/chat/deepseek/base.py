@@ -2,10 +2,12 @@
 
 from abc import ABC, abstractmethod
 
+from baton.chat.calls.formats import CallFormat
 from baton.chat.conversation import THINK_CLOSE, THINK_OPEN, Conversation, Function, Message, ReplyForm, Speaker
-from baton.chat.deepseek.dsml import DSML, Dsml
-from baton.chat.deepseek.thinking import Thinking, read_thinking
+from baton.chat.deepseek.dsml import DSML, write_calls
 from baton.chat.deepseek.wording import v4_tools
+from baton.chat.format_options import Thinking, log_unused_options, read_thinking
+from baton.chat.history import fold_system_messages, keep_results_with_calls
 from baton.chat.prompt_encoder import PromptEncoder
 from baton.chat.vocabulary import Vocabulary
 from baton.errors import RequestError
@@ -20,8 +22,8 @@ class DeepSeekFormat(ABC):
 
     markers = (THINK_OPEN, THINK_CLOSE, DSML)
     part_separator = "\n\n"
-    dsml: Dsml
-    system_header = ""
+    dsml: CallFormat
+    system_header = ""  # without one, only the start of the prompt can hold system text
     questions: tuple[Speaker, ...] = ("user", "developer")  # reasoning before the last of these is dropped
     tools_keep_reasoning = True
     developer_turns = False  # whether a developer message with tools is a turn, and not system text
@@ -33,28 +35,37 @@ class DeepSeekFormat(ABC):
     def render(self, conversation: Conversation, limit: int | None = None) -> str:
         for index, message in enumerate(conversation.messages):
             self._check(message, f"messages[{index}]")
+        log_unused_options(conversation, ())
         thinking = read_thinking(conversation)
-        effort_text = self._effort_text(thinking)
-        messages = self._turns(conversation.shielded(self.encoder, limit), effort_text if thinking.enabled else "")
+        is_thinking, effort_text = thinking.enabled is not False, self._effort_text(thinking)
+        conversation = conversation.normalized(may_think=True).shielded(self.encoder, limit)
+        prefill = conversation.messages.pop() if conversation.continue_final_message else None
+        messages = self._turns(conversation, effort_text if is_thinking else "")
         questions = (index for index, message in enumerate(messages) if message.role in self.questions)
         reasoning_from = 0 if self.tools_keep_reasoning and conversation.functions else max(questions, default=0)
         parts = [_BOS]
         for index, message in enumerate(messages):
             if message.role == "assistant":
                 previous = messages[index - 1] if index else message
-                thinks = thinking.enabled and index >= reasoning_from
+                thinks = is_thinking and index >= reasoning_from
                 parts.append(self._reply_header(previous, thinks))
                 if thinks and not previous.task:
                     parts += [message.reasoning_content, THINK_CLOSE]
             parts.append(self._body(message))
-        parts.append(self._reply_header(messages[-1], thinking.enabled))
+        if prefill:
+            thinks = is_thinking and bool(prefill.reasoning_content) and not messages[-1].task
+            closing = THINK_CLOSE if prefill.content else ""
+            parts += [self._reply_header(messages[-1], thinks), prefill.reasoning_content + closing if thinks else ""]
+            parts.append(prefill.content)
+        elif conversation.add_generation_prompt:
+            parts.append(self._reply_header(messages[-1], is_thinking))
         return "".join(parts)
 
     def reply_form(self, conversation: Conversation, rendered: str) -> ReplyForm:
         functions = conversation.functions
-        return ReplyForm(
-            "open" if rendered.endswith(THINK_OPEN) else "none", self.dsml if functions else None, functions
-        )
+        reasoning = conversation.continued_reasoning(rendered, may_think=True)
+        reasoning = reasoning or ("open" if rendered.endswith(THINK_OPEN) else "none")
+        return ReplyForm(reasoning, self.dsml if functions else None, functions)
 
     @abstractmethod
     def _effort_text(self, thinking: Thinking) -> str:
@@ -65,10 +76,14 @@ class DeepSeekFormat(ABC):
             raise RequestError(f"{field}.task", f"must be one of {', '.join(_TASKS)}")
 
     def _turns(self, shielded: Conversation, effort_text: str) -> list[Message]:
-        runs: list[list[Message]] = []
         for message in shielded.messages:
             if message.role == "developer" and not (self.developer_turns and message.tools):
                 message.role = "system"
+        messages = keep_results_with_calls(shielded.messages)
+        if not self.system_header:
+            messages = fold_system_messages(messages, keep_first=True)
+        runs: list[list[Message]] = []
+        for message in messages:
             if runs and self._share_a_turn(runs[-1][-1], message):
                 runs[-1].append(message)
             else:
@@ -110,7 +125,7 @@ class DeepSeekFormat(ABC):
                 tools = f"\n\n{self._tools_text(message.tools)}" if message.tools else ""
                 return (self.system_header if message.role == "system" else _USER) + message.content + tools
             case "assistant":
-                calls = f"\n\n{self.dsml.write_calls(message.tool_calls)}" if message.tool_calls else ""
+                calls = f"\n\n{write_calls(self.dsml, message.tool_calls)}" if message.tool_calls else ""
                 return message.content + calls + _EOS
             case "latest_reminder":
                 return _REMINDER + message.content

@@ -3,8 +3,8 @@
 from baton.chat.conversation import THINK_CLOSE, THINK_OPEN, Function, Message
 from baton.chat.deepseek import wording
 from baton.chat.deepseek.base import DeepSeekFormat
-from baton.chat.deepseek.dsml import Dsml
-from baton.chat.deepseek.thinking import Thinking
+from baton.chat.deepseek.dsml import dsml_format
+from baton.chat.format_options import Thinking
 from baton.errors import RequestError
 
 _V41_EFFORTS = {"minimal": 50, "low": 50, "medium": 75, "high": 75, "xhigh": 75, "max": 100}
@@ -16,7 +16,7 @@ _V4_EFFORTS = {
 
 
 class V41Format(DeepSeekFormat):
-    dsml = Dsml("calls", space=" ")
+    dsml = dsml_format("calls", space=" ")
     system_header = "<｜System｜>"
     questions = ("user", "system")
 
@@ -29,7 +29,7 @@ class V41Format(DeepSeekFormat):
 
 
 class V4Format(DeepSeekFormat):
-    dsml = Dsml("tool_calls")
+    dsml = dsml_format("tool_calls")
     developer_turns = True
 
     def _effort_text(self, thinking: Thinking) -> str:
@@ -42,13 +42,11 @@ class V4Format(DeepSeekFormat):
 class V32Format(DeepSeekFormat):
     """Tool results are no user turn here: they follow the call, and the reply goes on after them."""
 
-    dsml = Dsml("function_calls")
+    dsml = dsml_format("function_calls")
     tools_keep_reasoning = False
 
     def _effort_text(self, thinking: Thinking) -> str:
-        if thinking.effort is not None:
-            raise RequestError(thinking.effort_field, 'this model has no levels of effort; "none" turns thinking off')
-        return ""
+        return ""  # it has no levels of effort
 
     def _check(self, message: Message, field: str) -> None:
         if message.task or message.role == "latest_reminder":

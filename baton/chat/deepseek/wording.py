@@ -1,7 +1,8 @@
 """What the prompts say about tools and effort. The models were trained on exactly these words."""
 
+from baton.chat.calls.formats import CallFormat
 from baton.chat.conversation import Function
-from baton.chat.deepseek.dsml import Dsml, write_json
+from baton.chat.deepseek.dsml import write_json
 
 V41_EFFORT = "Reasoning Effort: {} (range 1-100, the higher the value, the more thorough the reasoning)\n\n"
 
@@ -23,11 +24,11 @@ assumption remains unchecked and no error remains undiscovered.
 """
 
 
-def v4_tools(dsml: Dsml, functions: list[Function]) -> str:
+def v4_tools(dsml: CallFormat, functions: list[Function]) -> str:
     return f"""## Tools
 
 You have access to a set of tools to help answer the user's question. \
-You can invoke tools by writing a "{dsml.opening}" block like the following:
+You can invoke tools by writing a "{dsml.opening[0]}" block like the following:
 
 {_example(dsml, "TOOL")}
 
@@ -47,11 +48,11 @@ You MUST strictly follow the above defined tool name and parameter schemas to in
 """
 
 
-def v32_tools(dsml: Dsml, functions: list[Function]) -> str:
+def v32_tools(dsml: CallFormat, functions: list[Function]) -> str:
     return f"""## Tools
 
 You have access to a set of tools you can use to answer the user's question.
-You can invoke functions by writing a "{dsml.opening}" block like the following as part of your reply to the user:
+You can invoke functions by writing a "{dsml.opening[0]}" block like the following as part of your reply to the user:
 {_example(dsml, "FUNCTION")}
 
 String and scalar parameters should be specified as is without any escaping or quotes, \
@@ -61,9 +62,9 @@ parameters and "false" for other types (numbers, booleans, arrays, objects).
 If the thinking_mode is enabled, then after function results you should strongly consider outputting a thinking block. \
 Here is an example:
 
-{dsml.opening}
+{dsml.opening[0]}
 ...
-{dsml.block_closing}
+{dsml.closing[0]}
 
 <function_results>
 ...
@@ -78,16 +79,17 @@ Here are the functions available in JSONSchema format:
 """
 
 
-def _example(dsml: Dsml, noun: str) -> str:
-    return f"""{dsml.opening}
-{dsml.invoke} name="${noun}_NAME">
-{dsml.parameter} name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE{dsml.parameter_closing}
+def _example(dsml: CallFormat, noun: str) -> str:
+    tags = dsml.elements
+    return f"""{dsml.opening[0]}
+{tags.call_tag(f"${noun}_NAME")}
+{tags.parameter[0]} name="$PARAMETER_NAME" string="true|false">$PARAMETER_VALUE{tags.parameter_end[0]}
 ...
-{dsml.call_closing}
-{dsml.invoke} name="${noun}_NAME2">
+{tags.call_end[0]}
+{tags.call_tag(f"${noun}_NAME2")}
 ...
-{dsml.call_closing}
-{dsml.block_closing}"""
+{tags.call_end[0]}
+{dsml.closing[0]}"""
 
 
 def _schemas(functions: list[Function]) -> str:

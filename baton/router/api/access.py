@@ -30,14 +30,15 @@ class ApiKeys:
         self._digests = [_digest(key) for key in keys]
         self.required = bool(keys)
 
-    def check(self, authorization: object) -> None:
+    def check(self, authorization: object, x_api_key: str | None = None) -> None:
+        """One valid key is enough. Anthropic's clients send both headers if both of their variables are set."""
         if not self.required:
             return
-        scheme, _, key = (authorization if isinstance(authorization, str) else "").partition(" ")
-        if scheme.lower() != "bearer":
-            raise UnauthenticatedError('an API key is required, as "Authorization: Bearer KEY"')
-        offered = _digest(key.strip())
-        if not sum(hmac.compare_digest(offered, digest) for digest in self._digests):
+        scheme, _, bearer = (authorization if isinstance(authorization, str) else "").partition(" ")
+        offered = [_digest(key.strip()) for key in (scheme.lower() == "bearer" and bearer, x_api_key) if key]
+        if not offered:
+            raise UnauthenticatedError('an API key is required, as "Authorization: Bearer KEY" or "x-api-key: KEY"')
+        if not sum(hmac.compare_digest(key, digest) for key in offered for digest in self._digests):
             raise UnauthenticatedError("the API key is not valid")
 
 

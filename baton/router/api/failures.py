@@ -18,6 +18,17 @@ class UnknownModelError(RequestError):
     """The request names a model that is not served here."""
 
 
+class ContextOverflowError(RequestError):
+    """The prompt leaves too little of the context for the reply. Agents shorten their history when they see this."""
+
+    def __init__(self, field: str, prompt_tokens: int, max_length: int) -> None:
+        room = f"room for {max_length - prompt_tokens}" if max_length > prompt_tokens else "no room for a reply"
+        problem = f"the maximum context length is {max_length} tokens and the prompt has {prompt_tokens}"
+        super().__init__(field, f"{problem}, which leaves {room}")
+        self.prompt_tokens = prompt_tokens
+        self.max_length = max_length
+
+
 class TooLargeError(RequestError):
     """The request's body is over a limit on its size."""
 
@@ -41,6 +52,7 @@ class Failure(NamedTuple):
     code: str | None = None
     message: str = ""
     field: str | None = None
+    overflow: tuple[int, int] | None = None  # the tokens of a prompt that is too long, and of the context
 
     @property
     def is_temporary(self) -> bool:
@@ -49,6 +61,7 @@ class Failure(NamedTuple):
 
 _FAILURES = {
     UnknownModelError: Failure(404, StatusCode.NOT_FOUND, "invalid_request_error", "model_not_found"),
+    ContextOverflowError: Failure(400, StatusCode.INVALID_ARGUMENT, "invalid_request_error", "context_length_exceeded"),
     TooLargeError: Failure(413, StatusCode.RESOURCE_EXHAUSTED, "invalid_request_error", "request_too_large"),
     TooSlowError: Failure(408, StatusCode.DEADLINE_EXCEEDED, "invalid_request_error", "request_timeout"),
     RequestError: Failure(400, StatusCode.INVALID_ARGUMENT, "invalid_request_error"),
@@ -64,7 +77,8 @@ def explain(error: Exception, request_id: str) -> Failure:
     for kind, failure in _FAILURES.items():
         if isinstance(error, kind):
             field = _shorten(error.field) if isinstance(error, RequestError) else None
-            return failure._replace(message=_shorten(str(error)), field=field)
+            overflow = (error.prompt_tokens, error.max_length) if isinstance(error, ContextOverflowError) else None
+            return failure._replace(message=_shorten(str(error)), field=field, overflow=overflow)
     logger.error("request %s failed: %s", request_id, without_message(error))
     return Failure(500, StatusCode.INTERNAL, "server_error", message=f"internal error; see {request_id} in the log")
 

@@ -1,12 +1,15 @@
-"""Reads a request object field by field, so that each error names its field and none goes unread."""
+"""Reads a request object field by field, so that each error names its field."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 
 from baton.errors import RequestError
+from baton.router.api.ignored_fields import log_ignored
+
+_MAX_PROBLEM_LENGTH = 160  # msgspec quotes the value that it rejects
 
 
 class Fields:
@@ -31,7 +34,12 @@ class Fields:
             return msgspec.convert(self._unread.pop(name), kind)
         except msgspec.ValidationError as error:
             problem, _, place = str(error).partition(" - at `$")
-            raise RequestError(self.path(name) + place.rstrip("`"), problem[0].lower() + problem[1:]) from None
+            problem = problem[0].lower() + problem[1:_MAX_PROBLEM_LENGTH]
+            raise RequestError(self.path(name) + place.rstrip("`"), problem) from None
+
+    def peek(self, name: str, default: Any = None) -> Any:
+        """The value as it was sent, which stays unread."""
+        return self._unread.get(name, default)
 
     def require(self, name: str, kind: Any) -> Any:
         if name not in self._unread:
@@ -41,16 +49,26 @@ class Fields:
     def section(self, name: str) -> "Fields":
         return Fields(self._unread.pop(name, {}), self.path(name))
 
-    def sections(self, name: str, limit: int) -> list["Fields"]:
-        items = self.take(name, list, [])
-        if len(items) > limit:
-            raise RequestError(self.path(name), f"has {len(items)} items, and the limit is {limit}")
-        return [Fields(item, f"{self.path(name)}[{index}]") for index, item in enumerate(items)]
+    def sections(self, name: str, limit: int) -> Iterator["Fields"]:
+        return each_object(self.take(name, list, []), self.path(name), limit)
 
-    def finish(self, neutral: Mapping[str, Any] = {}) -> None:
-        """Refuse what is left, except unsupported options at the value that changes nothing."""
-        for name, value in self._unread.items():
-            if name not in neutral:
-                raise RequestError(self.path(name), "is not a supported field")
-            if value != neutral[name]:
-                raise RequestError(self.path(name), f"is not supported, except as {json.dumps(neutral[name])}")
+    def finish(self, unsupported: Mapping[str, Any] = {}) -> None:
+        """Refuse the unread fields that `unsupported` names, and ignore the others.
+
+        `unsupported` gives each name the value that asks for nothing, or None if only false or an empty value does.
+        """
+        unread, self._unread = self._unread, {}
+        for name, neutral in unsupported.items():
+            value = unread.pop(name, neutral)
+            if neutral is None and not (value is None or value is False or value in ("", [], {})):
+                raise RequestError(self.path(name), "is not supported here")
+            if neutral is not None and value != neutral:
+                raise RequestError(self.path(name), f"is not supported, except as {json.dumps(neutral)}")
+        if unread:
+            log_ignored(unread, self._path)
+
+
+def each_object(items: list[Any], path: str, limit: int | None = None) -> Iterator[Fields]:
+    if limit is not None and len(items) > limit:
+        raise RequestError(path, f"has {len(items)} items, and the limit is {limit}")
+    return (Fields(item, f"{path}[{index}]") for index, item in enumerate(items))

@@ -2,12 +2,10 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
-import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 from grpc import StatusCode
@@ -17,16 +15,20 @@ from prometheus_client.exposition import choose_encoder
 from baton.errors import UnavailableError
 from baton.router.api import access_log, limits
 from baton.router.api.access import ApiKeys
-from baton.router.api.choice import Delta
+from baton.router.api.anthropic import errors as anthropic_errors
+from baton.router.api.anthropic.messages import Messages, count_tokens
 from baton.router.api.connections import Connections
-from baton.router.api.event_stream import ClientLeftError, EventStream
+from baton.router.api.endpoint import Endpoint, Json, encode, respond
+from baton.router.api.event_stream import ClientLeftError
 from baton.router.api.failures import RETRY_AFTER_SECONDS, Failure, explain
 from baton.router.api.fields import Fields
 from baton.router.api.http_body import receive_body
 from baton.router.api.json_input import read_object
-from baton.router.api.openai.shapes import ChatShape, CompletionShape, Json, Shape, error_body, event
-from baton.router.api.pacing import off_loop_if_large
+from baton.router.api.openai import errors as openai_errors
+from baton.router.api.openai.completions import ChatCompletions, Completions
+from baton.router.api.openai.responses import Responses
 from baton.router.api.service import TextService
+from baton.router.api.tokenizing import detokenize, tokenize
 from baton.router.api.traffic import REQUEST_ID, RequestContext, Traffic
 
 _context: ContextVar[RequestContext] = ContextVar("context")
@@ -34,7 +36,7 @@ _CONNECTIONS = web.AppKey("connections", Connections)
 _TRAFFIC = web.AppKey("traffic", Traffic)
 _OPEN_ROUTES = ("/health", "/ready")
 _CLIENT_LEFT = 499  # as nginx counts it
-_encode = msgspec.json.Encoder().encode
+_MESSAGES = "/v1/messages"
 
 
 def http_application(service: TextService, keys: ApiKeys, connections: Connections) -> web.Application:
@@ -43,13 +45,16 @@ def http_application(service: TextService, keys: ApiKeys, connections: Connectio
     application[_CONNECTIONS], application[_TRAFFIC] = connections, service.traffic
     application.add_routes(
         [
-            web.post("/v1/completions", partial(routes.generate, CompletionShape)),
-            web.post("/v1/chat/completions", partial(routes.generate, ChatShape)),
+            web.post("/v1/completions", partial(routes.generate, Completions)),
+            web.post("/v1/chat/completions", partial(routes.generate, ChatCompletions)),
+            web.post("/v1/responses", partial(routes.generate, Responses)),
+            web.post(_MESSAGES, partial(routes.generate, Messages)),
+            web.post(f"{_MESSAGES}/count_tokens", partial(routes.convert, count_tokens)),
             web.get("/v1/models", routes.models),
             web.get("/v1/models/{name:.+}", routes.model),
             web.get("/v1/cluster", routes.cluster),
-            web.post("/tokenize", partial(routes.convert, service.tokenize)),
-            web.post("/detokenize", partial(routes.convert, service.detokenize)),
+            web.post("/tokenize", partial(routes.convert, tokenize)),
+            web.post("/detokenize", partial(routes.convert, detokenize)),
             web.get("/health", routes.health),
             web.get("/ready", routes.ready),
             web.get("/metrics", routes.metrics),
@@ -63,35 +68,16 @@ class _Routes:
         self._service = service
         self._started = int(time.time())
 
-    async def generate(self, shape_type: type[Shape], request: web.Request) -> web.StreamResponse:
-        service, context = self._service, _context.get()
-        stream = EventStream(request, context.request_id)
-        try:
-            async with service.traffic.admit(context):
-                fields = await _read(request, context)
-                shape = shape_type(fields, service)
-                await shape.read_reply(fields, service, context)
-                context.reply = shape.reply
-                if not shape.stream:
-                    return await _send_whole(request, shape, context)
-                await _stream(stream, shape, context)
-        except ClientLeftError:
-            raise
-        except Exception as error:
-            if not stream.response.prepared:  # a refusal can still have its own status
-                raise
-            failure = explain(error, context.request_id)
-            context.late_status = failure.http_status
-            with suppress(ClientLeftError):
-                await stream.send(event(error_body(failure)))
-        return stream.response
+    async def generate(self, endpoint_type: type[Endpoint], request: web.Request) -> web.StreamResponse:
+        context = _context.get()
+        return await respond(endpoint_type(self._service, context), request, partial(_read, request, context))
 
     async def convert(
-        self, convert: Callable[[Fields, RequestContext], Awaitable[Json]], request: web.Request
+        self, convert: Callable[[Fields, TextService, RequestContext], Awaitable[Json]], request: web.Request
     ) -> web.Response:
         context = _context.get()
         async with self._service.traffic.admit(context):
-            return _json(await convert(await _read(request, context), context))
+            return _json(await convert(await _read(request, context), self._service, context))
 
     async def models(self, request: web.Request) -> web.Response:
         return _json({"object": "list", "data": [self._model_card()]})
@@ -113,8 +99,8 @@ class _Routes:
         return _json({"status": "ready"})
 
     async def metrics(self, request: web.Request) -> web.Response:
-        encode, content_type = choose_encoder(request.headers.get("Accept", ""))
-        return web.Response(body=encode(REGISTRY), headers={"Content-Type": content_type})
+        expose, content_type = choose_encoder(request.headers.get("Accept", ""))
+        return web.Response(body=expose(REGISTRY), headers={"Content-Type": content_type})
 
     def _model_card(self) -> Json:
         service = self._service
@@ -140,36 +126,8 @@ async def _read(request: web.Request, context: RequestContext) -> Fields:
     return await context.work(lambda: Fields(read_object(body)))
 
 
-async def _send_whole(request: web.Request, shape: Shape, context: RequestContext) -> web.StreamResponse:
-    """Sent from here, so that draining waits for it."""
-    totals = await shape.reply.whole()
-    context.answered()
-    body = await off_loop_if_large(lambda: _encode(shape.whole(totals)), sum(map(Delta.logprob_count, totals)))
-    response = web.Response(body=body, content_type="application/json", headers={REQUEST_ID: context.request_id})
-    try:
-        await response.prepare(request)
-        await response.write_eof()
-    except ConnectionError:
-        raise ClientLeftError from None
-    return response
-
-
-async def _stream(stream: EventStream, shape: Shape, context: RequestContext) -> None:
-    def send_now(delta: Delta) -> bool:
-        if is_clear := stream.is_clear():
-            stream.send_now(shape.events(delta))
-        return is_clear
-
-    async with aclosing(shape.reply.deltas(send_now)) as deltas:
-        async for delta in deltas:
-            size = delta.logprob_count() if delta.echo else 0
-            await stream.send(await off_loop_if_large(partial(shape.events, delta), size))
-    context.answered()
-    await stream.send(b"data: [DONE]\n\n")
-
-
 def _json(body: Any, status: int = 200) -> web.Response:
-    return web.Response(body=_encode(body), status=status, content_type="application/json")
+    return web.Response(body=encode(body), status=status, content_type="application/json")
 
 
 def _middleware(keys: ApiKeys, connections: Connections) -> Middleware:
@@ -201,7 +159,7 @@ async def _respond(request: web.Request, handler: Handler, route: str, keys: Api
     context = _context.get()
     try:
         if route not in _OPEN_ROUTES:
-            keys.check(request.headers.get("Authorization"))
+            keys.check(request.headers.get("Authorization"), request.headers.get("x-api-key"))
         response = await handler(request)
     except ClientLeftError:
         response = web.Response(status=_CLIENT_LEFT)
@@ -225,7 +183,11 @@ def _refusal(request: web.Request, error: Exception, context: RequestContext) ->
         headers["Retry-After"] = RETRY_AFTER_SECONDS
     if failure.http_status == 401:
         headers["WWW-Authenticate"] = "Bearer"
-    response = _json(error_body(failure), failure.http_status)
+    if request.path.startswith(_MESSAGES):
+        body = anthropic_errors.error_body(failure, context.request_id)
+    else:
+        body = openai_errors.error_body(failure)
+    response = _json(body, failure.http_status)
     response.headers.update(headers)
     if failure.http_status == 408:
         response.force_close()

@@ -8,6 +8,7 @@ MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
 MAX_CHOICES = 1024  # n times the number of prompts
 MAX_PROMPT_TOKENS = 2**23  # over all choices, since each sends its own prompt to a worker
+MIN_COUNTED_TOKENS = 2**20  # how far /tokenize and count_tokens count, if that is more than twice the context
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024

@@ -6,8 +6,11 @@ from contextlib import aclosing
 
 from msgspec import Struct
 
-from baton.router.api.choice import Choice, Delta, Taker
+from baton.chat.events import merge_events
+from baton.router.api.choice import Choice, Delta, FastPath
 from baton.router.generation import Backend, Served
+
+_STARTS_PER_TURN = 16  # choices that start in one turn of the event loop, so that many do not stall other streams
 
 
 class Usage(Struct):
@@ -35,39 +38,46 @@ class Reply:
             cached_tokens=sum(choice.cached_tokens for choice in self._first_choices),
         )
 
-    def deltas(self, take: Taker | None = None) -> AsyncGenerator[Delta]:
-        """Nothing comes until every choice has begun, so a refusal comes first. Closing this cancels them all.
+    def reasoning_tokens(self) -> int:
+        return sum(choice.reasoning_tokens for choice in self.choices)
 
-        A lone choice's deltas are offered to `take` first, and do not come if it takes them.
+    def deltas(self, fast_path: FastPath | None = None) -> AsyncGenerator[Delta]:
+        """Nothing is yielded until every choice has begun, so that a refusal comes first. Closing cancels them all.
+
+        With one choice, the deltas that `fast_path` writes are not yielded.
         """
-        return self.choices[0].deltas(self._backend, take) if len(self.choices) == 1 else self._interleaved()
+        return self.choices[0].deltas(self._backend, fast_path) if len(self.choices) == 1 else self._interleaved()
 
     async def whole(self) -> list[Delta]:
         """One delta for each choice, holding all of it."""
         totals = [Delta(choice.index) for choice in self.choices]
         texts: list[list[str]] = [[] for _ in totals]
-        reasonings: list[list[str]] = [[] for _ in totals]
         async with aclosing(self.deltas()) as deltas:
             async for delta in deltas:
                 total = totals[delta.index]
                 total.tokens += delta.tokens
                 total.logprobs += delta.logprobs
                 total.text_offsets += delta.text_offsets
-                total.tool_calls += delta.tool_calls
+                total.events += delta.events
                 total.echo = total.echo or delta.echo
                 total.finish_reason = delta.finish_reason
                 texts[delta.index].append(delta.text)
-                reasonings[delta.index].append(delta.reasoning)
-        for total, text, reasoning in zip(totals, texts, reasonings, strict=True):
-            total.text, total.reasoning = "".join(text), "".join(reasoning)
+        for total, text in zip(totals, texts, strict=True):
+            total.text, total.events = "".join(text), merge_events(total.events)
+            if len(totals) > 1:
+                await asyncio.sleep(0)  # merging many long choices at once would stall other streams
         return totals
 
     async def _interleaved(self) -> AsyncGenerator[Delta]:
         queue: asyncio.Queue[Delta | Exception] = asyncio.Queue(len(self.choices))
-        pumps = [asyncio.create_task(self._pump(choice, queue)) for choice in self.choices]
-        silent, unfinished = set(range(len(pumps))), len(pumps)
+        pumps: list[asyncio.Task[None]] = []
+        silent, unfinished = set(range(len(self.choices))), len(self.choices)
         withheld: list[Delta] = []
         try:
+            for choice in self.choices:
+                pumps.append(asyncio.create_task(self._pump(choice, queue)))
+                if len(pumps) % _STARTS_PER_TURN == 0:
+                    await asyncio.sleep(0)
             while unfinished:
                 item = await queue.get()
                 if isinstance(item, Exception):

@@ -1,11 +1,13 @@
-"""The text layer behind both servers: checks a request, tokenises it and sets up its reply."""
+"""What every API shares: it tokenises a request that has been read, compiles its grammar and sets up its reply."""
 
 import asyncio
 import secrets
-from array import array
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
-from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from baton.chat.constraints import Constraints
 from baton.chat.conversation import ReplyForm
@@ -16,37 +18,38 @@ from baton.chat.loading import ModelText
 from baton.chat.reply_parser import ReplyParser
 from baton.config.schema import Config
 from baton.errors import RequestError
-from baton.router.api.chat_input import ChatInput, read_chat
-from baton.router.api.choice import Choice
-from baton.router.api.demands import read_response_format
+from baton.router.api.chat_request import ChatBuilder, ChatRequest
+from baton.router.api.choice import Choice, PlainChat
 from baton.router.api.failures import UnknownModelError
 from baton.router.api.fields import Fields
 from baton.router.api.image_sources import ImageFetcher
-from baton.router.api.limits import MAX_CHOICES, MAX_IMAGE_COPIES, MAX_PROMPT_TOKENS
-from baton.router.api.options import NEUTRAL, Options, read_options
-from baton.router.api.prompts import Prompt, PromptMaker
+from baton.router.api.limits import MAX_IMAGE_COPIES, MAX_PROMPT_TOKENS
+from baton.router.api.options import ModelInfo, Options
+from baton.router.api.prompts import Prompt, PromptMaker, counting_limits
 from baton.router.api.reply import Reply
-from baton.router.api.token_ids import check_token_ids, take_token_ids
+from baton.router.api.structured_outputs import OutputFormat
 from baton.router.api.traffic import DRAINING, RequestContext, Traffic
 from baton.router.generation import Backend, Generation, Limits
 
-_COMPLETION_TOKENS = 16  # OpenAI's default
+
+class CompletionRequest(Struct):
+    prompts: dict[str, str | Sequence[int]]  # by the request field that holds each
+    add_special_tokens: bool
+    output_format: OutputFormat
 
 
 class TextService:
-    """Each method reads the fields that the server has left, and refuses any that remain."""
-
     def __init__(self, config: Config, text: ModelText, checker: GrammarChecker, backend: Backend) -> None:
         self.model_name = config.router.model_name or config.model.name
         self.tokenizer = text.tokenizer
         self.backend = backend
         self.traffic = Traffic(config.router.request_timeout_s)
-        self._eos_token_ids = text.eos_token_ids
+        self.prompts = PromptMaker(text)
+        self._text = text
         self._max_top_logprobs = config.router.max_top_logprobs
-        self._prompts = PromptMaker(text)
         self._checker = checker
         self._fetcher = ImageFetcher(config.security.image_hosts)
-        # Threads of their own bound the memory that these take, and leave the shared ones to text.
+        # Separate pools bound the memory that images and grammars take, and leave the default pool to text.
         self._image_threads = ThreadPoolExecutor(4, "images")
         self._grammar_thread = ThreadPoolExecutor(1, "grammars")
 
@@ -62,129 +65,132 @@ class TextService:
         if name and name not in (self.model_name, PurePath(self.model_name).name):
             raise UnknownModelError("model", f"this server has only {self.model_name}")
 
-    async def completion(self, request: Fields, context: RequestContext) -> Reply:
-        limits = self._begin(request, context)
-        options = read_options(request, limits, self._max_top_logprobs, chat=False)
-        demands = Constraints(schema=read_response_format(request))
-        prompts = await context.work(lambda: self._read_prompts(request, options, limits))
-        grammar = await self._grammar(ReplyForm(), demands, options, limits)
-        return self._reply(prompts, options, grammar, limits, _COMPLETION_TOKENS, context)
-
-    async def chat(self, request: Fields, context: RequestContext) -> Reply:
-        limits = self._begin(request, context)
-        options = read_options(request, limits, self._max_top_logprobs, chat=True)
-        chat = await context.work(lambda: self._read_chat(request))
-        if len(chat.images) * options.n > MAX_IMAGE_COPIES:
-            raise RequestError("n", f"n times the number of images must be at most {MAX_IMAGE_COPIES}")
-        prompt = await self._chat_prompt(chat, limits, context)
-        grammar = await self._grammar(prompt.form, chat.demands, options, limits)
-        return self._reply([prompt], options, grammar, limits, limits.max_length, context)
-
-    async def tokenize(self, request: Fields, context: RequestContext) -> dict[str, Any]:
-        limits = self._begin(request, context)
-        if "messages" in request:
-            prompt = await self._chat_prompt(await context.work(lambda: self._read_chat(request)), limits, context)
-        else:
-            text, add_special_tokens = request.require("prompt", str), request.take("add_special_tokens", bool, True)
-            request.finish()
-            prompt = await context.work(lambda: self._prompts.plain(text, "prompt", limits, add_special_tokens))
-        return {"tokens": list(prompt.tokens), "count": len(prompt.tokens), "max_model_len": limits.max_length}
-
-    async def detokenize(self, request: Fields, context: RequestContext) -> dict[str, Any]:
-        limits = self._begin(request, context)
-
-        def decode() -> str:
-            tokens = take_token_ids(request, "tokens")
-            if len(tokens) > limits.max_length:
-                raise RequestError("tokens", f"are more than the maximum context length of {limits.max_length}")
-            request.finish()
-            check_token_ids(tokens, limits, "tokens")
-            return self._prompts.tokenizer_for("tokens").decode(list(tokens))
-
-        return {"prompt": await context.work(decode)}
-
-    def _begin(self, request: Fields, context: RequestContext) -> Limits:
+    def begin(self, request: Fields, context: RequestContext) -> ModelInfo:
+        """Reads the request's timeout and model. Raises UnavailableError while no worker is ready."""
         context.read_timeout(request)
         self.check_model(request.take("model", str))
-        return self.backend.limits()
+        return ModelInfo(self.backend.limits(), self._text.sampling_defaults, self._max_top_logprobs)
 
-    def _read_prompts(self, request: Fields, options: Options, limits: Limits) -> list[Prompt]:
-        given = request.require("prompt", object)
-        add_special_tokens = request.take("add_special_tokens", bool, True)
-        request.finish(NEUTRAL)
-        several = isinstance(given, list) and bool(given) and isinstance(given[0], str | list | array)
-        if several and len(given) * options.n > MAX_CHOICES:
-            raise RequestError("prompt", f"n times the number of prompts must be at most {MAX_CHOICES}")
-        named = {f"prompt[{index}]": prompt for index, prompt in enumerate(given)} if several else {"prompt": given}
-        items = Fields(named)
-        prompts = []
-        for field, item in named.items():
-            text_or_ids = item if isinstance(item, str) else take_token_ids(items, field)
-            prompts.append(self._prompts.plain(text_or_ids, field, limits, add_special_tokens, options.echo))
-        return prompts
+    def chat_builder(self) -> ChatBuilder:
+        return ChatBuilder(self.prompts.chat_format().part_separator, self._text.image_layout is not None)
 
-    def _read_chat(self, request: Fields) -> ChatInput:
-        chat = read_chat(request, self._prompts.chat_format().part_separator)
-        request.finish(NEUTRAL | {"add_special_tokens": False, "echo": False})
-        return chat
+    async def complete(self, request: CompletionRequest, options: Options, context: RequestContext) -> Reply:
+        limits = self.backend.limits()
 
-    async def _chat_prompt(self, chat: ChatInput, limits: Limits, context: RequestContext) -> Prompt:
-        prompt, sources = await context.work(lambda: self._prompts.chat(chat.conversation, chat.images, limits))
+        def tokenize() -> list[Prompt]:
+            prompts, tokens = [], 0
+            for field, given in request.prompts.items():
+                prompts.append(self.prompts.plain(given, field, limits, request.add_special_tokens, options.echo))
+                tokens += len(prompts[-1].tokens)
+                _check_total_tokens(tokens, options)
+            return prompts
+
+        prompts = await context.work(tokenize)
+        lengths = [_reply_length(prompt, options, limits) for prompt in prompts]
+        constraints = request.output_format.constraints
+        grammar = await self._grammar(ReplyForm(), constraints, request.output_format.field, options, limits)
+        return self._reply(prompts, lengths, options, constraints, grammar, context)
+
+    async def chat(self, request: ChatRequest, options: Options, context: RequestContext) -> Reply:
+        limits = self.backend.limits()
+        if len(request.images) * options.n > MAX_IMAGE_COPIES:
+            raise RequestError("n", f"n times the number of images must be at most {MAX_IMAGE_COPIES}")
+        prompt = await self._chat_prompt(request, limits, options.cache_salt, context)
+        assert prompt.form is not None
+        _check_total_tokens(len(prompt.tokens), options)
+        length = _reply_length(prompt, options, limits)
+        constraints = request.constraints
+        if constraints.thinking_budget is not None and constraints.thinking_budget >= length:
+            constraints = replace(constraints, thinking_budget=None)  # it cannot be reached, so it needs no grammar
+        grammar = await self._grammar(prompt.form, constraints, request.format_field, options, limits)
+        return self._reply([prompt], [length], options, constraints, grammar, context)
+
+    async def chat_tokens(self, request: ChatRequest, context: RequestContext) -> Sequence[int]:
+        """The prompt that `chat` would send, even if it is longer than the context."""
+        limits = counting_limits(self.backend.limits())
+        return (await self._chat_prompt(request, limits, "", context)).tokens
+
+    async def _chat_prompt(self, chat: ChatRequest, limits: Limits, cache_salt: str, context: RequestContext) -> Prompt:
+        prompt, sources = await context.work(lambda: self.prompts.chat(chat, limits, cache_salt))
         if not sources:
             return prompt
         fetched = await self._fetcher.fetch(sources)
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(
-            self._image_threads, self._prompts.with_images, prompt, sources, fetched, limits
+            self._image_threads, self.prompts.with_images, prompt, sources, fetched, limits
         )
 
-    async def _grammar(self, form: ReplyForm, demands: Constraints, options: Options, limits: Limits) -> str:
-        if demands.schema is not None and not demands.must_call:
-            field = "response_format"
-        elif form.syntax and demands.binds_calls:
+    async def _grammar(
+        self, form: ReplyForm, constraints: Constraints, format_field: str, options: Options, limits: Limits
+    ) -> str:
+        if not constraints.needs_grammar(form):
+            return ""
+        if format_field and not constraints.must_call:
+            field = format_field
+        elif replace(constraints, thinking_budget=None).needs_grammar(form):
             field = "tools"
         else:
-            return ""
-        # Both can bar the end of the reply when the grammar allows nothing else.
+            field = "thinking_token_budget"
+        # These options bar the end of the reply, which may be all that the grammar allows.
         for name, used in ("ignore_eos", options.ignore_eos), ("min_tokens", options.sampling.min_tokens):
             if used:
                 raise RequestError(name, f"cannot be used when {field} constrains the reply")
-
-        def checked_grammar() -> str:
-            return self._checker.grammar(form, demands, limits.vocab_size)
-
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._grammar_thread, checked_grammar)
+            return await asyncio.get_running_loop().run_in_executor(
+                self._grammar_thread, self._checker.grammar, form, constraints, limits.vocab_size
+            )
         except GrammarError as error:
             raise RequestError(field, str(error)) from None
 
     def _reply(
         self,
         prompts: list[Prompt],
+        lengths: list[int],
         options: Options,
+        constraints: Constraints,
         grammar: str,
-        limits: Limits,
-        default_tokens: int,
         context: RequestContext,
     ) -> Reply:
-        if options.n * sum(len(prompt.tokens) for prompt in prompts) > MAX_PROMPT_TOKENS:
-            raise RequestError("n", f"n times the prompts' tokens must be at most {MAX_PROMPT_TOKENS}")
-        tokenizer = self._prompts.tokenizer_for("stop") if options.stop else self.tokenizer
         choices: list[Choice] = []
-        for prompt in prompts:
-            max_tokens = options.reply_length(len(prompt.tokens), prompt.field, limits, default_tokens)
+        for prompt, length in zip(prompts, lengths, strict=True):
             seed = secrets.randbits(63) if options.seed is None else options.seed
-            has_structure = prompt.form.reasoning != "none" or prompt.form.syntax is not None
             for rank in range(options.n):
-                sampling = options.choice_sampling(max_tokens, seed, rank, self._eos_token_ids, grammar)
                 generation = Generation(
-                    prompt.tokens, sampling, options.cache_salt, prompt.images, context.request_id, context.traceparent
+                    prompt.tokens,
+                    options.choice_sampling(length, seed, rank, self._text.eos_token_ids, grammar),
+                    options.cache_salt,
+                    prompt.images,
+                    context.request_id,
+                    context.traceparent,
+                    priority=options.priority,
+                    open_ended=length != options.max_tokens.count,
                 )
-                detokenizer = (
-                    Detokenizer(tokenizer.reply_bytes(prompt.form.markers), options.stop, sampling.min_tokens)
-                    if tokenizer
-                    else None
-                )
-                parser = ReplyParser(prompt.form) if has_structure else None
-                choices.append(Choice(len(choices), generation, detokenizer, parser, prompt.echo, not max_tokens))
+                detokenizer, parser = self._detokenizer(prompt, options), _parser(prompt.form, constraints)
+                choices.append(Choice(len(choices), generation, detokenizer, parser, prompt.echo, not length))
         return Reply(self.backend, choices, options.n)
+
+    def _detokenizer(self, prompt: Prompt, options: Options) -> Detokenizer | None:
+        tokenizer = self.prompts.tokenizer_for("stop") if options.stop else self.tokenizer
+        if tokenizer is None:
+            return None
+        markers = (prompt.form or ReplyForm()).markers
+        bytes_of = tokenizer.reply_bytes(markers) if options.skip_special_tokens else tokenizer.bytes_of
+        return Detokenizer(bytes_of, options.stop, options.sampling.min_tokens)
+
+
+def _parser(form: ReplyForm | None, constraints: Constraints) -> ReplyParser | PlainChat | None:
+    if form is None:
+        return None
+    return ReplyParser(form, constraints) if form.has_markup else PlainChat()
+
+
+def _reply_length(prompt: Prompt, options: Options, limits: Limits) -> int:
+    length = options.max_tokens.fit(len(prompt.tokens), prompt.field, limits.max_length)
+    if options.sampling.min_tokens > length:
+        raise RequestError("min_tokens", f"is more than the reply's limit of {length} tokens")
+    return length
+
+
+def _check_total_tokens(prompt_tokens: int, options: Options) -> None:
+    if options.n * prompt_tokens > MAX_PROMPT_TOKENS:
+        raise RequestError("n", f"n times the prompts' tokens must be at most {MAX_PROMPT_TOKENS}")

@@ -1,24 +1,28 @@
 """Translates between protobuf messages and the text layer."""
 
 import base64
-import json
 from collections.abc import Iterator
 from typing import Any
 
+from baton.chat.events import CallArguments, CallStart, ContentText, ReasoningText
 from baton.errors import RequestError
 from baton.proto import inference_pb2 as pb
 from baton.router.api.choice import Delta
 from baton.router.api.fields import Fields
 from baton.router.api.grpc.parsing import parse_request
 from baton.router.api.json_input import read_object
+from baton.router.api.openai.requests import start_chat, start_completion
 from baton.router.api.reply import Reply
 from baton.router.api.service import TextService
 from baton.router.api.token_ids import to_array
 from baton.router.api.token_names import TokenNames
+from baton.router.api.tools import new_call_id
 from baton.router.api.traffic import RequestContext
 from baton.sampling import Logprobs
 
 _BASE64_PIECE_BYTES = 3 * 2**16  # one pass over a large image would hold the GIL
+
+OpenCalls = dict[int, tuple[str, list[str]]]  # by choice: the name of its call, and the arguments so far
 
 
 async def read_request(data: bytes, service: TextService, context: RequestContext) -> Reply:
@@ -26,9 +30,9 @@ async def read_request(data: bytes, service: TextService, context: RequestContex
     max_length = service.backend.limits().max_length
     kind, fields = await context.work(lambda: _read_fields(data, max_length))
     if kind == "chat":
-        return await service.chat(fields, context)
+        return await start_chat(fields, service, context)
     try:
-        return await service.completion(fields, context)
+        return await start_completion(fields, service, context)
     except RequestError as error:
         if field := {"prompt": kind, "logprobs": "top_logprobs"}.get(error.field):
             raise RequestError(field, str(error).partition(": ")[2]) from None
@@ -110,19 +114,28 @@ def _optional_object(text: str, field: str) -> dict[str, Any] | None:
     return read_object(text.encode(), field) if text else None
 
 
-def write_delta(delta: Delta, names: TokenNames) -> pb.GenerateResponse:
+def write_delta(delta: Delta, names: TokenNames, open_calls: OpenCalls) -> pb.GenerateResponse:
+    """A call is sent whole. Until it ends it waits in `open_calls`."""
     # Assigning to fields, and only to those in use, is cheaper than keyword arguments.
     response = pb.GenerateResponse()
     response.text = delta.text
     response.token_ids.extend(delta.tokens)
     if delta.index:
         response.index = delta.index
-    if delta.reasoning:
-        response.reasoning_content = delta.reasoning
     if delta.finish_reason:
         response.finish_reason = delta.finish_reason
-    for _, call in delta.tool_calls:
-        response.tool_calls.add(id=call.id, name=call.name, arguments=json.dumps(call.arguments, ensure_ascii=False))
+    for event in delta.events:
+        if type(event) is ContentText:
+            response.text += event.text
+        elif type(event) is ReasoningText:
+            response.reasoning_content += event.text
+        elif type(event) is CallStart:
+            open_calls[delta.index] = (event.name, [])
+        elif type(event) is CallArguments:
+            open_calls[delta.index][1].append(event.text)
+        else:
+            name, arguments = open_calls.pop(delta.index)
+            response.tool_calls.add(id=new_call_id(), name=name, arguments="".join(arguments))
     if delta.logprobs:
         response.logprobs.extend(_token_logprobs(delta.tokens, delta.logprobs, names))
     if echo := delta.echo:

@@ -20,7 +20,7 @@ from baton.router.api import access_log, limits
 from baton.router.api.access import ApiKeys
 from baton.router.api.connections import Connections, GrpcCall
 from baton.router.api.failures import RETRY_AFTER_SECONDS, TooLargeError, TooSlowError, UnauthenticatedError, explain
-from baton.router.api.grpc.messages import read_request, write_delta
+from baton.router.api.grpc.messages import OpenCalls, read_request, write_delta
 from baton.router.api.pacing import off_loop_if_large
 from baton.router.api.reply import Reply
 from baton.router.api.service import TextService
@@ -149,12 +149,14 @@ class _Inference:
 
     async def _send(self, reply: Reply, rpc: ServicerContext, context: RequestContext, call: GrpcCall) -> None:
         unfinished = len(reply.choices)
+        open_calls: OpenCalls = {}
         async with aclosing(reply.deltas()) as deltas:
             async for delta in deltas:
                 if delta.echo:
-                    response = await off_loop_if_large(partial(write_delta, delta, self._names), delta.logprob_count())
+                    write = partial(write_delta, delta, self._names, open_calls)
+                    response = await off_loop_if_large(write, delta.logprob_count())
                 else:
-                    response = write_delta(delta, self._names)
+                    response = write_delta(delta, self._names, open_calls)
                 unfinished -= delta.finish_reason is not None
                 if not unfinished:
                     context.answered()

@@ -24,7 +24,7 @@ class JobRepeats:
         if not isinstance(message, Generate | Prefill):
             return message
         parts = _parts(message.job)
-        emptied = {name: part[:0] for name, part in parts.items() if part is self._last.get(name)}
+        emptied = {name: parts[name][:0] for name in parts if parts[name] is self._last.get(name)}
         self._last |= parts
         return replace(message, job=_with(message.job, emptied, repeats=tuple(emptied))) if emptied else message
 

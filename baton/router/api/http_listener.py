@@ -8,7 +8,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn, cast
+from typing import NoReturn
 
 from baton.router.api.connections import CHECK_INTERVAL_S, Connections, HttpConnection
 
@@ -79,5 +79,5 @@ class HttpListener:
             transport, _ = await self._loop.connect_accepted_socket(
                 self._new_protocol, connection.socket, ssl=self._tls
             )
-            connection.transport = cast(asyncio.Transport, transport)
+            connection.transport = transport
             connection.close = connection.transport.abort

@@ -95,7 +95,7 @@ class PieceDecoder:
             if not is_last:
                 stop = data.rfind(b",", start, stop)
             try:
-                piece = array("i", _decode(b"[%b]" % data[start:stop]) if stop > start else ())
+                piece = array("i", _decode(b"[" + data[start:stop] + b"]") if stop > start else ())
             except (ValueError, OverflowError):
                 return None
             if not piece:
@@ -122,7 +122,7 @@ class PieceDecoder:
                     raise RequestError(self._place(), "holds a lone surrogate, which is not valid Unicode")
                 self._fail("a string is cut short, or has a bad escape")
             try:
-                pieces.append(_decode(b'"%b"' % data[self._at : stop]))
+                pieces.append(_decode(b'"' + data[self._at : stop] + b'"'))
             except ValueError:
                 self._fail("a string holds a control character, a bad escape or bytes that are not UTF-8")
             self._at = stop + 1 if is_last else stop

@@ -4,6 +4,7 @@ Protobuf's parser holds the GIL, and two bytes on the wire can become a message 
 """
 
 from collections.abc import Iterator
+from typing import cast
 
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError
@@ -25,7 +26,7 @@ _NOT_JSON_MARKS = bytes(set(range(0x100)) - set(b",[{"))
 def parse_request(data: bytes, max_length: int) -> pb.GenerateRequest:
     try:
         if len(data) > _UNCHECKED_BYTES:
-            _WireCheck(data, max_length).check_message(pb.GenerateRequest.DESCRIPTOR, 0, len(data))
+            _WireCheck(data, max_length).check_message(cast(Descriptor, pb.GenerateRequest.DESCRIPTOR), 0, len(data))
         return pb.GenerateRequest.FromString(data)
     except DecodeError:
         raise RequestError("request", "is not a valid GenerateRequest") from None

@@ -28,6 +28,7 @@ from baton.engine.scheduler.sequence import Sequence
 from baton.engine.startup import build_engine
 from baton.messages import Job
 from baton.models.layers.moe import MoE
+from baton.models.layers.routers import Routes
 from baton.models.registry import load_model
 from baton.sampling import Sampling
 from benchmarks.slices import write_config
@@ -78,11 +79,11 @@ def main() -> None:
     chosen: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)
     route = MoE.route
 
-    def recorded_route(moe: MoE, x: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-        experts, weights = route(moe, x, *others)
+    def recorded_route(moe: MoE, x: Tensor, *others: Any) -> Routes:
+        routes = route(moe, x, *others)
         if len(x) in DECODE_STEP_BYTES:
-            chosen[len(x)][id(moe)] = experts
-        return experts, weights
+            chosen[len(x)][id(moe)] = routes.chosen
+        return routes
 
     with tempfile.TemporaryDirectory() as folder, patch.object(MoE, "route", recorded_route):
         write_config(Path(folder), slice_config())

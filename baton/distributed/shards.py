@@ -10,8 +10,6 @@ from baton.distributed.process_group import ProcessGroup, Ranks
 
 Shard = Mapping[int, Sequence[range]]  # by axis: the runs that are held, one after another. Other axes are whole.
 
-PLAIN_UNIT = 16  # of an unquantised width; tensor cores are slow on rows that are not aligned
-
 
 def deal(size: int, unit: int, process_group: ProcessGroup) -> range:
     """A rank's run of whole units. Shares differ by one unit at most."""
@@ -46,11 +44,6 @@ def expert_process_group(ranks: Ranks) -> ProcessGroup:
 def covering(run: range, tile: int) -> range:
     """The tiles that a run touches."""
     return range(run.start // tile, -(-run.stop // tile))
-
-
-def matrix_shard(rows: range, columns: range, row_tile: int = 1, column_tile: int = 1) -> Shard:
-    """Of a matrix or, with tiles, of what has one entry for each of its tiles."""
-    return {0: [covering(rows, row_tile)], 1: [covering(columns, column_tile)]}
 
 
 def is_whole(shard: Shard | None, shape: tuple[int, ...]) -> bool:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +17,7 @@ from baton.images import Image
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.loading.weights import Weights
+from baton.models.quantization.config import Quantization
 
 Choose = Callable[[Tensor, int], Tensor]  # (float32 logits [S, V], depth) -> int32 tokens [S]
 
@@ -33,6 +35,10 @@ class ModelSource:
     speculation: SpeculationConfig = NO_SPECULATION
     encoder_only: bool = False  # every token will lie below its replay floor: load and declare only what those need
     ranks: Ranks = ONE_RANK
+
+    @cached_property
+    def quantization(self) -> Quantization:
+        return Quantization(self.config, self.weights, self.dtype)
 
 
 class Drafter(Protocol):

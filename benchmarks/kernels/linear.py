@@ -12,9 +12,11 @@ from baton.kernels.gemm.fp8 import Fp8Matrix, fp8_linear
 from baton.kernels.gemm.fp8.operands import MAX_FOLDED_SPAN
 from baton.kernels.gemm.fp8.reference import fp8_linear_torch
 from baton.models.base import ModelSource
-from baton.models.layers.linear import Fp8Linear
+from baton.models.layers.linear import Linear, Part
 from baton.models.loading.weights import RandomWeights
+from baton.models.quantization.fp8 import Fp8Product
 from benchmarks.kernels.timing import time_us
+from benchmarks.v41_slice import slice_config
 
 SHAPES = {  # outputs, inputs, groups
     "wq_a + wkv": (1792, 5120, 1),
@@ -40,7 +42,13 @@ class UnevenWeights(RandomWeights):
 
 def random_source() -> ModelSource:
     device = torch.device("cuda")
-    return ModelSource(Path(), {}, UnevenWeights(device), ModelConfig(), device, torch.bfloat16)
+    return ModelSource(Path(), slice_config(), UnevenWeights(device), ModelConfig(), device, torch.bfloat16)
+
+
+def random_product(name: str, outputs: int, depth: int, groups: int) -> Fp8Product:
+    product = Linear(random_source(), depth, Part(name, outputs), groups=groups).product
+    assert isinstance(product, Fp8Product)
+    return product
 
 
 def checked_error(actual: torch.Tensor, twin: torch.Tensor, tolerance: float) -> float:
@@ -68,7 +76,7 @@ def main() -> None:
     print("folding moves a matrix by {:.1e} of its size, and its smallest blocks by {:.1e}".format(*folding_errors()))
     print(f"{'matrix':16}{'tokens':>7}{'product µs':>12}{'TB/s':>7}{'TFLOP/s':>9}{'with quantising':>17}{'error':>9}")
     for name, (outputs, depth, groups) in SHAPES.items():
-        copies = [Fp8Linear.load(random_source(), {f"copy{copy}": outputs}, depth, groups) for copy in range(8)]
+        copies = [random_product(f"copy{copy}", outputs, depth, groups) for copy in range(8)]
         for tokens in TOKENS:
             x = torch.randn(tokens, groups * depth, device="cuda", dtype=torch.bfloat16)
             rows, layers = quantise(x, groups), copies if tokens < 1024 else copies[:1]

@@ -21,6 +21,7 @@ from baton.models.deepseek_v41.attention import Attention
 from baton.models.deepseek_v41.config import parse_config
 from baton.models.loading.weights import Checkpoint
 from tests.support.direct import DirectRunner
+from tests.support.matrices import V41_FORMAT
 
 TINY = Path(__file__).parents[1] / "data" / "deepseek-v4.1-tiny"
 CONFIG = parse_config(json.loads((TINY / "config.json").read_text()))
@@ -34,7 +35,7 @@ LENGTH = 49
 
 def source_on(device, **settings):
     weights = Checkpoint(TINY, device, lambda share: None)
-    return ModelSource(TINY, {}, weights, ModelConfig(**settings), device, torch.float32)
+    return ModelSource(TINY, V41_FORMAT, weights, ModelConfig(**settings), device, torch.float32)
 
 
 class Sublayers:

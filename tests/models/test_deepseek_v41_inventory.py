@@ -15,10 +15,10 @@ from baton.kernels.moe.fp4.weights import Fp4Stack
 from baton.models.base import ModelSource
 from baton.models.deepseek_v41.model import build
 from baton.models.deepseek_v41.sharding import plan
-from baton.models.layers import moe
 from baton.models.loading.memory_estimate import WeightEstimate
 from baton.models.loading.stored import Stored
 from baton.models.loading.weights import Unread
+from baton.models.quantization import deepseek
 from benchmarks.v41_slice import slice_config
 
 STORED_AS = {
@@ -46,6 +46,9 @@ class Shapes:
     def lacks(self, name):
         return False
 
+    def is_plain(self, name):
+        return False
+
     def size(self):
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.asked.values())
 
@@ -59,7 +62,7 @@ def load_shapes(monkeypatch):
     # Repacking looks at values, which meta tensors lack.
     monkeypatch.setattr(Fp4Stack, "pack", pack_experts)
     monkeypatch.setattr(Fp8Matrix, "pack", lambda values, scales, groups, fold: Fp8Matrix(values, scales[:, 0], groups))
-    monkeypatch.setattr(moe, "pair_rows", lambda gate, up: gate)
+    monkeypatch.setattr(deepseek, "pair_rows", lambda gate, up: gate)
 
     def load(config, **options):
         weights, settings = Shapes(), ModelConfig(weights="random", lookup_tables="mapped")

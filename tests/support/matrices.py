@@ -7,7 +7,12 @@ import torch
 from baton.config.schema import ModelConfig
 from baton.distributed.shards import take
 from baton.models.base import ModelSource
+from baton.models.layers.moe import MoE, SharedExpert
+from baton.models.layers.routers import load_v4_router
+from baton.models.quantization.method import Mlp
 
+V41_FORMAT = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32], "expert_dtype": "fp4"}}
+NAMES = ("w1", "w3", "w2")
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6]
 
 
@@ -19,7 +24,7 @@ class StoredMatrices:
         self.generator = torch.Generator(device).manual_seed(0)
 
     def source(self, dtype):
-        return ModelSource(Path(), {}, self, ModelConfig(), self.device, dtype)
+        return ModelSource(Path(), V41_FORMAT, self, ModelConfig(), self.device, dtype)
 
     def normal(self, *shape):
         return torch.randn(shape, device=self.device, generator=self.generator)
@@ -31,6 +36,9 @@ class StoredMatrices:
 
     def lacks(self, name):
         return name.endswith(".scale" if self.nvfp4 else ".weight_scale")
+
+    def is_plain(self, name):
+        return False
 
     def _draw(self, name, shape, dtype, mean, std):
         if name.endswith(".weight_scale"):
@@ -60,6 +68,16 @@ class StoredMatrices:
             return weight.double() * scales.repeat_interleave(32, 0)[: len(weight)]
         pairs = weight.view(torch.uint8).long()
         return torch.tensor(E2M1, device=self.device)[torch.stack([pairs % 16, pairs // 16], 2).flatten(1)] * scales
+
+
+def v41_moe(source, hidden, inner, experts, top_k, scaling, limit):
+    router = load_v4_router(source, "ffn", hidden=hidden, experts=experts, top_k=top_k, scaling=scaling, normalise=True)
+    return MoE(source, "ffn", router, Mlp(hidden, inner, NAMES, limit), SharedExpert("shared_experts", inner))
+
+
+def fp4_experts(source, count, hidden, inner, limit):
+    mlp = Mlp(hidden, inner, NAMES, limit)
+    return source.quantization.of_experts("e", mlp).experts("e", mlp, range(count), count, range(inner)).stacks
 
 
 def worst_row_error(actual, expected):

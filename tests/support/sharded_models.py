@@ -12,7 +12,6 @@ import torch
 from baton.config.schema import ModelConfig, SpeculationConfig
 from baton.models import registry
 from baton.models.base import ModelSource
-from baton.models.layers.moe import MoE, load_gate
 from baton.models.loading.memory_estimate import WeightEstimate
 from baton.models.loading.weights import Checkpoint, RandomWeights
 from tests.support.deepseek_checkpoints import SMALLEST_V4, write_v4, write_v32
@@ -20,6 +19,7 @@ from tests.support.dense_checkpoints import write_dense
 from tests.support.direct import DirectRunner
 from tests.support.families import V41_TINY
 from tests.support.hybrid_checkpoints import write_hybrid
+from tests.support.matrices import V41_FORMAT, v41_moe
 from tests.support.nvfp4 import convert_to_nvfp4
 from tests.support.v4_tiny import CASES, VISION, images_of
 
@@ -120,9 +120,8 @@ def logits_with_replay(ranks, folder, device):
 def rounded_mixture(ranks, device, tokens):
     """The output of random FP4 experts in bfloat16, where activations are rounded to FP8, for `tokens[rank]` rows."""
     weights = RandomWeights(device)
-    source = ModelSource(Path(), {}, weights, ModelConfig(), device, torch.bfloat16, ranks=ranks)
-    gate = load_gate(source, "ffn", hidden=128, experts=6, top_k=2, scaling=1, normalise=True)
-    moe = MoE.load(source, "ffn", gate, intermediate=96, swiglu_limit=10)
+    source = ModelSource(Path(), V41_FORMAT, weights, ModelConfig(), device, torch.bfloat16, ranks=ranks)
+    moe = v41_moe(source, hidden=128, inner=96, experts=6, top_k=2, scaling=1, limit=10)
     return moe(weights.read("x", (tokens[ranks.all.rank], 128), torch.bfloat16, std=1)).float().cpu().numpy()
 
 

@@ -18,7 +18,7 @@ from baton.models.deepseek.cached_rows import CachedRows, pages
 from baton.models.deepseek.config import StreamConfig
 from baton.models.deepseek.rotary import RotaryTables
 from baton.models.deepseek.selection import Selection
-from baton.models.layers.storage import load_linear
+from baton.models.layers.linear import Linear, Part
 
 
 @dataclass
@@ -43,23 +43,19 @@ class WindowAttention:
         prefix, read = f"{config.layer_name(layer)}.attn", source.weights.read
         heads, width, rank, groups = config.num_attention_heads, config.head_dim, config.q_lora_rank, config.o_groups
         mixed = groups * config.o_lora_rank
-        self._down = load_linear(
-            source, config.storage, {f"{prefix}.wq_a": rank, f"{prefix}.wkv": width}, config.hidden_size
-        )
+        self._down = Linear(source, config.hidden_size, Part(f"{prefix}.wq_a", rank), Part(f"{prefix}.wkv", width))
         self._query_gain = read(f"{prefix}.q_norm.weight", (rank,), source.dtype, mean=1)
         self._row_gain = read(f"{prefix}.kv_norm.weight", (width,), source.dtype, mean=1)
         self._process_group = process_group = source.ranks.tensor
-        storage, own = config.storage, head_run(groups, config.o_lora_rank, process_group)
-        self._query = load_linear(
-            source, storage, {f"{prefix}.wq_b": heads * width}, rank, rows=head_run(heads, width, process_group)
-        )
+        own = head_run(groups, config.o_lora_rank, process_group)
+        self._query = Linear(source, rank, Part(f"{prefix}.wq_b", heads * width, head_run(heads, width, process_group)))
         self._sinks = read(
             f"{prefix}.attn_sink", (heads,), torch.float32, std=1, shard={0: [head_run(heads, 1, process_group)]}
         )
-        self._mix_heads = load_linear(
-            source, storage, {f"{prefix}.wo_a": mixed}, heads * width // groups, groups // process_group.size, rows=own
+        self._mix_heads = Linear(
+            source, heads * width // groups, Part(f"{prefix}.wo_a", mixed, own), groups=groups // process_group.size
         )
-        self._output = load_linear(source, storage, {f"{prefix}.wo_b": config.hidden_size}, mixed, columns=own)
+        self._output = Linear(source, mixed, Part(f"{prefix}.wo_b", config.hidden_size), columns=own)
 
     def floors(self, batch: Batch) -> Tensor | None:
         """For each token, the position below which the window holds nothing."""

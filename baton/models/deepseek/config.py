@@ -7,7 +7,6 @@ import msgspec
 from msgspec import Meta, Struct
 
 from baton.errors import CheckpointError
-from baton.models.layers.storage import Storage
 from baton.models.layers.vision import TowerConfig
 
 Count = Annotated[int, Meta(gt=0)]
@@ -81,10 +80,6 @@ class StreamConfig(Struct, frozen=True, kw_only=True):
     dspark_markov_rank: Index = 0
 
     vision: TowerConfig | None = None  # filled in from the file's own keys
-
-    @property
-    def storage(self) -> Storage:
-        raise NotImplementedError
 
     @property
     def draft_stages(self) -> range:

@@ -18,8 +18,8 @@ from baton.models.deepseek.cached_rows import pages
 from baton.models.deepseek.config import StreamConfig
 from baton.models.deepseek.layer import StreamLayer
 from baton.models.layers.head import project_logits
+from baton.models.layers.linear import Linear, Part
 from baton.models.layers.mhc import start_streams
-from baton.models.layers.storage import load_linear
 from baton.models.layers.vocabulary import Vocabulary
 
 
@@ -61,11 +61,9 @@ class DSpark:
         names = [config.layer_name(stage) for stage in config.draft_stages]
         first, last = names[0], names[-1]
         features = len(config.dspark_target_layer_ids) * hidden
-        self._context = load_linear(source, config.storage, {f"{first}.main_proj": hidden}, features)
+        self._context = Linear(source, features, Part(f"{first}.main_proj", hidden))
         self._context_gain = read(f"{first}.main_norm.weight", (hidden,), source.dtype, mean=1)
-        self._context_rows = load_linear(
-            source, config.storage, {f"{name}.attn.wkv": config.head_dim for name in names}, hidden
-        )
+        self._context_rows = Linear(source, hidden, *(Part(f"{name}.attn.wkv", config.head_dim) for name in names))
         self._norm_gain = read(f"{last}.norm.weight", (hidden,), source.dtype, mean=1)
         # Whole on every rank: they are narrow, and shards would cost two collectives for each draft.
         self._markov_embedding, self._markov_head = (

@@ -10,15 +10,14 @@ from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.deepseek.config import StreamConfig
 from baton.models.deepseek.selection import Search, Selection, select_rows
-from baton.models.layers.storage import load_linear
+from baton.models.layers.linear import Linear, Part
 
 
 class Indexer:
     def __init__(self, config: StreamConfig, source: ModelSource, layer: int, rotary: Tensor, search: Search) -> None:
         self._rotary, self._search = rotary, search
         prefix, heads, hidden = f"layers.{layer}.attn.indexer", config.index_n_heads, config.hidden_size
-        parts = {f"{prefix}.wq_b": heads * config.index_head_dim}
-        self._query = load_linear(source, config.storage, parts, config.q_lora_rank)
+        self._query = Linear(source, config.q_lora_rank, Part(f"{prefix}.wq_b", heads * config.index_head_dim))
         self._head_weights = source.weights.read(
             f"{prefix}.weights_proj.weight", (heads, hidden), source.dtype, std=hidden**-0.5
         )

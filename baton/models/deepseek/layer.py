@@ -8,9 +8,10 @@ from baton.kernels.mhc import MhcWeights, Streams, enter_sublayer
 from baton.models.base import ModelSource
 from baton.models.deepseek.attention import WindowAttention
 from baton.models.deepseek.config import StreamConfig
-from baton.models.layers.block_moe import BlockMoE, SwigluForm
 from baton.models.layers.mhc import load_mhc
-from baton.models.layers.moe import MoE, load_gate
+from baton.models.layers.moe import MoE, SharedExpert
+from baton.models.layers.routers import load_v4_router
+from baton.models.quantization.method import Mlp
 
 AnyAttention = TypeVar("AnyAttention", bound=WindowAttention, covariant=True)
 
@@ -32,7 +33,7 @@ class StreamLayer(Generic[AnyAttention]):
         self.attention = attention
         self._attention_mhc, self._moe_mhc = (sublayer_mhc(config, source, index, name) for name in ("attn", "ffn"))
         prefix, inner, limit = f"{config.layer_name(index)}.ffn", config.moe_intermediate_size, config.swiglu_limit
-        gate = load_gate(
+        router = load_v4_router(
             source,
             prefix,
             hidden=config.hidden_size,
@@ -43,12 +44,8 @@ class StreamLayer(Generic[AnyAttention]):
             routes_images=config.vision is not None and not config.is_draft_stage(index),
             hashed_ids=config.vocab_size if hashed else 0,
         )
-        self._moe: MoE | BlockMoE
-        if tile := config.storage.e8m0_tile:
-            self._moe = MoE.load(source, prefix, gate, intermediate=inner, swiglu_limit=limit, tile=tile)
-        else:
-            form = SwigluForm(config.storage, ("w1", "w3", "w2"), config.hidden_size, inner, limit)
-            self._moe = BlockMoE(source, prefix, form, gate)
+        expert = Mlp(config.hidden_size, inner, ("w1", "w3", "w2"), limit)
+        self._moe = MoE(source, prefix, router, expert, SharedExpert("shared_experts", inner))
 
     def before_attention(self, streams: Streams) -> tuple[Tensor, Streams]:
         """Attention's input, and the streams that await its output."""

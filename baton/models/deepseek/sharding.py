@@ -1,24 +1,25 @@
 """How ranks divide what V4 and V4.1 share."""
 
-from baton.distributed.sharding_plan import Experts, Heads, Inner, Rule, Tokens, swiglu_rules
-from baton.kernels.gemm.block_scales import SCALE_BLOCK
+from baton.distributed.sharding_plan import Experts, Heads, Rule, Tokens, swiglu_rules
 from baton.kernels.moe.fp4.weights import STEP
+from baton.models.base import ModelSource
 from baton.models.deepseek.config import StreamConfig
+from baton.models.layers.feed_forward import inner_width
 from baton.models.layers.mtp import DRAFTER_IS_OFF
 
 
-def stream_rules(config: StreamConfig, draft_experts: Experts | None = None) -> list[Rule]:
+def stream_rules(source: ModelSource, config: StreamConfig, draft_experts: Experts | None = None) -> list[Rule]:
     """`draft_experts` are those of the draft stages, if their number is not the backbone's."""
     groups, heads = Heads.of("o_groups", config.o_groups), Heads.of("num_attention_heads", config.num_attention_heads)
-    inner = "moe_intermediate_size", config.moe_intermediate_size, SCALE_BLOCK
-    routed, experts = Inner(*inner, routed=True), Experts("n_routed_experts", config.n_routed_experts)
+    inner = source, "moe_intermediate_size", config.moe_intermediate_size
+    routed, experts = inner_width(*inner, routed=True), Experts("n_routed_experts", config.n_routed_experts)
     return [
         *swiglu_rules(r"layers\.\d+\.ffn\.experts\.\d+", routed, experts, STEP.value),
         *swiglu_rules(r"mtp\.\d+\.ffn\.experts\.\d+", routed, draft_experts or experts, STEP.value),
         Rule(r".+\.attn\.wo_a\..+", (groups,)),
         Rule(r".+\.attn\.wo_b\..+", (None, groups)),
         Rule(r".+\.attn\.(wq_b\..+|attn_sink)", (heads,)),
-        *swiglu_rules(r".+\.shared_experts", Inner(*inner)),
+        *swiglu_rules(r".+\.shared_experts", inner_width(*inner)),
         Rule(r"(embed|head)\.weight", (Tokens(config.vocab_size),)),
     ]
 

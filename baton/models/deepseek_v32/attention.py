@@ -17,7 +17,7 @@ from baton.models.cache_tensors import CacheTensors
 from baton.models.deepseek.cached_rows import CachedRows, if_native, pages
 from baton.models.deepseek_v32.config import INNER_NORM_EPS, V32Config
 from baton.models.deepseek_v32.indexer import Indexer
-from baton.models.layers.storage import load_linear, read_stack
+from baton.models.layers.linear import Linear, Part, read_dequantized
 
 HISTORY = "history"
 
@@ -26,7 +26,7 @@ class Attention:
     def __init__(self, config: V32Config, source: ModelSource, prefix: str, rotary: Tensor, skips_first: bool) -> None:
         """With `skips_first`, nothing attends to position 0."""
         self._config, self._rotary, self._skips_first = config, rotary, skips_first
-        read, storage, heads = source.weights.read, config.storage, config.num_attention_heads
+        read, heads = source.weights.read, config.num_attention_heads
         rank, width, rotated = config.q_lora_rank, config.kv_lora_rank, config.qk_rope_head_dim
         unrotated, values = config.qk_nope_head_dim, config.v_head_dim
 
@@ -41,21 +41,19 @@ class Attention:
         key_width = config.index_head_dim if self._indexer else 0
         self._down_widths = [rank, key_width, width, rotated]
         # The only part that may end in a partial tile comes last.
-        parts = {"q_a_proj": rank, "indexer.wk": key_width, "kv_a_proj_with_mqa": width + rotated}
-        parts = {f"{prefix}.{name}": size for name, size in parts.items() if size}
-        self._down = load_linear(source, storage, parts, config.hidden_size)
+        sizes = {"q_a_proj": rank, "indexer.wk": key_width, "kv_a_proj_with_mqa": width + rotated}
+        parts = (Part(f"{prefix}.{name}", size) for name, size in sizes.items() if size)
+        self._down = Linear(source, config.hidden_size, *parts)
         self._query_gain = read(f"{prefix}.q_a_layernorm.weight", (rank,), source.dtype, mean=1)
         self._latent_gain = read(f"{prefix}.kv_a_layernorm.weight", (width,), source.dtype, mean=1)
         self._process_group = source.ranks.tensor
         own = partial(head_run, heads, process_group=self._process_group)
         query, expanded = unrotated + rotated, unrotated + values  # of one head
-        self._query = load_linear(source, storage, {f"{prefix}.q_b_proj": heads * query}, rank, rows=own(query))
-        expansion = read_stack(source, storage, [{f"{prefix}.kv_b_proj": heads * expanded}], width, rows=own(expanded))
-        by_head = expansion.dequantised(0).to(source.dtype).unflatten(0, (-1, expanded))
+        self._query = Linear(source, rank, Part(f"{prefix}.q_b_proj", heads * query, own(query)))
+        expansion = read_dequantized(source, width, Part(f"{prefix}.kv_b_proj", heads * expanded, own(expanded)))
+        by_head = expansion.unflatten(0, (-1, expanded))
         self._into_latent, self._from_latent = by_head[:, :unrotated], by_head[:, unrotated:].mT
-        self._output = load_linear(
-            source, storage, {f"{prefix}.o_proj": config.hidden_size}, heads * values, columns=own(values)
-        )
+        self._output = Linear(source, heads * values, Part(f"{prefix}.o_proj", config.hidden_size), columns=own(values))
 
     def store(self, x: Tensor, batch: Batch, cache: CacheTensors) -> Tensor:
         """Cache the rows of the normed input x [T, hidden]. Returns its query latent, not yet normed."""

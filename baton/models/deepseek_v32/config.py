@@ -18,7 +18,6 @@ from baton.models.deepseek.config import (
     quantisation_problems,
     refuse,
 )
-from baton.models.layers.storage import Storage
 
 INNER_NORM_EPS = 1e-6  # of the latents' and the index keys' norms, which no config gives
 _QUANTISATION = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -70,10 +69,6 @@ class V32Config(Struct, frozen=True, kw_only=True):
     @property
     def has_indexer(self) -> bool:
         return self.model_type == "deepseek_v32"
-
-    @property
-    def storage(self) -> Storage:
-        return Storage.PLAIN if self.quantization_config is None else Storage.FLOAT_128
 
     @property
     def softmax_scale(self) -> float:

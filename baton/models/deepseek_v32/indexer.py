@@ -13,7 +13,7 @@ from baton.models.cache_tensors import CacheTensors
 from baton.models.deepseek.cached_rows import CachedRows, if_native
 from baton.models.deepseek.selection import Search, select_rows
 from baton.models.deepseek_v32.config import INNER_NORM_EPS, V32Config
-from baton.models.layers.storage import load_linear
+from baton.models.layers.linear import Linear, Part
 
 
 class Indexer:
@@ -31,7 +31,7 @@ class Indexer:
         self._rotary, self._search = rotary, Search(config.index_topk, 1, skips_first)
         self._gain = read(f"{prefix}.k_norm.weight", (width,), source.dtype, mean=1)
         self._bias = read(f"{prefix}.k_norm.bias", (width,), source.dtype)
-        self._query = load_linear(source, config.storage, {f"{prefix}.wq_b": heads * width}, config.q_lora_rank)
+        self._query = Linear(source, config.q_lora_rank, Part(f"{prefix}.wq_b", heads * width))
         self._head_weights = read(f"{prefix}.weights_proj.weight", (heads, hidden), source.dtype, std=hidden**-0.5)
 
     def store(self, keys: Tensor, positions: Tensor, slots: Tensor, cache: CacheTensors) -> None:

@@ -12,7 +12,10 @@ from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deepseek_v32.attention import Attention
 from baton.models.deepseek_v32.config import V32Config
-from baton.models.layers.block_moe import BlockMoE, Swiglu, SwigluForm
+from baton.models.layers.feed_forward import FeedForward
+from baton.models.layers.moe import MoE, SharedExpert
+from baton.models.layers.routers import BiasedRouter
+from baton.models.quantization.method import Mlp
 
 
 class Layer:
@@ -22,11 +25,14 @@ class Layer:
         self.input_gain = read_gain(config, source, f"{prefix}.input_layernorm")
         self.attention = Attention(config, source, f"{prefix}.self_attn", rotary, skips_first=drafts)
         self._middle_gain = read_gain(config, source, f"{prefix}.post_attention_layernorm")
-        dense = index < config.first_k_dense_replace and not drafts
-        inner = config.intermediate_size if dense else config.moe_intermediate_size
-        form = SwigluForm(config.storage, ("gate_proj", "up_proj", "down_proj"), config.hidden_size, inner, math.inf)
-        mlp = source, f"{prefix}.mlp", form
-        self._mlp = Swiglu(*mlp) if dense else BlockMoE(*mlp, _load_gate(config, source, f"{prefix}.mlp.gate"))
+        self._mlp: FeedForward | MoE
+        if index < config.first_k_dense_replace and not drafts:
+            mlp = Mlp(config.hidden_size, config.intermediate_size, limit=math.inf)
+            self._mlp = FeedForward(source, f"{prefix}.mlp", mlp)
+        else:
+            router = BiasedRouter(_load_gate(config, source, f"{prefix}.mlp.gate"))
+            expert = Mlp(config.hidden_size, config.moe_intermediate_size, limit=math.inf)
+            self._mlp = MoE(source, f"{prefix}.mlp", router, expert, SharedExpert("shared_experts", expert.inner))
 
     def __call__(
         self, x: Tensor, residual: Tensor, next_gain: Tensor, batch: Batch, cache: CacheTensors

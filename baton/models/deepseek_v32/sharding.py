@@ -7,8 +7,8 @@ from baton.kernels.gemm.block_scales import SCALE_BLOCK
 from baton.models.base import ModelSource
 from baton.models.deepseek_v32.config import V32Config, parse_config
 from baton.models.deepseek_v32.draft_layer import loads_mtp
+from baton.models.layers.feed_forward import inner_width
 from baton.models.layers.mtp import DRAFTER_IS_OFF
-from baton.models.layers.storage import Storage
 from baton.models.layers.vocabulary import unused_copy
 
 
@@ -21,24 +21,24 @@ def plan(source: ModelSource) -> ShardingPlan:
         unused |= unused_copy(source, f"{mtp}.shared_head.head", "lm_head")
     elif config.num_nextn_predict_layers:
         unused[rf"{re.escape(mtp)}\..+"] = DRAFTER_IS_OFF
-    return ShardingPlan(_rules(config), unused)
+    return ShardingPlan(_rules(source, config), unused)
 
 
-def _rules(config: V32Config) -> list[Rule]:
-    storage, count = config.storage, config.num_attention_heads
+def _rules(source: ModelSource, config: V32Config) -> list[Rule]:
+    count = config.num_attention_heads
 
     def heads(width: int, unit: int) -> Heads:
-        return Heads.of("num_attention_heads", count, width, unit=1 if storage is Storage.PLAIN else unit)
+        return Heads.of("num_attention_heads", count, width, unit=unit if config.quantization_config else 1)
 
     def inner(key: str, routed: bool = False) -> Inner:
-        return Inner(key, getattr(config, key), storage.unit(getattr(config, key)), routed)
+        return inner_width(source, key, getattr(config, key), routed=routed)
 
     experts = Experts("n_routed_experts", config.n_routed_experts)
     return [
         *swiglu_rules(r".+\.experts\.\d+", inner("moe_intermediate_size", routed=True), experts),
         Rule(r".+\.q_b_proj\..+", (heads(config.qk_nope_head_dim + config.qk_rope_head_dim, SCALE_BLOCK),)),
         Rule(r".+\.kv_b_proj\..+", (heads(config.qk_nope_head_dim + config.v_head_dim, SCALE_BLOCK),)),
-        Rule(r".+\.o_proj\..+", (None, heads(config.v_head_dim, storage.unit(count * config.v_head_dim)))),
+        Rule(r".+\.o_proj\..+", (None, heads(config.v_head_dim, source.quantization.unit(count * config.v_head_dim)))),
         *swiglu_rules(r".+\.shared_experts", inner("moe_intermediate_size")),
         *(swiglu_rules(r".+\.mlp", inner("intermediate_size")) if config.first_k_dense_replace else ()),
         Rule(r"(.+\.embed_tokens|lm_head|.+\.shared_head\.head)\.weight", (Tokens(config.vocab_size),)),

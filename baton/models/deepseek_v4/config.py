@@ -18,7 +18,6 @@ from baton.models.deepseek.config import (
     quantisation_problems,
     refuse,
 )
-from baton.models.layers.storage import Storage
 from baton.models.layers.vision import TowerConfig
 
 INDEXED_RATIO = 4  # its groups overlap, and an indexer selects among its rows. Larger ratios attend to all of theirs.
@@ -41,10 +40,6 @@ class V4Config(StreamConfig, frozen=True, kw_only=True):
     expert_dtype: str | None = None
     vision_n_layers: Index = 0
     vision_max_n_token: Index = 0
-
-    @property
-    def storage(self) -> Storage:
-        return Storage.PLAIN if self.quantization_config is None else Storage.E8M0_128
 
     @property
     def draft_stages(self) -> range:

@@ -16,8 +16,8 @@ from baton.models.deepseek.rotary import RotaryTables
 from baton.models.deepseek_v4.cache_layout import WINDOW
 from baton.models.deepseek_v4.config import V4Config
 from baton.models.deepseek_v4.layer import Layer, head_mhc
+from baton.models.layers.linear import Linear, Part
 from baton.models.layers.mhc import start_streams
-from baton.models.layers.storage import load_linear
 from baton.models.layers.vocabulary import Vocabulary
 
 
@@ -36,7 +36,7 @@ class MtpLayer:
             source.weights.read(f"mtp.0.{side}norm.weight", (hidden,), source.dtype, mean=1) for side in "eh"
         )
         self._from_embedding, self._from_hidden = (
-            load_linear(source, config.storage, {f"mtp.0.{side}_proj": hidden}, hidden) for side in "eh"
+            Linear(source, hidden, Part(f"mtp.0.{side}_proj", hidden)) for side in "eh"
         )
         self._layer = Layer(config, source, config.num_hidden_layers, rotary)
         self._head_mhc = head_mhc(config, source, "mtp.0.")

@@ -13,4 +13,4 @@ def plan(source: ModelSource) -> ShardingPlan:
     biases = (rf"layers\.{layer}\.ffn\.gate\.bias" for layer in range(config.num_hash_layers))
     unused = dict.fromkeys(biases, "its layer routes text by a table of token ids")
     drafts = draft_count(config, source) > 0 or loads_mtp(config, source)
-    return ShardingPlan(stream_rules(config), unused | unused_tensors(config, drafts=drafts))
+    return ShardingPlan(stream_rules(source, config), unused | unused_tensors(config, drafts=drafts))

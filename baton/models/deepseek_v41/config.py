@@ -9,7 +9,6 @@ from msgspec import Meta, Struct
 
 from baton.errors import CheckpointError
 from baton.models.deepseek.config import Count, Index, StreamConfig, Width, convert, refuse
-from baton.models.layers.storage import Storage
 from baton.models.layers.vision import TowerConfig
 
 
@@ -34,10 +33,6 @@ class V41Config(StreamConfig, frozen=True, kw_only=True):
 
     dspark_n_routed_experts: Index = 0
     dspark_num_experts_per_tok: Index = 0
-
-    @property
-    def storage(self) -> Storage:
-        return Storage.E8M0_32
 
     @property
     def decoder_start(self) -> int:

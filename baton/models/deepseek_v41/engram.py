@@ -12,7 +12,7 @@ from baton.models.cache_tensors import CacheTensors
 from baton.models.deepseek_v41.cache_layout import ENCODER_WINDOW, ENGRAM_TOKENS
 from baton.models.deepseek_v41.config import V41Config
 from baton.models.deepseek_v41.engram_hash import hash_constants, made_up_token_map, read_token_map
-from baton.models.layers.linear import Fp8Linear
+from baton.models.layers.linear import Linear, Part
 from baton.models.layers.lookup_table import LookupTable, Placement
 
 
@@ -45,7 +45,7 @@ class Engram:
         rows, width = config.engram_num_embeddings[config.engram_layer_ids.index(layer)], config.engram_head_dim
         columns = (config.engram_max_ngram_size - 1) * config.engram_n_heads
         self._table = LookupTable(source, f"{prefix}.embed", rows, width, placement)
-        self._keys_value = Fp8Linear.load(source, {f"{prefix}.wkv": (STREAMS + 1) * hidden}, columns * width)
+        self._keys_value = Linear(source, columns * width, Part(f"{prefix}.wkv", (STREAMS + 1) * hidden))
         query_gain, key_gain = (
             read(f"{prefix}.{side}_weight", (STREAMS, hidden), torch.float32, mean=1) for side in "qk"
         )

@@ -21,7 +21,9 @@ def plan(source: ModelSource) -> ShardingPlan:
         unused["|".join(decoder)] = "with model.replay_on_generation, a prefill worker runs only the encoder"
     placement = preferred_placement(source, table_bytes(sum(config.engram_num_embeddings), config.engram_head_dim))
     return ShardingPlan(
-        stream_rules(config, Experts("dspark_n_routed_experts", config.dspark_n_routed_experts) if drafts else None),
+        stream_rules(
+            source, config, Experts("dspark_n_routed_experts", config.dspark_n_routed_experts) if drafts else None
+        ),
         unused,
         lambda name: placement != "device" and ".engram.embed." in name,
     )

@@ -12,8 +12,8 @@ from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deltanet.loading import Loader
 from baton.models.dense.cached_heads import key_value_fields
-from baton.models.dense.linear import Linear
 from baton.models.dense.rotary import Rotary
+from baton.models.layers.linear import Linear, Part
 
 HISTORY = "history"
 
@@ -40,19 +40,24 @@ class Attention:
         hidden, heads, kv_heads = config.hidden_size, config.num_attention_heads, config.num_key_value_heads
         head_dim, self._process_group = config.head_dim, loader.source.ranks.tensor
 
-        def read_heads(name: str, count: int, width: int = head_dim) -> Tensor:
-            shard = {0: [head_run(count, width, self._process_group)]}
-            return loader.matrix(f"{prefix}.{name}", count * width, hidden, shard).view(-1, width, hidden)
+        def heads_of(name: str, count: int, channels: Tensor | None) -> Part:
+            """This rank's heads. Each row of `channels` picks from every head, to make one section of the result."""
+            width = head_dim if channels is None else channels.numel()
+            rows = head_run(count, width, self._process_group)
+            if channels is not None:
+                firsts = torch.arange(0, len(rows), width, device=channels.device)
+                channels = (firsts[None, :, None] + channels[:, None, :]).flatten()
+            return Part(f"{prefix}.{name}", count * width, rows, channels)
 
-        # Reordering the channels of queries and keys alike changes no score.
-        query, gate = read_heads("q_proj", heads, 2 * head_dim).chunk(2, 1)
-        parts = [gate, query[:, order], read_heads("k_proj", kv_heads)[:, order], read_heads("v_proj", kv_heads)]
-        weight, own = torch.cat(parts).flatten(0, 1), head_run(heads, head_dim, self._process_group)
+        # A stored head has its query and then its gate. Reordering queries and keys alike changes no score.
+        gate_and_query = torch.stack([head_dim + torch.arange(head_dim, device=order.device), order])
+        key_and_value = heads_of("k_proj", kv_heads, order[None]), heads_of("v_proj", kv_heads, None)
+        own, source = head_run(heads, head_dim, self._process_group), loader.source
         self._width = len(own)
-        self._project = Linear(weight)
+        self._project = Linear(source, hidden, heads_of("q_proj", heads, gate_and_query), *key_and_value)
         if stores_alone:
-            self._project_kv = Linear(weight[2 * self._width :])
-        self._output = Linear.load_columns(loader.source, f"{prefix}.o_proj", hidden, heads * head_dim, own)
+            self._project_kv = Linear(source, hidden, *key_and_value)
+        self._output = Linear(source, heads * head_dim, Part(f"{prefix}.o_proj", hidden), columns=own)
         query_norm, key_norm = (loader.norm(f"{prefix}.{name}", head_dim)[order] for name in ("q_norm", "k_norm"))
         self._norms = HeadNorms(query_norm, key_norm, config.rms_norm_eps)
         self.fields = key_value_fields(loader.source, label, kv_heads, head_dim)

@@ -9,8 +9,8 @@ from baton.models.cache_tensors import CacheTensors
 from baton.models.deltanet.attention import Attention, Places
 from baton.models.deltanet.layer import Layer
 from baton.models.deltanet.loading import Loader
-from baton.models.dense.linear import Linear
 from baton.models.dense.rotary import Rotary
+from baton.models.layers.linear import Linear, Part
 from baton.models.layers.vocabulary import Vocabulary
 
 
@@ -20,7 +20,7 @@ class MtpLayer:
         self._rotary, self._embedding, self._head, self._eps = rotary, embedding, head, config.rms_norm_eps
         self._embedding_norm = loader.norm("mtp.pre_fc_norm_embedding", hidden)
         self._hidden_norm = loader.norm("mtp.pre_fc_norm_hidden", hidden)
-        self._join = Linear(loader.matrix("mtp.fc", hidden, 2 * hidden))
+        self._join = Linear(loader.source, 2 * hidden, Part("mtp.fc", hidden))
         self._attention = Attention(loader, "mtp.layers.0.self_attn", "mtp", rotary, stores_alone=True)
         self._layer = Layer(loader, "mtp.layers.0", has_experts=config.num_experts > 0)
         self._final_norm = loader.norm("mtp.norm", hidden)

@@ -9,7 +9,7 @@ from baton.kernels.deltanet import Convolution, Heads, Step, convolve, delta_rul
 from baton.kernels.norm.gated import gated_norm
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deltanet.loading import Loader
-from baton.models.dense.linear import Linear
+from baton.models.layers.linear import Linear, Part
 
 
 class LinearAttention:
@@ -19,7 +19,7 @@ class LinearAttention:
         self._process_group = process_group = source.ranks.tensor
         keys, values = head_run(heads.key_count, 1, process_group), head_run(heads.value_count, 1, process_group)
         channels, by_head = channel_split(heads), (heads.value_count,)
-        self._project = Linear(_read_projection(loader, prefix))
+        self._project = Linear(source, config.hidden_size, *_projection_parts(loader, prefix))
         shard = {0: channels.held(process_group.rank, process_group.size)}
         filters = read(f"{prefix}.conv1d.weight", (heads.channels, 1, taps), source.dtype, std=0.5, shard=shard)
         self._convolution = Convolution(
@@ -30,8 +30,10 @@ class LinearAttention:
         )
         self._gain = read(f"{prefix}.norm.weight", (heads.value_dim,), torch.float32, mean=1, std=0.1)
         self._eps = config.rms_norm_eps
-        columns = heads.value_count * heads.value_dim, head_run(heads.value_count, heads.value_dim, process_group)
-        self._output = Linear.load_columns(source, f"{prefix}.out_proj", config.hidden_size, *columns)
+        own, output = head_run(heads.value_count, heads.value_dim, process_group), f"{prefix}.out_proj"
+        self._output = Linear(
+            source, heads.value_count * heads.value_dim, Part(output, config.hidden_size), columns=own
+        )
         state_shape, input_shape = (*by_head, heads.key_dim, heads.value_dim), (taps - 1 + max_drafts, heads.inputs)
         each_head, dtype = ((heads.value_count, 1),), str(source.dtype).removeprefix("torch.")
         self.fields = (
@@ -40,13 +42,12 @@ class LinearAttention:
         )
 
     def __call__(self, hidden: Tensor, step: Step, cache: CacheTensors) -> Tensor:
-        heads, projected = self._convolution.heads, self._project(hidden)
+        heads = self._convolution.heads
+        output_gate, inputs = self._project(hidden).split([heads.value_count * heads.value_dim, heads.inputs], 1)
         states, recent = (cache[field.name][:, 0] for field in self.fields)
-        mixed, gates = convolve(projected[:, : heads.inputs], self._convolution, recent, step)
+        mixed, gates = convolve(inputs, self._convolution, recent, step)
         reads = delta_rule(mixed, gates, heads, states, step)
-        return self._process_group.all_reduce(
-            self._output(gated_norm(reads, projected[:, heads.inputs :], self._gain, self._eps))
-        )
+        return self._process_group.all_reduce(self._output(gated_norm(reads, output_gate, self._gain, self._eps)))
 
 
 def channel_split(heads: Heads) -> Split:
@@ -55,24 +56,24 @@ def channel_split(heads: Heads) -> Split:
     return Split(0, (keys, keys, (heads.value_count, heads.value_dim)))
 
 
-def _read_projection(loader: Loader, prefix: str) -> Tensor:
-    """Rows in the order of `Heads.inputs`, then the output gate's."""
+def _projection_parts(loader: Loader, prefix: str) -> list[Part]:
+    """The output gate's rows, then those of `Heads.inputs`."""
     heads, process_group = loader.config.heads, loader.source.ranks.tensor
     qkv, gate, scalar = channel_split(heads).sections, (heads.value_count, heads.value_dim), (heads.value_count, 1)
 
-    def read(name: str, *sections: tuple[int, int], groups: int = 1) -> Tensor:
+    def part(name: str, *sections: tuple[int, int], groups: int = 1, last_first: bool = False) -> Part:
         """The rank's heads, section by section. The stored rows are `groups` runs, each with its share of them all."""
-        total, offset, runs = sum(count * width for count, width in sections), 0, []
+        total, offset, by_section = sum(count * width for count, width in sections), 0, []
         for count, width in sections:
-            for head in head_run(count, 1, process_group):
-                group, within = divmod(head, count // groups)
-                first = group * total // groups + offset + within * width
-                runs.append(range(first, first + width))
+            places = (divmod(head, count // groups) for head in head_run(count, 1, process_group))
+            firsts = (group * total // groups + offset + within * width for group, within in places)
+            by_section.append([range(first, first + width) for first in firsts])
             offset += count // groups * width
-        return loader.matrix(f"{prefix}.in_proj_{name}", total, loader.config.hidden_size, {0: runs})
+        if last_first:
+            by_section.insert(0, by_section.pop())
+        return Part(f"{prefix}.in_proj_{name}", total, [run for runs in by_section for run in runs])
 
     if not loader.config.is_next:
-        return torch.cat([read("qkv", *qkv), read("b", scalar), read("a", scalar), read("z", gate)])
-    # Qwen3-Next keeps each key head's share of every part together.
-    qkvz, gate_rows = read("qkvz", *qkv, gate, groups=heads.key_count), len(head_run(*gate, process_group))
-    return torch.cat([qkvz[:-gate_rows], read("ba", scalar, scalar, groups=heads.key_count), qkvz[-gate_rows:]])
+        return [part("z", gate), part("qkv", *qkv), part("b", scalar), part("a", scalar)]
+    groups = heads.key_count  # Qwen3-Next keeps each key head's share of every section together
+    return [part("qkvz", *qkv, gate, groups=groups, last_first=True), part("ba", scalar, scalar, groups=groups)]

@@ -5,10 +5,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from baton.distributed.shards import Shard
 from baton.models.base import ModelSource
 from baton.models.deltanet.config import HybridConfig
-from baton.models.dense.linear import read_matrix
 from baton.models.layers.mtp import DEFAULT_DRAFTS
 
 
@@ -33,9 +31,6 @@ class Loader:
         """Whether any tensor's name starts so. Releases and exporters differ in their names."""
         return any(name.startswith(prefix) for name in self._names)
 
-    def matrix(self, name: str, outputs: int, inputs: int, shard: Shard | None = None) -> Tensor:
-        return read_matrix(self.source, name, outputs, inputs, shard)
-
     def norm(self, name: str, size: int) -> Tensor:
         """A float32 gain. It is stored less 1, and the sum would lose bits in a 16-bit type."""
         return 1 + self.source.weights.read(f"{name}.weight", (size,), torch.float32, std=0.1)
@@ -43,6 +38,5 @@ class Loader:
     @cached_property
     def _names(self) -> list[str]:
         if self.source.settings.weights == "random":
-            fused = [f"model.layers.{index}.mlp.experts.gate_up_proj" for index in range(self.config.num_hidden_layers)]
-            return fused + ["mtp.layers.0.mlp.experts.gate_up_proj"] * self.config.mtp_num_hidden_layers
+            return ["mtp."] * self.config.mtp_num_hidden_layers
         return self.source.weights.names()

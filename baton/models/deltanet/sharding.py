@@ -1,12 +1,12 @@
 """How ranks divide a hybrid model."""
 
-from baton.distributed.sharding_plan import Experts, Heads, Inner, Rule, ShardingPlan, swiglu_rules
-from baton.distributed.shards import PLAIN_UNIT
+from baton.distributed.sharding_plan import Experts, Heads, Rule, ShardingPlan, swiglu_rules
 from baton.models.base import ModelSource
 from baton.models.deltanet.config import HybridConfig, read_config, text_section
 from baton.models.deltanet.linear_attention import channel_split
 from baton.models.deltanet.loading import Loader
 from baton.models.dense.sharding import decoder_rules
+from baton.models.layers.feed_forward import inner_width
 from baton.models.layers.mtp import DRAFTER_IS_OFF
 from baton.models.layers.vocabulary import unused_copy
 
@@ -16,9 +16,9 @@ def plan(source: ModelSource) -> ShardingPlan:
     rules = decoder_rules(config.vocab_size, config.num_attention_heads, config.num_key_value_heads)
     rules += _linear_attention_rules(config)
     if config.num_experts:
-        rules += _expert_rules(config)
+        rules += _expert_rules(source, config)
     if not all(map(config.has_experts, range(config.num_hidden_layers))):
-        rules += swiglu_rules(r".+\.mlp", Inner("intermediate_size", config.intermediate_size, PLAIN_UNIT))
+        rules += swiglu_rules(r".+\.mlp", inner_width(source, "intermediate_size", config.intermediate_size))
     loader, unused = Loader(source, config), {r"model\.visual\..+": "this family is served for text only"}
     if config.tie_word_embeddings:
         unused |= unused_copy(source, "lm_head", f"{loader.root}.embed_tokens")
@@ -38,10 +38,10 @@ def _linear_attention_rules(config: HybridConfig) -> list[Rule]:
     ]
 
 
-def _expert_rules(config: HybridConfig) -> list[Rule]:
+def _expert_rules(source: ModelSource, config: HybridConfig) -> list[Rule]:
     experts = Experts("num_experts", config.num_experts)
-    inner = Inner("moe_intermediate_size", config.moe_intermediate_size, PLAIN_UNIT, routed=True)
-    shared = Inner("shared_expert_intermediate_size", config.shared_expert_intermediate_size, PLAIN_UNIT)
+    inner = inner_width(source, "moe_intermediate_size", config.moe_intermediate_size, routed=True)
+    shared = inner_width(source, "shared_expert_intermediate_size", config.shared_expert_intermediate_size)
     return [
         Rule(r".+\.experts\.gate_up_proj", (experts, inner)),
         Rule(r".+\.experts\.down_proj", (experts, None, inner)),

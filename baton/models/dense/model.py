@@ -12,10 +12,11 @@ from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.dense.cached_heads import key_value_fields
 from baton.models.dense.config import DenseConfig, read_config
-from baton.models.dense.feed_forward import FeedForward
-from baton.models.dense.linear import Linear
 from baton.models.dense.rotary import Rotary
+from baton.models.layers.feed_forward import FeedForward
+from baton.models.layers.linear import Linear, Part
 from baton.models.layers.vocabulary import load_embedding_and_head
+from baton.models.quantization.method import Mlp
 
 _GROUP = "history"
 _DEFAULT_BLOCK_TOKENS = 16
@@ -43,12 +44,13 @@ class Layer:
             (count * head_dim, head_run(count, head_dim, self._process_group))
             for count in (config.num_attention_heads, kv_heads)
         )
-        qkv = {"q_proj": queries, "k_proj": rows, "v_proj": rows}
+        qkv = (Part(f"{attention}.{name}_proj", *held) for name, held in zip("qkv", (queries, rows, rows), strict=True))
         self.attention_norm = _read_norm(source, f"{prefix}.input_layernorm", hidden)
         self.mlp_norm = _read_norm(source, f"{prefix}.post_attention_layernorm", hidden)
-        self._qkv = Linear.load_rows(source, attention, hidden, qkv, bias=config.has_qkv_bias)
-        self._output = Linear.load_columns(source, f"{attention}.o_proj", hidden, *queries, bias=config.has_output_bias)
-        self.feed_forward = FeedForward(source, mlp, hidden, inner, bias=config.mlp_bias)
+        self._qkv = Linear(source, hidden, *qkv, bias=config.has_qkv_bias)
+        output = Part(f"{attention}.o_proj", hidden)
+        self._output = Linear(source, queries[0], output, columns=queries[1], bias=config.has_output_bias)
+        self.feed_forward = FeedForward(source, mlp, Mlp(hidden, inner), bias=config.mlp_bias)
         self._head_norms = None
         if config.has_head_norms:
             query, key = (_read_norm(source, f"{attention}.{name}", head_dim) for name in ("q_norm", "k_norm"))

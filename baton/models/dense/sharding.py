@@ -1,9 +1,9 @@
 """How ranks divide a dense model."""
 
-from baton.distributed.sharding_plan import Heads, Inner, Rule, ShardingPlan, Tokens, swiglu_rules
-from baton.distributed.shards import PLAIN_UNIT
+from baton.distributed.sharding_plan import Heads, Rule, ShardingPlan, Tokens, swiglu_rules
 from baton.models.base import ModelSource
 from baton.models.dense.config import read_config
+from baton.models.layers.feed_forward import inner_width
 from baton.models.layers.vocabulary import unused_copy
 
 
@@ -13,9 +13,8 @@ def plan(source: ModelSource) -> ShardingPlan:
     if config.tie_word_embeddings:
         unused |= unused_copy(source, "lm_head", "model.embed_tokens")
     rules = decoder_rules(config.vocab_size, config.num_attention_heads, config.num_key_value_heads)
-    return ShardingPlan(
-        rules + swiglu_rules(r".+\.mlp", Inner("intermediate_size", config.intermediate_size, PLAIN_UNIT)), unused
-    )
+    inner = inner_width(source, "intermediate_size", config.intermediate_size)
+    return ShardingPlan(rules + swiglu_rules(r".+\.mlp", inner), unused)
 
 
 def decoder_rules(vocabulary: int, heads: int, kv_heads: int) -> list[Rule]:

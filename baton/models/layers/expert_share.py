@@ -28,8 +28,10 @@ class ExpertShare:
         ids = [self.experts.index(each) if each in self.experts else len(self.experts) for each in range(count + 1)]
         self._local_ids = torch.tensor(ids, dtype=torch.int32, device=source.device)
 
-    def mix(self, x: Tensor, chosen: Tensor, weights: Tensor, run: RunExperts, shared: Callable[[], Tensor]) -> Tensor:
-        """The layer's output for x [T, D]. `shared`, called last, gives this rank's term of the shared expert."""
+    def mix(
+        self, x: Tensor, chosen: Tensor, weights: Tensor, run: RunExperts, shared: Callable[[], Tensor | None]
+    ) -> Tensor:
+        """The layer's output for x [T, D]. `shared`, called last, gives this rank's term of any shared expert."""
         if not self._gathers:
             chosen = chosen if self.among is None else self._local_ids[chosen]
             routed = run(x, chosen, weights)
@@ -39,9 +41,8 @@ class ExpertShare:
         chosen, weights, rows = self._gather(chosen, weights, x)
         chosen = self._local_ids[chosen]
         terms = combine(run(rows, chosen, weights), None, chosen, len(self.experts))
-        return (
-            self._process_group.reduce_scatter(terms.unflatten(0, (self._process_group.size, -1)))[: len(x)] + shared()
-        )
+        own = self._process_group.reduce_scatter(terms.unflatten(0, (self._process_group.size, -1)))[: len(x)]
+        return own if (term := shared()) is None else own + term
 
     def _gather(self, *parts: Tensor) -> list[Tensor]:
         """Every rank's rows, in one collective. Padding has all bits set, which makes its expert ids -1."""

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from baton.models.layers import onednn
+from baton.kernels.gemm import onednn
 
 _CPU_SLICE_ROWS = 4096
 

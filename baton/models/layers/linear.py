@@ -1,89 +1,96 @@
-"""Products with FP8 matrices."""
+"""The linear layer, in any weight format."""
 
-from __future__ import annotations
-
-import logging
-import math
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from baton.distributed.shards import matrix_shard
-from baton.errors import CheckpointError
-from baton.kernels.gemm.activations import Rows, quantise
-from baton.kernels.gemm.block_scales import SCALE_BLOCK
-from baton.kernels.gemm.fp8 import Fp8Matrix, fp8_linear
 from baton.models.base import ModelSource
+from baton.models.quantization.method import Matrix, Product, QuantMethod, Region, join
+from baton.models.quantization.unquantized import PlainProduct
 
-logger = logging.getLogger(__name__)
 
-RANDOM_STD = 64  # of stand-in E4M3 values, which overflow past 448
+class Part(NamedTuple):
+    """One stored matrix of a layer."""
+
+    name: str  # the prefix of its tensors
+    outputs: int
+    rows: range | Sequence[range] | None = None  # those that this rank holds; None is all
+    order: Tensor | None = None  # rearranges the held rows
+
+    def region(self, inputs: int, columns: range | None = None) -> Region:
+        rows = self.rows or range(self.outputs)
+        runs = [rows] if isinstance(rows, range) else rows
+        return Region(self.name, self.outputs, inputs, runs, columns or range(inputs))
+
+
+class Linear:
+    def __init__(
+        self,
+        source: ModelSource,
+        inputs: int,
+        *parts: Part,
+        columns: range | None = None,
+        groups: int = 1,
+        bias: bool = False,
+        quantized: bool = True,
+    ) -> None:
+        """The parts' outputs lie side by side, and one product serves all neighbours that have the same format.
+
+        With `columns`, the result is one term of a sum over ranks, and the term of the first columns has the bias.
+        With `groups`, output slice g is made from input slice g. Without `quantized`, the matrices are plain floats
+        in every checkpoint.
+        """
+        quantization, products = source.quantization, []
+        method_of = quantization.of_matrix if quantized else lambda name: quantization.plain
+        for method, neighbours in itertools.groupby(parts, lambda part: method_of(part.name)):
+            run = list(neighbours)
+            matrix = join([_read(method, part, inputs, columns) for part in run])
+            offset = torch.cat([_read_bias(source, part) for part in run]) if bias else None
+            offset = None if columns and columns.start else offset
+            if method is quantization.plain and groups == 1:  # cuBLAS adds the bias at no cost
+                product: Product = PlainProduct(matrix[0], offset)
+            else:
+                product = method.product(", ".join(part.name for part in run), matrix, groups)
+                product = product if offset is None else _Biased(product, offset)
+            products.append(product)
+        self.product = products[0] if len(products) == 1 else _SideBySide(products)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.product(x)
+
+
+def read_dequantized(source: ModelSource, inputs: int, part: Part) -> Tensor:
+    method = source.quantization.of_matrix(part.name)
+    return method.dequantize(_read(method, part, inputs, None))
+
+
+def _read(method: QuantMethod, part: Part, inputs: int, columns: range | None) -> Matrix:
+    matrix = method.read(part.region(inputs, columns))
+    return matrix if part.order is None else tuple(each[part.order] for each in matrix)
+
+
+def _read_bias(source: ModelSource, part: Part) -> Tensor:
+    shard = {0: part.region(1).rows}
+    bias = source.weights.read(f"{part.name}.bias", (part.outputs,), source.dtype, std=0.1, shard=shard)
+    return bias if part.order is None else bias[part.order]
 
 
 @dataclass(frozen=True)
-class Fp8Linear:
-    matrix: Fp8Matrix
-
-    @classmethod
-    def load(
-        cls,
-        source: ModelSource,
-        parts: dict[str, int],
-        in_features: int,
-        groups: int = 1,
-        tile: int = SCALE_BLOCK,
-        *,
-        rows: range | None = None,
-        columns: range | None = None,
-    ) -> Fp8Linear:
-        """`parts` maps checkpoint prefixes to output widths. They are joined, so that one product serves them all.
-
-        With `rows` or `columns`, only those of each part are held. `groups` counts the groups that are.
-        """
-        read, values, exponents, columns = source.weights.read, [], [], columns or range(in_features)
-        for name, width in parts.items():
-            scale_blocks(name, in_features)
-            own, tiles = rows or range(width), (-(-width // tile), -(-in_features // tile))
-            shard = matrix_shard(own, columns)
-            values.append(
-                read(f"{name}.weight", (width, in_features), torch.float8_e4m3fn, std=RANDOM_STD, shard=shard)
-            )
-            shard = matrix_shard(own, columns, tile, tile)
-            scales = read(f"{name}.scale", tiles, torch.float8_e8m0fnu, mean=random_scale(in_features), shard=shard)
-            exponents.append(spread_scales(scales.view(torch.uint8), 0, own, tile, 1))
-        by_block = spread_scales(torch.cat(exponents), 1, columns, tile, SCALE_BLOCK)
-        return cls.pack(source, ", ".join(parts), torch.cat(values), by_block, groups)
-
-    @classmethod
-    def pack(cls, source: ModelSource, name: str, values: Tensor, exponents: Tensor, groups: int) -> Fp8Linear:
-        """From E4M3 [N, K] and an E8M0 byte for each 32 weights of a row."""
-        fold = source.dtype != torch.float32
-        matrix = Fp8Matrix.pack(values, exponents.contiguous(), groups, fold=fold)
-        if fold and not matrix.folded:
-            warn_unfolded(name)
-        return cls(matrix)
+class _Biased(Product):
+    product: Product
+    bias: Tensor
 
     def __call__(self, x: Tensor) -> Tensor:
-        """[T, groups * in_features] -> [T, sum of widths]. Output slice g is made from input slice g."""
-        return fp8_linear(quantise(x, self.matrix.groups) if self.matrix.folded else Rows.unrounded(x), self.matrix)
+        return self.product(x).add_(self.bias)
 
 
-def spread_scales(scales: Tensor, axis: int, run: range, tile: int, step: int) -> Tensor:
-    """From the scales of the tiles that cover `run`, one for each `step` weights of it."""
-    return scales.repeat_interleave(tile // step, axis).narrow(axis, run.start % tile // step, -(-len(run) // step))
+@dataclass(frozen=True)
+class _SideBySide(Product):
+    products: list[Product]
 
-
-def random_scale(in_features: int) -> float:
-    """The power of two with which a stand-in matrix about keeps the size of its input."""
-    return 2.0 ** round(math.log2(in_features**-0.5 / RANDOM_STD))
-
-
-def scale_blocks(name: str, in_features: int) -> int:
-    if in_features % SCALE_BLOCK:
-        raise CheckpointError(f"tensor {name}.weight has {in_features} columns, not a multiple of {SCALE_BLOCK}")
-    return in_features // SCALE_BLOCK
-
-
-def warn_unfolded(name: str) -> None:
-    logger.warning("%s: scales span too wide a range for FP8 arithmetic; using the exact kernel, which is slower", name)
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat([product(x) for product in self.products], 1)

@@ -10,6 +10,7 @@ from torch.nn import functional
 from baton.images import Image
 from baton.kernels.norm.rms import rms_norm
 from baton.models.base import ModelSource
+from baton.models.layers.linear import Linear, Part
 
 Count = Annotated[int, Meta(gt=0)]
 _NORM_EPS = 1e-6  # unlike the language model's, it is in no config
@@ -36,11 +37,11 @@ class VisionTower:
         width = config.hidden_size
         # Pixels are rounded to bfloat16 whatever the model's type. A table gives every device the same roundings.
         self._levels = ((torch.arange(256) / 255 - 0.5) / 0.5).bfloat16().to(source.device, source.dtype)
-        self._embed = _Linear(source, "vision.patch_embed.proj", width, 3 * config.patch_size**2)
+        self._embed = _linear(source, "vision.patch_embed.proj", width, 3 * config.patch_size**2)
         self._blocks = [_Block(config, source, f"vision.blocks.{index}") for index in range(config.num_hidden_layers)]
         self._gain = _read_gain(source, "vision.norm", width)
-        self._merge = _Linear(source, "aligner.w1", output_width, width * config.downsample_ratio**2)
-        self._align = _Linear(source, "aligner.w2", output_width, output_width)
+        self._merge = _linear(source, "aligner.w1", output_width, width * config.downsample_ratio**2)
+        self._align = _linear(source, "aligner.w2", output_width, output_width)
 
     def __call__(self, image: Image) -> Tensor:
         """[rows, columns, output width]: one vector for each square of `downsample_ratio` patches a side."""
@@ -71,10 +72,10 @@ class _Block:
         width, middle = config.hidden_size, config.intermediate_size
         self._heads = config.num_attention_heads
         self._attention_gain, self._mlp_gain = (_read_gain(source, f"{prefix}.norm{i}", width) for i in (1, 2))
-        self._qkv = _Linear(source, f"{prefix}.attn.wqkv", 3 * width, width)
-        self._output = _Linear(source, f"{prefix}.attn.wo", width, width)
-        self._up = _Linear(source, f"{prefix}.mlp.w1", 2 * middle, width, biased=False)
-        self._down = _Linear(source, f"{prefix}.mlp.w2", width, middle, biased=False)
+        self._qkv = _linear(source, f"{prefix}.attn.wqkv", 3 * width, width)
+        self._output = _linear(source, f"{prefix}.attn.wo", width, width)
+        self._up = _linear(source, f"{prefix}.mlp.w1", 2 * middle, width, biased=False)
+        self._down = _linear(source, f"{prefix}.mlp.w2", width, middle, biased=False)
 
     def __call__(self, x: Tensor, turns: tuple[Tensor, Tensor]) -> Tensor:
         qkv = self._qkv(rms_norm(x, self._attention_gain, _NORM_EPS))
@@ -87,13 +88,8 @@ class _Block:
         return x + self._down(functional.silu(gate) * up)
 
 
-class _Linear:
-    def __init__(self, source: ModelSource, name: str, outputs: int, inputs: int, *, biased: bool = True) -> None:
-        self._weight = source.weights.read(f"{name}.weight", (outputs, inputs), source.dtype, std=inputs**-0.5)
-        self._bias = source.weights.read(f"{name}.bias", (outputs,), source.dtype) if biased else None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return functional.linear(x, self._weight, self._bias)
+def _linear(source: ModelSource, name: str, outputs: int, inputs: int, *, biased: bool = True) -> Linear:
+    return Linear(source, inputs, Part(name, outputs), bias=biased, quantized=False)
 
 
 def _read_gain(source: ModelSource, name: str, width: int) -> Tensor:

@@ -62,6 +62,9 @@ class Weights(Protocol):
     def lacks(self, name: str) -> bool:
         """Whether `read` would find no such tensor."""
 
+    def is_plain(self, name: str) -> bool:
+        """Whether `name` is stored as unquantised floats."""
+
     def names(self) -> list[str]:
         """Of the stored tensors. Random weights store none."""
 
@@ -122,6 +125,9 @@ class Checkpoint:
 
     def lacks(self, name: str) -> bool:
         return name not in self.stored
+
+    def is_plain(self, name: str) -> bool:
+        return name in self.stored and self.stored[name].dtype in PLAIN_FLOATS
 
     def names(self) -> list[str]:
         return list(self.stored)
@@ -243,6 +249,9 @@ class RandomWeights:
         )
 
     def lacks(self, name: str) -> bool:
+        return False
+
+    def is_plain(self, name: str) -> bool:
         return False
 
     def names(self) -> list[str]:

@@ -6,11 +6,15 @@ from baton.kernels.gemm.activations.reference import quantise_torch
 from baton.kernels.gemm.fp8.operands import MAX_FOLDED_SPAN
 from baton.kernels.gemm.fp8.reference import fp8_linear_torch
 from baton.kernels.gemm.fp8.triton_kernel import fp8_linear_triton
-from baton.models.layers.linear import Fp8Linear
+from baton.models.layers.linear import Linear, Part
 from tests.support.matrices import StoredMatrices, worst_row_error
 
 # The output's own rounding, and the 13 bits to which Hopper adds FP8 products.
 TWIN_TOLERANCE = 6e-3
+
+
+def load(source, parts, inputs, groups=1):
+    return Linear(source, inputs, *map(Part, parts, parts.values()), groups=groups).product
 
 
 def definition(stored, parts, x, groups):
@@ -29,7 +33,7 @@ def either_path(request):
 @pytest.mark.parametrize(("parts", "groups"), [({"a": 40, "b": 64}, 1), ({"a": 96}, 3)])
 def test_layer_follows_the_format_on_a_column_slice(device, dtype, tolerance, parts, groups):
     stored = StoredMatrices(device)
-    linear = Fp8Linear.load(stored.source(dtype), parts, 96, groups)
+    linear = load(stored.source(dtype), parts, 96, groups)
     x = torch.full((35, groups * 96 + 32), torch.nan, dtype=dtype, device=device)[:, 16:-16]
     x.copy_(stored.normal(*x.shape))
     out = linear(x)
@@ -52,7 +56,7 @@ RELEASED += [(4096, 4096, 4), (1024, 4096, 1), (576, 5120, 1), (5120, 288, 1)]  
 )
 def test_kernels_match_their_twin(device, outputs, depth, groups, counts):
     stored = StoredMatrices(device)
-    matrix = Fp8Linear.load(stored.source(torch.bfloat16), {"a": outputs}, depth, groups).matrix
+    matrix = load(stored.source(torch.bfloat16), {"a": outputs}, depth, groups).matrix
     for tokens in counts:
         sizes = stored.normal(tokens, groups, 1).exp()
         x = quantise_torch((stored.normal(tokens, groups, depth) * sizes).flatten(1).bfloat16(), groups)
@@ -61,7 +65,7 @@ def test_kernels_match_their_twin(device, outputs, depth, groups, counts):
 
 def test_folding_the_widest_span_barely_moves_the_smallest_block(device):
     stored = StoredMatrices(device, span=MAX_FOLDED_SPAN)
-    matrix = Fp8Linear.load(stored.source(torch.bfloat16), {"a": 64}, 128).matrix
+    matrix = load(stored.source(torch.bfloat16), {"a": 64}, 128).matrix
     assert matrix.folded
     assert worst_row_error(matrix.dequantised[:, :32], stored.matrix("a")[:, :32]) < 2e-3
 
@@ -69,7 +73,7 @@ def test_folding_the_widest_span_barely_moves_the_smallest_block(device):
 @pytest.mark.usefixtures("either_path")
 def test_a_wider_span_is_reported_and_loses_nothing(device, caplog):
     stored = StoredMatrices(device, span=20)
-    linear = Fp8Linear.load(stored.source(torch.bfloat16), {"wide": 64}, 64)
+    linear = load(stored.source(torch.bfloat16), {"wide": 64}, 64)
     x = stored.normal(4, 64).bfloat16()
     x[:, :32] *= 2**20  # the smallest weights matter as much as the largest
     assert "wide: scales span too wide a range" in caplog.text
@@ -79,11 +83,11 @@ def test_a_wider_span_is_reported_and_loses_nothing(device, caplog):
 def test_the_scale_of_an_empty_block_does_not_prevent_folding(device):
     stored = StoredMatrices(device, span=20)
     stored.read("a.weight", (32, 64), torch.float8_e4m3fn, std=64).view(torch.uint8)[:, :32] = 0
-    matrix = Fp8Linear.load(stored.source(torch.bfloat16), {"a": 32}, 64).matrix
+    matrix = load(stored.source(torch.bfloat16), {"a": 32}, 64).matrix
     assert matrix.folded
     assert torch.equal(matrix.dequantised.double(), stored.matrix("a"))
 
 
 def test_a_width_that_splits_a_block_is_refused(device):
     with pytest.raises(CheckpointError, match=r"a\.weight has 48 columns"):
-        Fp8Linear.load(StoredMatrices(device).source(torch.float32), {"a": 32}, 48)
+        load(StoredMatrices(device).source(torch.float32), {"a": 32}, 48)

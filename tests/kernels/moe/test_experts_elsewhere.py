@@ -9,8 +9,7 @@ from baton.kernels.moe.fp4 import fp4_moe
 from baton.kernels.moe.pair_sorting import sort_pairs
 from baton.kernels.moe.plain import Experts, plain_moe
 from baton.kernels.moe.routing import combine
-from baton.models.layers.moe import load_experts
-from tests.support.matrices import StoredMatrices
+from tests.support.matrices import StoredMatrices, fp4_experts
 
 COUNT, HELD, TOP_K = 12, 3, 4
 
@@ -43,7 +42,7 @@ def test_tiles_hold_each_served_pair_once_and_nothing_else(pairs, served, device
 
 
 def fp4(stored, dtype, hidden, inner):
-    stacks = {n: load_experts(stored.source(dtype), "e", range(n), hidden, inner, 10) for n in (COUNT, HELD)}
+    stacks = {n: fp4_experts(stored.source(dtype), n, hidden, inner, 10) for n in (COUNT, HELD)}
     return lambda x, *routes, count, among: fp4_moe(quantise(x), *routes, stacks[count], among)
 
 

@@ -10,8 +10,7 @@ from baton.kernels.gemm.activations.triton_kernel import quantise_triton
 from baton.kernels.moe.fp4.reference import fp4_moe_torch
 from baton.kernels.moe.fp4.triton_kernel import fp4_moe_triton
 from baton.kernels.moe.fp4.weights import MAX_FOLDED_SPAN
-from baton.models.layers.moe import MoE, load_experts, load_gate
-from tests.support.matrices import StoredMatrices, worst_row_error
+from tests.support.matrices import StoredMatrices, fp4_experts, v41_moe, worst_row_error
 
 LIMIT, SCALING = 1.0, 1.5
 TWIN_TOLERANCE = 8e-3  # Hopper adds FP8 products to 13 bits
@@ -19,9 +18,7 @@ FOLDINGS = [("up",), ("down",), ("up", "down")]
 
 
 def load(stored, dtype, hidden=160, intermediate=96, experts=5, top_k=2):
-    source = stored.source(dtype)
-    gate = load_gate(source, "ffn", hidden=hidden, experts=experts, top_k=top_k, scaling=SCALING, normalise=True)
-    return MoE.load(source, "ffn", gate, intermediate=intermediate, swiglu_limit=LIMIT)
+    return v41_moe(stored.source(dtype), hidden, intermediate, experts, top_k, SCALING, LIMIT)
 
 
 def definition(stored, x, top_k=2):
@@ -70,14 +67,14 @@ def test_any_nvfp4_scales_follow_the_definition(device, request, caplog, path, d
 @pytest.mark.parametrize(("change", "folds"), [(1, True), (2, False), (0, False), (-1, False)])
 def test_nvfp4_folds_only_if_every_scale_is_mxfp4s(device, change, folds):
     stored = StoredMatrices(device, nvfp4=True)
-    load_experts(stored.source(torch.float32), "e", range(2), 64, 160, LIMIT)
+    fp4_experts(stored.source(torch.float32), 2, 64, 160, LIMIT)
     for name in ("e.0.w2", "e.1.w2"):
         scales = stored.normal(64, 5).round().exp2().repeat_interleave(2, 1)
         stored.tensors[f"{name}.weight"][3, :8], scales[3, 0] = 0x88, 0.75  # zeros, whose scale does not matter
         scales[9, 9] *= change if name == "e.1.w2" else 1
         stored.tensors[f"{name}.weight_scale"] = scales.to(torch.float8_e4m3fn)
         stored.tensors[f"{name}.weight_scale_2"].fill_(2**-7)
-    down = load_experts(stored.source(torch.bfloat16), "e", range(2), 64, 160, LIMIT).down
+    down = fp4_experts(stored.source(torch.bfloat16), 2, 64, 160, LIMIT).down
     assert down.folded == folds
     assert torch.equal(down.dequantised(1).double(), stored.matrix("e.1.w2"))
 
@@ -85,14 +82,14 @@ def test_nvfp4_folds_only_if_every_scale_is_mxfp4s(device, change, folds):
 @pytest.mark.parametrize("span", [MAX_FOLDED_SPAN, MAX_FOLDED_SPAN + 1])
 def test_packing_is_exact_and_folds_up_to_the_widest_span(device, span):
     stored = StoredMatrices(device, span)
-    down = load_experts(stored.source(torch.bfloat16), "e", range(2), 64, 160, LIMIT).down
+    down = fp4_experts(stored.source(torch.bfloat16), 2, 64, 160, LIMIT).down
     assert down.folded == (span == MAX_FOLDED_SPAN)
     assert torch.equal(down.dequantised(1).double(), stored.matrix("e.1.w2"))
 
 
 def load_folded(stored, folded, count, hidden, intermediate):
     exact, rounded = (
-        load_experts(stored.source(dtype), "e", range(count), hidden, intermediate, LIMIT)
+        fp4_experts(stored.source(dtype), count, hidden, intermediate, LIMIT)
         for dtype in (torch.float32, torch.float16)
     )
     return replace(exact, **{name: getattr(rounded, name) for name in folded})

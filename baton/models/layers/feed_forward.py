@@ -1,0 +1,41 @@
+"""The SwiGLU feed-forward layer, dense or as a shared expert."""
+
+import math
+
+from torch import Tensor
+
+from baton.distributed.sharding_plan import Inner
+from baton.distributed.shards import deal
+from baton.kernels.gemm.activations import Rows, swiglu
+from baton.kernels.gemm.gated_silu import gated_silu
+from baton.models.base import ModelSource
+from baton.models.layers.linear import Linear, Part
+from baton.models.quantization.method import Mlp
+
+
+class FeedForward:
+    def __init__(self, source: ModelSource, prefix: str, mlp: Mlp, *, bias: bool = False) -> None:
+        self._process_group, self._limit = source.ranks.tensor, mlp.limit
+        own = deal(mlp.inner, source.quantization.unit(mlp.inner), self._process_group)
+        gate, up, down = (f"{prefix}.{name}" for name in mlp.names)
+        self._up = Linear(source, mlp.hidden, Part(gate, mlp.inner, own), Part(up, mlp.inner, own), bias=bias).product
+        self._down = Linear(source, mlp.inner, Part(down, mlp.hidden), columns=own, bias=bias).product
+        self.takes_rounded_rows = self._up.takes_rounded_rows
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._process_group.all_reduce(self.own_term(x))
+
+    def own_term(self, x: Tensor) -> Tensor:
+        """This rank's term of the sum over ranks."""
+        both = self._up(x)
+        return self._down(gated_silu(both) if self._limit is None else swiglu(both, self._limit, rounded=False).values)
+
+    def own_term_of_rows(self, x: Rows) -> Tensor:
+        """The same, for rows that are rounded exactly if `takes_rounded_rows`. The SwiGLU rounds its own result."""
+        limit = math.inf if self._limit is None else self._limit
+        return self._down.of_rows(swiglu(self._up.of_rows(x), limit, rounded=self._down.takes_rounded_rows))
+
+
+def inner_width(source: ModelSource, key: str, size: int, *, routed: bool = False) -> Inner:
+    """For a sharding plan: the width that config.json gives under `key`, cut where the weight format allows."""
+    return Inner(key, size, source.quantization.unit(size), routed)

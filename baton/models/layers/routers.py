@@ -1,0 +1,107 @@
+"""The two ways in which families choose a token's experts."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from baton.errors import CheckpointError
+from baton.kernels.moe.routing import Gate, route
+from baton.kernels.moe.softmax_routing import Routing, choose_experts
+from baton.models.base import ModelSource
+from baton.models.layers.head import project_logits
+
+_ROW_ALIGNMENT = 16  # of a router's logits; cuBLAS has only slow kernels for odd widths
+
+
+class Routes(NamedTuple):
+    chosen: Tensor  # int32 [T, top_k], best first
+    weights: Tensor  # float32 [T, top_k]
+    shared_logits: Tensor | None = None  # [T, 1]; their sigmoid weighs the shared expert
+
+
+@dataclass(frozen=True)
+class BiasedRouter:
+    """DeepSeek's: a learnt bias steers the choice, and stays out of the weights."""
+
+    gate: Gate
+
+    @property
+    def experts(self) -> int:
+        return len(self.gate.weight)
+
+    def __call__(self, x: Tensor, in_image: Tensor | None, ids: Tensor | None) -> Routes:
+        return Routes(*route(x, self.gate, in_image, ids))
+
+
+@dataclass(frozen=True)
+class SoftmaxRouter:
+    """Qwen's: the best by softmax, and perhaps a sigmoid gate on the shared expert."""
+
+    weight: Tensor  # the experts' rows, then the gate's or zeros, then padding
+    routing: Routing
+    gates_shared: bool
+
+    @property
+    def experts(self) -> int:
+        return self.routing.experts
+
+    def visiting(self, pieces: int) -> "SoftmaxRouter":
+        """Also sends every token to so many experts after the routed ones, with the gate's weight."""
+        return SoftmaxRouter(self.weight, self.routing._replace(shared=pieces), False)
+
+    def __call__(self, x: Tensor, in_image: Tensor | None, ids: Tensor | None) -> Routes:
+        logits = project_logits(x, self.weight)
+        return Routes(
+            *choose_experts(logits, self.routing), logits[:, self.experts, None] if self.gates_shared else None
+        )
+
+
+Router = BiasedRouter | SoftmaxRouter
+
+
+def load_softmax_router(
+    source: ModelSource, prefix: str, *, hidden: int, experts: int, top_k: int, normalise: bool, gates_shared: bool
+) -> SoftmaxRouter:
+    rows = {"gate": experts, "shared_expert_gate": 1} if gates_shared else {"gate": experts}
+    weight = torch.cat([_read_matrix(source, f"{prefix}.{name}", count, hidden) for name, count in rows.items()])
+    width = -(-(experts + 1) // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+    return SoftmaxRouter(
+        pad(weight, (0, 0, 0, width - len(weight))), Routing(experts, top_k, 0, normalise), gates_shared
+    )
+
+
+def load_v4_router(
+    source: ModelSource,
+    prefix: str,
+    *,
+    hidden: int,
+    experts: int,
+    top_k: int,
+    scaling: float,
+    normalise: bool,
+    routes_images: bool = False,
+    hashed_ids: int = 0,
+) -> BiasedRouter:
+    """With `hashed_ids`, the size of the vocabulary, text is routed by a table."""
+    read, name = source.weights.read, f"{prefix}.gate"
+    weight = _read_matrix(source, name, experts, hidden)
+    bias = torch.zeros(experts, device=source.device) if hashed_ids else read(f"{name}.bias", (experts,), torch.float32)
+    image_bias = read(f"{name}.bias_vl", (experts,), torch.float32) if routes_images else None
+    table = _read_table(source, f"{name}.tid2eid", hashed_ids, top_k, experts) if hashed_ids else None
+    return BiasedRouter(Gate(weight, bias, top_k, scaling, normalise, image_bias, table))
+
+
+def _read_matrix(source: ModelSource, name: str, outputs: int, inputs: int) -> Tensor:
+    return source.weights.read(f"{name}.weight", (outputs, inputs), source.dtype, std=inputs**-0.5)
+
+
+def _read_table(source: ModelSource, name: str, ids: int, top_k: int, experts: int) -> Tensor:
+    if source.settings.weights == "random":
+        return source.weights.read(name, (ids, experts), torch.float32, std=1).topk(top_k).indices.int()
+    table = source.weights.read(name, (ids, top_k), torch.int64)
+    if table.min() < 0 or table.max() >= experts:
+        raise CheckpointError(f"tensor {name} names an expert outside 0 to {experts - 1}")
+    return table.int()

@@ -1,0 +1,157 @@
+"""What the linear layer and the mixture of experts ask of a weight format."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from baton.distributed.shards import Shard, covering
+from baton.errors import CheckpointError
+from baton.kernels.gemm.activations import Rows
+from baton.models.loading.weights import Weights
+
+# A matrix as it was read: its values, then whatever scales them. Each tensor has one row for each row of the matrix,
+# so that rows are joined and reordered alike in every format.
+Matrix = tuple[Tensor, ...]
+
+
+class Region(NamedTuple):
+    """The part of a stored matrix that a rank holds."""
+
+    name: str  # the prefix of its tensors
+    outputs: int
+    inputs: int
+    rows: Sequence[range]  # runs, one after another
+    columns: range
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.outputs, self.inputs
+
+    def require_whole_blocks(self, block: int) -> None:
+        if self.inputs % block:
+            raise CheckpointError(f"tensor {self.name}.weight has {self.inputs} columns, not a multiple of {block}")
+
+    def shard(self, column_tile: int = 1) -> Shard:
+        """Of a tensor that has one entry for each `column_tile` weights of a row."""
+        return {0: self.rows, 1: [covering(self.columns, column_tile)]}
+
+
+class Mlp(NamedTuple):
+    """The form of a SwiGLU: a dense one, or one expert."""
+
+    hidden: int
+    inner: int
+    names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    limit: float | None = None  # caps the gate, and clamps the other factor
+
+    def regions(self, prefix: str, own: range) -> tuple[Region, Region, Region]:
+        """The gate, up and down matrices, for the run `own` of the inner width."""
+        gate, up, down = (f"{prefix}.{name}" for name in self.names)
+        whole = range(self.hidden)
+        return (
+            Region(gate, self.inner, self.hidden, [own], whole),
+            Region(up, self.inner, self.hidden, [own], whole),
+            Region(down, self.hidden, self.inner, [whole], own),
+        )
+
+
+class Product(ABC):
+    """A matrix in the layout of its kernel."""
+
+    takes_rounded_rows = False  # it begins with `quantise`, which a caller may do instead to share or fuse that
+
+    @abstractmethod
+    def __call__(self, x: Tensor) -> Tensor:
+        """[T, groups * inputs] -> [T, outputs]. Output slice g is made from input slice g."""
+
+    def of_rows(self, x: Rows) -> Tensor:
+        """The same, for rows that are rounded exactly if `takes_rounded_rows`."""
+        return self(x.values)
+
+
+class RoutedExperts(ABC):
+    """A stack of SwiGLUs in the layout of its kernel."""
+
+    takes_rounded_rows = False
+    overlaps_shared_expert = False  # the shared expert runs meanwhile, on a CUDA stream of its own
+
+    @abstractmethod
+    def __call__(self, x: Rows, chosen: Tensor, weights: Tensor, among: int | None) -> Tensor:
+        """Every pair's weighted output [T, top_k, hidden]. `baton.kernels.moe` defines pairs and `among`."""
+
+
+class QuantMethod(ABC):
+    scale_names: tuple[str, ...] = ()  # of the tensors that may lie beside a matrix's values
+
+    def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
+        """`dtype` is the model's. In float32, no activation is rounded."""
+        self._weights, self._dtype = weights, dtype
+
+    def stores(self, name: str) -> bool:
+        """False for a matrix that the checkpoint leaves unquantised. The lists in config.json are often wrong."""
+        has_scales = not all(self._weights.lacks(f"{name}.{scale}") for scale in self.scale_names)
+        return has_scales or not self._weights.is_plain(f"{name}.weight")
+
+    @abstractmethod
+    def unit(self, width: int) -> int:
+        """Ranks may cut a matrix of `width` inputs at multiples of this."""
+
+    @abstractmethod
+    def read(self, region: Region) -> Matrix: ...
+
+    @abstractmethod
+    def dequantize(self, matrix: Matrix) -> Tensor:
+        """In the model's type, for a layer that multiplies in a way of its own."""
+
+    @abstractmethod
+    def product(self, name: str, matrix: Matrix, groups: int) -> Product:
+        """`name` is for messages."""
+
+    @abstractmethod
+    def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> RoutedExperts:
+        """The experts `held` of the `count` under `prefix`, each cut to the run `own` of its inner width."""
+
+    def _read_stacks(self, prefix: str, mlp: Mlp, held: range, own: range, spare: int = 0) -> tuple[Matrix, Matrix]:
+        """The experts' gate and up matrices joined, and their down matrices, each with a leading axis of experts."""
+        regions = [mlp.regions(f"{prefix}.{expert}", own) for expert in held]
+        up = _stack(lambda index: join([self.read(each) for each in regions[index][:2]]), len(held), spare)
+        return up, _stack(lambda index: self.read(regions[index][2]), len(held), spare)
+
+    def _read_columns(self, region: Region, name: str, dtype: torch.dtype, width: int, mean: float = 0) -> Tensor:
+        """The region's part of a tensor with one entry for each `width` weights of a row. FP8 comes as bytes."""
+        shape = region.outputs, -(-region.inputs // width)
+        return _plain_type(
+            self._weights.read(f"{region.name}.{name}", shape, dtype, mean=mean, shard=region.shard(width))
+        )
+
+    def _read_tiles(self, region: Region, name: str, dtype: torch.dtype, tile: tuple[int, int], mean: float) -> Tensor:
+        """Of a tensor with one entry for each tile: for each of the region's rows, those that cover its columns."""
+        height, width = tile
+        bands = covering(range(min(run.start for run in region.rows), max(run.stop for run in region.rows)), height)
+        shape, shard = (-(-region.outputs // height), -(-region.inputs // width)), {**region.shard(width), 0: [bands]}
+        tiles = _plain_type(self._weights.read(f"{region.name}.{name}", shape, dtype, mean=mean, shard=shard))
+        rows, first = tiles.repeat_interleave(min(height, region.outputs), 0), bands.start * height
+        return torch.cat([rows[run.start - first : run.stop - first] for run in region.rows])
+
+
+def join(matrices: Sequence[Matrix]) -> Matrix:
+    return matrices[0] if len(matrices) == 1 else tuple(map(torch.cat, zip(*matrices, strict=True)))
+
+
+def _plain_type(tensor: Tensor) -> Tensor:
+    """Many torch operations lack the 8-bit float types."""
+    return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
+
+
+def _stack(read: Callable[[int], Matrix], count: int, spare: int) -> Matrix:
+    """Filled one by one, so that the device never holds a layer twice. The `spare` ones after them are zero."""
+    stacks: Matrix = ()
+    for index in range(count):
+        matrix = read(index)
+        stacks = stacks or tuple(each.new_zeros(count + spare, *each.shape) for each in matrix)
+        for stack, each in zip(stacks, matrix, strict=True):
+            stack[index] = each
+    return stacks

@@ -1,0 +1,91 @@
+"""Matrices of plain floats."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from baton.kernels.gemm import onednn
+from baton.kernels.gemm.activations import Rows
+from baton.kernels.gemm.block_fp8 import BlockStack
+from baton.kernels.moe.plain import Experts, plain_moe
+from baton.models.quantization.fp8 import BlockExperts
+from baton.models.quantization.method import Matrix, Mlp, Product, QuantMethod, Region, RoutedExperts
+
+_UNIT = 16  # tensor cores are slow on rows that are not aligned
+
+
+class PlainProduct(Product):
+    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        self._prepacked = onednn.takes(weight)
+        self._weight, self._bias = onednn.prepack(weight) if self._prepacked else weight, bias
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (onednn.linear if self._prepacked else functional.linear)(x, self._weight, self._bias)
+
+
+@dataclass(frozen=True)
+class _GroupedProduct(Product):
+    weights: Tensor  # [groups, outputs of each, inputs]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.einsum("tgk,gnk->tgn", x.unflatten(1, (len(self.weights), -1)), self.weights).flatten(1)
+
+
+@dataclass(frozen=True)
+class PlainExperts(RoutedExperts):
+    stacks: Experts
+
+    def __call__(self, x: Rows, chosen: Tensor, weights: Tensor, among: int | None) -> Tensor:
+        return plain_moe(x.values, chosen, weights, self.stacks, among)
+
+
+class Unquantized(QuantMethod):
+    def unit(self, width: int) -> int:
+        return _UNIT
+
+    def read(self, region: Region) -> Matrix:
+        name, std = f"{region.name}.weight", region.inputs**-0.5
+        return (self._weights.read(name, region.shape, self._dtype, std=std, shard=region.shard()),)
+
+    def dequantize(self, matrix: Matrix) -> Tensor:
+        return matrix[0]
+
+    def product(self, name: str, matrix: Matrix, groups: int) -> Product:
+        return PlainProduct(matrix[0]) if groups == 1 else _GroupedProduct(matrix[0].unflatten(0, (groups, -1)))
+
+    def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> RoutedExperts:
+        stacks = self.read_experts(prefix, mlp, held, count, own)
+        if mlp.limit is None:
+            return PlainExperts(stacks)
+        return BlockExperts(BlockStack(stacks.gate_up, None), BlockStack(stacks.down, None), mlp.limit)
+
+    def stores_stacked(self, prefix: str) -> bool:
+        """Whether one tensor holds a matrix of every expert."""
+        return any(self._weights.is_plain(f"{prefix}.{name}") for name in ("gate_up_proj", "down_proj"))
+
+    def read_experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range, spare: int = 0) -> Experts:
+        """With `spare` experts of zeros after the others."""
+        if not self.stores_stacked(prefix):
+            (gate_up,), (down,) = self._read_stacks(prefix, mlp, held, own, spare)
+            return Experts(gate_up, down)
+
+        def read(name: str, rows: int, columns: int, axis: int, *runs: range) -> Tensor:
+            shape, shard = (count, rows, columns), {0: [held], axis: runs}
+            stack = self._weights.read(f"{prefix}.{name}", shape, self._dtype, shard=shard)
+            return functional.pad(stack, (0, 0, 0, 0, 0, spare)) if spare else stack
+
+        up_rows = range(mlp.inner + own.start, mlp.inner + own.stop)
+        gate_up = read("gate_up_proj", 2 * mlp.inner, mlp.hidden, 1, own, up_rows)
+        return Experts(gate_up, read("down_proj", mlp.hidden, mlp.inner, 2, own))
+
+    def add_pieces(self, experts: Experts, first: int, prefix: str, mlp: Mlp, own: range) -> None:
+        """Cut the run `own` of a wider SwiGLU into the spare experts from `first` on, whose outputs then sum to its."""
+        width = experts.down.shape[2]
+        gates, ups, downs = (self.read(region)[0] for region in mlp.regions(prefix, own))
+        pieces = zip(gates.split(width), ups.split(width), downs.split(width, 1), strict=True)
+        for index, (gate, up, down) in enumerate(pieces, first):
+            rows = len(gate)
+            experts.gate_up[index, :rows], experts.gate_up[index, width : width + rows] = gate, up
+            experts.down[index, :, :rows] = down

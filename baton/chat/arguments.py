@@ -29,4 +29,6 @@ def _is_shallow(value: Any) -> bool:
     for _ in range(_MAX_DEPTH):
         children = (item.values() if isinstance(item, dict) else item for item in level)
         level = [child for each in children for child in each if isinstance(child, dict | list)]
-    return not level
+        if not level:
+            return True
+    return False

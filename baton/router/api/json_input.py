@@ -11,8 +11,7 @@ from baton.errors import RequestError
 from baton.router.api.json_pieces import PIECE_BYTES, PieceDecoder
 from baton.router.api.limits import MAX_JSON_DEPTH, MAX_JSON_VALUES
 
-# Each value takes two bytes at least, so a text of this size is within the limit on values.
-_ONE_CALL_BYTES = 2 * MAX_JSON_VALUES
+_ONE_CALL_BYTES = 2**21  # one call holds the GIL, for a few milliseconds at this size
 
 
 def read_object(data: bytes | bytearray, field: str = "") -> dict[str, Any]:
@@ -24,12 +23,17 @@ def read_object(data: bytes | bytearray, field: str = "") -> dict[str, Any]:
 
 
 def _decode(data: bytes | bytearray, field: str) -> Any:
-    if len(data) <= _ONE_CALL_BYTES:
+    if len(data) <= _ONE_CALL_BYTES and _has_few_values(data):
         with suppress(ValueError, RecursionError):  # PieceDecoder finds the fault again, and names its field
             value = msgspec.json.decode(data)
             if data.count(b"[") + data.count(b"{") <= MAX_JSON_DEPTH or not _is_too_deep(value):
                 return value
     return PieceDecoder(_as_utf8(data, field), field).decode()
+
+
+def _has_few_values(data: bytes | bytearray) -> bool:
+    """Each value takes two bytes at least, and all but the outermost follow a comma or an opening bracket."""
+    return len(data) <= 2 * MAX_JSON_VALUES or sum(map(data.count, b",[{")) < MAX_JSON_VALUES
 
 
 def _as_utf8(data: bytes | bytearray, field: str) -> bytes | bytearray:

@@ -32,10 +32,26 @@ EVENT_BYTES = 200  # about those of Baton's
 class Endpoint(NamedTuple):
     url: str
     body: Callable[[list[int], int], dict[str, Any]]
+    takes_ids: bool = True
 
 
 def baton_body(prompt: list[int], tokens: int) -> dict[str, Any]:
     return {"prompt": prompt, "max_tokens": tokens, "stream": True}
+
+
+def chat_endpoint(url: str, api: str) -> Endpoint:
+    """A chat with a tool, so that each token passes through the reply parser."""
+    question, schema = [{"role": "user", "content": "Go."}], {"type": "object"}
+    path, limit, fields = {
+        "chat": ("chat/completions", "max_tokens", {"messages": question, "tools": [{"function": {"name": "f"}}]}),
+        "messages": (
+            "messages",
+            "max_tokens",
+            {"messages": question, "tools": [{"name": "f", "input_schema": schema}]},
+        ),
+        "responses": ("responses", "max_output_tokens", {"input": question, "tools": [{"name": "f"}]}),
+    }[api]
+    return Endpoint(f"{url}/v1/{path}", lambda _, tokens: fields | {limit: tokens, "stream": True}, takes_ids=False)
 
 
 def sglang_body(prompt: list[int], tokens: int) -> dict[str, Any]:
@@ -66,14 +82,16 @@ async def measure(name: str, endpoint: Endpoint, router: psutil.Process, streams
         began, began_at = cpu_s(), time.monotonic()
         events = sum(await asyncio.gather(*(count_events(session, endpoint, 16, REPLY) for _ in range(streams))))
         relayed, wall_s = cpu_s(), time.monotonic() - began_at
-        for _ in range(LONG_PROMPTS):
-            await count_events(session, endpoint, LONG_PROMPT, 1)
         # A router that falls behind may put several tokens in an event, so events are the fairer count.
         per_core = f"{streams * REPLY / (relayed - began):,.0f} tokens in {events / (relayed - began):,.0f} events"
         print(
             f"{name}: {per_core} for each second of CPU; {streams * REPLY / wall_s:,.0f} tokens a second by the clock"
         )
-        print(f"{name}: {(cpu_s() - relayed) / LONG_PROMPTS * 1e3:.1f} ms of CPU for a prompt of {LONG_PROMPT:,} ids")
+        if endpoint.takes_ids:
+            for _ in range(LONG_PROMPTS):
+                await count_events(session, endpoint, LONG_PROMPT, 1)
+            each_ms = (cpu_s() - relayed) / LONG_PROMPTS * 1e3
+            print(f"{name}: {each_ms:.1f} ms of CPU for a prompt of {LONG_PROMPT:,} ids")
         print(f"{name}: {router.memory_info().rss / 1e6:.0f} MB resident")
 
 
@@ -120,6 +138,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--sglang", metavar="PYTHON", help="an interpreter that has sglang-router")
     parser.add_argument("--streams", type=int, default=256)
+    parser.add_argument("--api", choices=["chat", "messages", "responses"], help="in place of completions")
     arguments = parser.parse_args()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each stream is a socket
@@ -127,7 +146,10 @@ def main() -> None:
     with running(sys.executable, "-m", "benchmarks.mock_workers", link_port, *worker_ports):
         options = f"--port={port}", "--grpc-port=0", f"--set=router.worker_port={link_port}"
         with running(sys.executable, "-m", "baton", "router", arguments.model, *options) as router:
-            endpoint = Endpoint(f"http://127.0.0.1:{port}/v1/completions", baton_body)
+            url = f"http://127.0.0.1:{port}"
+            endpoint = (
+                chat_endpoint(url, arguments.api) if arguments.api else Endpoint(f"{url}/v1/completions", baton_body)
+            )
             asyncio.run(measure("baton", endpoint, router, arguments.streams))
         if arguments.sglang:
             command = [

@@ -17,7 +17,7 @@ def reply_grammar(
 ) -> str:
     """Not yet checked by llguidance. Raises GrammarError."""
     lark = Lark(special_tokens)
-    reasoning = _reasoning(lark, form, constraints.thinking_budget, eos_token_ids)
+    reasoning = _reasoning(lark, form, constraints, eos_token_ids)
     if constraints.shapes_content or (form.call_format and constraints.binds_calls):
         answer = _answer(lark, form, constraints)
     elif THINK_OPEN in special_tokens:  # The answer is free, but may not reason anew beyond the budget.
@@ -27,9 +27,10 @@ def reply_grammar(
     return lark.grammar(f"{reasoning} {answer}")
 
 
-def _reasoning(lark: Lark, form: ReplyForm, budget: int | None, eos_token_ids: Collection[int]) -> str:
+def _reasoning(lark: Lark, form: ReplyForm, constraints: Constraints, eos_token_ids: Collection[int]) -> str:
     if form.reasoning == "none":
         return ""
+    budget = constraints.thinking_budget
     if budget is None:
         rest = lark.text_through(THINK_CLOSE)
     elif THINK_CLOSE in lark.special_tokens:
@@ -37,14 +38,15 @@ def _reasoning(lark: Lark, form: ReplyForm, budget: int | None, eos_token_ids: C
         rest = f"{f'{token}{{0,{budget}}}' if budget else ''} {lark.markup(THINK_CLOSE)}"
     else:  # A tag of several tokens can be found only in text, where a grammar counts characters.
         rest = lark.text_through(THINK_CLOSE, lark.regex(f"(?s:.){{0,{budget}}}"))
+    if form.padded and constraints.shapes_content:  # the parser drops this gap only after reasoning
+        rest += f" {_GAP}"
     return rest if form.reasoning == "open" else f"({lark.markup(THINK_OPEN)} {rest})?"
 
 
 def _answer(lark: Lark, form: ReplyForm, constraints: Constraints) -> str:
     call_format, answers = form.call_format, []
     if constraints.shapes_content:
-        gap = _GAP if form.padded and form.reasoning != "none" else ""
-        answers.append(f"{gap} {_content(lark, constraints)}")
+        answers.append(_content(lark, constraints))
     if call_format is None:
         return any_of(answers)
     opening, calls = call_format.opening[0], _calls(lark, form, call_format, constraints)

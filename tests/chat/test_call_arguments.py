@@ -140,6 +140,7 @@ def test_loose_json(written, arguments):
         "<parameter=city>\nCork\n</parameter>\n<parameter=boxes>\n2\n</parameter>\n</tool_call>",
         "<parameter=city>\nCork\n</parameter>\n<parameter=boxes>\n2\n</parameter>",
         '{"city": "Cork", "boxes": 2}\n</function>\n</tool_call>',
+        '{"city": "Cork", "boxes": 2\n</function>\n</tool_call>',
     ],
 )
 def test_loose_elements(body):
@@ -148,7 +149,7 @@ def test_loose_elements(body):
 
 def test_a_garbled_call_keeps_its_text_and_spares_the_next():
     garbled = '<tool_call>\n{"name": "ship", "arguments": {"boxes": 2 or 3}}\n</tool_call>\n'
-    expected = Parsed(calls=[("ship", '{"boxes": 2or 3}}\n'), ("now", {})])
+    expected = Parsed(calls=[("ship", '{"boxes": 2 or 3}}\n'), ("now", {})])
     assert parse_however_split(garbled + write("json", ("now", {})), form_of("json")) == expected
 
 

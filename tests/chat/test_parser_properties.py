@@ -27,6 +27,12 @@ def split(rng, reply):
     return [reply[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
 
 
+def without_llamas_tag(text):
+    while "<|python_tag|>" in text:  # taking one out can join the halves of another
+        text = text.replace("<|python_tag|>", "")
+    return text
+
+
 @quick
 @given(values)
 def test_valid_json_is_rewritten_to_the_same_value(value):
@@ -51,7 +57,25 @@ def test_a_damaged_reply_parses_alike_however_it_is_split_and_loses_no_prose(nam
         write(name, ("ship", {"city": "é\\", "boxes": 1, "stops": [{}]}), ("now", {})),
     )
     splinters = [
-        *("", "<", "\n", "\n\n", " " * 5, "`", "```", '"', "\\", "\\ud83d", "{", "}", ",", "[", "x" * 50, calls),
+        *(
+            "",
+            "<",
+            "\n",
+            "\n\n",
+            " " * 5,
+            "`",
+            "```",
+            "```json",
+            '"',
+            "\\",
+            "\\ud83d",
+            "{",
+            "}",
+            ",",
+            "[",
+            "x" * 50,
+            calls,
+        ),
         *("<think>", "</think>", '{"name": "now", "arguments": ', elements.call_tag("ship"), elements.call_end[0]),
         *(elements.parameter_tag("note", True), elements.parameter_tag("arguments", False), elements.parameter_end[0]),
         *(call_format.opening[0], *call_format.closing[:1]),
@@ -67,7 +91,7 @@ def test_a_damaged_reply_parses_alike_however_it_is_split_and_loses_no_prose(nam
         whole = parse([reply], form, **options)
         assert parse(split(rng, reply), form, **options).events == whole.events, reply
         if form.reasoning == "none" and not whole.calls and not options["cut"]:
-            assert whole.content.replace("<|python_tag|>", "") == reply.replace("<|python_tag|>", "")
+            assert without_llamas_tag(whole.content) == without_llamas_tag(reply)
             outcomes.add("prose")
         outcomes |= {type(arguments) for _, arguments in whole.calls}
     assert outcomes == {"prose", dict, str}

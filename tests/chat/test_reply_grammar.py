@@ -149,6 +149,7 @@ def test_a_template_that_leaves_thinking_to_the_model(tmp_path):
     model = Model(tool_folder(tmp_path, JSON_CALL))
     model.constrain(Constraints(schema={"type": "object"}), tools=[], thinking=None)
     assert [model.allows(reply) for reply in ("<think>\nSo.\n</think>\n\n{}", "{}", "So.{}")] == [True, True, False]
+    assert not model.allows("\n\n{}")  # nothing would take these newlines out of the content
 
 
 def test_references_that_multiply_are_given_up_on(model):

@@ -121,6 +121,7 @@ def test_prose_keeps_flowing_after_a_mention(prose):
         ("json", '<tool_call>\n{"name": "now", "arguments": null}'),
         ("json", '<tool_call>\n{"arguments": {}, "name": "now"}\n</tool_call>'),
         ("json", '<tool_call>\n{"name": "now", "arguments": "{}", "id": 1}}\n</tool_call>'),
+        ("json", '<tool_call>\n```json\n{"name": "now", "arguments": {}}\n```\n</tool_call>'),
         ("json", "<tool_call>[{'name': 'now', 'parameters': {}}]</tool_call>"),
         ("json", '<tool_call>\n{"name": "now", "arguments": {}\n</tool_call>'),
         ("v4", '<｜DSML｜ calls>\n<｜DSML｜ invoke name="now">\n</｜DSML｜ invoke>\n</｜DSML｜ calls>'),

@@ -64,7 +64,15 @@ class BodyReader:
             value = TextValue(writer, name, values, is_string)
             value.add(text)
             value.end()
-        return more is False
+        return more is False or (yield from self._call_ends(scanner))
+
+    def _call_ends(self, scanner: Scanner) -> Reading[bool]:
+        """Takes nothing. A closing tag after a whole value shows that only the braces are missing."""
+        mark = scanner.mark()
+        yield from scanner.skip_space()
+        closing = yield from scanner.next_is(*self._elements.call_end, *self._format.closing)
+        scanner.rewind(mark)
+        return bool(closing)
 
     def _read_elements(self) -> Reading[bool]:
         scanner, elements = self._scanner, self._elements

@@ -106,10 +106,12 @@ class CallFinder:
 
     def _read_call(self, start: str) -> Reading[None]:
         scanner, call_format, mark = self._scanner, self._format, self._scanner.mark()
-        is_placed = self._is_at_line_start()
+        is_placed, is_fenced = self._is_at_line_start(), False
         if is_opened := start in call_format.opening:
             scanner.take(len(start))
             is_placed |= "\n" in (yield from scanner.skip_space()) or call_format.is_bare
+            if is_fenced := bool((yield from scanner.accept("```json"))):
+                yield from scanner.skip_space()
             if (yield from scanner.accept("[")):  # a list of calls
                 yield from scanner.skip_space()
         is_wrapped = is_opened or self._in_wrapper
@@ -127,7 +129,7 @@ class CallFinder:
         self._in_wrapper = is_wrapped
         complete = yield from self._read_body(head, is_doubtful, exact=is_usual and self._constraints.binds_calls)
         if complete or not is_doubtful:
-            yield from self._skip_closings(head)
+            yield from self._skip_closings(head, is_fenced)
         if is_doubtful:
             self._doubtful_text.append("\n" * self._newlines + scanner.since(mark))
         self._newlines, self._after_call = 0, True
@@ -163,7 +165,7 @@ class CallFinder:
         emit(CallEnd(index, complete))
         return complete
 
-    def _skip_closings(self, head: Head) -> Reading[None]:
+    def _skip_closings(self, head: Head, is_fenced: bool) -> Reading[None]:
         """Takes what is left of a call, and the whitespace after it unless prose follows."""
         scanner, call_format = self._scanner, self._format
         mark = scanner.mark()
@@ -173,6 +175,7 @@ class CallFinder:
             mark = scanner.mark()
         scanner.rewind(mark)
         closings = (*call_format.elements.call_end, *call_format.closing, *(_PUNCTUATION if head.is_json else ()))
+        closings += ("```",) if is_fenced else ()
         while True:
             mark = scanner.mark()
             yield from scanner.skip_space()

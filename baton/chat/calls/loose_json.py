@@ -55,12 +55,16 @@ def copy_value(scanner: Scanner, write: Write) -> Reading[bool]:
 
 def has_member(scanner: Scanner, closer: str, is_first: bool) -> Reading[bool | None]:
     """Whether an object or an array goes on. Takes the comma, or the `closer`."""
+    mark = scanner.mark()
     yield from scanner.skip_space()
     comma = yield from scanner.accept(",")
     yield from scanner.skip_space()
     if (yield from scanner.accept(closer)):
         return False
-    return True if comma or is_first else None
+    if comma or is_first:
+        return True
+    scanner.rewind(mark)  # without the space, a garbled `2 3` would be passed on as 23
+    return None
 
 
 def read_key(scanner: Scanner) -> Reading[str | None]:

@@ -1,5 +1,6 @@
 """What a noisy neighbour sends in benchmarks.neighbours. Each load is built first, so that only sending it is timed."""
 
+import asyncio
 import base64
 import gzip
 import http.client
@@ -22,6 +23,7 @@ BODY_BYTES = 32 * 2**20 - 1024  # the largest allowed body, less room for the fi
 MILLION = 1_000_000
 SOCKETS = 5000
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+GENERATE = "/baton.v1.Inference/Generate"
 
 
 class Ports(NamedTuple):
@@ -60,16 +62,16 @@ def _prose(characters: int) -> str:
     return " ".join(random.Random(characters).choices(words, k=characters // 4))[:characters]
 
 
-def _calling(request: bytes, status: str) -> Load:
+def _calling(request: bytes, status: str, compression: grpc.Compression | None = None) -> Load:
     def send(ports: Ports) -> set[object]:
         with grpc.insecure_channel(f"127.0.0.1:{ports.grpc}") as channel:
             try:
-                list(channel.unary_stream("/baton.v1.Inference/Generate")(request))
+                list(channel.unary_stream(GENERATE)(request, compression=compression))
             except grpc.RpcError as error:
                 return {error.code().name}
         return {"OK"}
 
-    return Load(send, {status}, len(request))
+    return Load(send, {status}, min(len(request), BODY_BYTES))
 
 
 def _conversation() -> Load:
@@ -142,6 +144,47 @@ def _byte_a_second() -> Load:
     return Load(send, {200}, sockets=len(beginnings))
 
 
+def _burst() -> Load:
+    """Every socket sends a request at the same moment, once as its first and once as its second."""
+    request = b"POST /tokenize HTTP/1.1\r\nHost: x\r\nContent-Length: 15\r\n\r\n" + b'{"prompt": "a"}'
+
+    def send(ports: Ports) -> set[object]:
+        statuses: set[object] = set()
+        with ExitStack() as held:
+            clients = [held.enter_context(socket.create_connection(("127.0.0.1", ports.http))) for _ in range(SOCKETS)]
+            for _ in range(2):
+                for client in clients:
+                    client.sendall(request)
+                for client in clients:
+                    response = http.client.HTTPResponse(client)
+                    response.begin()
+                    response.read()
+                    statuses.add(response.status)
+        return statuses
+
+    return Load(send, {200}, sockets=SOCKETS)
+
+
+def _idle_calls(method: str) -> Load:
+    """Calls on one connection, which send an empty request if they watch the router's health, and otherwise none."""
+
+    async def open_calls(ports: Ports) -> None:
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{ports.grpc}") as channel:
+            calls = []
+            for _ in range(SOCKETS):
+                calls.append(
+                    channel.unary_stream(method)(b"") if "Watch" in method else channel.stream_stream(method)()
+                )
+                await asyncio.sleep(0.0005)
+            await asyncio.sleep(1)
+
+    def send(ports: Ports) -> set[object]:
+        asyncio.run(open_calls(ports))
+        return {post(ports.http, COMPLETIONS, b'{"prompt": [300], "max_tokens": 1}')}
+
+    return Load(send, {200}, sockets=SOCKETS)
+
+
 def _tiny_chunks() -> Load:
     head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n"
     request = head + b"1\r\n \r\n" * MILLION + b"0\r\n\r\n"
@@ -176,9 +219,13 @@ LOADS: dict[str, Callable[[], Load]] = {
         pb.GenerateRequest(chat={"messages": [{}] * 1024}).SerializeToString() * (BODY_BYTES // 2051),
         "RESOURCE_EXHAUSTED",
     ),
+    "grpc-gzip": lambda: _calling(bytes(2**29), "RESOURCE_EXHAUSTED", grpc.Compression.Gzip),
     "grammar": lambda: _posting(COMPLETIONS, with_grammar(1024, MILLION), 200),
     "idle": lambda: _idle("http"),
     "idle-grpc": lambda: _idle("grpc"),
     "idle-workers": lambda: _idle("workers"),
+    "idle-calls": lambda: _idle_calls(GENERATE),
+    "watchers": lambda: _idle_calls("/grpc.health.v1.Health/Watch"),
+    "burst": _burst,
     "slow": _byte_a_second,
 }

@@ -89,7 +89,7 @@ class WorkerLinks:
         link, frame = self._socket.recv(), self._socket.recv_multipart(copy=False)[0]
         try:
             batch = messages.decode_to_router(frame.buffer)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, RecursionError) as error:
             if time.monotonic() >= self._next_warning:
                 self._next_warning = time.monotonic() + _WARNING_INTERVAL_S
                 logger.warning("ignoring frames that are not from a worker of this version: %.200r", str(error))

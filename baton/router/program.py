@@ -23,7 +23,7 @@ from baton.router.policy_file import PolicyFile
 from baton.router.tracing import Tracer
 
 logger = logging.getLogger(__name__)
-_YOUNG_OBJECTS = 50_000  # between collections; nearly all that a token allocates is freed by its count
+_GC_THRESHOLD = 50_000  # allocations between collections; reference counting frees nearly all that a token allocates
 # The loop gives up the GIL at each system call, and while a thread is busy it waits this long to have it back.
 _GIL_SWITCH_S = 0.0002
 
@@ -57,8 +57,8 @@ async def _serve(config: Config, awaits_launcher: bool) -> None:
         stack.callback(relaying.cancel)
         interrupted, terminated = _on_signal(signal.SIGINT), _on_signal(signal.SIGTERM)
         async with open_servers(config, folder, router, links.descriptors) as servers:
-            gc.freeze()  # or a full collection would hold up every stream to walk the modules
-            gc.set_threshold(_YOUNG_OBJECTS)
+            gc.freeze()  # otherwise each full collection would walk all imported modules, and pause every stream
+            gc.set_threshold(_GC_THRESHOLD)
             logger.info(
                 "listening on %s: HTTP port %d, gRPC port %d", config.router.host, servers.port, servers.grpc_port
             )

@@ -12,7 +12,7 @@ logger = logging.getLogger("baton.access")
 
 RESPONSES = Counter("baton_responses", "Requests that have ended, by their outcome", ["door", "handler", "status"])
 
-_POLLED = ("/health", "/ready", "/metrics")
+_POLLED = ("/health", "/ready", "/metrics", "/v1/cluster")
 _MAX_TARGET = 200  # characters
 
 

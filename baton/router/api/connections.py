@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 CLOSED = Counter("baton_connections_closed", "Connections that the router closed while they were idle", ["reason"])
 
+TOO_MANY_IDLE_CALLS = "the router has too many idle calls, and this was the oldest"
 CHECK_INTERVAL_S = 0.1
 _SWEEP_INTERVAL_S = 1.0
 _WARNING_INTERVAL_S = 60.0
@@ -53,9 +54,9 @@ class HttpConnection:
 
 
 class GrpcCall:
-    def __init__(self, peer_port: int, cancel: Callable[[], object]) -> None:
+    def __init__(self, peer_port: int, close: Callable[[], object]) -> None:
         self.peer_port = peer_port
-        self.close = cancel
+        self.close = close
         self.waiting_since: float | None = None  # for the client to take a response
         self.patience_s = limits.CLIENT_SILENCE_SECONDS
 
@@ -76,6 +77,7 @@ class Connections:
         self._busy_http: set[HttpConnection] = set()
         # gRPC spells a peer's host differently from the kernel, so only the peer's port identifies a connection.
         self._grpc_calls: dict[int, set[GrpcCall]] = {}
+        self._idle_grpc_calls: dict[Callable[[], object], None] = {}  # how to close each, oldest first
         self._library_idle_since: dict[LibrarySocket, float] = {}
         self._next_warning = 0.0
 
@@ -99,6 +101,21 @@ class Connections:
     def end_request(self, connection: HttpConnection) -> None:
         self._busy_http.discard(connection)
         connection.wait_for_client(limits.KEEP_ALIVE_SECONDS)
+
+    @contextmanager
+    def idle_grpc(self, close: Callable[[], object]) -> Iterator[None]:
+        """One connection can carry any number of calls, so idle calls have a limit of their own."""
+        idle = self._idle_grpc_calls
+        idle[close] = None
+        if len(idle) > limits.MAX_IDLE_GRPC_CALLS:
+            close_oldest = next(iter(idle))
+            del idle[close_oldest]
+            close_oldest()
+            CLOSED.labels("shed").inc()
+        try:
+            yield
+        finally:
+            idle.pop(close, None)
 
     @contextmanager
     def busy_grpc(self, call: GrpcCall) -> Iterator[None]:

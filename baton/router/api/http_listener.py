@@ -6,13 +6,17 @@ An event loop's own server accepts until no descriptor is left, and sets up TLS 
 import asyncio
 import socket
 import ssl
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import NoReturn
 
 from baton.router.api.connections import CHECK_INTERVAL_S, Connections, HttpConnection
+from baton.router.api.paced_reads import PacedProtocol, ReadQueue
 
 _ACCEPTS_PER_TURN = 64
+_HAND_OVERS_PER_TURN = 16  # each may be a TLS handshake
 
 
 class HttpListener:
@@ -28,6 +32,8 @@ class HttpListener:
         self._new_protocol = new_protocol
         self._tls = tls
         self._loop = asyncio.get_running_loop()
+        self._readable: deque[HttpConnection] = deque()  # waiting for their turn to be handed over
+        self._reads = ReadQueue()
 
     async def run(self) -> NoReturn:
         self._listener.setblocking(False)
@@ -64,20 +70,40 @@ class HttpListener:
             self._loop.remove_reader(connection.descriptor)
             connection.socket.close()
 
-        def start() -> None:
+        def on_readable() -> None:
             self._loop.remove_reader(connection.descriptor)
-            starting = self._loop.create_task(self._hand_over(connection))
-            # Scheduled, so that the task has begun and the loop owns the socket by the time it is cancelled.
-            connection.close = lambda: self._loop.call_soon(starting.cancel)
+            connection.close = connection.socket.close
+            if not self._readable:
+                self._loop.call_soon(self._hand_over_some)
+            self._readable.append(connection)
 
         connection.close = close
-        self._loop.add_reader(connection.descriptor, start)
+        self._loop.add_reader(connection.descriptor, on_readable)
+
+    def _hand_over_some(self) -> None:
+        for _ in range(min(len(self._readable), _HAND_OVERS_PER_TURN)):
+            connection = self._readable.popleft()
+            if _has_data(connection.socket):
+                task = self._loop.create_task(self._hand_over(connection))
+                # Scheduled, so that the task has begun and the loop owns the socket by the time it is cancelled.
+                connection.close = partial(self._loop.call_soon, task.cancel)
+            else:
+                connection.close()
+        if self._readable:
+            self._loop.call_soon(self._hand_over_some)
 
     async def _hand_over(self, connection: HttpConnection) -> None:
         with suppress(OSError):  # the client left, or failed the TLS handshake; the loop has closed its socket
             connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
             transport, _ = await self._loop.connect_accepted_socket(
-                self._new_protocol, connection.socket, ssl=self._tls
+                lambda: PacedProtocol(self._new_protocol(), self._reads), connection.socket, ssl=self._tls
             )
             connection.transport = transport
             connection.close = connection.transport.abort
+
+
+def _has_data(client: socket.socket) -> bool:
+    try:
+        return bool(client.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+    except OSError:
+        return False

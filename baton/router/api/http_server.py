@@ -118,10 +118,10 @@ async def _read(request: web.Request, context: RequestContext) -> Fields:
 
     def on_progress(size: int) -> None:
         connection.wait_for_client(limits.KEEP_ALIVE_SECONDS)
-        traffic.count_body(context, size)
+        traffic.count_body(context, size, is_whole=False)
 
     body = await receive_body(request, on_progress)
-    traffic.count_body(context, len(body))
+    traffic.count_body(context, len(body), is_whole=True)
     connections.begin_reply(connection)
     return await context.work(lambda: Fields(read_object(body)))
 

@@ -23,6 +23,8 @@ IMAGE_FETCH_SECONDS = 10
 
 LARGE_BODY_BYTES = 2**20
 MAX_LARGE_BODIES_BYTES = 512 * 2**20  # of all the large bodies that are arriving, or being decoded and tokenised
+LARGE_BODY_GRACE_SECONDS = 10.0  # a large body that is still arriving after this long gives way to a newer one
+MAX_IDLE_GRPC_CALLS = 1024  # that have sent no request yet, or that watch the server's health
 MAX_OPEN_FILES = 2**16
 CLIENT_SILENCE_SECONDS = 60.0  # to send a connection's first head or more of a body, or to read more of a reply
 BODY_PROGRESS_BYTES = 2**16  # how much counts as more of a body

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_TURN_S = 0.005
+TURN_S = 0.005
 _INLINE_BYTES = 2048  # about a millisecond of tokenising
 _HUGE_BYTES = 2 * 2**20
 
@@ -31,6 +31,17 @@ async def paced(items: Iterable[T]) -> AsyncIterator[T]:
     turn_began = time.monotonic()
     for item in items:
         yield item
-        if time.monotonic() - turn_began > _TURN_S:
+        if time.monotonic() - turn_began > TURN_S:
             await asyncio.sleep(0)
             turn_began = time.monotonic()
+
+
+class TurnLimit:
+    """Lets a few tasks go on in each turn of the event loop, in order, so that a burst is spread over many turns."""
+
+    def __init__(self, tasks: int) -> None:
+        self._places = asyncio.Semaphore(tasks)
+
+    async def wait(self) -> None:
+        await self._places.acquire()
+        asyncio.get_running_loop().call_soon(self._places.release)

@@ -6,11 +6,12 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from operator import attrgetter
 from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta
 
-from baton.errors import OverloadedError, UnavailableError
+from baton.errors import BatonError, OverloadedError, UnavailableError
 from baton.router.api import limits
 from baton.router.api.failures import DeadlineError
 from baton.router.api.fields import Fields
@@ -32,7 +33,9 @@ class RequestContext:
     def __init__(self, headers: Mapping[str, Any]) -> None:
         self.request_id = _plain(headers.get(REQUEST_ID)) or secrets.token_hex(16)
         self.traceparent = _plain(headers.get("traceparent"))
-        self.size = 0  # of the body, in bytes
+        self.size = 0  # of the body so far, in bytes
+        self.has_body = False  # all of it
+        self.interruption: BatonError | None = None
         self.reply: Reply | None = None  # once the body has been turned into prompts
         self.late_status = 0  # of a failure after the response's own status was sent
         self.deadline = asyncio.timeout(None)
@@ -49,6 +52,12 @@ class RequestContext:
             self.allowed_s = seconds
             self.deadline.reschedule(self._arrived + seconds)
 
+    def interrupt(self, error: BatonError) -> None:
+        """End an admitted request with this error, from another task."""
+        if not self.deadline.expired():
+            self.interruption = error
+            self.deadline.reschedule(0)
+
     def read_timeout(self, request: Fields) -> None:
         self.limit(request.take("timeout", _Timeout))
 
@@ -60,6 +69,10 @@ class RequestContext:
 def _plain(offered: object) -> str:
     """A client's value if it is safe to repeat in a header or a log, and otherwise nothing."""
     return offered if isinstance(offered, str) and _PLAIN.fullmatch(offered) else ""
+
+
+def _past_deadline(context: RequestContext) -> DeadlineError:
+    return DeadlineError(f"the request did not finish within {context.allowed_s:g} s")
 
 
 class Traffic:
@@ -84,7 +97,7 @@ class Traffic:
                 yield
         except TimeoutError:
             if context.deadline.expired():
-                raise DeadlineError(f"the request did not finish within {context.allowed_s:g} s") from None
+                raise context.interruption or _past_deadline(context) from None
             raise
         finally:
             self._with_large_bodies.discard(context)
@@ -92,19 +105,23 @@ class Traffic:
             if not self._running:
                 self._idle.set()
 
-    def count_body(self, context: RequestContext, size: int) -> None:
+    def count_body(self, context: RequestContext, size: int, *, is_whole: bool) -> None:
         """Note that `size` bytes of an admitted request have come. Refuses it if too many large bodies are held.
 
         Only bytes that have come count, so that announcing a large body reserves nothing.
         """
-        context.size = size
+        context.size, context.has_body = size, is_whole
         if size <= limits.LARGE_BODY_BYTES:
             return
         held = self._with_large_bodies = {other for other in self._with_large_bodies if other.reply is None} | {context}
-        if sum(other.size for other in held) > limits.MAX_LARGE_BODIES_BYTES:
-            raise OverloadedError(
-                f"the router is reading its limit of {limits.MAX_LARGE_BODIES_BYTES // 2**20} MiB of large requests"
-            )
+        problem = f"the router is reading its limit of {limits.MAX_LARGE_BODIES_BYTES // 2**20} MiB of large requests"
+        while sum(other.size for other in held) > limits.MAX_LARGE_BODIES_BYTES:
+            # Otherwise a few clients that never finish their bodies would keep everyone's long prompts out.
+            slowest = min((other for other in held if not other.has_body), key=attrgetter("began"), default=context)
+            if slowest is context or time.monotonic() - slowest.began < limits.LARGE_BODY_GRACE_SECONDS:
+                raise OverloadedError(problem)
+            held.remove(slowest)
+            slowest.interrupt(OverloadedError(f"{problem}, and this one has been arriving for longest"))
 
     async def drain(self, timeout_s: float) -> None:
         self.draining = True

@@ -53,6 +53,12 @@ def _posting(path: str, fields: dict[str, Any], status: int) -> Load:
     return Load(lambda ports: {post(ports.http, path, body)}, {status}, len(body))
 
 
+def _repeating(path: str, field: str, item: bytes, status: int) -> Load:
+    """The largest body that is one list of `item`."""
+    body = b'{"%b":[%b%b]}' % (field.encode(), (item + b",") * (BODY_BYTES // (len(item) + 1)), item)
+    return Load(lambda ports: {post(ports.http, path, body)}, {status}, len(body))
+
+
 def _chat(content: object, **fields: object) -> dict[str, Any]:
     return {"messages": [{"role": "user", "content": content}], "max_tokens": 1, **fields}
 
@@ -198,10 +204,10 @@ def _tiny_chunks() -> Load:
 
 
 LOADS: dict[str, Callable[[], Load]] = {
-    "ids": lambda: _posting(COMPLETIONS, {"prompt": [300] * (BODY_BYTES // 4)}, 400),
+    "ids": lambda: _repeating(COMPLETIONS, "prompt", b"300", 400),
     "ids-million": lambda: _posting(COMPLETIONS, {"prompt": [300] * MILLION, "max_tokens": 1}, 200),
     "ids-batch": lambda: _posting(COMPLETIONS, {"prompt": [[300] * MILLION] * 8, "max_tokens": 1}, 200),
-    "objects": lambda: _posting(CHAT, {"messages": [{}] * (BODY_BYTES // 3)}, 413),
+    "objects": lambda: _repeating(CHAT, "messages", b"{}", 413),
     "most-values": _most_values,
     "text": lambda: _posting(COMPLETIONS, {"prompt": _prose(BODY_BYTES)}, 400),
     "text-escapes": lambda: _posting(CHAT, _chat("\n" * (BODY_BYTES // 2)), 400),

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import httpx2
 import openai
+import uvloop
 from msgspec.structs import replace
 
 from baton.client import Client
@@ -109,7 +110,7 @@ def config_with(security=None, **router):
 @contextmanager
 def serve(folder, vocab_size, **settings):
     backend = ScriptedBackend(vocab_size)
-    loop = asyncio.new_event_loop()
+    loop = uvloop.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     opening = open_servers(config_with(**settings), folder, backend)

@@ -13,6 +13,7 @@ from typing import Any
 
 import grpc
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from baton.chat.grammar_check import GrammarChecker
 from baton.chat.loading import load_model_text
@@ -105,7 +106,9 @@ class _RedactingLog(logging.LoggerAdapter):
 
     def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
         error = kwargs.pop("exc_info", None)
-        if isinstance(error, BaseException):
+        if isinstance(error, HttpProcessingError):  # the client's fault, so a traceback would tell nothing
+            msg = f"{msg}: {type(error).__name__}"
+        elif isinstance(error, BaseException):
             msg = f"{msg}: {without_message(error).replace('%', '%%')}"
         return msg, kwargs
 

@@ -15,7 +15,10 @@ _BETWEEN_OBJECTS = re.compile(r"[\s,\[\]\ufeff]*")  # so an array will do, and s
 
 
 def read_json_lines(path: Path, row_type: type[Row]) -> Iterator[tuple[str, Row]]:
-    """Each row, after the words that say where it is. Numbers may be quoted, and unknown fields are skipped."""
+    return parse_json_lines(path, read_text(path), row_type)
+
+
+def read_text(path: Path) -> str:
     try:
         content = path.read_bytes()
         text = content.decode(json.detect_encoding(content)).replace("\r\n", "\n").replace("\r", "\n")
@@ -24,6 +27,13 @@ def read_json_lines(path: Path, row_type: type[Row]) -> Iterator[tuple[str, Row]
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise BatonError(f"{path}, line {line}: not UTF-8 text") from error
+    if not text.strip():
+        raise BatonError(f"{path} is empty")
+    return text
+
+
+def parse_json_lines(path: Path, text: str, row_type: type[Row]) -> Iterator[tuple[str, Row]]:
+    """Each row, after the words that say where it is. Numbers may be quoted, and unknown fields are skipped."""
     decoder = json.JSONDecoder()
     line, previous, start = 1, 0, _next_object(text, 0)
     if start == len(text):

@@ -10,8 +10,8 @@ from typing import Any
 from msgspec import Struct
 
 from baton.bench.files import ReportFiles
-from baton.bench.prompts import Prompts
-from baton.bench.replay import Bodies, Replay
+from baton.bench.prompts import DEFAULT_VOCAB_SIZE, MIN_VOCAB_SIZE, Prompts
+from baton.bench.replay import Bodies, PromptForm, Replay
 from baton.bench.report import Run
 from baton.bench.server import Server, ServerError
 from baton.bench.summary import Targets
@@ -23,12 +23,12 @@ _TRIAL = Workload("trial", 32, (Request(0.0, 32, 2, (0,)),))
 
 
 class Plan(Struct, frozen=True, kw_only=True):
-    workloads: list[Workload]
+    runs: list[tuple[Workload, int | None]]  # each with its concurrency, if the loop is closed
     targets: Targets
     model: str | None
     label: str | None
-    as_text: bool
-    vocab_size: int
+    form: PromptForm
+    vocab_size: int | None
     salt: int | None
     extra_body: dict[str, Any]
     settings: dict[str, str]  # for the report
@@ -44,12 +44,14 @@ def run_plan(plan: Plan, server: Server, files: ReportFiles) -> None:
 async def _run_all(plan: Plan, server: Server, files: ReportFiles) -> None:
     async with server:
         model = plan.model or await server.first_model()
-        await _try_one_request(plan, server, model)
-        for index, workload in enumerate(plan.workloads):
+        vocab_size = await _try_requests(plan, server, model)
+        for index, (workload, concurrency) in enumerate(plan.runs):
             salt = secrets.randbits(32) if plan.salt is None else plan.salt + index
-            replay = Replay(server, workload, _bodies(plan, model, workload, salt))
+            bodies = Bodies(model, Prompts(workload.block_tokens, vocab_size, salt), plan.form, plan.extra_body)
+            replay = Replay(server, workload, bodies, concurrency)
             await _watch(replay, len(workload.requests))
-            settings = {"url": server.url, "model": model, "prompts": "text" if plan.as_text else "token ids"}
+            settings = {"url": server.url, "model": model, "prompts": plan.form}
+            settings |= {"vocabulary": str(vocab_size)} if plan.form == "token ids" else {}
             run = Run.of(
                 plan.label or model,
                 workload,
@@ -58,6 +60,7 @@ async def _run_all(plan: Plan, server: Server, files: ReportFiles) -> None:
                 simulated=False,
                 settings=settings | {"salt": str(salt)} | plan.settings,
                 cut_short=replay.cut_short,
+                concurrency=concurrency,
             )
             files.add(run)
             print(f"wrote {files.json} and {files.html}", file=sys.stderr)
@@ -79,14 +82,23 @@ async def _watch(replay: Replay, planned: int) -> None:
     await asyncio.wait([progress])
 
 
-async def _try_one_request(plan: Plan, server: Server, model: str) -> None:
-    """Finds out at once what would fail every request of a long run."""
-    trial = Replay(server, _TRIAL, _bodies(plan, model, _TRIAL, secrets.randbits(32)))
+async def _try_requests(plan: Plan, server: Server, model: str) -> int:
+    """Finds out at once what would fail every request of a long run. Returns a vocabulary size that fits."""
+    vocab_size = plan.vocab_size or DEFAULT_VOCAB_SIZE
+    while error := await _trial_error(plan, server, model, vocab_size):
+        is_refused = error.startswith("HTTP 400")
+        may_shrink = plan.form == "token ids" and not plan.vocab_size and vocab_size >= 2 * MIN_VOCAB_SIZE
+        if not (is_refused and may_shrink and "vocab" in error.lower()):
+            advice = "; --vocab-size, --text, --chat and --extra-body change what is sent" if is_refused else ""
+            raise ServerError(f"a trial request failed: {error}{advice}")
+        vocab_size //= 2
+    return vocab_size
+
+
+async def _trial_error(plan: Plan, server: Server, model: str, vocab_size: int) -> str:
+    prompts, extra = Prompts(_TRIAL.block_tokens, vocab_size, secrets.randbits(32)), plan.extra_body
+    if plan.form == "token ids":  # it ends with the highest id that a run may send
+        extra = {"prompt": [*prompts.token_ids(_TRIAL.requests[0])[:-1], prompts.id_range[-1]]} | extra
+    trial = Replay(server, _TRIAL, Bodies(model, prompts, plan.form, extra))
     await trial.run()
-    if error := trial.recording.records[0].error:
-        advice = "; --vocab-size, --text and --extra-body change what is sent" if error.startswith("HTTP 400") else ""
-        raise ServerError(f"a trial request failed: {error}{advice}")
-
-
-def _bodies(plan: Plan, model: str, workload: Workload, salt: int) -> Bodies:
-    return Bodies(model, Prompts(workload.block_tokens, plan.vocab_size, salt), plan.as_text, plan.extra_body)
+    return trial.recording.records[0].error

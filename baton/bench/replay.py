@@ -1,8 +1,9 @@
-"""Sends a workload to a server in open loop: each request at its own time, whatever became of the others."""
+"""Sends a workload to a server in open loop, each request at its own time, or with a fixed number under way."""
 
 import asyncio
+import itertools
 import time
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -13,6 +14,7 @@ from baton.bench.server import Server, ServerError, UnreachableError
 from baton.bench.workload import Request, Workload
 
 GIVE_UP_S = 10.0  # of nothing but refused connections
+PromptForm = Literal["token ids", "text", "chat"]
 
 
 class Bodies(Struct, frozen=True):
@@ -20,13 +22,18 @@ class Bodies(Struct, frozen=True):
 
     model: str
     prompts: Prompts
-    as_text: bool = False
+    form: PromptForm = "token ids"
     extra: dict[str, Any] = {}  # None removes a field
 
+    @property
+    def path(self) -> str:
+        return "/v1/chat/completions" if self.form == "chat" else "/v1/completions"
+
     def encode(self, request: Request) -> bytes:
+        spell = {"token ids": self.prompts.token_ids, "text": self.prompts.text, "chat": self.prompts.messages}
         fields = {
             "model": self.model,
-            "prompt": self.prompts.text(request) if self.as_text else self.prompts.token_ids(request),
+            "messages" if self.form == "chat" else "prompt": spell[self.form](request),
             "max_tokens": request.output_tokens,
             "temperature": 0,
             "ignore_eos": True,
@@ -37,8 +44,8 @@ class Bodies(Struct, frozen=True):
 
 
 class Replay:
-    def __init__(self, server: Server, workload: Workload, bodies: Bodies) -> None:
-        self._server, self._workload, self._bodies = server, workload, bodies
+    def __init__(self, server: Server, workload: Workload, bodies: Bodies, concurrency: int | None = None) -> None:
+        self._server, self._workload, self._bodies, self._concurrency = server, workload, bodies, concurrency
         self.recording = Recording()
         self.sent = 0
         self.cut_short = ""
@@ -48,7 +55,8 @@ class Replay:
 
     async def run(self) -> None:
         """Returns when every request that was sent has its record."""
-        self._dispatcher = asyncio.create_task(self._dispatch())
+        loop = self._closed_loop(self._concurrency) if self._concurrency else self._open_loop()
+        self._dispatcher = asyncio.create_task(loop)
         try:
             await self._dispatcher
         except asyncio.CancelledError:
@@ -62,19 +70,42 @@ class Replay:
     def _now(self) -> float:
         return time.perf_counter() - self._start
 
-    async def _dispatch(self) -> None:
+    async def _open_loop(self) -> None:
         async with asyncio.TaskGroup() as group:
-            for index, request in enumerate(self._workload.requests):
-                body = self._bodies.encode(request)  # ahead of its time
+            for index, chain in enumerate(self._workload.chains()):
+                body = self._bodies.encode(chain[0])  # ahead of its time
                 if index == 0:
                     self._start = time.perf_counter()
-                await asyncio.sleep(request.arrival_s - self._now())
-                group.create_task(self._send(request, body))
+                await asyncio.sleep(chain[0].arrival_s - self._now())
+                group.create_task(self._send_on_time(chain, body))
 
-    async def _send(self, request: Request, body: bytes) -> None:
+    async def _send_on_time(self, chain: list[Request], first_body: bytes) -> None:
+        await self._send(chain[0], first_body, chain[0].arrival_s)
+        for request in chain[1:]:
+            due_s, body = max(request.arrival_s, self._now()), self._bodies.encode(request)
+            await asyncio.sleep(due_s - self._now())
+            await self._send(request, body, due_s)
+
+    async def _closed_loop(self, clients: int) -> None:
+        chains = self._workload.chains()
+        unsent = iter(chains)
+
+        async def run_client() -> None:
+            for request in itertools.chain.from_iterable(unsent):
+                body = self._bodies.encode(request)
+                await self._send(request, body, self._now())
+                if self._unreachable_since is not None:  # otherwise a dead server would fail the whole load at once
+                    await asyncio.sleep(GIVE_UP_S / 10)
+
+        self._start = time.perf_counter()
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(clients, len(chains))):
+                group.create_task(run_client())
+
+    async def _send(self, request: Request, body: bytes, due_s: float) -> None:
         self.sent += 1
-        delay = max(0.0, self._now() - request.arrival_s)
-        record = Record(arrival_s=request.arrival_s, prompt_tokens=request.prompt_tokens, send_delay_s=delay)
+        delay = max(0.0, self._now() - due_s)
+        record = Record(arrival_s=due_s, prompt_tokens=request.prompt_tokens, send_delay_s=delay)
         deliveries: list[float] = []
         try:
             await self._receive(body, record, deliveries)
@@ -90,10 +121,10 @@ class Replay:
 
     async def _receive(self, body: bytes, record: Record, deliveries: list[float]) -> None:
         finish_reason, closed_empty = None, False
-        async for chunk in self._server.stream_completion(body):
-            if chunk.choices and not finish_reason:
+        async for chunk in self._server.stream(self._bodies.path, body):
+            if chunk.choices and not finish_reason and not chunk.choices[0].only_opens:
                 deliveries.append(self._now())
-                finish_reason, closed_empty = chunk.choices[0].finish_reason, not chunk.choices[0].text
+                finish_reason, closed_empty = chunk.choices[0].finish_reason, chunk.choices[0].is_empty
             if usage := chunk.usage:
                 record.prompt_tokens = usage.prompt_tokens or record.prompt_tokens
                 record.output_tokens = usage.completion_tokens or 0

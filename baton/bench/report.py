@@ -17,6 +17,7 @@ class Run(Struct, frozen=True, kw_only=True):
     simulated: bool
     workload: str
     rate: float | None  # offered, in requests per second
+    concurrency: int | None = None  # of a closed loop, which has no rate
     planned: int  # requests; more than were sent if the run was cut short
     ideal_hit_rate: float  # of the requests sent
     cut_short: str  # why, if it was
@@ -36,12 +37,14 @@ class Run(Struct, frozen=True, kw_only=True):
         simulated: bool,
         settings: dict[str, str],
         cut_short: str = "",
+        concurrency: int | None = None,
     ) -> Self:
         return cls(
             label=label,
             simulated=simulated,
             workload=workload.name,
-            rate=workload.rate,
+            rate=None if concurrency else workload.rate,
+            concurrency=concurrency,
             planned=len(workload.requests),
             ideal_hit_rate=workload.first(max(1, len(recording.records))).ideal_hit_rate(),
             cut_short=cut_short,
@@ -57,6 +60,8 @@ class Run(Struct, frozen=True, kw_only=True):
 
     @property
     def title(self) -> str:
+        if self.concurrency:
+            return f"{self.name} at concurrency {self.concurrency}"
         return f"{self.name} at {self.rate:.3g}/s" if self.rate else self.name
 
 

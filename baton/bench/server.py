@@ -37,7 +37,17 @@ class Usage(Struct):
 
 class _Choice(Struct):
     text: str | None = None
+    delta: dict[str, Any] | None = None  # a chat's
     finish_reason: str | None = None
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.text and not any(value for name, value in (self.delta or {}).items() if name != "role")
+
+    @property
+    def only_opens(self) -> bool:
+        """A chat's first chunk may name the role before any token exists."""
+        return self.is_empty and bool(self.delta and self.delta.get("role")) and not self.finish_reason
 
 
 class Chunk(Struct):
@@ -86,8 +96,8 @@ class Server:
         async with self._open(path, None if body is None else msgspec.json.encode(body)) as response:
             return msgspec.json.decode(await response.read())
 
-    async def stream_completion(self, body: bytes) -> AsyncIterator[Chunk]:
-        async with self._open("/v1/completions", body) as response:
+    async def stream(self, path: str, body: bytes) -> AsyncIterator[Chunk]:
+        async with self._open(path, body) as response:
             pending = b""
             async for received in response.content.iter_any():
                 *lines, pending = (pending + received).split(b"\n")

@@ -1,5 +1,6 @@
 """What to ask of a server, and when. A prompt is only described here; prompts.py spells it out."""
 
+import functools
 from typing import Self
 
 from msgspec import Struct
@@ -8,6 +9,13 @@ from msgspec.structs import replace
 from baton.errors import BatonError
 
 MAX_PROMPT_TOKENS = 1 << 24
+CHARACTERS_PER_TOKEN = 4  # about right for English
+
+
+class Message(Struct, frozen=True):
+    role: str
+    end: int  # the prompt's tokens up to the end of this message
+    text: str = ""  # if the trace has it
 
 
 class Request(Struct, frozen=True):
@@ -15,6 +23,12 @@ class Request(Struct, frozen=True):
     prompt_tokens: int
     output_tokens: int
     hash_ids: tuple[int, ...]  # one for each block of the prompt, the last possibly partial; equal ids, equal tokens
+    messages: tuple[Message, ...] = ()  # none means one from the user; the prompt may be cut short of their end
+    conversation: int | None = None  # requests with the same one wait for each other's replies
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.messages and self.messages[0].text)
 
 
 class Workload(Struct, frozen=True):
@@ -34,6 +48,13 @@ class Workload(Struct, frozen=True):
         span = self.requests[-1].arrival_s
         return (len(self.requests) - 1) / span if span else None
 
+    def chains(self) -> list[list[Request]]:
+        """The runs of requests that are sent one after another, in order of their first arrivals."""
+        chains: dict[int, list[Request]] = {}
+        for index, request in enumerate(self.requests):
+            chains.setdefault(~index if request.conversation is None else request.conversation, []).append(request)
+        return list(chains.values())
+
     def first(self, count: int) -> Self:
         return replace(self, requests=self.requests[:count])
 
@@ -47,10 +68,16 @@ class Workload(Struct, frozen=True):
     def scaled(self, prompts: float = 1, outputs: float = 1) -> Self:
         """Blocks grow or shrink with the prompts, so that requests share the same blocks as before."""
         block = max(1, round(self.block_tokens * prompts))
+
+        def scale(tokens: int) -> int:
+            return blocks_for(tokens * block, self.block_tokens)
+
+        scale_message = functools.cache(lambda message: replace(message, end=scale(message.end)))  # turns share them
         requests = tuple(
             replace(
                 request,
-                prompt_tokens=blocks_for(request.prompt_tokens * block, self.block_tokens),
+                prompt_tokens=scale(request.prompt_tokens),
+                messages=tuple(map(scale_message, request.messages)),
                 output_tokens=max(1, round(request.output_tokens * outputs)),
             )
             for request in self.requests
@@ -81,6 +108,10 @@ class Workload(Struct, frozen=True):
                 matching &= held >= size
                 seen[hash_id] = max(size, held)
         return hits / sum(request.prompt_tokens for request in self.requests)
+
+
+def estimate_tokens(text: str) -> int:
+    return blocks_for(len(text), CHARACTERS_PER_TOKEN)
 
 
 def blocks_for(tokens: int, block_tokens: int) -> int:

@@ -2,19 +2,25 @@
 
 import functools
 import inspect
+import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import typer
+from msgspec.structs import replace
 
-from baton.bench.synthetic import Conversations, converse
-from baton.bench.traces import MOONCAKE_BLOCK_TOKENS, read_trace
+from baton.bench.synthetic import AGENTS, Conversations, converse
+from baton.bench.traces import read_trace
 from baton.bench.workload import Workload
 from baton.errors import BatonError
 
+logger = logging.getLogger(__name__)
+
 _SYNTHETIC = Conversations()
+_PANEL = "Synthetic conversations, when no trace is given"
+_UNITS_S = {"s": 1.0, "ms": 0.001, None: None}
 _LARGEST = 1e9
 
 
@@ -29,9 +35,10 @@ def _load(text: str) -> Any:
     return typer.Option(help=text, rich_help_panel="Load", callback=positive)
 
 
-def _synthetic(text: str, *, zero_is_fine: bool = False) -> Any:
-    panel = "Synthetic conversations, when no trace is given"
-    return typer.Option(help=text, rich_help_panel=panel, min=0, callback=None if zero_is_fine else positive)
+def _synthetic(text: str, field: str, *, zero_is_fine: bool = False) -> Any:
+    default = f"{getattr(_SYNTHETIC, field):g}; for agents {getattr(AGENTS, field):g}"
+    check = None if zero_is_fine else positive
+    return typer.Option(help=text, show_default=default, rich_help_panel=_PANEL, min=0, callback=check)
 
 
 class Load(NamedTuple):
@@ -56,39 +63,51 @@ def with_load(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _read_load(
-    trace: Annotated[Path | None, typer.Argument(help="A Mooncake-format trace.", show_default=False)] = None,
+    trace: Annotated[
+        Path | None, typer.Argument(help="A Mooncake, Bailian, Azure, BurstGPT or ShareGPT file.", show_default=False)
+    ] = None,
     requests: Annotated[int | None, _load("Send only the first so many.")] = None,
     rate: Annotated[list[float] | None, _load("Mean requests per second. Repeat it for several runs.")] = None,
     prompt_scale: Annotated[float, _load("Multiplies prompt lengths, keeping what prompts share.")] = 1.0,
     output_scale: Annotated[float, _load("Multiplies reply lengths.")] = 1.0,
     max_prompt_tokens: Annotated[int | None, _load("Cut longer prompts to this, after scaling.")] = None,
-    block_tokens: Annotated[int, _load("The tokens that one of the trace's hash ids stands for.")] = (
-        MOONCAKE_BLOCK_TOKENS
-    ),
-    conversations: Annotated[int, _synthetic("How many.")] = _SYNTHETIC.count,
-    conversation_rate: Annotated[float, _synthetic("How many start each second.")] = _SYNTHETIC.per_second,
-    turns: Annotated[int, _synthetic("In each conversation.")] = _SYNTHETIC.turns,
-    pause_s: Annotated[float, _synthetic("Mean time from one turn to the next.")] = _SYNTHETIC.pause_s,
-    system_tokens: Annotated[int, _synthetic("A prefix that all share.", zero_is_fine=True)] = _SYNTHETIC.system_tokens,
-    opening_tokens: Annotated[int, _synthetic("Mean first message.")] = _SYNTHETIC.opening_tokens,
-    follow_up_tokens: Annotated[int, _synthetic("Mean later message.")] = _SYNTHETIC.follow_up_tokens,
-    reply_tokens: Annotated[int, _synthetic("Mean reply.")] = _SYNTHETIC.reply_tokens,
-    seed: Annotated[int, _synthetic("Of lengths and times.", zero_is_fine=True)] = _SYNTHETIC.seed,
+    block_tokens: Annotated[
+        int | None, _load("The tokens that a hash id stands for. By default, the format's.")
+    ] = None,
+    time_unit: Annotated[
+        Literal["s", "ms"] | None,
+        typer.Option(help="Of the trace's timestamps. By default, the format's.", rich_help_panel="Load"),
+    ] = None,
+    agents: Annotated[
+        bool, typer.Option("--agents", help="Long conversations that wait for each reply.", rich_help_panel=_PANEL)
+    ] = False,
+    conversations: Annotated[int | None, _synthetic("How many.", "count")] = None,
+    conversation_rate: Annotated[float | None, _synthetic("How many start each second.", "per_second")] = None,
+    turns: Annotated[int | None, _synthetic("In each conversation.", "turns")] = None,
+    pause_s: Annotated[float | None, _synthetic("Mean time from one turn to the next.", "pause_s")] = None,
+    system_tokens: Annotated[int | None, _synthetic("A shared prefix.", "system_tokens", zero_is_fine=True)] = None,
+    opening_tokens: Annotated[int | None, _synthetic("Mean first message.", "opening_tokens")] = None,
+    follow_up_tokens: Annotated[int | None, _synthetic("Mean later message.", "follow_up_tokens")] = None,
+    reply_tokens: Annotated[int | None, _synthetic("Mean reply.", "reply_tokens")] = None,
+    seed: Annotated[int | None, _synthetic("Of lengths and times.", "seed", zero_is_fine=True)] = None,
 ) -> Load:
-    shape = Conversations(
-        count=conversations,
-        per_second=conversation_rate,
-        turns=turns,
-        pause_s=pause_s,
-        system_tokens=system_tokens,
-        opening_tokens=opening_tokens,
-        follow_up_tokens=follow_up_tokens,
-        reply_tokens=reply_tokens,
-        seed=seed,
-    )
+    given = {
+        "count": conversations,
+        "per_second": conversation_rate,
+        "turns": turns,
+        "pause_s": pause_s,
+        "system_tokens": system_tokens,
+        "opening_tokens": opening_tokens,
+        "follow_up_tokens": follow_up_tokens,
+        "reply_tokens": reply_tokens,
+        "seed": seed,
+    }
+    shape = replace(AGENTS if agents else _SYNTHETIC, **{name: it for name, it in given.items() if it is not None})
     if trace and shape != _SYNTHETIC:
         raise BatonError("the options of synthetic conversations do not apply to a trace")
-    workload = read_trace(trace, block_tokens) if trace else converse(shape)
+    if not trace and (block_tokens or time_unit):
+        logger.warning("--block-tokens and --time-unit have no effect without a trace")
+    workload = read_trace(trace, block_tokens, _UNITS_S[time_unit]) if trace else converse(shape)
     workload = workload.first(requests or len(workload.requests)).scaled(prompt_scale, output_scale)
     if max_prompt_tokens:
         workload = workload.clipped(max_prompt_tokens)

@@ -6,6 +6,11 @@ import threading
 
 from aiohttp import web
 
+from baton.bench.prompts import Prompts
+from baton.bench.replay import Bodies, Replay
+from baton.bench.server import Server
+from baton.bench.workload import Workload
+
 
 def event(content):
     return f"data: {json.dumps(content)}\r\n\r\n".encode()
@@ -28,6 +33,16 @@ async def answer(request, body):
     count = body["max_tokens"]
     usage = event({"choices": [], "usage": {"completion_tokens": count}})
     return await stream(request, b": ping\n\n", *[token()] * count, token("", "length"), usage, b"data: [DONE]\n\n")
+
+
+def replay(server, requests, timeout_s=60, form="token ids", concurrency=None):
+    async def run():
+        async with Server(server.url, timeout_s) as client:
+            replay = Replay(client, Workload("", 8, tuple(requests)), Bodies("scripted", Prompts(8), form), concurrency)
+            await replay.run()
+            return replay
+
+    return asyncio.run(run())
 
 
 class ScriptedServer:

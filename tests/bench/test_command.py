@@ -2,58 +2,16 @@
 
 import asyncio
 import json
-import os
 import signal
-import subprocess
-import sys
-from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 
-from baton.bench.prompts import Prompts
-from baton.bench.replay import Bodies, Replay
-from baton.bench.report import read_report
-from baton.bench.server import Server
-from baton.bench.workload import Request, Workload
-from tests.bench.scripted import answer, event, stream, token
+from baton.bench.workload import Request
+from tests.bench.scripted import answer, event, replay, stream, token
 from tests.support.dense_checkpoints import write_dense
+from tests.support.families import V41_TINY
 from tests.support.served import serve, wait_until
-
-
-@pytest.fixture
-def bench(tmp_path):
-    """Runs the command, on a trace of (milliseconds, reply length) if there is one."""
-
-    def bench(url, *options, trace=(), meanwhile=lambda process: None):
-        command = [sys.executable, "-m", "baton", "bench", f"--url={url}", f"--out={tmp_path}/out", *options]
-        if trace:
-            lines = [{"timestamp": ms, "input_length": 9, "output_length": n, "hash_ids": [n]} for ms, n in trace]
-            (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, lines)))
-            command.append(tmp_path / "trace.jsonl")
-        environment = os.environ | {"BATON_API_KEY": "sesame"}
-        with subprocess.Popen(command, env=environment, text=True, stdout=-1, stderr=subprocess.STDOUT) as process:
-            try:
-                meanwhile(process)
-                output = process.communicate(timeout=120)[0]
-            finally:
-                process.kill()
-        assert "Traceback" not in output
-        assert (tmp_path / "out.html").exists() == (tmp_path / "out.json").exists()
-        runs = read_report(tmp_path / "out.json").runs if (tmp_path / "out.json").exists() else []
-        return SimpleNamespace(status=process.returncode, output=output, runs=runs)
-
-    return bench
-
-
-def replay(server, requests, timeout_s=60):
-    async def run():
-        async with Server(server.url, timeout_s) as client:
-            replay = Replay(client, Workload("", 8, tuple(requests)), Bodies("scripted", Prompts(8)))
-            await replay.run()
-            return replay
-
-    return asyncio.run(run())
 
 
 def test_a_plain_server_with_text_at_two_rates(server, bench):
@@ -164,7 +122,7 @@ def test_a_real_cluster(bench, tmp_path):
     lines = [(0, 2048, [0, 1, 2, 3]), (0, 2048, [4, 5, 6, 7]), (1, 2304, [0, 1, 2, 3, 8])]
     fields = ("timestamp", "input_length", "hash_ids")
     rows = [json.dumps(dict(zip(fields, line, strict=True), output_length=40)) for line in lines]
-    options = [str(trace), "--prompt-scale=0.0625", "--output-scale=0.1", "--vocab-size=512", "--salt=1"]
+    options = [str(trace), "--prompt-scale=0.0625", "--output-scale=0.1", "--salt=1"]
     settings = ["model.block_tokens=16", "policy.type=threshold", "policy.max_local_prefill_tokens=64"]
     with serve(write_dense(tmp_path / "model", "llama"), *settings) as served:
         for part in (rows[:2], rows[2:]):
@@ -176,3 +134,13 @@ def test_a_real_cluster(bench, tmp_path):
     assert cold.transferred_bytes > 0
     assert (warm.routes, warm.hit_rate, warm.transferred_bytes) == ({"local": 1}, 128 / 144, 0)
     assert [(record.prompt_tokens, record.output_tokens) for record in result.runs[0].records] == [(128, 4)] * 2
+
+
+def test_agents_chat_with_a_real_cluster_and_hit_its_cache(bench):
+    sizes = ["--system-tokens=32", "--opening-tokens=16", "--follow-up-tokens=4", "--reply-tokens=3"]
+    with serve(V41_TINY, "model.block_tokens=8", "prefill.workers=0") as served:
+        result = bench(served.url, "--chat", "--agents", "--concurrency=2", "--conversations=2", "--turns=3", *sizes)
+    (run,) = result.runs
+    assert run.summary.completed == 6
+    later = sorted(run.records, key=lambda record: record.arrival_s)[2:]
+    assert all(record.cached_tokens > record.prompt_tokens / 2 for record in later)

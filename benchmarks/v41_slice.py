@@ -13,7 +13,7 @@ from baton.config.schema import ModelConfig
 from baton.models.base import ModelSource
 from baton.models.deepseek_v41.cache_layout import cache_spec
 from baton.models.deepseek_v41.config import parse_config
-from baton.models.deepseek_v41.engram_hash import deal_primes
+from baton.models.deepseek_v41.engram_hash import choose_primes
 from baton.models.loading.weights import RandomWeights
 from benchmarks.slices import evenly_visited, stream_layer_bytes, write_from_command_line
 
@@ -63,7 +63,7 @@ def slice_config(experts: int = 24, draft_experts: int = 8, engram_vocab_size: i
         "hc_sinkhorn_iters": 20,
         "hc_eps": 1e-6,
         "engram_layer_ids": [1, 14],
-        "engram_num_embeddings": [sum(primes) for primes in deal_primes(engram_vocab_size, layers=2, columns=24)],
+        "engram_num_embeddings": [sum(primes) for primes in choose_primes(engram_vocab_size, layers=2, columns=24)],
         "engram_max_ngram_size": 4,
         "engram_vocab_size": engram_vocab_size,
         "engram_n_heads": 8,

@@ -30,7 +30,8 @@ class BlockHashes:
             if start + size > len(self._tokens):
                 raise IndexError(index)
             block = array("i", self._tokens[start : start + size]).tobytes()
-            for image in self._images:  # its later blocks are covered by the chain
+            # Hashed with the block where it starts; later blocks inherit that through the chain.
+            for image in self._images:
                 if start <= image.start < start + size:
                     block += image.start.to_bytes(8) + image.digest
             hashes.append(sha256((hashes[-1] if hashes else self._root) + block).digest()[:_HASH_BYTES])

@@ -14,7 +14,7 @@ Holders = Callable[[str, list[bytes]], Iterable[int]]
 
 
 class Match(NamedTuple):
-    held: int  # history that need not be sent or rewritten
+    held: int  # the tokens whose history is cached, and so need not be sent or rewritten
     resumable: int  # the position to continue from
     cached: int  # `resumable`, plus held rows that are recomputed only to replay or rebuild windows
     window_floor: int = 0  # if set, the windows were not cached, and are rebuilt from here
@@ -61,7 +61,7 @@ def match_prefix(
 
 
 def _best_match(spec: CacheSpec, held: int, with_windows: int, limit: int) -> Match:
-    """Continue where the windows are cached, unless rebuilding them further on is allowed and shorter."""
+    """Resume where the windows are cached, unless the model can rebuild them at a later position for less work."""
     hit = min(held, limit)
     floor = (hit - spec.rebuild_tokens) // spec.block_tokens * spec.block_tokens
     if spec.rebuild_tokens and floor - spec.rebuild_lead > with_windows:

@@ -10,7 +10,7 @@ class BlockPool:
     """Each block is pinned, evictable (published and unpinned) or free."""
 
     def __init__(self, blocks: int) -> None:
-        self.capacity = blocks - 1  # less the scratch block
+        self.capacity = blocks - 1  # block 0 is scratch, and is never allocated
         self._free = list(range(blocks - 1, SCRATCH_BLOCK, -1))
         self._pins: dict[int, int] = {}
         self._block_of: dict[bytes, int] = {}
@@ -70,7 +70,10 @@ class BlockPool:
             self._free.append(block)
 
     def publish(self, block: int, block_hash: bytes, *, evict_last: bool = False) -> None:
-        """Make a pinned, complete block findable. If another has this content, that one counts as just used."""
+        """Make a pinned, complete block findable.
+
+        If another block already has this hash, that block is marked as recently used instead.
+        """
         published = self._block_of.setdefault(block_hash, block)
         if published not in self._hash_of:
             self._hash_of[block] = block_hash

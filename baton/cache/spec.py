@@ -13,7 +13,10 @@ ITEM_BYTES = {"uint8": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
 
 
 def held_heads(heads: int, rank: int, ranks: int) -> range:
-    """One count must divide the other. With more ranks than heads, neighbours hold copies of one head."""
+    """The heads that a rank holds.
+
+    One count must divide the other. With more ranks than heads, neighbouring ranks replicate a head.
+    """
     first = rank * heads // ranks
     return range(first, first + max(1, heads // ranks))
 
@@ -66,7 +69,7 @@ class Group(Struct, frozen=True):
     fields: tuple[Field, ...]
     lookback: int = 0
     stride: int = 1
-    private: bool = False  # depends on where the prompt ended: transferred, but never shared
+    private: bool = False  # its content depends on where the prompt ended, so it is transferred but never a prefix hit
 
 
 class CacheSpec(Struct, frozen=True):
@@ -74,11 +77,12 @@ class CacheSpec(Struct, frozen=True):
     groups: tuple[Group, ...]
     replay_tail: int = 0  # private groups are rebuilt from this many tokens before the prompt's end
     rebuild_tokens: int = 0  # if set, history alone is a hit: windows are rebuilt from this many tokens before its end
-    rebuild_lead: int = 0  # tokens run before those, for what the first ones read of their predecessors' ids
+    # Extra tokens run before those, because the first rebuilt tokens read their predecessors' ids.
+    rebuild_lead: int = 0
     indivisible_tokens: int = 0  # the longest image that a chunk must take whole
 
     def on_each_of(self, ranks: int) -> "CacheSpec":
-        """What one rank stores."""
+        """The declaration of what one of so many ranks stores."""
         groups = [replace(g, fields=tuple(field.on_each_of(ranks) for field in g.fields)) for g in self.groups]
         return replace(self, groups=tuple(groups))
 

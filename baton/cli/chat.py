@@ -12,7 +12,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a reply mu
 
 
 def converse(url: str, system: str | None, options: dict[str, Any]) -> None:
-    for path in "/ready", "/v1/models":  # the second needs the API key
+    for path in "/ready", "/v1/models":  # /v1/models also checks the API key
         with call(url, path):
             pass
     interactive = sys.stdin.isatty()

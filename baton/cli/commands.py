@@ -84,7 +84,7 @@ def configured(run: Callable[[Config, Launch], None]) -> None:
         load = load_with_policy_file if run.__name__ in ("serve", "router") else load_config
         loaded = load(config, overrides)
         set_log_level(loaded.log)
-        if not parent:  # a parent has warned already
+        if not parent:  # the launcher has already logged these warnings
             warn_of_no_effect(loaded, run.__name__, config, overrides)
         run(loaded, Launch(bool(parent), local_rank))
 
@@ -159,7 +159,7 @@ def schema() -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # raises, so that clean-up runs
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # exit by exception, so that clean-up runs
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with SIGINT ignored
     try:
         app(prog_name="baton")

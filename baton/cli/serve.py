@@ -16,7 +16,7 @@ _PROGRESS_INTERVAL_S = 2
 
 def serve(config: Config) -> None:
     with suppress(KeyboardInterrupt), LocalCluster(config) as cluster:
-        # Once, here, where the hub's progress bars can be seen.
+        # Download the model before starting the workers: it then happens once, and the hub's progress bars are visible.
         model_folder(config.model.name, with_weights=config.model.weights == "checkpoint")
         logger.info("starting %d prefill and %d decode workers", config.prefill.workers, config.decode.workers)
         if config.router.addresses:

@@ -96,7 +96,7 @@ def _read_layout(text: str) -> tuple[int, int]:
 
 
 def _splits(workers: int) -> list[tuple[int, int]]:
-    """By eighths, from an even split outwards."""
+    """Prefill and decode counts to try, in steps of an eighth of the workers, starting from an even split."""
     prefills = dict.fromkeys(workers * eighths // 8 for eighths in (4, 5, 3, 6, 2, 7, 1, 0))
     return [(prefill, workers - prefill) for prefill in prefills]
 

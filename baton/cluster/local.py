@@ -85,7 +85,7 @@ class LocalCluster:
     def __exit__(self, *exception: object) -> None:
         if self._serving:
             self._stop_router(signal.SIGINT, _STOP_GRACE_S)
-        for child in self._children:  # workers hold no state that a clean exit would save
+        for child in self._children:  # SIGKILL loses nothing: workers hold no durable state
             child.process.kill()
         for child in self._children:
             child.process.wait()
@@ -123,7 +123,10 @@ class LocalCluster:
             worker.keep_alive()
 
     def _is_complete(self, workers: list[dict[str, Any]]) -> bool:
-        """Workers that others started may join the router too, so only our own count."""
+        """Whether all of this launcher's workers are ready.
+
+        Workers started elsewhere may join the router too, and are not counted.
+        """
         pids = {child.process.pid for child in self._children}
         own = {worker_of(each["id"]) for each in workers if each["pid"] in pids}
         ready = [each for each in workers if each["state"] == "ready" and worker_of(each["id"]) in own]

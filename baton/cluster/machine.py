@@ -27,7 +27,7 @@ def gpus() -> list[str]:
 
     try:
         torch.cuda.init()
-    except (AssertionError, RuntimeError) as error:  # a build without CUDA raises the first
+    except (AssertionError, RuntimeError) as error:  # a torch built without CUDA raises AssertionError
         return [f"none that torch can use: {error}"]
     lines = []
     for index in range(torch.cuda.device_count()):
@@ -46,7 +46,7 @@ def network_devices() -> list[str]:
 
 
 def rdma_ports(devices: Path = Path("/sys/class/infiniband")) -> list[str]:
-    """Each is named as `transfer.interfaces` takes it."""
+    """The RDMA ports, each named as `transfer.interfaces` expects."""
 
     def read(port: Path, attribute: str) -> str:
         try:

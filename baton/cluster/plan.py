@@ -37,13 +37,14 @@ def with_ports(config: Config) -> Config:
         except ConfigError:
             if router.worker_port != RouterConfig().worker_port:
                 raise
-            worker_port = claim("worker_port", router.worker_host, 0)  # as for a second cluster on this machine
+            # The default port is taken, as by another cluster on this machine.
+            worker_port = claim("worker_port", router.worker_host, 0)
             logger.warning("router.worker_port %d is taken, so workers join on %d", router.worker_port, worker_port)
     return replace(config, router=replace(router, port=port, grpc_port=grpc_port, worker_port=worker_port))
 
 
 def worker_configs(config: Config, gpus: int) -> list[tuple[Role, Config]]:
-    """Deals the GPUs out to the ranks in turn. Ranks on one device split its memory, and all split the cores."""
+    """Assigns GPUs to ranks round-robin. Ranks on one device split its memory, and all split the cores."""
     if not config.decode.workers:
         raise ConfigError("decode.workers: at least one decode worker is needed")
     if config.policy.type == "always_remote" and not config.prefill.workers:
@@ -78,7 +79,7 @@ def worker_configs(config: Config, gpus: int) -> list[tuple[Role, Config]]:
 
 
 def count_gpus(config: Config) -> int:
-    """The GPUs that the workers' torch can use. Another process asks, so that the launcher never holds torch."""
+    """The GPUs that the workers' torch can use. Counted in a subprocess, so that the launcher never imports torch."""
     if config.model.device == "cpu":
         return 0
     try:

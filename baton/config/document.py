@@ -37,7 +37,7 @@ def read_document(path: Path) -> dict[str, Entry]:
     if len(content) > MAX_FILE_BYTES:
         raise ConfigError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, too large for a file of settings")
     text = content.decode(json.detect_encoding(content), "replace")
-    spaced = text.expandtabs().replace("\N{NO-BREAK SPACE}", " ")  # JSON has tabs, and web pages no-break spaces
+    spaced = text.expandtabs().replace("\N{NO-BREAK SPACE}", " ")  # YAML refuses these as indentation
     try:
         documents = [node for node in yaml.compose_all(spaced, yaml.SafeLoader) if node.tag != _NULL]
         if len(documents) > 1:

@@ -42,7 +42,7 @@ class ModelConfig(Section, frozen=True):
 
 class SpeculationConfig(Section, frozen=True):
     method: Literal["auto", "none", "ngram"] = "auto"  # auto: the checkpoint's draft model, if it has one
-    draft_tokens: Annotated[int, Meta(ge=1, le=7)] | None = None  # with its anchor, a round fits the smallest block
+    draft_tokens: Annotated[int, Meta(ge=1, le=7)] | None = None  # 7 drafts and their token fit a block of 8
     shorten: bool = True
 
     def drafts(self, checkpoint_default: int = 0) -> int:
@@ -57,13 +57,13 @@ NO_SPECULATION = SpeculationConfig(method="none")
 class WorkerConfig(Section, frozen=True):
     workers: Count = 1  # how many `baton serve` starts
     tp: Positive = 1  # ranks in a worker: a process and a device each
-    ep: Positive = 1  # groups among which whole experts are dealt; the tp / ep ranks of one split each of its experts
+    ep: Positive = 1  # expert-parallel groups; the tp / ep ranks of a group shard each of its experts
     attention_dp: bool = False  # each rank serves requests of its own, and only routed experts are spread
     nodes: Positive = 1  # machines that a worker spans, with tp / nodes ranks on each
     node: Count = 0  # which of them this is
     first_node: str = ""  # the host of node 0, where the ranks meet
     rank_port: Port = 7411  # and the port there, if there are several nodes
-    gpu: Count | None = None  # the first rank's, among the visible GPUs; None lets the launcher deal them out
+    gpu: Count | None = None  # the first rank's, among the visible GPUs; None lets the launcher choose
     memory_fraction: Fraction | None = None  # for each rank
     threads: Positive | None = None  # CPU threads for each rank; None splits the cores among the ranks
     cache_tokens: Positive | None = None  # a cap on the history pool, below what memory allows
@@ -81,7 +81,7 @@ class WorkerConfig(Section, frozen=True):
 
     @property
     def caches(self) -> int:
-        """Routers list each as a worker."""
+        """How many separate KV caches the worker has. Routers list each as a worker."""
         return self.tp if self.attention_dp else 1
 
 
@@ -113,7 +113,7 @@ class PolicyConfig(Section, frozen=True):
     remote_without_match: bool = False  # under threshold, a prompt with nothing cached goes remote however short
     first_token_ms: Annotated[float, Meta(gt=0)] = 2000.0  # the targets of adaptive
     gap_ms: Annotated[float, Meta(gt=0)] = 50.0
-    plugin: str = ""  # package.module:Class, for that type
+    plugin: str = ""  # package.module:Class, for the type `plugin`
     pull: Literal["auto", "always", "never"] = "auto"  # whether prefill workers fetch what decode workers have cached
     file: str = ""  # the router follows edits to this file's policy; by default, the file of --config
 

@@ -11,7 +11,8 @@ from baton.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-_ROLES = {"generation_servers": "decode", "context_servers": "prefill"}  # where Baton has one key for both, first wins
+# Where one Baton key serves both roles, the first wins.
+_ROLES = {"generation_servers": "decode", "context_servers": "prefill"}
 _CONDITIONAL = "conditional_disagg_config"
 _LOCAL_LIMIT = "max_local_prefill_length"
 _SECTIONS = [*_ROLES, _CONDITIONAL]
@@ -92,7 +93,7 @@ def _flatten(keys: dict[str, Entry]) -> dict[str, Entry]:
             flat |= {f"{name}.{inner}": child for inner, child in entry.children(name).items()}
         else:
             flat[name] = entry
-            if name == "cuda_graph_config":  # its presence has a meaning, and its options have none
+            if name == "cuda_graph_config":  # only its presence matters; its options are ignored
                 flat |= {f"{name}.{inner}": child for inner, child in entry.children(name).items()}
     return flat
 

@@ -19,7 +19,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_sc
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Without process groups, a rank is alone and every operation returns its input."""
+    """Collectives among some ranks. A group of one rank has no torch groups, and every operation returns its input."""
 
     rank: int = 0
     size: int = 1
@@ -31,7 +31,7 @@ class ProcessGroup:
         return self.devices is None or dist.get_backend(self.devices) == "nccl"
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """In place, for a contiguous x. All ranks get the same bits."""
+        """Sum a contiguous x over the ranks, in place. All ranks get the same bits."""
         if self.devices is not None and x.numel():
             dist.all_reduce(x, group=self.devices)
         return x
@@ -41,7 +41,7 @@ class ProcessGroup:
         if self.devices is None:
             return x[None]
         out = x.new_empty(self.size, *x.shape)
-        if x.numel():  # as bytes, since gloo knows few types
+        if x.numel():  # sent as bytes, because gloo supports few dtypes
             _all_gather(_bytes(out), _bytes(x.contiguous()), self.devices)
         return out
 
@@ -60,7 +60,10 @@ class ProcessGroup:
         return x
 
     def host_max(self, number: int) -> int:
-        """Asked between hosts, so it waits for no device, and a replayed graph keeps the answer it had."""
+        """The maximum over ranks, exchanged on the CPU.
+
+        It never syncs the device, and a CUDA graph replays the value that it captured.
+        """
         if self.hosts is None:
             return number
         held = torch.tensor([number], device="cpu")
@@ -86,7 +89,7 @@ SINGLE_PROCESS = ProcessGroup()
 @dataclass(frozen=True)
 class Ranks:
     all: ProcessGroup = SINGLE_PROCESS
-    expert_groups: int = 1  # whole experts are dealt among these, and the ranks within one split each expert
+    expert_groups: int = 1  # expert-parallel groups; the ranks of one group shard each of its experts
     attention_dp: bool = False  # each rank runs sequences of its own, and they share only the routed experts
 
     @property

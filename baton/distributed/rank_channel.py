@@ -1,4 +1,7 @@
-"""Carries each rank's messages to all the others, by way of the first. A rank that loses another ends at once."""
+"""Carries each rank's messages to all the others, through rank 0.
+
+A rank that loses its link to another exits at once.
+"""
 
 import errno
 import logging
@@ -37,7 +40,7 @@ class Welcome(_Message):
 
 
 class Full(_Message):
-    """The answer to a rank that comes when the worker has all of its own."""
+    """Refuses a rank that connects after all of the worker's ranks have joined."""
 
 
 class Drain(_Message):
@@ -65,8 +68,8 @@ class RankChannel(Generic[Payload]):
         self._decode = msgpack.Decoder(Control | payload_type).decode
         self.rank, self.host, self.port = rank, host, port
         self.address = ""  # this rank's own, as the others reach it; known once a message has come
-        self._links: list[bytes] = []  # on the first rank: to the others
-        self._ranks: dict[int, int] = {}  # by descriptor, of those that are still there
+        self._links: list[bytes] = []  # on rank 0, the ZMQ identities of the other ranks
+        self._ranks: dict[int, int] = {}  # socket descriptor -> rank, for the ranks that are still connected
         self._is_full = self._is_parting = False
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER if rank else zmq.ROUTER)
         wire.configure(self.socket, config, host)
@@ -140,7 +143,10 @@ class RankChannel(Generic[Payload]):
                 self.socket.send_multipart([link, frame])
 
     def _watch(self, monitor: zmq.Socket[bytes]) -> NoReturn:
-        """On a thread, because the main one may be waiting for ever in a collective. ZMQ notices silence, too."""
+        """Watches for lost ranks on its own thread, because the main thread may be blocked in a collective.
+
+        ZMQ's heartbeats also detect a silent rank.
+        """
         while True:
             descriptor = recv_monitor_message(monitor)["value"]
             lost = 0 if self.rank else self._ranks.pop(descriptor, None)

@@ -21,7 +21,8 @@ from baton.errors import BatonError, ConfigError
 from baton.wire import interface_of
 
 logger = logging.getLogger(__name__)
-# One rank may load for far longer than another. The rank channel and the watchdog see to those that are dead or stuck.
+# One rank may load for far longer than another. Dead or stuck ranks are caught by the rank channel and the watchdog
+# instead.
 _PATIENCE = timedelta(days=7)
 _COMMON_KEYS = ("tp", "ep", "attention_dp", "nodes", "max_running", "step_tokens", "cache_tokens", "cuda_graphs")
 
@@ -73,7 +74,7 @@ def rendezvous(config: Config, role: Role, local_rank: int, payload_type: Any) -
 
 def join(store: dist.Store, rank: int, size: int, address: str, device: torch.device) -> tuple[ProcessGroup, int]:
     """Also returns how many ranks share this one's device. NCCL refuses such ranks, so they use gloo."""
-    if interface := interface_of(address):  # or both would go by the host's name
+    if interface := interface_of(address):  # otherwise gloo and NCCL would pick an interface by the host's name
         os.environ["GLOO_SOCKET_IFNAME"] = interface
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=_PATIENCE)
@@ -95,7 +96,10 @@ def _start(config: Config, role: Role, local_rank: int) -> subprocess.Popen[byte
 
 
 def _common_settings(config: Config, role: Role) -> dict[str, Any]:
-    """Those that decide which collectives a rank calls. The model may lie in another folder on each node."""
+    """The settings that decide which collectives a rank calls, and so must be equal on all ranks.
+
+    The model may lie in another folder on each node.
+    """
     sections = {"model": config.model, "speculation": config.speculation}
     settings = {f"{name}.{key}": value for name, each in sections.items() for key, value in asdict(each).items()}
     del settings["model.name"]
@@ -139,7 +143,7 @@ def _check(children: list[subprocess.Popen[bytes]]) -> None:
 
 
 def _open_store(address: str) -> dist.TCPStore:
-    """Left to itself, it would listen on every interface."""
+    """Opens torch's TCPStore on our own socket, because by default it listens on every interface."""
     listener = socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
     port = listener.getsockname()[1]
     return dist.TCPStore(

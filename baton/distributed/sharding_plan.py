@@ -1,4 +1,4 @@
-"""What a family's tensors are divided by, and so which layouts it can take. No weight is read to tell."""
+"""Declares how a family's tensors are sharded, and so which parallel layouts are valid, before any weight is read."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 from baton.cache.spec import Split
 from baton.distributed.process_group import ProcessGroup, Ranks
-from baton.distributed.shards import deal, describe, expert_process_group, held_experts, vocabulary_run
+from baton.distributed.shards import describe, expert_process_group, held_experts, shard_range, vocabulary_range
 from baton.errors import ConfigError
 
-MOST_RANKS = 64  # of a layout that a message suggests
+MOST_RANKS = 64  # the largest layout that an error message suggests
 
 
 @dataclass(frozen=True)
 class Heads:
-    """Sections of an axis, each dealt evenly by its heads."""
+    """An axis made of sections, each of which is sharded evenly by heads."""
 
     key: str  # in config.json
     sections: tuple[tuple[int, int], ...]  # as in `Split`
@@ -52,7 +52,7 @@ class Inner:
     routed: bool = False
 
     def held(self, ranks: Ranks) -> list[range]:
-        return [deal(self.size, self.unit, self._process_group(ranks))]
+        return [shard_range(self.size, self.unit, self._process_group(ranks))]
 
     def problem(self, ranks: Ranks) -> str | None:
         if (parts := self._process_group(ranks).size) > -(-self.size // self.unit):
@@ -80,7 +80,7 @@ class Tokens:
     size: int
 
     def held(self, ranks: Ranks) -> list[range]:
-        return [vocabulary_run(self.size, ranks.tensor)]
+        return [vocabulary_range(self.size, ranks.tensor)]
 
     def problem(self, ranks: Ranks) -> str | None:
         return None
@@ -90,17 +90,20 @@ Division = Heads | Inner | Experts | Tokens
 
 
 class Rule(NamedTuple):
-    """An axis shorter or longer than its division, as that of scales is, is cut at the same fractions."""
+    """How the tensors whose names match are sharded.
+
+    An axis of another length, such as a scale tensor's, is cut at the same fractions.
+    """
 
     pattern: str  # of whole names
     axes: tuple[Division | None, ...]  # the leading ones; None is whole
-    experts: Experts | None = None  # the tensors are one for each of these
-    padded: int = 1  # on the device, the last axis is padded to a multiple of this many of its division
+    experts: Experts | None = None  # set if each expert has its own tensor
+    padded: int = 1  # on the device, a rank's shard of the last axis is padded to a multiple of this
 
 
 @dataclass(frozen=True)
 class ShardingPlan:
-    """The first rule that matches a tensor holds. Without one, every rank has all of it."""
+    """The first rule that matches a tensor applies. A tensor with no rule is replicated on every rank."""
 
     rules: list[Rule]
     unused: dict[str, str]  # patterns of the stored tensors that are not loaded, each with the reason that users read
@@ -116,7 +119,10 @@ class ShardingPlan:
         return next(filter(None, (division.problem(ranks) for division in divisions)), None)
 
     def layouts(self, tp: int, attention_dp: bool) -> Iterator[Ranks]:
-        """The valid ones, each as its first rank. Whole experts come first, since narrow ones run slower."""
+        """The valid layouts, each as its rank 0.
+
+        Those with whole experts come first, because sharded experts run slower.
+        """
         candidates = (Ranks(ProcessGroup(0, tp), ep, attention_dp) for ep in range(tp, 0, -1) if tp % ep == 0)
         return (ranks for ranks in candidates if self.problem(ranks) is None)
 

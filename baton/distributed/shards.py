@@ -11,8 +11,8 @@ from baton.distributed.process_group import ProcessGroup, Ranks
 Shard = Mapping[int, Sequence[range]]  # by axis: the runs that are held, one after another. Other axes are whole.
 
 
-def deal(size: int, unit: int, process_group: ProcessGroup) -> range:
-    """A rank's run of whole units. Shares differ by one unit at most."""
+def shard_range(size: int, unit: int, process_group: ProcessGroup) -> range:
+    """This rank's slice of an axis, in whole units. The ranks' slices differ by one unit at most."""
     units = -(-size // unit)
     return range(
         process_group.rank * units // process_group.size * unit,
@@ -20,23 +20,26 @@ def deal(size: int, unit: int, process_group: ProcessGroup) -> range:
     )
 
 
-def head_run(heads: int, width: int, process_group: ProcessGroup) -> range:
+def head_range(heads: int, width: int, process_group: ProcessGroup) -> range:
     own = held_heads(heads, process_group.rank, process_group.size)
     return range(own.start * width, own.stop * width)
 
 
-def vocabulary_run(size: int, process_group: ProcessGroup) -> range:
-    """Only the last runs fall short, so that gathered logits have their padding at the end."""
+def vocabulary_range(size: int, process_group: ProcessGroup) -> range:
+    """This rank's token ids.
+
+    Only the last ranks get fewer, so that gathered logits have all their padding at the end.
+    """
     rows = -(-size // process_group.size)
     return range(size)[process_group.rank * rows : (process_group.rank + 1) * rows]
 
 
 def held_experts(count: int, ranks: Ranks) -> range:
-    return deal(count, 1, ProcessGroup(ranks.all.rank // expert_process_group(ranks).size, ranks.expert_groups))
+    return shard_range(count, 1, ProcessGroup(ranks.all.rank // expert_process_group(ranks).size, ranks.expert_groups))
 
 
 def expert_process_group(ranks: Ranks) -> ProcessGroup:
-    """A rank's place among those that split the same experts. They have no collectives of their own."""
+    """The rank and size among the ranks that shard the same experts. This group is never used for collectives."""
     size = ranks.all.size // ranks.expert_groups
     return ProcessGroup(ranks.all.rank % size, size)
 
@@ -54,7 +57,7 @@ def is_whole(shard: Shard | None, shape: tuple[int, ...]) -> bool:
 
 
 def take(tensor: Tensor, shard: Shard | None) -> Tensor:
-    """Short of the whole tensor, a contiguous copy that touches nothing outside the shard."""
+    """A contiguous copy of the shard, made without reading anything outside it. A whole tensor is returned as it is."""
     if shard is None or is_whole(shard, tensor.shape):
         return tensor
     for axis, runs in sorted(shard.items(), key=lambda item: len(item[1])):

@@ -10,7 +10,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @functools.cache
 def supported(device: torch.device) -> bool:
-    """Pass it both as `launch_pdl` and as the kernel's USE_PDL."""
+    """Whether the device has PDL. Pass it both as `launch_pdl` and as the kernel's USE_PDL."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 

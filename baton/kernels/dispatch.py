@@ -1,4 +1,4 @@
-"""Chooses between a Triton kernel and its torch twin."""
+"""Chooses between a Triton kernel and its torch reference."""
 
 from torch import Tensor
 

@@ -15,7 +15,7 @@ COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter r
 
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
-    """For the interpreter, a number small enough that programs take several tiles each."""
+    """The GPU's SM count. For the interpreter, a number small enough that programs take several tiles each."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
 
 

@@ -1,4 +1,7 @@
-"""A launch's arithmetic. Triton's own functions take 3 µs a call, which would add a second to a worker's start."""
+"""Integer helpers for launch sizes.
+
+Triton's own functions take 3 µs a call, which would add a second to a worker's start.
+"""
 
 
 def cdiv(count: int, each: int) -> int:

@@ -44,8 +44,8 @@ class ModelSource:
 class Drafter(Protocol):
     """A checkpoint's own draft model. What it knows of the context, `Model.forward` has put in the cache."""
 
-    tokens: int  # drafts a round
-    reach: int  # it may write cache rows for this many positions, from the anchor's on
+    tokens: int  # how many drafts it proposes in one round
+    reach: int  # it may write cache rows for this many positions, from the newest token's on
 
     def draft(self, anchors: Batch, cache: CacheTensors, choose: Choose) -> tuple[Tensor, Tensor | None]:
         """Guess what follows each sequence's newest token, which the model has not run yet.
@@ -61,8 +61,8 @@ class Model(ABC):
     vocab_size: int
     max_length: int
     drafter: Drafter | None = None
-    smallest_image: Image | None = None  # a blank one at position 0, for start-up to compile with
-    waits_for_device: bool = False  # `forward` reads device values on the host, which rules out graphs and overlap
+    smallest_image: Image | None = None  # a blank image at position 0, with which warm-up compiles the vision kernels
+    waits_for_device: bool = False  # `forward` syncs with the device, which rules out CUDA graphs and overlap
 
     @abstractmethod
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:

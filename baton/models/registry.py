@@ -112,7 +112,10 @@ def _check_sizes(settings: ModelConfig, model: Model) -> None:
 
 
 def _fingerprint(source: ModelSource, model: Model) -> dict[str, str]:
-    """Most telling first. With replay on the generation side, private groups and the draft model never travel."""
+    """What workers must agree on to exchange KV, with the keys that best explain a mismatch first.
+
+    With replay on the generation side, private groups and the draft model never travel.
+    """
     settings, spec = source.settings, model.cache_spec
     keys = ("weights", "kv_cache", "attention_rows", "index_rows", "state_dtype", "encoder_replay")
     fingerprint = {f"model.{key}": str(getattr(settings, key)).lower() for key in (*keys, "replay_on_generation")}

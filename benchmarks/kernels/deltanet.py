@@ -1,4 +1,4 @@
-"""Times the Gated DeltaNet kernels on bfloat16 activations, after checking them against their torch twins.
+"""Times the Gated DeltaNet kernels on bfloat16 activations, after checking them against their torch references.
 
 python -m benchmarks.kernels.deltanet [--sweep]
 """
@@ -62,7 +62,7 @@ class Case:
 def check(label: str, actual: Tensor, expected: Tensor) -> None:
     error = (actual.float() - expected.float()).norm() / expected.float().norm()
     if not error < 1e-2:
-        raise SystemExit(f"{label}: relative error {error:.1e} against the twin")
+        raise SystemExit(f"{label}: relative error {error:.1e} against the reference")
 
 
 def measure(sequences: int, tokens: int, drafts: int, state_dtype: torch.dtype, variants: list[dict[str, Any]]) -> None:

@@ -3,7 +3,7 @@
     python -m benchmarks.kernels.indexer [v4.1] [v4] [v3.2]
 
 Decode cases size their buffers for a million keys, as a CUDA graph must. Data is random, and each case is checked
-against the torch twins first.
+against the torch references first.
 """
 
 import sys
@@ -40,7 +40,7 @@ def check(name: str, scores: Scores, expected: Scores, selected: int, tolerance:
     """The last rows of `scores`, and of a selection from all of them."""
     close = torch.allclose(last_rows(scores).masked(), expected.masked(), atol=tolerance, rtol=0)
     if not close or not torch.equal(top_k(scores, selected)[CHECKED], top_k_torch(last_rows(scores), selected)):
-        raise SystemExit(f"{name}: the kernels differ from their twins")
+        raise SystemExit(f"{name}: the kernels differ from their references")
 
 
 def measure(model: str, keys: Rows, sequences: int, run: int, length: int) -> None:

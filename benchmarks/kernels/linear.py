@@ -30,7 +30,7 @@ TOKENS = (1, 16, 64, 384, 4096, 8192)
 
 
 class UnevenWeights(RandomWeights):
-    """Blocks' scales differ, so that a kernel which takes the wrong one strays from its twin."""
+    """Blocks' scales differ, so that a kernel which takes the wrong one strays from its reference."""
 
     def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, **options: Any) -> torch.Tensor:
         drawn = super().read(name, shape, dtype, **options)
@@ -51,10 +51,10 @@ def random_product(name: str, outputs: int, depth: int, groups: int) -> Fp8Produ
     return product
 
 
-def checked_error(actual: torch.Tensor, twin: torch.Tensor, tolerance: float) -> float:
-    error = ((actual.float() - twin.float()).norm() / twin.float().norm()).item()
+def checked_error(actual: torch.Tensor, reference: torch.Tensor, tolerance: float) -> float:
+    error = ((actual.float() - reference.float()).norm() / reference.float().norm()).item()
     if not error < tolerance:
-        raise SystemExit(f"the kernel differs from its twin by {error:.2g}")
+        raise SystemExit(f"the kernel differs from its reference by {error:.2g}")
     return error
 
 

@@ -21,7 +21,7 @@ def random_case(tokens: int) -> tuple[Streams, MhcWeights]:
     return streams, MhcWeights(projection, normal(GATES), normal(3), normal(WIDTH).bfloat16(), 1e-20, 1e-6, 20)
 
 
-def check_against_twin(streams: Streams, weights: MhcWeights) -> None:
+def check_against_reference(streams: Streams, weights: MhcWeights) -> None:
     x, entered = enter_sublayer_triton(streams, weights)
     expected_x, expected = enter_sublayer_torch(streams, weights)
     torch.testing.assert_close(entered.values, expected.values)
@@ -35,7 +35,7 @@ def main() -> None:
     print(f"mHC, mix + read + norm + gates, bfloat16, on {torch.cuda.get_device_name()}")
     for tokens in TOKENS:
         cases = [random_case(tokens) for _ in range(8 if tokens <= 256 else 1)]
-        check_against_twin(*cases[0])
+        check_against_reference(*cases[0])
         microseconds = time_us(*(partial(enter_sublayer_triton, *case) for case in cases))
         print(f"{tokens:>5} tokens {microseconds:8.1f} us")
 

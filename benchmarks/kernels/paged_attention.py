@@ -1,4 +1,4 @@
-"""Times paged grouped-query attention in bfloat16, after checking it against the torch twin.
+"""Times paged grouped-query attention in bfloat16, after checking it against the torch reference.
 
 python -m benchmarks.kernels.paged_attention [--sweep]
 """
@@ -58,7 +58,7 @@ def measure(cache: torch.Tensor, heads: int, sequences: int, queries: int, varia
             print(f"{options} does not fit this GPU")
             continue
         if not error < 1e-2:
-            raise SystemExit(f"{label} {options}: relative error {error:.1e} against the twin")
+            raise SystemExit(f"{label} {options}: relative error {error:.1e} against the reference")
         micros = time_us(*calls)
         rates = f"{cache_bytes / micros / 1e6:5.2f} TB/s {operations / micros / 1e6:4.0f} TFLOP/s"
         print(

@@ -24,7 +24,7 @@ def measure(name: str, sizes: list[int]) -> None:
     checksum = listing.new_zeros(1)
     copy_listed(layout, listing, parcel, checksum, packing=True)
     if checksum != pack_torch(layout, blocks, expected) or not parcel.equal(expected):
-        raise SystemExit(f"{name}: the kernel and its twin disagree")
+        raise SystemExit(f"{name}: the kernel and its reference disagree")
     pack = time_us(lambda: copy_listed(layout, listing, parcel, checksum, packing=True))
     unpack = time_us(lambda: copy_listed(layout, listing, parcel, checksum, packing=False))
     copy = time_us(lambda: parcel.copy_(arena[: len(parcel)]))

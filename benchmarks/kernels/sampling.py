@@ -15,7 +15,7 @@ from baton.sampling import Sampling
 from benchmarks.kernels.timing import time_us
 
 OUTPUTS = (1, 64, 256, 1500)
-CHECKED = 16  # outputs of each batch that are compared with the torch twin
+CHECKED = 16  # outputs of each batch that are compared with the torch reference
 PROMPT, REPLY = 1000, 200
 TEMPERATURE = 0.7
 TOP_P = {"temperature": TEMPERATURE, "top_p": 0.9}
@@ -62,7 +62,7 @@ def check_and_time(batch: Batch, logits: Tensor, options: dict[str, Any]) -> lis
         checked = range(count)[-CHECKED:]
         batch.start(checked, options)
         expected = batch.bind(draw_torch, logits, slice(checked.start, count))()
-        batch.start(checked, options)  # the twin counted its tokens
+        batch.start(checked, options)  # the reference counted its tokens
         step = batch.bind(draw, logits, slice(count))
         torch.testing.assert_close(step()[checked.start :], expected)
         microseconds.append(time_us(step))

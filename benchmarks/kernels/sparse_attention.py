@@ -3,7 +3,7 @@
     python -m benchmarks.kernels.sparse_attention [v4.1] [v4] [v3.2]
 
 V4.1 and V4 have 64 heads over 128 window rows and 512 compressed rows; V3.2 has 128 heads over 2,048 latents. The time
-includes rotations, and V4's query norm. Data is random, and each case is checked against the torch twin first.
+includes rotations, and V4's query norm. Data is random, and each case is checked against the torch reference first.
 """
 
 import sys
@@ -26,7 +26,7 @@ WIDTH, ROTATED, WINDOW = 512, 64, 128
 CACHED_ROWS = 1 << 20
 CHECKED = slice(-64, None)
 
-# (each token's first window slot, the rows to select from) -> (the call, the twin's last outputs, multiplications)
+# (each token's first window slot, the rows to select from) -> (the call, the reference's last outputs, multiplications)
 Case = Callable[[Tensor, int], tuple[Callable[[], Tensor], Callable[[], Tensor], int]]
 
 
@@ -52,8 +52,8 @@ def windowed(window_format: RowFormat, history_format: RowFormat, query_eps: flo
             *(Listed(each.rows, each.slots[CHECKED]) for each in lists),
         )
         call = partial(sparse_attention, queries, *shared, positions, *lists, query_eps=query_eps)
-        twin = partial(sparse_attention_torch, *last, query_eps=query_eps)
-        return call, twin, 2 * tokens * heads * (WINDOW + selected) * WIDTH
+        reference = partial(sparse_attention_torch, *last, query_eps=query_eps)
+        return call, reference, 2 * tokens * heads * (WINDOW + selected) * WIDTH
 
     return case
 
@@ -71,11 +71,11 @@ def latent() -> Case:
         def operands(part: slice) -> tuple:
             return Queries(main[part], turning[part], rotary, positions[part], 0.04), Listed(latents, slots[part]), keys
 
-        call, twin = (
+        call, reference = (
             partial(latent_attention, *operands(slice(None))),
             partial(latent_attention_torch, *operands(CHECKED)),
         )
-        return call, twin, tokens * heads * selected * (2 * WIDTH + ROTATED)
+        return call, reference, tokens * heads * selected * (2 * WIDTH + ROTATED)
 
     return case
 
@@ -89,8 +89,8 @@ MODELS: dict[str, Callable[[], Case]] = {
 
 def measure(name: str, case: Case, starts: Tensor, history_rows: int) -> None:
     """`starts` is [copies, tokens]: the first window slot of each token, in each copy of the inputs."""
-    calls, twins, products = zip(*(case(first_slots, history_rows) for first_slots in starts), strict=True)
-    expected = twins[0]().float()
+    calls, references, products = zip(*(case(first_slots, history_rows) for first_slots in starts), strict=True)
+    expected = references[0]().float()
     error = float((calls[0]()[CHECKED] - expected).norm() / expected.norm())
     if not error < 8e-3:
         raise SystemExit(f"{name}: relative error {error:.1e}")

@@ -4,14 +4,14 @@ from collections import Counter
 
 import pytest
 
-from baton.cluster.on_ray.placement import Demand, Node, check_change, check_settings
+from baton.cluster.on_ray.placement import Node, ResourceNeeds, check_change, check_settings
 from baton.config.load import load_config
 from baton.errors import ConfigError
 from tests.deploy.hosts import ROOT
 
 
 def demand(*settings):
-    return Demand(load_config(overrides=settings), has_gpus=True)
+    return ResourceNeeds(load_config(overrides=settings), has_gpus=True)
 
 
 def nodes(*rooms):
@@ -50,9 +50,9 @@ def test_workers_are_packed_where_spreading_would_leave_one_out():
 def test_an_example_layout_fills_two_machines(example, gpus):
     config = load_config(ROOT / "examples" / f"{example}.yaml")
     check_settings(config)
-    Demand(config, has_gpus=True).check(nodes((64, gpus), (64, gpus)))
+    ResourceNeeds(config, has_gpus=True).check(nodes((64, gpus), (64, gpus)))
     with pytest.raises(ConfigError, match=f"need {2 * gpus} GPUs"):
-        Demand(config, has_gpus=True).check(nodes((64, gpus)))
+        ResourceNeeds(config, has_gpus=True).check(nodes((64, gpus)))
 
 
 def test_scarce_room_goes_to_decode_workers_however_small():

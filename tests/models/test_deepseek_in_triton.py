@@ -40,14 +40,14 @@ def verify_and_draft(runner):
 
 
 @pytest.mark.parametrize("name", WRITERS)
-def test_verification_and_drafts_equal_the_twins(name, device, tmp_path, request):
+def test_verification_and_drafts_equal_the_references(name, device, tmp_path, request):
     folder, speculation = WRITERS[name](tmp_path), SpeculationConfig(draft_tokens=2)
-    twin, kernels = (
+    reference, kernels = (
         DirectRunner(load_exact(folder, where, speculation, block_tokens=8).model, where, sequences=2)
         for where in (CPU, device)
     )
-    torch.testing.assert_close(kernels.step(PROMPTS).cpu(), twin.step(PROMPTS), **EXACT_TOLERANCE)
-    expected = verify_and_draft(twin)
+    torch.testing.assert_close(kernels.step(PROMPTS).cpu(), reference.step(PROMPTS), **EXACT_TOLERANCE)
+    expected = verify_and_draft(reference)
     request.getfixturevalue("triton_path")
     torch.testing.assert_close(verify_and_draft(kernels), expected, **EXACT_TOLERANCE)
 

@@ -76,7 +76,7 @@ def test_ragged_steps_match_the_reference(device):
         assert_matches_trace(runner.step(spans), [position for span in spans.values() for position in span])
 
 
-def test_triton_kernels_continue_from_the_twins_cache(device, request, monkeypatch):
+def test_triton_kernels_continue_from_the_reference_cache(device, request, monkeypatch):
     runner = DirectRunner(Sublayers(device, (2, 6, 8)), device)
     runner.step({0: range(45), 1: range(2)})
     request.getfixturevalue("triton_path")

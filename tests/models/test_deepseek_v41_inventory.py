@@ -17,7 +17,7 @@ from baton.models.deepseek_v41.model import build
 from baton.models.deepseek_v41.sharding import plan
 from baton.models.loading.memory_estimate import WeightEstimate
 from baton.models.loading.stored import Stored
-from baton.models.loading.weights import Unread
+from baton.models.loading.weights import StoredTable
 from baton.models.quantization import deepseek
 from benchmarks.v41_slice import slice_config
 
@@ -41,7 +41,7 @@ class Shapes:
         return torch.empty(shape, dtype=dtype, device="meta")
 
     def locate(self, name, shape, dtype, *, mean=0, std=0):
-        return Unread(shape, name, lambda advice: self.read(name, shape, dtype))
+        return StoredTable(shape, name, lambda advice: self.read(name, shape, dtype))
 
     def lacks(self, name):
         return False

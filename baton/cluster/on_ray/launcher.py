@@ -15,7 +15,7 @@ from ray.exceptions import AuthenticationError, RayError, RayTaskError
 
 from baton.cluster.on_ray.local_ray import LocalRay
 from baton.cluster.on_ray.placement import check_settings
-from baton.cluster.on_ray.supervisor import HEAD, Supervisor, demand_of, survey_nodes
+from baton.cluster.on_ray.supervisor import HEAD, Supervisor, demand_of, list_nodes
 from baton.config.schema import Config, RayConfig
 from baton.errors import BatonError, ConfigError
 
@@ -58,7 +58,7 @@ def _apply(config: Config, on_progress: Callable[[list[str]], None]) -> list[str
         ray.get(supervisor.apply.remote(config))
         return _wait(supervisor, on_progress)
     demand = demand_of(config)
-    demand.check(survey_nodes())
+    demand.check(list_nodes())
     if config.model.device == "auto" and "GPU" not in demand.resources["decode"]:
         logger.warning("Ray has found no GPU, so the workers run on CPUs; `baton doctor` on a node lists its GPUs")
     options = {"name": _SUPERVISOR, "lifetime": "detached", "num_cpus": 0, "resources": {HEAD: 0.001}}

@@ -1,4 +1,7 @@
-"""A Ray of one node on loopback, for a file that names no other. As a program, this module holds it open."""
+"""A Ray of one node on loopback, for a config without `ray.address`.
+
+Run as a program, this module keeps that Ray alive.
+"""
 
 import json
 import os
@@ -29,7 +32,7 @@ class LocalRay:
 
     @property
     def address(self) -> str | None:
-        """None unless it is running."""
+        """The local Ray's address, or None if it is not running."""
         return json.loads(self._record.read_text())["address"] if self._holder() else None
 
     def start(self) -> str:

@@ -10,8 +10,8 @@ import ray
 from ray.exceptions import ActorUnavailableError, RayError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from baton.cluster.on_ray.keeper import Keeper, Orders, Report
 from baton.cluster.on_ray.placement import Kind, Node
+from baton.cluster.on_ray.process_actor import DesiredState, ProcessActor, Report
 
 _PLACEMENT_TIMEOUT_S = 120
 _STOP_GRACE_S = 10
@@ -19,7 +19,7 @@ _NODE_SHARE = 0.001  # asking for a little of the resource `node:ADDRESS` pins a
 
 
 class Member:
-    """A worker that spans nodes has a part on each, and ends when any of them does."""
+    """A router or a worker. A worker that spans nodes has an actor on each, and ends when any of them does."""
 
     def __init__(self, kind: Kind, nodes: list[Node], resources: dict[str, int]) -> None:
         self.kind, self.node_ids, self.addresses = kind, {node.id for node in nodes}, [node.address for node in nodes]
@@ -31,7 +31,7 @@ class Member:
         self._group = ray.util.placement_group(bundles, strategy="STRICT_SPREAD")
         self._parts = [
             _Part(
-                ray.remote(Keeper)
+                ray.remote(ProcessActor)
                 .options(
                     num_cpus=resources.get("CPU", 0),
                     num_gpus=resources.get("GPU", 0),
@@ -48,12 +48,12 @@ class Member:
 
     @property
     def report(self) -> Report | None:
-        """From its first node."""
+        """The latest report from the member's first node."""
         return self._parts[0].report
 
     @property
     def last_lines(self) -> list[str]:
-        """From every node, since the first to end may only have lost the one that failed."""
+        """Every node's last log lines: the first process to exit may only have lost its link to the failed one."""
         return [part.label + line for part in self._parts if part.report for line in part.report.last_lines]
 
     @property
@@ -63,7 +63,7 @@ class Member:
     def drain(self, drain_s: float) -> None:
         self._stop_by = self._stop_by or time.monotonic() + drain_s + _STOP_GRACE_S
 
-    def poll(self, orders: Orders) -> None:
+    def poll(self, desired: DesiredState) -> None:
         """Never waits, so that a silent node holds up no other. Sets `exit_reason` once the member has ended."""
         for part in self._parts:
             part.collect()
@@ -78,7 +78,7 @@ class Member:
         if not self.exit_reason:
             # The first node chooses the port, so the others wait for its report.
             for part in self._parts if self.report else self._parts[:1]:
-                part.ask(replace(orders, rank_port=self.report.rank_port if self.report else 0, stop=self.is_leaving))
+                part.ask(replace(desired, rank_port=self.report.rank_port if self.report else 0, stop=self.is_leaving))
 
     def release(self) -> None:
         for part in self._parts:
@@ -87,18 +87,18 @@ class Member:
 
 
 class _Part:
-    """A keeper, with at most one call to it under way."""
+    """One node's `ProcessActor`, with at most one call to it under way."""
 
-    def __init__(self, keeper: Any, label: str) -> None:
+    def __init__(self, actor: Any, label: str) -> None:
         self.label = label
         self.report: Report | None = None
         self.exit_reason = ""
-        self._keeper = keeper
+        self._actor = actor
         self._call: asyncio.Future[Report] | None = None
 
-    def ask(self, orders: Orders) -> None:
+    def ask(self, desired: DesiredState) -> None:
         if not self._call and not self.exit_reason:
-            self._call = asyncio.ensure_future(self._keeper.poll.remote(orders))
+            self._call = asyncio.ensure_future(self._actor.poll.remote(desired))
 
     def collect(self) -> None:
         if self._call and self._call.done():
@@ -113,4 +113,4 @@ class _Part:
     def release(self) -> None:
         if self._call:
             self._call.cancel()
-        ray.kill(self._keeper)
+        ray.kill(self._actor)

@@ -1,4 +1,7 @@
-"""Chooses nodes for each router and worker. Ray would wait for ever for what it lacks, so the sums are done here."""
+"""Chooses nodes for each router and worker.
+
+Capacity is checked here, because Ray waits for ever for resources that it lacks.
+"""
 
 from collections import Counter
 from copy import deepcopy
@@ -19,8 +22,9 @@ class Node:
     id: str
     address: str
     is_head: bool
-    room: dict[str, float]  # what this cluster may use there, including what it does use
-    tenants: Counter[Kind] = field(default_factory=Counter)  # a worker is a tenant of each node that it spans
+    room: dict[str, float]  # the resources that this cluster may use on the node, including those it already uses
+    # Routers and workers here; a worker counts on each node that it spans.
+    tenants: Counter[Kind] = field(default_factory=Counter)
 
 
 class Placement(NamedTuple):
@@ -28,7 +32,7 @@ class Placement(NamedTuple):
     nodes: list[Node]
 
 
-class Demand:
+class ResourceNeeds:
     """What a file of settings asks of Ray."""
 
     def __init__(self, config: Config, has_gpus: bool) -> None:
@@ -51,7 +55,10 @@ class Demand:
         }
 
     def place(self, missing: Counter[Kind], nodes: list[Node]) -> list[Placement]:
-        """Spreads each kind, so that losing a node loses little of any, unless packing fits more."""
+        """Spreads each kind over the nodes, so that losing one costs little.
+
+        Packs them instead if more fit that way.
+        """
         attempts = (self._attempt(missing, deepcopy(nodes), packing) for packing in (False, True))
         return max(attempts, key=lambda placed: [sum(each.kind == kind for each in placed) for kind in KINDS])
 
@@ -76,7 +83,7 @@ class Demand:
 
         def preference(node: Node) -> tuple[int, bool, int, str]:
             crowding = -self._vacancies(kind, node) if packing else node.tenants[kind]
-            # A router on the head lasts as long as Ray does.
+            # Prefer the head node for a router: it then lives as long as Ray itself.
             return crowding, kind == "router" and not node.is_head, node.tenants.total(), node.address
 
         placements = []
@@ -111,7 +118,7 @@ class Demand:
 
     def _vacancies(self, kind: Kind, node: Node) -> int:
         if kind == "router":
-            return int(not node.tenants[kind])  # all listen on the same ports
+            return int(not node.tenants[kind])  # one router a node, because all routers listen on the same ports
         left = {name: node.room.get(name, 0) - self.held(name, node) for name in self.resources[kind]}
         return max(0, min(int(left[name] // amount) for name, amount in self.resources[kind].items()))
 

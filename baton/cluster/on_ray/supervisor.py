@@ -11,9 +11,9 @@ from typing import Any
 import ray
 from ray._private.state import available_resources_per_node
 
-from baton.cluster.on_ray.keeper import Orders
 from baton.cluster.on_ray.member import Member
-from baton.cluster.on_ray.placement import KINDS, Demand, Kind, Node, check_change
+from baton.cluster.on_ray.placement import KINDS, Kind, Node, ResourceNeeds, check_change
+from baton.cluster.on_ray.process_actor import DesiredState
 from baton.config.schema import Config
 from baton.messages import worker_of
 
@@ -30,8 +30,8 @@ class Progress:
     failure: str  # a broken link, or the latest start that failed since the file was applied
 
 
-def survey_nodes() -> list[Node]:
-    """With the room that nobody uses."""
+def list_nodes() -> list[Node]:
+    """The live nodes, each with its free resources."""
     free = available_resources_per_node()
     return [
         Node(node["NodeID"], node["NodeManagerAddress"], HEAD in node["Resources"], free.get(node["NodeID"], {}))
@@ -40,12 +40,12 @@ def survey_nodes() -> list[Node]:
     ]
 
 
-def demand_of(config: Config) -> Demand:
-    return Demand(config, has_gpus="GPU" in ray.cluster_resources())
+def demand_of(config: Config) -> ResourceNeeds:
+    return ResourceNeeds(config, has_gpus="GPU" in ray.cluster_resources())
 
 
 def _most_expendable(members: list[Member]) -> Member:
-    """One that has yet to serve, or else the newest on the most crowded nodes."""
+    """The member to stop first: one that is not serving yet, or else the newest on the most crowded nodes."""
     crowding = Counter(node for member in members for node in member.node_ids)
     return max(reversed(members), key=lambda each: (not each.has_served, sum(crowding[node] for node in each.node_ids)))
 
@@ -64,14 +64,14 @@ class Supervisor:
 
     async def apply(self, config: Config) -> None:
         check_change(self._config, config)
-        demand = Demand(config, has_gpus="GPU" in self._demand.resources["decode"])
+        demand = ResourceNeeds(config, has_gpus="GPU" in self._demand.resources["decode"])
         demand.check(self._nodes())
         self._config, self._demand, self._failure = config, demand, ""
         self._start_after = dict.fromkeys(KINDS, 0)
 
     async def progress(self) -> Progress:
         if self._loop.done():
-            self._loop.result()  # raises what ended it
+            self._loop.result()  # re-raises the exception that ended the loop
         states = {member: self._state(member) for member in self._members}
         counts = Counter(member.kind for member in self._members)
         unplaced = [kind for kind in KINDS if counts[kind] < self._demand.counts[kind]]
@@ -105,7 +105,7 @@ class Supervisor:
         routers = [router.addresses[0] for router in self._staying("router")]
         self._has_started = self._has_started or self._are_all_ready()
         for member in list(self._members):
-            member.poll(Orders(self._config, routers, self._has_started))
+            member.poll(DesiredState(self._config, routers, self._has_started))
             if not member.node_ids <= live_nodes:
                 self._remove(member, "lost a node")
             elif member.exit_reason:
@@ -148,7 +148,7 @@ class Supervisor:
         return [member for member in self._members if member.kind == kind and not member.is_leaving]
 
     def _nodes(self) -> list[Node]:
-        nodes = survey_nodes()
+        nodes = list_nodes()
         totals = {node["NodeID"]: node["Resources"] for node in ray.nodes()}
         for node in nodes:
             node.tenants.update(member.kind for member in self._members if node.id in member.node_ids)

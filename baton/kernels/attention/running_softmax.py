@@ -41,7 +41,7 @@ def split_buffers(outputs: Tensor, splits: int) -> tuple[Tensor, Tensor | None]:
 
 
 def merge_splits(parts: Tensor, log_sums: Tensor, rotary: Tensor | None, positions: Tensor, outputs: Tensor) -> None:
-    """With a rotary table, outputs are also turned back from their positions."""
+    """With a rotary table, the inverse RoPE is also applied to the outputs."""
     tokens, splits, heads, width = parts.shape
     rotated = 0 if rotary is None else rotary.shape[1]
     overlaps = dependent_launch.supported(parts.device)

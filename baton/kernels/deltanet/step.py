@@ -94,7 +94,7 @@ class Step:
         fresh = start == 0
         if self.reached is None:
             replayed = torch.zeros_like(start)
-        else:  # the limits are for padding, which finds anything in the scratch block
+        else:  # clamped because padding reads arbitrary values from the scratch block
             replayed = (start - self.reached.flatten(1)[:, 0][before]).clamp(0, self.max_drafts).minimum(start)
         self.spans = torch.stack([token, start, certain, stop, replayed, before.masked_fill(fresh, -1), target, row], 1)
         self.row_count = len(self.positions) + len(token) * self.max_drafts

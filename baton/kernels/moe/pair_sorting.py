@@ -9,7 +9,7 @@ from baton.kernels.dependent_launch import await_inputs
 
 
 def pairs_by_expert(chosen: Tensor, experts: int) -> list[tuple[int, Tensor]]:
-    """The twin of `sort_pairs`: each expert that is visited, with its pairs."""
+    """The reference of `sort_pairs`: each expert that is visited, with its pairs."""
     ids, order = chosen.flatten().sort(stable=True)
     used, counts = (each.tolist() for each in ids.unique_consecutive(return_counts=True))
     return [(expert, pairs) for expert, pairs in zip(used, order.split(counts), strict=True) if expert < experts]
@@ -55,7 +55,7 @@ def sort_pairs_kernel(
         end += tl.sum(mine)
         start += SCAN
 
-    # Earlier experts have at most one partial tile each. Leaving room for that needs no word from their programs;
+    # Earlier experts have at most one partial tile each. Leaving room for that needs no result from their programs;
     # the spare tiles come out empty. So do those left by pairs that are not served, which the last program writes.
     first_tile = first // TILE + tl.minimum(expert, first)
     reach = tl.where(expert == tl.num_programs(0) - 1, pair_count, end)

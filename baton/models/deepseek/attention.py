@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from baton.distributed.shards import head_run
+from baton.distributed.shards import head_range
 from baton.kernels.attention.attended_rows import Listed, Paged
 from baton.kernels.attention.sparse import sparse_attention
 from baton.kernels.kv_cache.slot_lists import window_slots
@@ -26,8 +26,8 @@ class AttentionState:
     """What one batch's layers hand to later ones. Each batch, and each tail, starts with its own."""
 
     window_slots: dict[str, Tensor] = field(default_factory=dict)  # by group; a missing one is the plain window
-    ended: bool = False  # those lists end at their first negative entry
-    selection: Selection | None = None  # the latest index source's
+    ended: bool = False  # the lists in `window_slots` end at their first negative entry
+    selection: Selection | None = None  # from the latest layer that has an indexer
 
 
 class WindowAttention:
@@ -47,10 +47,12 @@ class WindowAttention:
         self._query_gain = read(f"{prefix}.q_norm.weight", (rank,), source.dtype, mean=1)
         self._row_gain = read(f"{prefix}.kv_norm.weight", (width,), source.dtype, mean=1)
         self._process_group = process_group = source.ranks.tensor
-        own = head_run(groups, config.o_lora_rank, process_group)
-        self._query = Linear(source, rank, Part(f"{prefix}.wq_b", heads * width, head_run(heads, width, process_group)))
+        own = head_range(groups, config.o_lora_rank, process_group)
+        self._query = Linear(
+            source, rank, Part(f"{prefix}.wq_b", heads * width, head_range(heads, width, process_group))
+        )
         self._sinks = read(
-            f"{prefix}.attn_sink", (heads,), torch.float32, std=1, shard={0: [head_run(heads, 1, process_group)]}
+            f"{prefix}.attn_sink", (heads,), torch.float32, std=1, shard={0: [head_range(heads, 1, process_group)]}
         )
         self._mix_heads = Linear(
             source, heads * width // groups, Part(f"{prefix}.wo_a", mixed, own), groups=groups // process_group.size

@@ -46,5 +46,5 @@ def if_native(source: ModelSource, row_format: RowFormat | None) -> RowFormat | 
 
 
 def plain_dtype(source: ModelSource) -> torch.dtype:
-    """Of rows without a format, where a native cache has such rows."""
+    """The dtype of cached rows that are not quantised."""
     return torch.bfloat16 if source.settings.kv_cache == "native" else source.dtype

@@ -65,7 +65,8 @@ class DSpark:
         self._context_gain = read(f"{first}.main_norm.weight", (hidden,), source.dtype, mean=1)
         self._context_rows = Linear(source, hidden, *(Part(f"{name}.attn.wkv", config.head_dim) for name in names))
         self._norm_gain = read(f"{last}.norm.weight", (hidden,), source.dtype, mean=1)
-        # Whole on every rank: they are narrow, and shards would cost two collectives for each draft.
+        # The Markov head's matrices are replicated on every rank: they are narrow, and shards would cost two
+        # collectives for each draft.
         self._markov_embedding, self._markov_head = (
             read(f"{last}.markov_head.{name}.weight", (config.vocab_size, rank), source.dtype, std=std)
             for name, std in zip(markov_names, (1, rank**-0.5), strict=True)

@@ -10,7 +10,8 @@ from baton.kernels.kv_cache.tail_rotation import rotation_table
 from baton.models.base import ModelSource
 from baton.models.deepseek.config import RopeScaling, StreamConfig
 
-_MOST_VERIFIED = 8  # a round of drafts, and the block drafted after it, may run past the last token
+# Spare positions: a round of drafts, and the block drafted after it, may run past the maximum length.
+_MOST_VERIFIED = 8
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ def select_rows(
         chosen.append(top_k(scores, search.top_k))
         if 0 < search.pool_blocks * block < longest:
             new_pool.append(top_k(block_scores(scores, block), search.pool_blocks))
-        del scores  # or two tiles would be alive at once
+        del scores  # otherwise two tiles' scores would be in memory at once
     best = _joined(chosen)
     rows, slots = selected_slots(pages, best.masked_fill_(best == 0, -1) if search.skips_first else best, pool, block)
     return Selection(rows, slots, _joined(new_pool) if new_pool else pool)

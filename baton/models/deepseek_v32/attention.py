@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from baton.distributed.shards import head_run
+from baton.distributed.shards import head_range
 from baton.kernels.attention.attended_rows import Listed, Paged
 from baton.kernels.attention.latent import Queries, latent_attention
 from baton.kernels.kv_cache.row_formats import FP8_FLOAT
@@ -40,14 +40,14 @@ class Attention:
 
         key_width = config.index_head_dim if self._indexer else 0
         self._down_widths = [rank, key_width, width, rotated]
-        # The only part that may end in a partial tile comes last.
+        # kv_a_proj_with_mqa comes last, because only its height may not be a multiple of the FP8 scale tile.
         sizes = {"q_a_proj": rank, "indexer.wk": key_width, "kv_a_proj_with_mqa": width + rotated}
         parts = (Part(f"{prefix}.{name}", size) for name, size in sizes.items() if size)
         self._down = Linear(source, config.hidden_size, *parts)
         self._query_gain = read(f"{prefix}.q_a_layernorm.weight", (rank,), source.dtype, mean=1)
         self._latent_gain = read(f"{prefix}.kv_a_layernorm.weight", (width,), source.dtype, mean=1)
         self._process_group = source.ranks.tensor
-        own = partial(head_run, heads, process_group=self._process_group)
+        own = partial(head_range, heads, process_group=self._process_group)
         query, expanded = unrotated + rotated, unrotated + values  # of one head
         self._query = Linear(source, rank, Part(f"{prefix}.q_b_proj", heads * query, own(query)))
         expansion = read_dequantized(source, width, Part(f"{prefix}.kv_b_proj", heads * expanded, own(expanded)))

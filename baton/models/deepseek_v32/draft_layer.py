@@ -1,4 +1,7 @@
-"""The checkpoint's multi-token prediction layer. It shares the backbone's embedding and head, unless its own differ."""
+"""The checkpoint's multi-token prediction layer.
+
+It shares the backbone's embedding and head, unless it stores others.
+"""
 
 import torch
 from torch import Tensor

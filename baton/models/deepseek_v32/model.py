@@ -14,10 +14,10 @@ from baton.models.deepseek_v32.attention import HISTORY
 from baton.models.deepseek_v32.config import V32Config, parse_config
 from baton.models.deepseek_v32.draft_layer import MtpLayer, loads_mtp
 from baton.models.deepseek_v32.layer import Layer, read_gain
-from baton.models.layers.mtp import DEFAULT_DRAFTS, HiddenTrail, MtpDrafter
+from baton.models.layers.mtp import DEFAULT_DRAFTS, LastHiddenStates, MtpDrafter
 from baton.models.layers.vocabulary import Vocabulary
 
-_TRAIL = "trail"
+_LAST_HIDDEN = "trail"
 _DEFAULT_BLOCK_TOKENS = 64
 
 
@@ -43,10 +43,10 @@ class V32Model(Model):
         self._head = Vocabulary(source, "lm_head", config.vocab_size, hidden)
 
         self._mtp: MtpLayer | None = None
-        self._trail = HiddenTrail(_TRAIL, (hidden,), source.dtype)
+        self._last_hidden = LastHiddenStates(_LAST_HIDDEN, (hidden,), source.dtype)
         if loads_mtp(config, source):
             self._mtp = MtpLayer(config, source, rotary, self._embedding, self._head)
-            self.drafter = MtpDrafter(self._mtp, self._trail, source.speculation.drafts(DEFAULT_DRAFTS))
+            self.drafter = MtpDrafter(self._mtp, self._last_hidden, source.speculation.drafts(DEFAULT_DRAFTS))
         self.cache_spec = self._declare_cache(source)
 
     def _declare_cache(self, source: ModelSource) -> CacheSpec:
@@ -54,7 +54,7 @@ class V32Model(Model):
         kinds = [rows for layer in layers for rows in layer.attention.cached]
         groups = [Group(HISTORY, "history", tuple(each for rows in kinds for each in rows.fields(plain_dtype(source))))]
         if self._mtp:
-            groups.append(Group(_TRAIL, "window", (self._trail.field,), lookback=1))
+            groups.append(Group(_LAST_HIDDEN, "window", (self._last_hidden.field,), lookback=1))
         return CacheSpec(source.settings.block_tokens or _DEFAULT_BLOCK_TOKENS, tuple(groups))
 
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
@@ -63,6 +63,6 @@ class V32Model(Model):
         for layer, next_gain in zip(self._layers, self._gains[1:], strict=True):
             hidden, residual = layer(hidden, residual, next_gain, batch, cache)
         if self._mtp:
-            self._trail.store(hidden, batch, cache)
-            self._mtp.store(self._trail.previous(batch, cache), batch, cache)
+            self._last_hidden.store(hidden, batch, cache)
+            self._mtp.store(self._last_hidden.previous(batch, cache), batch, cache)
         return self._head.logits(hidden.index_select(0, batch.outputs))

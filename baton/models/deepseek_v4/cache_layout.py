@@ -9,8 +9,9 @@ from baton.models.deepseek_v4.config import INDEXED_RATIO, V4Config
 HISTORY = "history"
 WINDOW = "window"
 DRAFT_WINDOW = "draft_window"
-TRAIL = "trail"
-# A position of pending inputs is 80 times one of history, and windows are kept and sent in whole blocks.
+LAST_HIDDEN = "trail"
+# Blocks are small, because windows are kept and sent in whole blocks, and a position of the compressor's pending inputs
+# takes 80 times the bytes of a position of history.
 _DEFAULT_BLOCK_TOKENS = 64
 
 
@@ -52,8 +53,10 @@ def pending_inputs(config: V4Config, layer: int) -> Field:
     return Field(f"layers.{layer}.pending_inputs", (2 * width,), "float32")
 
 
-def cache_spec(config: V4Config, source: ModelSource, *, dspark: bool = False, trail: Field | None = None) -> CacheSpec:
-    """With a `trail` of hidden states, there is an MTP layer."""
+def cache_spec(
+    config: V4Config, source: ModelSource, *, dspark: bool = False, last_hidden: Field | None = None
+) -> CacheSpec:
+    """`last_hidden` is given if there is an MTP layer, which needs each token's last hidden state."""
     layers, window = config.num_hidden_layers, config.sliding_window
     compressed = {layer: ratio for layer, ratio in enumerate(config.compress_ratios) if ratio}
 
@@ -70,10 +73,10 @@ def cache_spec(config: V4Config, source: ModelSource, *, dspark: bool = False, t
     history = [kind for layer in compressed for kind in history_rows(config, source, layer)]
     groups = (
         Group(HISTORY, "history", fields(history)),
-        Group(WINDOW, "window", windows(range(layers + 1 if trail else layers)), lookback=window - 1),
+        Group(WINDOW, "window", windows(range(layers + 1 if last_hidden else layers)), lookback=window - 1),
         *map(pending, sorted(set(compressed.values()))),
         Group(DRAFT_WINDOW, "window", windows(config.draft_stages) if dspark else (), lookback=window),
-        Group(TRAIL, "window", (trail,) if trail else (), lookback=1),
+        Group(LAST_HIDDEN, "window", (last_hidden,) if last_hidden else (), lookback=1),
     )
     return CacheSpec(
         block_tokens(source),

@@ -37,7 +37,7 @@ class Compressor:
     def __call__(self, x: Tensor, batch: Batch, cache: CacheTensors) -> None:
         group = cache_layout.pending_group(self._ratio)
         pending = pages(batch, cache, group), batch.slots[group], cache[self._pending].flatten(0, 1)
-        inputs = project_logits(x, self._projection)  # for its float32 result
+        inputs = project_logits(x, self._projection)  # not logits: this product is used for its float32 result
         pooled = pool_groups(inputs, self._gate_bias, self._halves, *pending)
         place = self._rotary, batch.positions, batch.slots[cache_layout.HISTORY], self._ratio
         parts = pooled.split([rows.width for rows in self.outputs], 1)

@@ -43,7 +43,7 @@ class V4Config(StreamConfig, frozen=True, kw_only=True):
 
     @property
     def draft_stages(self) -> range:
-        """`num_nextn_predict_layers` cannot be trusted to count them."""
+        """DSpark's layers. They are counted from `compress_ratios`, because `num_nextn_predict_layers` may be wrong."""
         return range(self.num_hidden_layers, len(self.compress_ratios) if self.dspark_block_size else 0)
 
 

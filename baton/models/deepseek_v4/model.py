@@ -11,13 +11,13 @@ from baton.models.cache_tensors import CacheTensors
 from baton.models.deepseek.dspark import DSpark, draft_count
 from baton.models.deepseek.images import place_images
 from baton.models.deepseek.rotary import RotaryTables, rotary_tables
-from baton.models.deepseek_v4.cache_layout import TRAIL, cache_spec
+from baton.models.deepseek_v4.cache_layout import LAST_HIDDEN, cache_spec
 from baton.models.deepseek_v4.config import INDEXED_RATIO, V4Config, parse_config
 from baton.models.deepseek_v4.draft_layer import MtpLayer, loads_mtp
 from baton.models.deepseek_v4.images import ImageBlocks, visible_windows
 from baton.models.deepseek_v4.layer import Layer, head_mhc
 from baton.models.layers.mhc import collapse_streams, start_streams
-from baton.models.layers.mtp import DEFAULT_DRAFTS, HiddenTrail, MtpDrafter
+from baton.models.layers.mtp import DEFAULT_DRAFTS, LastHiddenStates, MtpDrafter
 from baton.models.layers.vocabulary import Vocabulary
 
 
@@ -33,9 +33,11 @@ def build(source: ModelSource) -> Model:
 class V4Model(Model):
     def __init__(self, config: V4Config, source: ModelSource) -> None:
         self._config, self.vocab_size, self.max_length = config, config.vocab_size, config.max_position_embeddings
-        self._trail = HiddenTrail(TRAIL, (STREAMS, config.hidden_size), source.dtype)
+        self._last_hidden = LastHiddenStates(LAST_HIDDEN, (STREAMS, config.hidden_size), source.dtype)
         dspark, mtp = draft_count(config, source) > 0, loads_mtp(config, source)
-        self.cache_spec = cache_spec(config, source, dspark=dspark, trail=self._trail.field if mtp else None)
+        self.cache_spec = cache_spec(
+            config, source, dspark=dspark, last_hidden=self._last_hidden.field if mtp else None
+        )
 
         hidden, rotary = config.hidden_size, rotary_tables(config, source)
         self._image_blocks = config.vision and ImageBlocks(config.vision, source, hidden)
@@ -47,14 +49,15 @@ class V4Model(Model):
         self._mtp = MtpLayer(config, source, rotary, self._embedding, self._head) if mtp else None
         self.drafter = self._dspark = self._load_dspark(source, rotary) if dspark else None
         if self._mtp:
-            self.drafter = MtpDrafter(self._mtp, self._trail, source.speculation.drafts(DEFAULT_DRAFTS))
+            self.drafter = MtpDrafter(self._mtp, self._last_hidden, source.speculation.drafts(DEFAULT_DRAFTS))
 
     def encode_image(self, image: Image) -> Tensor:
         return self._image_blocks(image) if self._image_blocks else super().encode_image(image)
 
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
         config = self._config
-        ids = batch.tokens.clamp(max=self.vocab_size - 1) if config.vision else batch.tokens  # images' ids lie past it
+        # Image positions have ids past the vocabulary.
+        ids = batch.tokens.clamp(max=self.vocab_size - 1) if config.vision else batch.tokens
         embeddings = self._embedding.embed(ids)
         in_image, state = place_images(embeddings, batch), visible_windows(config, batch, cache)
         # A layer's output is mixed into the streams when the next one enters them.
@@ -71,8 +74,8 @@ class V4Model(Model):
         if self._dspark:
             self._dspark.write_context(target_states, batch, cache)
         if self._mtp:
-            self._trail.store(streams.values, batch, cache)
-            self._mtp.store(embeddings, self._trail.previous(batch, cache), batch, cache)
+            self._last_hidden.store(streams.values, batch, cache)
+            self._mtp.store(embeddings, self._last_hidden.previous(batch, cache), batch, cache)
         return self._head.logits(hidden.index_select(0, batch.outputs))
 
     def _load_dspark(self, source: ModelSource, rotary: RotaryTables) -> DSpark:

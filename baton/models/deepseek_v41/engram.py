@@ -33,7 +33,7 @@ class EngramAddresses:
         """Record the batch's tokens, and return their addresses [T, columns] by layer."""
         ids, new_ids = cache[ENGRAM_TOKENS], self.token_map.index_select(0, batch.tokens)
         if in_image is not None:
-            new_ids.masked_fill_(in_image, -1)  # where n-grams stop
+            new_ids.masked_fill_(in_image, -1)  # an n-gram stops at a negative id, so none spans an image
         ids.view(-1)[batch.slots[ENCODER_WINDOW]] = new_ids
         addresses = hash_ngrams(ids, batch.block_tables[ENCODER_WINDOW], batch.rows, batch.positions, self.constants)
         return dict(zip(self._layers, addresses, strict=True))

@@ -42,7 +42,7 @@ def made_up_token_map(config: V41Config) -> list[int]:
     return [token % config.engram_compressed_vocab_size for token in range(config.vocab_size)]
 
 
-def deal_primes(floor: int, layers: int, columns: int) -> list[list[int]]:
+def choose_primes(floor: int, layers: int, columns: int) -> list[list[int]]:
     """Each layer's moduli, one a column: successive primes from `floor`."""
     primes = (n for n in itertools.count(max(2, floor)) if all(n % factor for factor in range(2, math.isqrt(n) + 1)))
     return [list(itertools.islice(primes, columns)) for _ in range(layers)]
@@ -51,7 +51,7 @@ def deal_primes(floor: int, layers: int, columns: int) -> list[list[int]]:
 def hash_constants(config: V41Config, pad_id: int, device: torch.device) -> NgramHash:
     layers, longest = config.engram_layer_ids, config.engram_max_ngram_size
     columns = (longest - 1) * config.engram_n_heads
-    moduli = deal_primes(config.engram_vocab_size, len(layers), columns)
+    moduli = choose_primes(config.engram_vocab_size, len(layers), columns)
     table_rows = [sum(row) for row in moduli]
     if table_rows != list(config.engram_num_embeddings):
         raise CheckpointError(

@@ -55,7 +55,7 @@ class _EncodingModel(Model):
 
 
 class EncoderOnlyModel(_EncodingModel):
-    """Of the decoder it has only what turns the encoder's output into history."""
+    """The encoder, and only those decoder weights that turn its output into history."""
 
     def __init__(self, config: V41Config, source: ModelSource) -> None:
         super().__init__(config, source)

@@ -7,7 +7,7 @@ from baton.models.deepseek.sharding import stream_rules, unused_tensors
 from baton.models.deepseek_v41.config import parse_config
 from baton.models.layers.lookup_table import preferred_placement, table_bytes
 
-# What the encoder half has of the first decoder layer.
+# The tensors of the first decoder layer that the encoder half loads.
 _MAKES_HISTORY = r"engram\.|hc_attn_|attn_norm\.|attn\.compressor\.|attn\.indexer\.(wk|k_norm)\."
 
 

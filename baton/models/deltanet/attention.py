@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from baton.distributed.shards import head_run
+from baton.distributed.shards import head_range
 from baton.kernels.attention.paged import PagedSequences, paged_attention
 from baton.kernels.kv_cache.rotate_and_store import HeadNorms, rotate_and_store
 from baton.models.batch import Batch
@@ -43,7 +43,7 @@ class Attention:
         def heads_of(name: str, count: int, channels: Tensor | None) -> Part:
             """This rank's heads. Each row of `channels` picks from every head, to make one section of the result."""
             width = head_dim if channels is None else channels.numel()
-            rows = head_run(count, width, self._process_group)
+            rows = head_range(count, width, self._process_group)
             if channels is not None:
                 firsts = torch.arange(0, len(rows), width, device=channels.device)
                 channels = (firsts[None, :, None] + channels[:, None, :]).flatten()
@@ -52,7 +52,7 @@ class Attention:
         # A stored head has its query and then its gate. Reordering queries and keys alike changes no score.
         gate_and_query = torch.stack([head_dim + torch.arange(head_dim, device=order.device), order])
         key_and_value = heads_of("k_proj", kv_heads, order[None]), heads_of("v_proj", kv_heads, None)
-        own, source = head_run(heads, head_dim, self._process_group), loader.source
+        own, source = head_range(heads, head_dim, self._process_group), loader.source
         self._width = len(own)
         self._project = Linear(source, hidden, heads_of("q_proj", heads, gate_and_query), *key_and_value)
         if stores_alone:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from baton.cache.spec import Field, Split
-from baton.distributed.shards import head_run
+from baton.distributed.shards import head_range
 from baton.kernels.deltanet import Convolution, Heads, Step, convolve, delta_rule
 from baton.kernels.norm.gated import gated_norm
 from baton.models.cache_tensors import CacheTensors
@@ -17,7 +17,7 @@ class LinearAttention:
         config, source, heads = loader.config, loader.source, loader.config.heads
         read, taps = source.weights.read, config.linear_conv_kernel_dim
         self._process_group = process_group = source.ranks.tensor
-        keys, values = head_run(heads.key_count, 1, process_group), head_run(heads.value_count, 1, process_group)
+        keys, values = head_range(heads.key_count, 1, process_group), head_range(heads.value_count, 1, process_group)
         channels, by_head = channel_split(heads), (heads.value_count,)
         self._project = Linear(source, config.hidden_size, *_projection_parts(loader, prefix))
         shard = {0: channels.held(process_group.rank, process_group.size)}
@@ -30,7 +30,7 @@ class LinearAttention:
         )
         self._gain = read(f"{prefix}.norm.weight", (heads.value_dim,), torch.float32, mean=1, std=0.1)
         self._eps = config.rms_norm_eps
-        own, output = head_run(heads.value_count, heads.value_dim, process_group), f"{prefix}.out_proj"
+        own, output = head_range(heads.value_count, heads.value_dim, process_group), f"{prefix}.out_proj"
         self._output = Linear(
             source, heads.value_count * heads.value_dim, Part(output, config.hidden_size), columns=own
         )
@@ -51,7 +51,7 @@ class LinearAttention:
 
 
 def channel_split(heads: Heads) -> Split:
-    """Of queries, keys and values."""
+    """How ranks shard the convolution's channels: queries, then keys, then values."""
     keys = heads.key_count, heads.key_dim
     return Split(0, (keys, keys, (heads.value_count, heads.value_dim)))
 
@@ -65,7 +65,7 @@ def _projection_parts(loader: Loader, prefix: str) -> list[Part]:
         """The rank's heads, section by section. The stored rows are `groups` runs, each with its share of them all."""
         total, offset, by_section = sum(count * width for count, width in sections), 0, []
         for count, width in sections:
-            places = (divmod(head, count // groups) for head in head_run(count, 1, process_group))
+            places = (divmod(head, count // groups) for head in head_range(count, 1, process_group))
             firsts = (group * total // groups + offset + within * width for group, within in places)
             by_section.append([range(first, first + width) for first in firsts])
             offset += count // groups * width

@@ -32,7 +32,7 @@ class Loader:
         return any(name.startswith(prefix) for name in self._names)
 
     def norm(self, name: str, size: int) -> Tensor:
-        """A float32 gain. It is stored less 1, and the sum would lose bits in a 16-bit type."""
+        """A norm's gain. Checkpoints store gain - 1, and adding the 1 in a 16-bit type would lose bits."""
         return 1 + self.source.weights.read(f"{name}.weight", (size,), torch.float32, std=0.1)
 
     @cached_property

@@ -15,12 +15,13 @@ from baton.models.deltanet.layer import Layer
 from baton.models.deltanet.linear_attention import LinearAttention
 from baton.models.deltanet.loading import Loader
 from baton.models.dense.rotary import Rotary
-from baton.models.layers.mtp import HiddenTrail, MtpDrafter
+from baton.models.layers.mtp import LastHiddenStates, MtpDrafter
 from baton.models.layers.vocabulary import load_embedding_and_head
 
 SNAPSHOTS = "snapshots"
 _REACHED = "reached"
-_DEFAULT_BLOCK_TOKENS = 256  # a released model's snapshot outweighs the history of 2,000 tokens
+# Large, because each block has a state snapshot, which in a released model outweighs 2,000 tokens of KV.
+_DEFAULT_BLOCK_TOKENS = 256
 
 
 def honoured_settings(source: ModelSource) -> set[str]:
@@ -58,10 +59,10 @@ class HybridModel(Model):
         self._final_norm = loader.norm(f"{root}.norm", config.hidden_size)
 
         self._mtp: MtpLayer | None = None
-        self._trail = HiddenTrail(SNAPSHOTS, (config.hidden_size,), source.dtype)
+        self._last_hidden = LastHiddenStates(SNAPSHOTS, (config.hidden_size,), source.dtype)
         if loader.loads_mtp:
             self._mtp = MtpLayer(loader, self._rotary, self._embedding, self._head)
-            self.drafter = MtpDrafter(self._mtp, self._trail, self._max_drafts)
+            self.drafter = MtpDrafter(self._mtp, self._last_hidden, self._max_drafts)
         self.cache_spec = self._declare_cache(block_tokens)
 
     def _declare_cache(self, block_tokens: int) -> CacheSpec:
@@ -71,7 +72,7 @@ class HybridModel(Model):
             snapshots.append(Field(_REACHED, (4,), "int32", block_tokens))
         if self._mtp:
             history += self._mtp.fields
-            snapshots.append(self._trail.field)
+            snapshots.append(self._last_hidden.field)
         groups = Group(HISTORY, "history", tuple(history)), Group(SNAPSHOTS, "window", tuple(snapshots), lookback=1)
         return CacheSpec(block_tokens, groups)
 
@@ -98,6 +99,6 @@ class HybridModel(Model):
             attended = mixer(hidden, places, cache) if isinstance(mixer, Attention) else mixer(hidden, step, cache)
             hidden, residual = layer.finish(attended, residual, next_norm)
         if self._mtp:
-            self._trail.store(hidden, batch, cache)
-            self._mtp.store(batch.tokens, self._trail.previous(batch, cache), places, cache)
+            self._last_hidden.store(hidden, batch, cache)
+            self._mtp.store(batch.tokens, self._last_hidden.previous(batch, cache), places, cache)
         return self._head.logits(hidden.index_select(0, batch.outputs))

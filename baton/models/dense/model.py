@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from baton.cache.spec import CacheSpec, Group
-from baton.distributed.shards import head_run
+from baton.distributed.shards import head_range
 from baton.kernels.attention.paged import PagedSequences, paged_attention
 from baton.kernels.kv_cache.rotate_and_store import HeadNorms, rotate_and_store
 from baton.kernels.norm.rms import add_rms_norm, rms_norm
@@ -41,7 +41,7 @@ class Layer:
         hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
         self._process_group, kv_heads = source.ranks.tensor, config.num_key_value_heads
         queries, rows = (
-            (count * head_dim, head_run(count, head_dim, self._process_group))
+            (count * head_dim, head_range(count, head_dim, self._process_group))
             for count in (config.num_attention_heads, kv_heads)
         )
         qkv = (Part(f"{attention}.{name}_proj", *held) for name, held in zip("qkv", (queries, rows, rows), strict=True))

@@ -34,7 +34,7 @@ class RopeParameters(Struct, kw_only=True):
 
 
 class Rotary:
-    """With `partial`, only a head's first channels may turn. The others then form pairs that stand still."""
+    """With `partial`, only a head's first channels may turn. The others then form pairs with an angle of zero."""
 
     def __init__(
         self, raw: dict[str, Any], head_dim: int, max_positions: int, device: torch.device, *, partial: bool = False

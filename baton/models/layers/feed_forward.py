@@ -5,7 +5,7 @@ import math
 from torch import Tensor
 
 from baton.distributed.sharding_plan import Inner
-from baton.distributed.shards import deal
+from baton.distributed.shards import shard_range
 from baton.kernels.gemm.activations import Rows, swiglu
 from baton.kernels.gemm.gated_silu import gated_silu
 from baton.models.base import ModelSource
@@ -16,22 +16,25 @@ from baton.models.quantization.method import Mlp
 class FeedForward:
     def __init__(self, source: ModelSource, prefix: str, mlp: Mlp, *, bias: bool = False) -> None:
         self._process_group, self._limit = source.ranks.tensor, mlp.limit
-        own = deal(mlp.inner, source.quantization.unit(mlp.inner), self._process_group)
+        own = shard_range(mlp.inner, source.quantization.unit(mlp.inner), self._process_group)
         gate, up, down = (f"{prefix}.{name}" for name in mlp.names)
         self._up = Linear(source, mlp.hidden, Part(gate, mlp.inner, own), Part(up, mlp.inner, own), bias=bias).product
         self._down = Linear(source, mlp.inner, Part(down, mlp.hidden), columns=own, bias=bias).product
         self.takes_rounded_rows = self._up.takes_rounded_rows
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._process_group.all_reduce(self.own_term(x))
+        return self._process_group.all_reduce(self.partial_output(x))
 
-    def own_term(self, x: Tensor) -> Tensor:
-        """This rank's term of the sum over ranks."""
+    def partial_output(self, x: Tensor) -> Tensor:
+        """This rank's output, before the all-reduce."""
         both = self._up(x)
         return self._down(gated_silu(both) if self._limit is None else swiglu(both, self._limit, rounded=False).values)
 
-    def own_term_of_rows(self, x: Rows) -> Tensor:
-        """The same, for rows that are rounded exactly if `takes_rounded_rows`. The SwiGLU rounds its own result."""
+    def partial_output_of_rows(self, x: Rows) -> Tensor:
+        """The same for `Rows`, which must be quantised if and only if `takes_rounded_rows`.
+
+        The SwiGLU quantises its result in the same kernel.
+        """
         limit = math.inf if self._limit is None else self._limit
         return self._down.of_rows(swiglu(self._up.of_rows(x), limit, rounded=self._down.takes_rounded_rows))
 

@@ -15,12 +15,13 @@ from baton.kernels.engram import gather_rows
 from baton.kernels.engram.operands import SCALE_BLOCK
 from baton.models.base import ModelSource
 from baton.models.layers.shared_memory import shared_memory
-from baton.models.loading.weights import Unread
+from baton.models.loading.weights import StoredTable
 
 logger = logging.getLogger(__name__)
 
 Placement = Literal["device", "pinned", "mapped"]
-# The most that `auto` takes. Shares of total memory, not of free memory, so that a node's workers choose alike.
+# The largest tables for which `auto` chooses each placement. They are shares of total memory, not of free memory, so
+# that a node's workers choose alike.
 _DEVICE_SHARE, _HOST_SHARE = 0.05, 0.5
 _CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
@@ -41,7 +42,7 @@ def preferred_placement(source: ModelSource, size: int) -> Placement:
 
 
 def choose_placement(source: ModelSource, size: int) -> Placement:
-    """The preferred one, if the tables fit there."""
+    """The preferred placement, if the tables fit there."""
     placement = preferred_placement(source, size)
     if source.settings.lookup_tables == "auto":
         logger.info("model.lookup_tables: chose %s for %.3g GB of tables", placement, size / 1e9)
@@ -62,7 +63,10 @@ class LookupTable:
         self._values, self._scales = (_place(part, placement, source.device) for part in (values, scales))
 
     def __call__(self, addresses: Tensor, dtype: torch.dtype) -> Tensor:
-        """The rows at addresses [T, columns], side by side. A mapped table waits for the addresses."""
+        """The rows at addresses [T, columns], side by side.
+
+        A mapped table is read on the host, so it syncs the device.
+        """
         values, scales = self._values, self._scales
         if self._placement == "mapped":
             wanted = addresses.flatten().cpu()
@@ -71,7 +75,7 @@ class LookupTable:
         return gather_rows(values.view(torch.float8_e4m3fn), scales, addresses, dtype)
 
 
-def _place(table: Unread, placement: Placement, device: torch.device) -> Tensor:
+def _place(table: StoredTable, placement: Placement, device: torch.device) -> Tensor:
     if placement == "mapped":
         return table.map_bytes(mmap.MADV_RANDOM)
     if placement == "device":
@@ -82,7 +86,7 @@ def _place(table: Unread, placement: Placement, device: torch.device) -> Tensor:
     return _pinned[key]
 
 
-def _pin(table: Unread, device: torch.device) -> Tensor:
+def _pin(table: StoredTable, device: torch.device) -> Tensor:
     def as_table(memory: mmap.mmap) -> Tensor:
         return torch.frombuffer(memory, dtype=torch.uint8).view(table.shape)
 

@@ -18,7 +18,8 @@ def load_mhc(
     projection = read(f"{name}_fn", (GATES, STREAMS * width), torch.float32, std=(STREAMS * width) ** -0.5)
     return MhcWeights(
         projection=split_projection(projection, source.dtype),
-        # Weak stand-in writes keep a deep random model's streams near unit size, and its tokens distinct.
+        # With random weights, weak write gates keep a deep random model's streams near unit size, and its tokens
+        # distinct.
         bias=read(f"{name}_base", (GATES,), torch.float32, mean=-2),
         scales=read(f"{name}_scale", (3,), torch.float32, mean=0.25),
         norm_gain=read(f"{prefix}.{sublayer}_norm.weight", (width,), source.dtype, mean=1),

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from baton.distributed.shards import deal
+from baton.distributed.shards import shard_range
 from baton.kernels.gemm.activations import Rows, quantise
 from baton.models.base import ModelSource
-from baton.models.layers.expert_share import ExpertShare
+from baton.models.layers.expert_shard import ExpertShard
 from baton.models.layers.feed_forward import FeedForward
 from baton.models.layers.routers import Router, Routes, SoftmaxRouter
 from baton.models.quantization.method import Mlp, RoutedExperts
@@ -27,11 +27,11 @@ class MoE:
         self, source: ModelSource, prefix: str, router: Router, expert: Mlp, shared: SharedExpert | None = None
     ) -> None:
         self.router, self._process_group = router, source.ranks.all
-        self._share = share = ExpertShare(source, router.experts, expert.inner, source.quantization.unit(expert.inner))
+        self._shard = shard = ExpertShard(source, router.experts, expert.inner, source.quantization.unit(expert.inner))
         self._shared: FeedForward | None = None
         self._has_pieces = False
         self.experts: RoutedExperts
-        stored = f"{prefix}.experts", expert, share.experts, router.experts, share.inner
+        stored = f"{prefix}.experts", expert, shard.experts, router.experts, shard.inner
         method, plain = source.quantization.of_experts(*stored[:2]), source.quantization.plain
         if shared is None:
             self.experts = method.experts(*stored)
@@ -39,12 +39,12 @@ class MoE:
 
         name, mlp = f"{prefix}.{shared.name}", expert._replace(inner=shared.inner)
         all_plain = method is plain and all(source.quantization.of_matrix(f"{name}.{n}") is plain for n in mlp.names)
-        if isinstance(router, SoftmaxRouter) and router.gates_shared and all_plain and share.among is None:
+        if isinstance(router, SoftmaxRouter) and router.gates_shared and all_plain and shard.among is None:
             # Cut to the routed experts' size, the shared expert runs among them and needs no launches of its own.
-            own = deal(mlp.inner, source.quantization.unit(mlp.inner), self._process_group)
-            pieces = -(-len(own) // len(share.inner))
+            own = shard_range(mlp.inner, source.quantization.unit(mlp.inner), self._process_group)
+            pieces = -(-len(own) // len(shard.inner))
             stacks = plain.read_experts(*stored, spare=pieces)
-            plain.add_pieces(stacks, len(share.experts), name, mlp, own)
+            plain.add_pieces(stacks, len(shard.experts), name, mlp, own)
             self.router, self.experts, self._has_pieces = router.visiting(pieces), PlainExperts(stacks), True
         else:
             self.experts, self._shared = method.experts(*stored), FeedForward(source, name, mlp)
@@ -59,25 +59,25 @@ class MoE:
         await_shared: Callable[[], Tensor] | None = None
         if shared and experts.overlaps_shared_expert:
             if experts.takes_rounded_rows:
-                rounded()  # before the streams part, because both read it
+                rounded()  # quantise before forking the side stream, because both streams read the result
             rows = rounded() if shared.takes_rounded_rows else Rows.unrounded(x)
-            await_shared = _on_side_stream(x.device, lambda: shared.own_term_of_rows(rows))
+            await_shared = _on_side_stream(x.device, lambda: shared.partial_output_of_rows(rows))
         routes = self.route(x, in_image, ids)
 
         def run_routed(tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
             if not experts.takes_rounded_rows:
-                return experts(Rows.unrounded(tokens), chosen, weights, self._share.among)
-            return experts(rounded() if tokens is x else quantise(tokens), chosen, weights, self._share.among)
+                return experts(Rows.unrounded(tokens), chosen, weights, self._shard.among)
+            return experts(rounded() if tokens is x else quantise(tokens), chosen, weights, self._shard.among)
 
         def shared_term() -> Tensor | None:
             if shared is None:
                 return None
-            term = await_shared() if await_shared else shared.own_term(x)
+            term = await_shared() if await_shared else shared.partial_output(x)
             return term if routes.shared_logits is None else term.mul_(routes.shared_logits.sigmoid())
 
         if self._has_pieces:
             return self._process_group.all_reduce(run_routed(x, routes.chosen, routes.weights).sum(1))
-        return self._share.mix(x, routes.chosen, routes.weights, run_routed, shared_term)
+        return self._shard.mix(x, routes.chosen, routes.weights, run_routed, shared_term)
 
 
 def _on_side_stream(device: torch.device, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:

@@ -23,7 +23,7 @@ DRAFTER_IS_OFF = "it belongs to a draft model, which this worker does not run"
 DraftLayer = Callable[[Batch, Tensor, CacheTensors], tuple[Tensor, Tensor]]
 
 
-class HiddenTrail:
+class LastHiddenStates:
     """Each token's last hidden state. Declare `field` in `group`, a shared window with a lookback of at least 1."""
 
     def __init__(self, group: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
@@ -43,22 +43,22 @@ class HiddenTrail:
 class MtpDrafter:
     """Runs `layer` once for each draft. `Model.forward` later overwrites its rows, from the true hidden states."""
 
-    def __init__(self, layer: DraftLayer, trail: HiddenTrail, tokens: int) -> None:
-        self._layer, self._trail = layer, trail
+    def __init__(self, layer: DraftLayer, last_hidden: LastHiddenStates, tokens: int) -> None:
+        self._layer, self._last_hidden = layer, last_hidden
         self.tokens = self.reach = tokens
 
     def draft(self, anchors: Batch, cache: CacheTensors, choose: Choose) -> tuple[Tensor, Tensor | None]:
-        batch, hidden = anchors, self._trail.previous(anchors, cache)
+        batch, hidden = anchors, self._last_hidden.previous(anchors, cache)
         drafts: list[Tensor] = []
         for depth in range(self.tokens):
             if drafts:
-                batch = step_on(batch, drafts[-1], cache.spec.block_tokens)
+                batch = advance_batch(batch, drafts[-1], cache.spec.block_tokens)
             hidden, logits = self._layer(batch, hidden, cache)
             drafts.append(choose(logits, depth))
         return torch.stack(drafts, 1), None
 
 
-def step_on(batch: Batch, tokens: Tensor, block_tokens: int) -> Batch:
+def advance_batch(batch: Batch, tokens: Tensor, block_tokens: int) -> Batch:
     """A batch of one token for each sequence, moved on to `tokens` at the next position, or the tables' last one."""
     limit = min(table.shape[1] for table in batch.block_tables.values()) * block_tokens
     positions = (batch.positions + 1).clamp(max=limit - 1)

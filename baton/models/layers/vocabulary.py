@@ -6,7 +6,7 @@ import re
 from torch import Tensor
 from torch.nn.functional import pad
 
-from baton.distributed.shards import vocabulary_run
+from baton.distributed.shards import vocabulary_range
 from baton.models.base import ModelSource
 from baton.models.layers.head import project_logits
 
@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 class Vocabulary:
     def __init__(self, source: ModelSource, name: str, size: int, width: int, *, std: float | None = None) -> None:
         self._process_group, self._size = source.ranks.tensor, size
-        own = vocabulary_run(size, self._process_group)
+        own = vocabulary_range(size, self._process_group)
         rows = source.weights.read(
             f"{name}.weight", (size, width), source.dtype, std=std or width**-0.5, shard={0: [own]}
         )

@@ -10,15 +10,15 @@ from baton.errors import CheckpointError
 EXPERT_NUMBER = re.compile(r"(?<=\.experts\.)\d+")
 
 
-class Reading(NamedTuple):
-    """One rank's, of one tensor."""
+class TensorDigest(NamedTuple):
+    """What one rank read of one tensor."""
 
     digest: bytes  # of what it read
     whole: bool
     sample: bytes  # the digest of a few stored bytes, which no layout changes
 
 
-def merge_readings(by_rank: list[dict[str, Reading]], layout: str) -> dict[str, str]:
+def merge_digests(by_rank: list[dict[str, TensorDigest]], layout: str) -> dict[str, str]:
     """A layer's experts share one key, with `*` for their number. Shards are comparable only within a layout."""
     names = sorted(set().union(*by_rank))
     sharded = {EXPERT_NUMBER.sub("*", name) for own in by_rank for name, reading in own.items() if not reading.whole}

@@ -23,7 +23,7 @@ _WHOLE = Rule(".*", ())
 
 class Footprint(NamedTuple):
     read: int  # bytes of the files
-    held: int  # on the device. A little too few, since some small tensors are widened.
+    held: int  # bytes on the device; a slight underestimate, since some small tensors are upcast
 
 
 class WeightEstimate:

@@ -46,12 +46,13 @@ class Stored(NamedTuple):
         with self.path.open("rb") as file:
             memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         memory.madvise(advice)
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # that torch has no read-only tensors
+        # Torch warns that it has no read-only tensors.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
             flat = torch.frombuffer(memory, dtype=torch.uint8, offset=self.offset, count=self.size)
         return flat.view(*self.shape[:-1], -1)
 
     def read_shard(self, shard: Shard) -> Tensor:
-        """Mapped, because a run of columns would take a system call for each row."""
+        """Reads through mmap, because reading a range of columns would otherwise take a system call for each row."""
         items = take(self.map_bytes(mmap.MADV_NORMAL).view(*self.shape, -1), shard)
         return items.flatten().view(_TYPES[self.kind]).view(items.shape[:-1])
 
@@ -69,7 +70,7 @@ class Stored(NamedTuple):
 
 
 def read_header(path: Path) -> dict[str, Stored]:
-    """Of a file that safetensors has checked."""
+    """Where each tensor lies, in a file that safetensors has already validated."""
     with path.open("rb") as file:
         entries, data = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
     entries.pop("__metadata__", None)

@@ -18,7 +18,7 @@ from baton.distributed.process_group import ONE_RANK, Ranks
 from baton.distributed.shards import Shard, describe, is_whole, take
 from baton.errors import CheckpointError
 from baton.hub import read_json
-from baton.models.loading.digests import EXPERT_NUMBER, Reading, merge_readings
+from baton.models.loading.digests import EXPERT_NUMBER, TensorDigest, merge_digests
 from baton.models.loading.stored import PLAIN_FLOATS, Stored, read_header
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ _SAMPLED_ROWS = 1024
 
 
 @dataclass(frozen=True)
-class Unread:
+class StoredTable:
     """A matrix of one-byte values that is still where it is stored."""
 
     shape: tuple[int, int]
@@ -50,13 +50,13 @@ class Weights(Protocol):
         """One tensor of `shape`, or a shard of it, on the model's device.
 
         Plain floats convert to `dtype`; any other type must match.
-        `mean` and `std` describe a stand-in: random weights draw from them, and checkpoints ignore them.
-        An int8 stand-in is pairs of uniformly drawn FP4 codes, and an E8M0 one is `mean` rounded to a power of two.
+        `mean` and `std` are for random weights, which are drawn from them, and checkpoints ignore them.
+        A random int8 tensor is pairs of uniformly drawn FP4 codes, and an E8M0 one is `mean` rounded to a power of two.
         """
 
     def locate(
         self, name: str, shape: tuple[int, int], dtype: torch.dtype, *, mean: float = 0, std: float = 0
-    ) -> Unread:
+    ) -> StoredTable:
         """Like `read`, for an FP8 table that may not fit in memory. Its digest covers a sample of its rows."""
 
     def lacks(self, name: str) -> bool:
@@ -66,7 +66,7 @@ class Weights(Protocol):
         """Whether `name` is stored as unquantised floats."""
 
     def names(self) -> list[str]:
-        """Of the stored tensors. Random weights store none."""
+        """The names of the stored tensors. Random weights store none."""
 
     def differs(self, name: str, original: str) -> bool:
         """Whether `name` is stored, and is not an exact copy of `original`."""
@@ -91,8 +91,8 @@ class Checkpoint:
             for name, stored in read_header(path).items():
                 self._add(name, stored, weight_map)
         self._origins: dict[str, str] = {}  # for each tensor that may be a copy: the tensor that has its values
-        self._readings: dict[str, Reading] = {}
-        self._by_rank = [self._readings]
+        self._digests: dict[str, TensorDigest] = {}
+        self._by_rank = [self._digests]
         self._passed = 0
 
     def read(
@@ -114,14 +114,14 @@ class Checkpoint:
 
     def locate(
         self, name: str, shape: tuple[int, int], dtype: torch.dtype, *, mean: float = 0, std: float = 0
-    ) -> Unread:
+    ) -> StoredTable:
         stored = self._find(name, shape)
         if stored.dtype != dtype:
             raise CheckpointError(f"tensor {name} is {stored.kind}; expected {dtype}")
         self._record(name, stored.map_bytes(mmap.MADV_RANDOM)[:: -(-shape[0] // _SAMPLED_ROWS)].contiguous(), True)
         status = stored.path.stat()
-        identity = f"{status.st_dev} {status.st_ino} {status.st_mtime_ns} {name}".encode() + self._readings[name].digest
-        return Unread(shape, xxhash.xxh3_128_hexdigest(identity), stored.map_bytes)
+        identity = f"{status.st_dev} {status.st_ino} {status.st_mtime_ns} {name}".encode() + self._digests[name].digest
+        return StoredTable(shape, xxhash.xxh3_128_hexdigest(identity), stored.map_bytes)
 
     def lacks(self, name: str) -> bool:
         return name not in self.stored
@@ -140,7 +140,7 @@ class Checkpoint:
 
     def finish(self, why_unused: Callable[[str], str | None]) -> None:
         self._open = None
-        self._by_rank = self._ranks.all.exchange(self._readings, dict[str, Reading])
+        self._by_rank = self._ranks.all.exchange(self._digests, dict[str, TensorDigest])
         by_reason: defaultdict[str | None, list[str]] = defaultdict(list)
         for name in sorted(set(self.stored).difference(*self._by_rank)):
             by_reason[why_unused(name)].append(name)
@@ -153,7 +153,7 @@ class Checkpoint:
     def digests(self) -> dict[str, str]:
         # Workers compare only the keys that both have, and one with a tied head has no digest of `lm_head`.
         origins = {f"{name} (its origin)": origin for name, origin in self._origins.items()}
-        return merge_readings(self._by_rank, describe(self._ranks)) | origins
+        return merge_digests(self._by_rank, describe(self._ranks)) | origins
 
     def _add(self, name: str, stored: Stored, weight_map: dict[str, Path]) -> None:
         """Of two tensors with one name, keep the one that the index points to."""
@@ -173,10 +173,10 @@ class Checkpoint:
         return stored
 
     def _record(self, name: str, tensor: Tensor, whole: bool) -> None:
-        if name not in self._readings:  # an expert also stands for those that the other groups read meanwhile
+        if name not in self._digests:  # for progress, an expert also counts for those that the other groups read
             self._passed += self._ranks.expert_groups if EXPERT_NUMBER.search(name) else 1
         digest = xxhash.xxh3_128_digest(tensor.flatten().view(torch.uint8).numpy().data)
-        self._readings[name] = Reading(digest, whole, xxhash.xxh3_64_digest(self.stored[name].sample()))
+        self._digests[name] = TensorDigest(digest, whole, xxhash.xxh3_64_digest(self.stored[name].sample()))
         self._progress(min(1, self._passed / len(self.stored)))
 
     def _file(self, path: Path) -> Any:
@@ -242,9 +242,9 @@ class RandomWeights:
 
     def locate(
         self, name: str, shape: tuple[int, int], dtype: torch.dtype, *, mean: float = 0, std: float = 0
-    ) -> Unread:
+    ) -> StoredTable:
         identity = xxhash.xxh3_128_hexdigest(f"{name} {shape} {self._device.type} {torch.__version__}".encode())
-        return Unread(
+        return StoredTable(
             shape, identity, lambda _: self.read(name, shape, dtype, mean=mean, std=std).view(torch.uint8).cpu()
         )
 

@@ -57,7 +57,7 @@ class DeepSeekFp8Fp4(QuantMethod):
         return Fp8Product.fold(name, values, exponents, groups, self._dtype)
 
     def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> FoldedFp4Experts:
-        """One checkpoint may hold layers of both kinds."""
+        """Reads MXFP4 or NVFP4, going by the layer's tensors: one checkpoint may hold layers of both."""
         regions, lacks = [mlp.regions(f"{prefix}.{expert}", own) for expert in held], self._weights.lacks
         nvfp4 = lacks(f"{regions[0][0].name}.scale") and not lacks(f"{regions[0][0].name}.weight_scale")
         read = self._read_nvfp4 if nvfp4 else self._read_mxfp4

@@ -105,7 +105,7 @@ def _block_stack(name: str, values: Tensor, scales: Tensor) -> BlockStack:
 
 
 def read_e4m3(weights: Weights, region: Region, unit: int) -> Tensor:
-    """As bytes, which every torch operation takes."""
+    """The region's E4M3 values as uint8, because many torch operations lack the 8-bit float types."""
     region.require_whole_blocks(unit)
     name, dtype = f"{region.name}.weight", torch.float8_e4m3fn
     return weights.read(name, region.shape, dtype, std=_RANDOM_STD, shard=region.shard()).view(torch.uint8)

@@ -35,7 +35,7 @@ class Region(NamedTuple):
             raise CheckpointError(f"tensor {self.name}.weight has {self.inputs} columns, not a multiple of {block}")
 
     def shard(self, column_tile: int = 1) -> Shard:
-        """Of a tensor that has one entry for each `column_tile` weights of a row."""
+        """The region's shard of a tensor that has one entry for each `column_tile` weights of a row."""
         return {0: self.rows, 1: [covering(self.columns, column_tile)]}
 
 
@@ -61,14 +61,14 @@ class Mlp(NamedTuple):
 class Product(ABC):
     """A matrix in the layout of its kernel."""
 
-    takes_rounded_rows = False  # it begins with `quantise`, which a caller may do instead to share or fuse that
+    takes_rounded_rows = False  # it quantises its input; a caller may do that itself and use `of_rows`
 
     @abstractmethod
     def __call__(self, x: Tensor) -> Tensor:
         """[T, groups * inputs] -> [T, outputs]. Output slice g is made from input slice g."""
 
     def of_rows(self, x: Rows) -> Tensor:
-        """The same, for rows that are rounded exactly if `takes_rounded_rows`."""
+        """The same product of `Rows`, which must be quantised if and only if `takes_rounded_rows`."""
         return self(x.values)
 
 
@@ -80,7 +80,7 @@ class RoutedExperts(ABC):
 
     @abstractmethod
     def __call__(self, x: Rows, chosen: Tensor, weights: Tensor, among: int | None) -> Tensor:
-        """Every pair's weighted output [T, top_k, hidden]. `baton.kernels.moe` defines pairs and `among`."""
+        """Every pair's weighted output [T, top_k, hidden]. `baton.kernels.moe.fp4` defines pairs and `among`."""
 
 
 class QuantMethod(ABC):
@@ -104,11 +104,11 @@ class QuantMethod(ABC):
 
     @abstractmethod
     def dequantize(self, matrix: Matrix) -> Tensor:
-        """In the model's type, for a layer that multiplies in a way of its own."""
+        """The matrix in the model's dtype, for a layer that multiplies it by other means."""
 
     @abstractmethod
     def product(self, name: str, matrix: Matrix, groups: int) -> Product:
-        """`name` is for messages."""
+        """Lay the matrix out for its kernel. `name` is for messages."""
 
     @abstractmethod
     def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> RoutedExperts:
@@ -128,7 +128,10 @@ class QuantMethod(ABC):
         )
 
     def _read_tiles(self, region: Region, name: str, dtype: torch.dtype, tile: tuple[int, int], mean: float) -> Tensor:
-        """Of a tensor with one entry for each tile: for each of the region's rows, those that cover its columns."""
+        """Reads a tensor with one entry for each tile.
+
+        Returns, for each of the region's rows, the entries that cover its columns.
+        """
         height, width = tile
         bands = covering(range(min(run.start for run in region.rows), max(run.stop for run in region.rows)), height)
         shape, shard = (-(-region.outputs // height), -(-region.inputs // width)), {**region.shard(width), 0: [bands]}
@@ -147,7 +150,10 @@ def _plain_type(tensor: Tensor) -> Tensor:
 
 
 def _stack(read: Callable[[int], Matrix], count: int, spare: int) -> Matrix:
-    """Filled one by one, so that the device never holds a layer twice. The `spare` ones after them are zero."""
+    """Stacks matrices one by one, so that the device never holds a layer twice.
+
+    `spare` matrices of zeros follow them.
+    """
     stacks: Matrix = ()
     for index in range(count):
         matrix = read(index)

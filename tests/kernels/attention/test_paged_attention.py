@@ -104,7 +104,7 @@ def test_skipping_the_first_position(device, attend):
     case.check(attend(queries, keys, values, replace(sequences, skips_first=True)))
 
 
-def test_twin_batches_decodes_of_very_different_lengths(device):
+def test_reference_batches_decodes_of_very_different_lengths(device):
     case = Case([(cached, 1) for cached in (3, 2500, 0, 400, 399, 15, 16, 401, 40, 700)], device)
     case.check(paged_attention_torch(*case.inputs()))
 

@@ -7,7 +7,7 @@ from baton.kernels.attention.sparse.triton_kernel import sparse_attention_triton
 from baton.kernels.kv_cache.row_formats import FP4_E4M3, FP8_E8M0, Rows
 from tests.support.packed_rows import random_rows, rotary
 
-# Relative error of a token's output. Kernel and twin round at different points.
+# Relative error of a token's output. Kernel and reference round at different points.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 
@@ -30,7 +30,7 @@ def operands_for(tokens, heads, width, counts, packed, dtype, device):
     return queries, sinks, rotary(1000, min(64, width // 4), device), positions, window, history
 
 
-def assert_near_twin(outputs, operands):
+def assert_near_reference(outputs, operands):
     expected = sparse_attention_torch(*operands).float().flatten(1)
     errors = (outputs.float().flatten(1) - expected).norm(dim=1)
     assert (errors <= TOLERANCES[outputs.dtype] * expected.norm(dim=1)).all(), errors / expected.norm(dim=1)
@@ -47,9 +47,9 @@ def assert_near_twin(outputs, operands):
         pytest.param((37, 70), True, torch.bfloat16, marks=pytest.mark.gpu),
     ],
 )
-def test_small_shapes_equal_the_twin(device, counts, packed, dtype, splits):
+def test_small_shapes_equal_the_reference(device, counts, packed, dtype, splits):
     operands = operands_for(4, 8, 128, counts, packed, dtype, device)
-    assert_near_twin(sparse_attention_triton(*operands, splits), operands)
+    assert_near_reference(sparse_attention_triton(*operands, splits), operands)
 
 
 @pytest.mark.gpu
@@ -64,10 +64,10 @@ def test_small_shapes_equal_the_twin(device, counts, packed, dtype, splits):
         (64, (128, 512), True, torch.float16, 2),
     ],
 )
-def test_released_shapes_equal_the_twin(device, heads, counts, packed, dtype, splits):
+def test_released_shapes_equal_the_reference(device, heads, counts, packed, dtype, splits):
     operands = operands_for(300, heads, 512, counts, packed, dtype, device)
     outputs = sparse_attention_triton(*operands, splits)
-    assert_near_twin(outputs, operands)
+    assert_near_reference(outputs, operands)
     assert torch.equal(outputs, sparse_attention_triton(*operands, splits))
 
 
@@ -76,7 +76,7 @@ def test_released_shapes_equal_the_twin(device, heads, counts, packed, dtype, sp
 def test_later_rows_may_score_far_higher(device, splits):
     queries, *others = operands_for(300, 64, 512, (128, 512), True, torch.bfloat16, device)
     operands = 16 * queries, *others
-    assert_near_twin(sparse_attention_triton(*operands, splits), operands)
+    assert_near_reference(sparse_attention_triton(*operands, splits), operands)
 
 
 @pytest.mark.gpu
@@ -89,7 +89,7 @@ def test_a_graph_follows_new_lists(device):
     for changed in (window, history):
         changed.slots.copy_(changed.slots.flip(0))
         graph.replay()
-        assert_near_twin(outputs, (*operands, window, history))
+        assert_near_reference(outputs, (*operands, window, history))
 
 
 @pytest.mark.gpu

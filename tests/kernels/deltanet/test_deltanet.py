@@ -73,19 +73,19 @@ def assert_near(actual, expected, dtype):
 
 
 def assert_both_forms_follow_the_definition(steps, device, dtype, *layout, alike=False, **options):
-    twin, kernel = (Layer(device, dtype, *layout, **options) for _ in range(2))
+    reference, kernel = (Layer(device, dtype, *layout, **options) for _ in range(2))
     if alike:  # nearly equal keys, written at full strength and never forgotten
-        for layer in (twin, kernel):
+        for layer in (reference, kernel):
             layer.inputs[:] = layer.inputs[:, :1] + layer.inputs / 20
             layer.inputs[..., layer.heads.channels :] = torch.tensor([9, -9]).repeat_interleave(layer.heads.value_count)
-    plain = [twin.plain_reads(row) for row in range(len(steps[0][0]))]
+    plain = [reference.plain_reads(row) for row in range(len(steps[0][0]))]
     for spans, speculative in steps:
         expected = torch.cat([reads[slice(*span)] for reads, span in zip(plain, spans, strict=True)])
-        assert_near(twin.run(TORCH, spans, speculative), expected, dtype)
+        assert_near(reference.run(TORCH, spans, speculative), expected, dtype)
         assert_near(kernel.run(TRITON, spans, speculative), expected, dtype)
-        assert_near(kernel.states, twin.states, dtype)
-        torch.testing.assert_close(kernel.recent, twin.recent, atol=0, rtol=0, equal_nan=True)
-        assert not twin.drafts or torch.equal(kernel.reached, twin.reached)
+        assert_near(kernel.states, reference.states, dtype)
+        torch.testing.assert_close(kernel.recent, reference.recent, atol=0, rtol=0, equal_nan=True)
+        assert not reference.drafts or torch.equal(kernel.reached, reference.reached)
 
 
 @pytest.mark.parametrize(

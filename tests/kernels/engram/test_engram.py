@@ -54,7 +54,7 @@ def test_ids_that_were_never_written_still_address_the_table(run, device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("columns", "width"), [(6, 96), (24, 256)])
-def test_gather_matches_the_twin_on_every_finite_code(columns, width, dtype, device):
+def test_gather_matches_the_reference_on_every_finite_code(columns, width, dtype, device):
     torch.manual_seed(0)
     codes = torch.randint(256, (50, width), dtype=torch.uint8)
     table = codes.masked_fill(codes & 127 == 127, 0).to(device).view(torch.float8_e4m3fn)
@@ -75,7 +75,7 @@ def test_gather_reaches_past_four_gigabytes(device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("tokens", "width"), [(0, 64), (5, 96), (3, 5120)])
-def test_gate_matches_the_twin(tokens, width, dtype, device):
+def test_gate_matches_the_reference(tokens, width, dtype, device):
     torch.manual_seed(0)
     streams, keys_value = (
         torch.randn(tokens, 4, width).to(device, dtype),

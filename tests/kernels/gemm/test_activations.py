@@ -12,7 +12,7 @@ def assert_same_bytes(actual, expected):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(("groups", "width"), [(1, 5120), (3, 96)])
-def test_quantiser_matches_its_twin_on_a_column_slice(device, dtype, groups, width):
+def test_quantiser_matches_its_reference_on_a_column_slice(device, dtype, groups, width):
     torch.manual_seed(0)
     wide = torch.full((5, groups * width + 64), torch.nan, dtype=dtype, device=device)
     x = wide[:, 32:-32]

@@ -30,8 +30,8 @@ def worst_row_error(actual, expected):
 def test_each_128_channels_are_rounded_with_their_own_scale(device, width):
     torch.manual_seed(0)
     x = (torch.randn(3, width + 32) * torch.logspace(-9, 4, width + 32)).to(device, torch.float16)[:, 32:]
-    twin, kernel = quantise_blocks_torch(x), quantise_blocks_triton(x)
-    assert torch.equal(kernel.values.view(torch.uint8), twin.values.view(torch.uint8))
+    reference, kernel = quantise_blocks_torch(x), quantise_blocks_triton(x)
+    assert torch.equal(kernel.values.view(torch.uint8), reference.values.view(torch.uint8))
     peaks = x.double().abs().unflatten(1, (-1, min(width, 128))).amax(2)
     assert torch.equal(kernel.scales.double(), (peaks.clamp(min=1e-4) / 448).log2().ceil().exp2())
 

@@ -54,7 +54,7 @@ RELEASED += [(4096, 4096, 4), (1024, 4096, 1), (576, 5120, 1), (5120, 288, 1)]  
         *(pytest.param(*shape, [1, 50, 200, 1000, 4100], marks=pytest.mark.gpu) for shape in RELEASED),
     ],
 )
-def test_kernels_match_their_twin(device, outputs, depth, groups, counts):
+def test_kernels_match_their_reference(device, outputs, depth, groups, counts):
     stored = StoredMatrices(device)
     matrix = load(stored.source(torch.bfloat16), {"a": outputs}, depth, groups).matrix
     for tokens in counts:

@@ -36,14 +36,14 @@ def assert_same_scores(scores, expected):
 
 
 @CASES
-def test_ragged_runs_equal_the_twin(device, dtype, row_format, width, ratio):
+def test_ragged_runs_equal_the_reference(device, dtype, row_format, width, ratio):
     spans = [range(5), range(601, 602), range(3, 66), range(254, 260)]
     operands = *operands_for(spans, dtype, row_format, width, ratio, device), 1 << 19 if device.type == "cuda" else 700
     assert_same_scores(index_logits_triton(*operands, one_each=False), index_logits_torch(*operands))
 
 
 @CASES
-def test_single_tokens_equal_the_twin(device, dtype, row_format, width, ratio):
+def test_single_tokens_equal_the_reference(device, dtype, row_format, width, ratio):
     spans = [range(position, position + 1) for position in (0, 1, 127, 256, 601)]
     operands = *operands_for(spans, dtype, row_format, width, ratio, device), 1 << 19 if device.type == "cuda" else 700
     assert_same_scores(index_logits_triton(*operands, one_each=True), index_logits_torch(*operands))
@@ -52,14 +52,14 @@ def test_single_tokens_equal_the_twin(device, dtype, row_format, width, ratio):
 @pytest.mark.parametrize("one_each", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("row_format", "ratio"), [(FP4_HADAMARD, 4), (FP8_HADAMARD, 1)])
-def test_64_heads_equal_the_twin(device, dtype, row_format, ratio, one_each):
+def test_64_heads_equal_the_reference(device, dtype, row_format, ratio, one_each):
     queries, weights, *rest = operands_for([range(2, 5), range(299, 301)], dtype, row_format, 128, ratio, device, 64)
     operands = queries, weights / 2, *rest, 1 << 19 if device.type == "cuda" else 700
     assert_same_scores(index_logits_triton(*operands, one_each), index_logits_torch(*operands))
 
 
 @CASES
-def test_pooled_scores_equal_the_twin(device, dtype, row_format, width, ratio):
+def test_pooled_scores_equal_the_reference(device, dtype, row_format, width, ratio):
     operands = operands_for([range(2), range(319, 322), range(701, 704)], dtype, row_format, width, ratio, device)
     every = index_logits_torch(*operands, int(operands[3].positions.max()) + 1)
     pool = top_k_torch(block_scores_torch(every, 8), 20)
@@ -76,7 +76,7 @@ def rounded_operands(row_format, heads, ratio, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("row_format", "heads", "ratio"), [(FP4_E8M0, 32, 1), (FP4_HADAMARD, 64, 4)])
-def test_rounded_fp4_scores_equal_the_twin(device, row_format, heads, ratio):
+def test_rounded_fp4_scores_equal_the_reference(device, row_format, heads, ratio):
     *operands, longest = rounded_operands(row_format, heads, ratio, device)
     expected = index_logits_torch(*operands, longest)
     for one_each in (False, True):

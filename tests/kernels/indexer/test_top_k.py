@@ -40,7 +40,7 @@ def test_the_best_are_chosen_and_the_lowest_index_wins_ties(device, select, draw
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("k", [512, 2048])
-def test_released_sizes_equal_the_twin(device, k):
+def test_released_sizes_equal_the_reference(device, k):
     torch.manual_seed(0)
     lengths = [k, k + 1, 8 * k, 8 * k + 1, 64 * k + 3, 1 << 20]
     scores = ragged([draw(length) for draw in DRAWS.values() for length in lengths], device, torch.nan)

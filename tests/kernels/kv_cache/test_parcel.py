@@ -101,7 +101,7 @@ def test_an_empty_parcel_sums_to_zero_and_a_wrong_size_is_refused(device, form):
 
 
 @pytest.mark.gpu
-def test_large_fields_match_the_twin(device):
+def test_large_fields_match_the_reference(device):
     arena, fields = make_arena([2**20, 32768, 16, 2**19], device)
     layout, blocks = BlockLayout(arena, fields), block_ids(33, device, 0)
     actual, expected = torch.empty(2, 33 * layout.block_bytes, dtype=torch.uint8, device=device)

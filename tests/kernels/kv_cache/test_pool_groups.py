@@ -10,7 +10,7 @@ from tests.support.packed_rows import scattered_pages
     ("ratio", "halves", "width"),
     [(4, 2, 160), (128, 1, 48), *(pytest.param(*each, marks=pytest.mark.gpu) for each in [(4, 2, 640), (128, 1, 512)])],
 )
-def test_groups_that_span_steps_equal_the_twin(device, ratio, halves, width):
+def test_groups_that_span_steps_equal_the_reference(device, ratio, halves, width):
     torch.manual_seed(0)
     spans = [range(5), range(126, 129), range(255, 256), range(3, 4)]
     pages, written, count = scattered_pages(spans, 16, 1, device)
@@ -19,7 +19,10 @@ def test_groups_that_span_steps_equal_the_twin(device, ratio, halves, width):
     pending[written] = 2 * torch.randn_like(pending[written])
     pending[slots] = torch.nan
     operands = 2 * torch.randn_like(pending[slots]), torch.randn(ratio, halves * width, device=device), halves, pages
-    twins_pending, ends = pending.clone(), (pages.positions + 1) % ratio == 0
-    pooled, expected = pool_groups_triton(*operands, slots, pending), pool_groups_torch(*operands, slots, twins_pending)
+    references_pending, ends = pending.clone(), (pages.positions + 1) % ratio == 0
+    pooled, expected = (
+        pool_groups_triton(*operands, slots, pending),
+        pool_groups_torch(*operands, slots, references_pending),
+    )
     torch.testing.assert_close(pooled[ends], expected[ends])
-    torch.testing.assert_close(pending, twins_pending, atol=0, rtol=0, equal_nan=True)
+    torch.testing.assert_close(pending, references_pending, atol=0, rtol=0, equal_nan=True)

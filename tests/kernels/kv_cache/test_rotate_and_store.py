@@ -11,7 +11,7 @@ from baton.kernels.kv_cache.rotate_and_store.triton_kernel import rotate_and_sto
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (7, 1, 96), (2, 2, 256)])
-def test_kernel_matches_twin_and_writes_only_its_slots(device, dtype, normed, heads, kv_heads, head_dim):
+def test_kernel_matches_reference_and_writes_only_its_slots(device, dtype, normed, heads, kv_heads, head_dim):
     torch.manual_seed(0)
     slots = torch.tensor([31, 8, 9, 17], dtype=torch.int32, device=device)
     qkv = torch.randn(4, (heads + 2 * kv_heads) * head_dim, device=device).to(dtype)

@@ -50,15 +50,15 @@ def test_quantisers_match_the_goldens(device, store, name):
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(("width", "ratio"), [(64, 2), (512, 1)])
-def test_kernel_writes_the_twins_bytes(device, name, width, ratio):
+def test_kernel_writes_the_references_bytes(device, name, width, ratio):
     torch.manual_seed(0)
     tokens = 96 if device.type == "cuda" else 24
     x = (torch.randn(tokens, width + 32) * torch.logspace(-9, 5, tokens)[:, None]).to(device)[:, 32:]
     x[1] = 0
     positions = torch.arange(tokens, dtype=torch.int32, device=device)
-    twin, kernel = (stored(store, x, FORMATS[name], None, positions, ratio) for store in STORES)
-    assert torch.equal(kernel.values, twin.values)
-    assert torch.equal(kernel.scales, twin.scales)
+    reference, kernel = (stored(store, x, FORMATS[name], None, positions, ratio) for store in STORES)
+    assert torch.equal(kernel.values, reference.values)
+    assert torch.equal(kernel.scales, reference.scales)
     written = (kernel.scales != POISON).any(1).nonzero().flatten()
     assert written.tolist() == list(range(2 // ratio, (tokens + 2) // ratio))
 
@@ -73,15 +73,15 @@ def test_kernel_writes_the_twins_bytes(device, name, width, ratio):
         (FP4_HADAMARD, 128, False),
     ],
 )
-def test_tails_float_scales_and_transforms_give_the_twins_bytes(device, row_format, width, lead):
+def test_tails_float_scales_and_transforms_give_the_references_bytes(device, row_format, width, lead):
     torch.manual_seed(0)
     x = (torch.randn(12, width) * torch.logspace(-9, 5, 12)[:, None]).to(device)
     places = torch.arange(12, dtype=torch.int32, device=device)
-    twin, kernel = (poisoned_rows(24, width, row_format, x.dtype, device) for _ in STORES)
-    for store, rows in zip(STORES, (twin, kernel), strict=True):
+    reference, kernel = (poisoned_rows(24, width, row_format, x.dtype, device) for _ in STORES)
+    for store, rows in zip(STORES, (reference, kernel), strict=True):
         store(x, None, 0, rotary(12, 64, device), places, 23 - 2 * places, 1, rows, lead=lead)
-    assert torch.equal(kernel.values, twin.values)
-    assert torch.equal(kernel.scales, twin.scales)
+    assert torch.equal(kernel.values, reference.values)
+    assert torch.equal(kernel.scales, reference.scales)
 
 
 @pytest.mark.parametrize("store", STORES)
@@ -102,7 +102,7 @@ def test_a_pair_is_normalised_and_turned_to_its_first_position(device, store, dt
     ("row_format", "lead"), [(None, False), (FP4_E8M0, False), (FP4_HADAMARD, False), (FP8_HADAMARD, True)]
 )
 @pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)])
-def test_index_queries_equal_the_twins(device, row_format, lead, dtype):
+def test_index_queries_equal_the_references(device, row_format, lead, dtype):
     torch.manual_seed(0)
     queries = torch.randn(3, 32, 128, device=device).to(dtype)
     positions = torch.tensor([0, 5, 99], dtype=torch.int32, device=device)

@@ -32,7 +32,7 @@ def make_case(tokens, width, dtype, device, pending=True):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("pending", [False, True])
 @pytest.mark.parametrize(("tokens", "width", "splits"), [(0, 64, None), (1, 160, None), (19, 288, 2), *RELEASED])
-def test_entering_a_sublayer_matches_the_twin(tokens, width, splits, pending, dtype, device):
+def test_entering_a_sublayer_matches_the_reference(tokens, width, splits, pending, dtype, device):
     streams, weights = make_case(tokens, width, dtype, device, pending)
     x, entered = enter_sublayer_triton(streams, weights, splits)
     assert entered.pending is None
@@ -47,7 +47,7 @@ def test_entering_a_sublayer_matches_the_twin(tokens, width, splits, pending, dt
 @pytest.mark.parametrize(
     ("tokens", "width"), [(3, 160), *(pytest.param(n, 4096, marks=pytest.mark.gpu) for n in (1, 300))]
 )
-def test_reading_through_its_own_gates_matches_the_twin(tokens, width, dtype, device):
+def test_reading_through_its_own_gates_matches_the_reference(tokens, width, dtype, device):
     streams, weights = make_case(tokens, width, dtype, device)
     weights = weights._replace(reads_own_gates=True)
     x, entered = enter_sublayer_triton(streams, weights)
@@ -58,7 +58,7 @@ def test_reading_through_its_own_gates_matches_the_twin(tokens, width, dtype, de
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("tokens", [3, 261])
-def test_mixing_matches_the_twin(tokens, dtype, device):
+def test_mixing_matches_the_reference(tokens, dtype, device):
     streams, _ = make_case(tokens, 96, dtype, device)
     values, read = mix_streams_triton(streams)
     torch.testing.assert_close(values, mix_streams_torch(streams)[0])

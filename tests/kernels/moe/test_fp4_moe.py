@@ -95,7 +95,7 @@ def load_folded(stored, folded, count, hidden, intermediate):
     return replace(exact, **{name: getattr(rounded, name) for name in folded})
 
 
-def assert_near_twin(x, chosen, weights, experts):
+def assert_near_reference(x, chosen, weights, experts):
     """Each product is checked on the same inputs. Rounding to E4M3 between them turns last bits into flips of 6-12%."""
     operands = quantise_torch(x) if experts.up.folded else Rows.unrounded(x), chosen, weights, experts
     with patch("baton.kernels.moe.fp4.triton_kernel.quantise_triton", wraps=quantise_triton) as rounding:
@@ -122,7 +122,9 @@ def assert_near_twin(x, chosen, weights, experts):
         pytest.param(5120, 2304, 200, 6, [2, 2100], marks=pytest.mark.gpu, id="past-2-GiB"),
     ],
 )
-def test_kernels_match_their_twin_under_uneven_load(device, folded, hidden, intermediate, count, top_k, token_counts):
+def test_kernels_match_their_reference_under_uneven_load(
+    device, folded, hidden, intermediate, count, top_k, token_counts
+):
     stored = StoredMatrices(device, MAX_FOLDED_SPAN)
     experts = load_folded(stored, folded, count, hidden, intermediate)
     popularity = stored.normal(count)
@@ -130,17 +132,17 @@ def test_kernels_match_their_twin_under_uneven_load(device, folded, hidden, inte
     for tokens in token_counts:
         x = (stored.normal(tokens, hidden) * (1 + stored.normal(tokens, 1).abs())).half()
         chosen = (stored.normal(tokens, count) + popularity).topk(top_k).indices.int()
-        assert_near_twin(x, chosen, stored.normal(tokens, top_k).exp(), experts)
+        assert_near_reference(x, chosen, stored.normal(tokens, top_k).exp(), experts)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("folded", FOLDINGS, ids="+".join)
-def test_tiles_of_every_width_match_the_twin(device, folded):
+def test_tiles_of_every_width_match_the_reference(device, folded):
     stored = StoredMatrices(device, MAX_FOLDED_SPAN)
     experts = load_folded(stored, folded, 16, 512, 256)
     loads = torch.tensor([1, 32, 33, 64, 65, 80, 81, 96, 97, 128, 129, 0, 0, 0, 0, 200], device=device)
     chosen = torch.arange(16, dtype=torch.int32, device=device).repeat_interleave(loads)[:, None]
-    assert_near_twin(stored.normal(len(chosen), 512).half(), chosen, stored.normal(len(chosen), 1).exp(), experts)
+    assert_near_reference(stored.normal(len(chosen), 512).half(), chosen, stored.normal(len(chosen), 1).exp(), experts)
 
 
 @pytest.mark.gpu

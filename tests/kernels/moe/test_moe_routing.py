@@ -18,7 +18,7 @@ either_route = pytest.mark.parametrize("route", [route_torch, route_triton])
         pytest.param(1000, 384, 5120, 6, True, marks=pytest.mark.gpu),
     ],
 )
-def test_routing_matches_its_twin(device, dtype, tokens, experts, depth, top_k, normalise):
+def test_routing_matches_its_reference(device, dtype, tokens, experts, depth, top_k, normalise):
     torch.manual_seed(0)
     # Sums of small integers are exact in any order, so that the choices must be the same.
     x = torch.randint(-2, 3, (tokens, depth)).to(device, dtype)
@@ -63,7 +63,7 @@ def test_a_table_routes_text_but_not_images(device, route):
 
 
 @pytest.mark.parametrize(("experts", "groups"), [(12, 4), (256, 8)])
-def test_routing_within_groups_matches_its_twin(device, experts, groups):
+def test_routing_within_groups_matches_its_reference(device, experts, groups):
     torch.manual_seed(0)
     x, weight = torch.randint(-2, 3, (9, 64)).float().to(device), (torch.randint(-2, 3, (experts, 64)) / 16).to(device)
     x[0] = torch.nan
@@ -73,6 +73,6 @@ def test_routing_within_groups_matches_its_twin(device, experts, groups):
     torch.testing.assert_close(weights[1:], expected_weights[1:], rtol=1e-5, atol=0)
 
 
-def test_combine_matches_its_twin(device):
+def test_combine_matches_its_reference(device):
     routed, shared = torch.randn(3, 6, 1100, device=device), torch.randn(3, 1100, device=device)
     torch.testing.assert_close(combine_triton(routed, shared), combine_torch(routed, shared))

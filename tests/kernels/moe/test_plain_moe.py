@@ -15,7 +15,7 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}  
 
 
 @pytest.mark.parametrize("routing", [Routing(6, 2, 1, True), Routing(512, 10, 3, False)], ids=str)
-def test_routing_matches_its_twin(device, routing):
+def test_routing_matches_its_reference(device, routing):
     logits = torch.randn(5, routing.experts + 16, generator=torch.Generator().manual_seed(0)).to(device) * 3
     logits[0, :4] = 20
     torch.testing.assert_close(choose_experts_triton(logits, routing), choose_experts_torch(logits, routing))

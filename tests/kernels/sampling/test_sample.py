@@ -66,7 +66,7 @@ def noise_kernel(seed, position, out, TILE: tl.constexpr):
     tl.store(out + ids, gumbel(tl.load(seed), tl.load(position), ids))
 
 
-def test_kernel_noise_equals_the_twins(device):
+def test_kernel_noise_equals_the_references(device):
     seed, position = torch.tensor([2**63 - 1], device=device), torch.tensor([1_000_003], device=device).int()
     noise = torch.empty(1, 2**17, device=device)
     noise_kernel[(16,)](seed, position, noise, TILE=2**13)
@@ -74,7 +74,7 @@ def test_kernel_noise_equals_the_twins(device):
 
 
 @pytest.mark.parametrize("vocab", [1, 515, 4099, pytest.param(151_936, marks=pytest.mark.gpu)])
-def test_kernel_matches_twin_alone_and_in_a_batch(device, vocab):
+def test_kernel_matches_reference_alone_and_in_a_batch(device, vocab):
     logits = random_logits(6, vocab, device)
     settings = [0, 0.3, 1, 1, 1.7, 50], [0, 1, 2**63 - 1, 2**40, 5, 5], [0, 7, 9, 2**20, 3, 4]
     expected = draw(sample_torch, logits, *settings).tolist()

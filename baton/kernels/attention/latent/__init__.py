@@ -1,6 +1,6 @@
 """Multi-head latent attention, absorbed: all heads attend to one cached latent, which is both key and value.
 
-A few rotated channels, cached apart, add to the keys only. Their queries are turned to their positions on the way in.
+A few rotated channels, cached apart, add to the keys only. Their queries get RoPE on the way in.
 """
 
 from torch import Tensor

@@ -7,7 +7,7 @@ from torch import Tensor
 
 class Queries(NamedTuple):
     latent: Tensor  # contiguous [T, heads, width]
-    turning: Tensor  # [T, heads, rotated], not yet turned; heads may be strided
+    turning: Tensor  # [T, heads, rotated], the channels that RoPE has yet to rotate; heads may be strided
     rotary: Tensor
     positions: Tensor
     scale: float  # of the logits

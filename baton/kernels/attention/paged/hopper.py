@@ -76,7 +76,7 @@ def pipelined_prefill_kernel(
 def _gather(
     ring: gl.tuple, cache: gl.tuple, stop: gl.tensor, KV_HEADS: gl.constexpr, BLOCK_TOKENS: gl.constexpr
 ) -> None:
-    """Tile i's keys take turn 2i of the ring, and its values the next."""
+    """The producer warp group. Tile i's keys are the ring's entry 2i, and its values entry 2i + 1."""
     tiles, filled, drained = ring
     STAGES: gl.constexpr = tiles.shape[0]
     KEYS: gl.constexpr = tiles.shape[1]
@@ -141,7 +141,8 @@ def _attend(
     mixed = gl.zeros([_HALF, HEAD_DIM], gl.float32, MIXED)
     state = (mixed, _as_operand(weights, q.dtype, MIXED), peak, gl.sum(weights, 1))
     count = gl.cdiv(stop, KEYS)
-    edge = gl.maximum(gl.minimum((first_position + first_pair // GROUP) // KEYS, count), 1)  # all see the tiles below
+    # Tiles below this need no causal mask.
+    edge = gl.maximum(gl.minimum((first_position + first_pair // GROUP) // KEYS, count), 1)
     for tile in range(1, edge):
         state = _advance(ring, q, state, tile, None, SCALE, SCORES)
     for tile in range(edge, count):

@@ -25,7 +25,7 @@ class Tiling(NamedTuple):
     rows: int  # (token, head) pairs; decode raises it to hold a whole group
     keys: int
     warps: int
-    stages: int  # the block lookup takes half of them, so loads overlap arithmetic only from 5 up
+    stages: int  # pipeline stages; the block-table lookup uses half, so loads overlap arithmetic only from 5 up
 
 
 def decode_tiling(lanes: int, rows: int, dtype: torch.dtype) -> Tiling:
@@ -74,7 +74,7 @@ def paged_attention_triton(
     if not 1 <= splits <= MAX_SPLITS:
         raise ValueError(f"splits must be from 1 to {MAX_SPLITS}, not {splits}")
     table = sequences.block_table
-    splits = min(splits, cdiv(table.shape[1] * block_tokens, _MIN_SPLIT_KEYS))  # more would all be idle
+    splits = min(splits, cdiv(table.shape[1] * block_tokens, _MIN_SPLIT_KEYS))  # further splits would have no keys
     inputs = (
         queries,
         keys,

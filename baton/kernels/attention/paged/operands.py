@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Gather(NamedTuple):
-    """B sequences with Q queries each, which the torch twin serves in one call."""
+    """B sequences with Q queries each, which the torch reference serves in one call."""
 
     tokens: Tensor  # [B * Q]
     slots: Tensor  # [B, K]
@@ -25,7 +25,7 @@ class PagedSequences:
     max_query: int
     max_drafts: int = 0  # a sequence of one token and up to this many more has its keys split, as a decode has
     skips_first: bool = False  # later positions do not see position 0; for steps of one query each
-    gathers: list[Gather] | None = field(default=None, init=False)  # planned by the twin, at the first layer
+    gathers: list[Gather] | None = field(default=None, init=False)  # planned by the reference, at the first layer
 
     def __post_init__(self) -> None:
         if self.skips_first and self.max_query > 1:

@@ -1,7 +1,7 @@
 """`sparse_attention`, and `latent_attention` over lists, in Gluon: for Hopper GPUs, bfloat16 and packed 512-wide rows.
 
 One program runs on each multiprocessor, and its warp groups hand tiles of 64 rows along. One unpacks them
-(`row_gather_hopper`), one turns them into softmax weights, and two add the weighted rows to the outputs that they hold.
+(`hopper_gather`), one turns them into softmax weights, and two add the weighted rows to the outputs that they hold.
 """
 
 import math
@@ -39,7 +39,7 @@ _VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _LOGITS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 _LEFT = gl.constexpr(gl.DotOperandLayout(0, _LOGITS.value, 2))
 _PER_HEAD = gl.constexpr(gl.SliceLayout(1, _LOGITS.value))
-# The assembler refuses products 256 wide in a kernel that starts with 128 registers a thread.
+# ptxas refuses products 256 wide in a kernel that starts with 128 registers a thread.
 _OUTPUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16]))
 
 
@@ -173,7 +173,7 @@ def _score(
             turning = apart[0] + token * apart[1] + heads[:, None] * apart[2] + channels
             turned = _rotate(gl.load(turning, heads[:, None] < SHAPE.heads, 0.0), turns * (1 / ROW_FACTOR), 1.0)
 
-        gl.thread_barrier()  # or the assembler would put the loads above off until the query has come
+        gl.thread_barrier()  # otherwise ptxas would delay the loads above until the query has arrived
         async_copy.wait_group(0)
         gl.thread_barrier()
         scales = gl.full([TILE], ROW_FACTOR, gl.float32, _PER_HEAD) * scale

@@ -1,7 +1,7 @@
 """The warp group of `sparse_attention_hopper` that fetches listed rows and unpacks them into the ring.
 
 Packed rows pass through shared memory, 256 bytes of each at a time, and the next part is in flight while one is
-unpacked. Loads into registers cannot run ahead like that: the assembler makes the use of one wait for all of them.
+unpacked. Loads into registers cannot run ahead like that: ptxas makes the use of one wait for all of them.
 """
 
 from typing import NamedTuple

@@ -51,7 +51,8 @@ def recurrent_kernel(
     token, start, certain, stop, replayed, source, target, table_row = load_span(spans, sequence)
     if certain - start != 1:
         return
-    # Left alone, a thread takes 4 floats or 8 halves at a time, and the order of every sum follows the pool's dtype.
+    # Fix the layout. Otherwise a thread takes 4 floats or 8 halves at a time, and the order of every sum follows the
+    # pool's dtype.
     cells = tl.max_contiguous((head * KEY_DIM + lanes[:, None]) * VALUE_DIM + columns[None, :], [1, 4])
     state = tl.load(states + source * block_size + cells, source >= 0, 0).to(tl.float32)
     queries = mixed + head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + lanes

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from baton.kernels.deltanet.step import Heads, Span, Step
 
-_LONGEST_PIECE = 32  # past this, a head that forgets quickly costs the summed log decays too many digits
+_LONGEST_PIECE = 32  # in longer pieces, the summed log decays of a fast-decaying head lose too much precision
 
 
 def delta_rule_torch(mixed: Tensor, gates: Tensor, heads: Heads, states: Tensor, step: Step) -> Tensor:
     spans, size, device = step.host_spans, step.block_tokens, mixed.device
     out = mixed.new_zeros(len(step.positions), heads.value_count, heads.value_dim)
     pieces = {sequence: _cut(span, size) for sequence, span in enumerate(spans) if span.stop > span.start}
-    active = sorted(pieces, key=lambda sequence: -len(pieces[sequence]))  # so that those who finish come last
+    # Longest first, so that finished sequences drop off the end.
+    active = sorted(pieces, key=lambda sequence: -len(pieces[sequence]))
     sources = torch.tensor([spans[sequence].source for sequence in active], device=device)
     state = states.index_select(0, sources.clamp(min=0)).float()
     state[sources < 0] = 0

@@ -42,5 +42,8 @@ def _operand(x: Tensor, stack: BlockStack, swiglu_limit: float | None = None) ->
 
 
 def _multiply(x: Rows, stack: BlockStack, routes: Routes | None, weights: Tensor | None) -> Tensor:
-    """With routes there is an output for each pair. So there is an input, if there are weights; or one a token."""
+    """With `routes`, the output has a row for each (token, expert) pair.
+
+    `x` then has a row for each pair if `weights` is given, and otherwise for each token.
+    """
     return (multiply_triton if dispatch.runs_triton(x.values) else multiply_torch)(x, stack, routes, weights)

@@ -16,7 +16,7 @@ class BlockStack:
     scale_rows: int = BLOCK.value
 
     def dequantised(self, index: int) -> Tensor:
-        """Float32 [N, K]. Kept on a CPU, where every step uses it."""
+        """Float32 [N, K]. Cached on a CPU, where every step needs it."""
         return self._dequantise(index) if self.values.is_cuda else self._all_dequantised[index]
 
     @functools.cached_property
@@ -33,6 +33,6 @@ class BlockStack:
 
 class Routes(NamedTuple):
     chosen: Tensor  # int32 [T, top_k]
-    order: Tensor | None  # these two only for the kernel
+    order: Tensor | None  # `order` and `tiles` come from `sort_pairs`; the reference needs neither
     tiles: Tensor | None
     tile_pairs: int

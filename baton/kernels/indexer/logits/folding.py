@@ -51,7 +51,7 @@ def fold_floats(rows: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @gluon.jit
 def fold_fp4(words: gl.tensor, exponents: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """The same of FP4 rows, given words of codes [N, 4, 4] and scale bytes [N, 4]."""
+    """Like `fold_floats` for FP4 rows, given words of codes [N, 4, 4] and scale bytes [N, 4]."""
     COUNT: gl.constexpr = words.shape[0]
     exponents = exponents.to(gl.int32)
     largest = gl.max(exponents, 1)
@@ -65,7 +65,7 @@ def fold_fp4(words: gl.tensor, exponents: gl.tensor) -> tuple[gl.tensor, gl.tens
 
 @gluon.jit
 def _four_times(values: gl.tensor, like: gl.tensor) -> gl.tensor:
-    """Assembly that returns four bytes in a register takes four of each operand."""
+    """Repeats an operand, because inline assembly that returns four bytes in a register takes four of each input."""
     values = gl.broadcast(values, like)[0]
     twice = gl.join(values, values)
     return gl.join(twice, twice)

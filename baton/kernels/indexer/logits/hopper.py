@@ -91,7 +91,7 @@ def _slots(
     BLOCK_ROWS: gl.constexpr,
     POOL_BLOCK: gl.constexpr,
 ) -> gl.tensor:
-    """Past the end, the last key stands in, so that no load needs a mask."""
+    """Indices past the end are clamped to the last key, so that no load needs a mask."""
     indices = gl.minimum(first + gl.arange(0, KEYS, gl.SliceLayout(1, gl.SliceLayout(2, _WORDS))), length - 1)
     indices = indices.to(gl.uint32)
     if pool is not None:
@@ -108,6 +108,6 @@ def _fetch(values: gl.tensor, scales: gl.tensor, slots: gl.tensor) -> tuple[gl.t
 
 @gluon.jit
 def _shuffle_channels(rows: gl.tensor) -> gl.tensor:
-    """Deal out the four blocks four channels at a time."""
+    """Interleave the four blocks, four channels at a time."""
     COUNT: gl.constexpr = rows.shape[0]
     return gl.reshape(gl.permute(gl.reshape(rows, [COUNT, 4, 8, 4]), (0, 2, 1, 3)), [COUNT, WIDTH])

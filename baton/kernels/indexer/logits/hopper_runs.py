@@ -1,6 +1,6 @@
 """The index scores of runs of tokens on Hopper's FP8 tensor cores, for queries rounded as their keys are.
 
-A program folds a tile of keys (see `index_folding`) and streams queries past it, 128 (token, head) columns to a step.
+A program folds a tile of keys (see `folding`) and streams queries past it, 128 (token, head) columns to a step.
 Columns are ordered so that a thread's all belong to one token. Three programs share a multiprocessor, so their sums and
 products overlap.
 """
@@ -120,7 +120,7 @@ def _fold_keys(
     BITS: gl.constexpr,
     BLOCK_ROWS: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """E4M3 keys and their scales. Past the end, the last key stands in, so that no load needs a mask."""
+    """E4M3 keys and their scales. Indices past the end are clamped to the last key, so that no load needs a mask."""
     ROWS: gl.constexpr = gl.SliceLayout(1, _BYTES if BITS == 8 else gl.SliceLayout(2, _WORDS))
     indices = gl.minimum(first + gl.arange(0, _PART, ROWS), length - 1).to(gl.uint32)
     slots = gl.load(blocks + indices // BLOCK_ROWS).to(gl.int64) * BLOCK_ROWS + indices % BLOCK_ROWS

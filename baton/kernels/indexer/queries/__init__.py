@@ -11,6 +11,6 @@ __all__ = ["index_queries"]
 
 
 def index_queries(queries: Tensor, rotary: Tensor, positions: Tensor, keys: Rows, lead: bool = False) -> Tensor:
-    """Contiguous queries [T, heads, width], rotated and rounded, in their own dtype. `lead` is `store_rows`'s."""
+    """Contiguous queries [T, heads, width], rotated and rounded, in their own dtype. `lead` is as in `store_rows`."""
     prepare = index_queries_triton if dispatch.runs_triton(queries) else index_queries_torch
     return prepare(queries, rotary, positions, keys, lead)

@@ -162,7 +162,7 @@ def _find_bin(counts: tl.tuple, rank: tl.tensor) -> tuple[tl.tensor, tl.tensor, 
 
 @triton.jit
 def _scatter(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
-    """Store int32 values from the threads that hold them, where `tl.store` would first deal them out anew."""
+    """Store int32 values from the threads that hold them, where `tl.store` would first convert their layout."""
     if COMPILED:
         operands = [pointers, values, mask.to(tl.int32)]
         tl.inline_asm_elementwise(_SCATTER, "=r,l,r,r", operands, tl.int32, is_pure=False, pack=1)

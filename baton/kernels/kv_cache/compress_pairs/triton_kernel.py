@@ -35,7 +35,7 @@ def _compress_pairs_kernel(
         tl.store(opener + columns, value)
         tl.store(opener + WIDTH + columns, gate)
     else:
-        # An opener in this very step may not have been saved yet.
+        # If the pair's first token is in this step, read it from the inputs: its program may not have saved it yet.
         if tl.load(sequences + token - 1, token > 0, -1) == tl.load(sequences + token):
             opener = own - 2 * WIDTH
         opener_gate = tl.load(opener + WIDTH + columns)

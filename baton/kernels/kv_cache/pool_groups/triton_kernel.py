@@ -52,7 +52,7 @@ def _pool_groups_kernel(
         terms = tl.arange(0, HALVES * RATIO)[:, None]
         back = HALVES * RATIO - 1 - terms
         sequence = tl.load(sequences + token)
-        # A token of this very step may not have been saved yet.
+        # Read this step's tokens from the inputs: their programs may not have saved them yet.
         in_step = (tl.load(sequences + token - back, back <= token, -1) == sequence) & (back <= position)
         saved = (back <= position) & ~in_step
         places = look_up_slots(table + sequence.to(tl.int64) * table_stride, position - back, saved, BLOCK_ROWS)

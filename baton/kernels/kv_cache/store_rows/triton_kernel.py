@@ -28,7 +28,7 @@ def store_rows_triton(
         *(x, x.stride(0), gain, eps, rotary, positions, slots, rows.values, rows.scales),
         *(width, 0 if rotary is None else rotary.shape[1], lead, ratio, spacing, rows.codec),
         num_warps=max(1, width // 256),
-        enable_fp_fusion=False,  # a fused multiply-add would now and then round to another code than the twin
+        enable_fp_fusion=False,  # a fused multiply-add would now and then round to another code than the reference
     )
 
 

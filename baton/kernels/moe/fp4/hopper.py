@@ -13,7 +13,7 @@ from baton.kernels.dependent_launch import await_inputs
 from baton.kernels.gemm.activations.triton_kernel import clamped_swiglu
 from baton.kernels.moe.fp4.weights import STEP, widen
 
-_WIDTHS = gl.constexpr((0, 64, 80, 96, 128))  # a tile's products take the first that holds its pairs
+_WIDTHS = gl.constexpr((0, 64, 80, 96, 128))  # MMA widths; a tile uses the first that holds its pairs
 _SIDES = gl.constexpr(2)  # warp groups that multiply
 _THREADS = gl.constexpr(128)  # of a warp group
 _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -70,7 +70,7 @@ def pipelined_product_kernel(
 
 @gluon.jit
 def _load_tile(work: gl.tuple, task: gl.tensor, PARTS: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """A task is one of a tile's PARTS runs of rows. Past the last task, that one stands in."""
+    """A task is one of a tile's PARTS runs of rows. Indices past the last task are clamped to it."""
     tile = work[4] + 4 * (gl.minimum(task, work[5] - 1) // PARTS)
     return gl.load(tile), gl.load(tile + 1), gl.load(tile + 2)
 

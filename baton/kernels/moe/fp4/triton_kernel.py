@@ -96,7 +96,10 @@ def _product_kernel(
     HOPPER: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """With `pair_weights`, from tokens to sorted SwiGLU outputs. Without, from those to outputs by pair."""
+    """With `pair_weights`, the gate and up product and SwiGLU, in expert order.
+
+    Without, the down product, in pair order.
+    """
     row_tiles: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
     steps: tl.constexpr = (DEPTH + STEP.value - 1) // STEP.value
     nvfp4: tl.constexpr = x_scales is None and row_scales is not None

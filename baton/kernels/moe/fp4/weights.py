@@ -89,7 +89,7 @@ class Fp4Stack:
         return self.codes.shape[2]
 
     def dequantised(self, index: int) -> Tensor:
-        """float32 [N, K]. Kept on a CPU, where every step uses it."""
+        """float32 [N, K]. Cached on a CPU, where every step needs it."""
         return self._dequantise(index) if self.codes.is_cuda else self._all_dequantised[index]
 
     @functools.cached_property
@@ -133,7 +133,10 @@ def _empty_blocks(pairs: Tensor, block: int) -> Tensor:
 
 
 def _as_mxfp4(pairs: Tensor, scales: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
-    """Possible if both halves of every 32 weights have one power of two as their scale. Zeros may have any."""
+    """Converts NVFP4 to MXFP4, which is exact if both halves of every 32 weights have one power of two as their scale.
+
+    Zeros may have any.
+    """
     empty = _empty_blocks(pairs, NVFP4_BLOCK).unflatten(1, (-1, 2))
     bits = (scales.view(torch.float8_e4m3fn).float() * factors[:, None]).view(torch.int32).view(empty.shape)
     common = bits.masked_fill(empty, 0).amax(2, keepdim=True)
@@ -177,7 +180,7 @@ def load_float32(codes: tl.tensor, exponents: tl.tensor, rows: tl.tensor) -> tl.
 
 @triton.jit
 def load_nvfp4(codes: tl.tensor, scales: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """The same of an NVFP4 stack, short of its row scales."""
+    """Like `load_float32` for an NVFP4 stack. Row scales are not applied."""
     count: tl.constexpr = rows.shape[0]
     stored = tl.load(scales.to(tl.pointer_type(tl.uint8)) + rows[:, None] * 8 + tl.arange(0, 8)[None, :])
     factors = stored.to(tl.float8e4nv, bitcast=True).to(tl.float32)
@@ -209,7 +212,7 @@ def widen(packed: tl.tensor, shifts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def load_e4m3(codes: tl.tensor, exponents: tl.tensor, rows: tl.tensor, HOPPER: tl.constexpr) -> tl.tensor:
-    """The same of a folded stack, short of its row scales."""
+    """Like `load_float32` for a folded stack, as E4M3. Row scales are not applied."""
     count: tl.constexpr = rows.shape[0]
     shifts = _block_bytes(tl.load(exponents + rows))[:, :, None]
     if HOPPER:

@@ -73,7 +73,10 @@ def _product_kernel(
     STEP: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """With `pair_weights`, from tokens to sorted SwiGLU outputs. Without, from those to outputs by pair."""
+    """With `pair_weights`, the gate and up product and SwiGLU, in expert order.
+
+    Without, the down product, in pair order.
+    """
     gated: tl.constexpr = pair_weights is not None
     runs: tl.constexpr = (WIDTH + CHANNELS - 1) // CHANNELS
     tiles += 4 * (tl.program_id(0) // runs)

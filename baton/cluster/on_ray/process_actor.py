@@ -25,8 +25,8 @@ _ANY_HOST = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 @dataclass
-class Orders:
-    """What the supervisor tells a keeper on each call."""
+class DesiredState:
+    """What the supervisor passes to a `ProcessActor` on each poll."""
 
     config: Config
     routers: list[str]  # their addresses
@@ -42,18 +42,21 @@ class Report:
     last_lines: list[str]
     rank_port: int = 0  # where a worker's nodes meet
     url: str = ""  # of a router
-    workers: list[dict[str, Any]] | None = None  # as a router that answers lists them
+    workers: list[dict[str, Any]] | None = None  # from a router's /v1/cluster; None until it answers
     is_released: bool = False  # a router has been told that the cluster has started
     exit_reason: str = ""  # how the child ended, if it has
 
 
-class Keeper:
-    """The child dies with it. Secrets come from the node's own environment, and never pass through Ray."""
+class ProcessActor:
+    """The child process is killed when the actor ends.
+
+    Secrets come from the node's own environment, and never pass through Ray.
+    """
 
     def __init__(self, kind: Kind, addresses: list[str], node: int) -> None:
         self._kind, self._address, self._first_node, self._node = kind, addresses[node], addresses[0], node
         self._reservation = _reserve_port(self._address) if len(addresses) > 1 and node == 0 else None
-        # Beside Ray's logs, since an actor that is killed cannot clean up.
+        # Keep the files in Ray's session folder, because an actor that is killed cannot delete a temporary one.
         session = ray._private.worker.global_worker.node.get_session_dir_path()
         folder = Path(tempfile.mkdtemp(prefix=f"baton-{kind}-", dir=session))
         self._settings_file, self._policy_file = folder / "settings.json", folder / "policy.json"
@@ -64,14 +67,14 @@ class Keeper:
         self._last_lines: deque[str] = deque(maxlen=12)
         self._relay = threading.Thread(target=self._relay_log, daemon=True)
 
-    def poll(self, orders: Orders) -> Report:
+    def poll(self, desired: DesiredState) -> Report:
         """The first call starts the child. Later ones pass on the policy and the routers' addresses."""
-        config = orders.config
-        rank_port = self._reservation.getsockname()[1] if self._reservation else orders.rank_port
+        config = desired.config
+        rank_port = self._reservation.getsockname()[1] if self._reservation else desired.rank_port
         _write(self._policy_file, msgspec.json.encode({"policy": replace(config.policy, file="")}))
-        _write(self._routers_file, "\n".join(map(_bracketed, orders.routers)).encode())
+        _write(self._routers_file, "\n".join(map(_bracketed, desired.routers)).encode())
         process = self._process or self._start(self._for_this_node(config, rank_port))
-        if orders.stop and not self._is_stopping:
+        if desired.stop and not self._is_stopping:
             self._is_stopping = True
             process.terminate()
         report = Report(socket.gethostname(), process.pid, list(self._last_lines), rank_port)
@@ -83,7 +86,7 @@ class Keeper:
             host = config.router.host
             report.url = _url(config, self._address if host in _ANY_HOST else host)
             report.workers = ask_for_workers(_url(config, _ANY_HOST.get(host, host)))
-            if report.workers is not None and orders.has_started and not self._is_released:
+            if report.workers is not None and desired.has_started and not self._is_released:
                 self._is_released = True
                 process.send_signal(signal.SIGUSR1)
             report.is_released = self._is_released

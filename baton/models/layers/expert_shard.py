@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from baton.distributed.shards import deal, expert_process_group, held_experts
+from baton.distributed.shards import expert_process_group, held_experts, shard_range
 from baton.kernels.moe.routing import combine
 from baton.models.base import ModelSource
 
@@ -14,17 +14,19 @@ from baton.models.base import ModelSource
 RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-class ExpertShare:
+class ExpertShard:
     def __init__(self, source: ModelSource, count: int, inner: int, unit: int) -> None:
         """The weight format lets the `inner` width be cut at multiples of `unit`."""
         self._process_group = source.ranks.all
         self._gathers = source.ranks.attention_dp and self._process_group.devices is not None
         self.experts, self.inner = (
             held_experts(count, source.ranks),
-            deal(inner, unit, expert_process_group(source.ranks)),
+            shard_range(inner, unit, expert_process_group(source.ranks)),
         )
-        self.among = count if self._gathers or len(self.experts) < count else None  # None if every pair is served
-        # The last entry is that of id -1.
+        # The layer's expert count, or None if this rank serves every (token, expert) pair.
+        self.among = count if self._gathers or len(self.experts) < count else None
+        # Global expert id -> local id. Experts held elsewhere map past the last local one, and so does padding's id,
+        # -1.
         ids = [self.experts.index(each) if each in self.experts else len(self.experts) for each in range(count + 1)]
         self._local_ids = torch.tensor(ids, dtype=torch.int32, device=source.device)
 

@@ -81,7 +81,7 @@ def receive(pipe: Connection, receiver: Receiver) -> int:
         time.sleep(50e-6)  # as a worker's loop does
 
 
-def read_page_by_page(side: Side, *, joins_scales: bool) -> tuple[int, float]:
+def read_page_by_page(side: Side, source: m.Endpoint, *, joins_scales: bool) -> tuple[int, float]:
     """How many pages there are, and the median milliseconds. Gaps keep NIXL from merging them, as in a used pool."""
     spec, pieces, offset = side.cache.spec, [], 0
     for group in spec.groups:
@@ -96,7 +96,7 @@ def read_page_by_page(side: Side, *, joins_scales: bool) -> tuple[int, float]:
         raise SystemExit("the pages do not fit in the staging buffer, which stands in for a registered cache")
     milliseconds = []
     for _ in range(ROUNDS):
-        started, handle = time.perf_counter(), side.agent.start_read("sender", *pieces)
+        started, handle = time.perf_counter(), side.agent.start_read(source, *pieces)
         while not side.agent.has_finished(handle):
             pass
         milliseconds.append((time.perf_counter() - started) * 1e3)
@@ -113,7 +113,8 @@ def main() -> None:
     sending.start()
     side = Side("receiver", tokens)
     reader = Reader(side.agent, side.device)
-    reader.add_peer("sender", pipe.recv())
+    source = pipe.recv()
+    reader.add_peer("sender", source)
     receiver = Receiver(side.cache, side.staging, reader, timeout_s=30)
     milliseconds = []
     for transfer in range(ROUNDS):
@@ -122,13 +123,13 @@ def main() -> None:
         pipe.send(transfer)
         size = receive(pipe, receiver)
         milliseconds.append((time.perf_counter() - started) * 1e3)
-    reader.close()
     where = torch.cuda.get_device_name() if side.device.type == "cuda" else "CPU"
     typical, worst = statistics.median(milliseconds[2:]), max(milliseconds[2:])
     print(f"{where}: {tokens:,} tokens, {size / 1e6:.1f} MB, median {typical:.2f} ms, worst {worst:.2f} ms")
     for joins_scales in (False, True):
-        pages, paged = read_page_by_page(side, joins_scales=joins_scales)
+        pages, paged = read_page_by_page(side, source, joins_scales=joins_scales)
         print(f"as {pages:,} pages: median {paged:.2f} ms, {paged / typical:.1f}× as long")
+    reader.close()
     sending.kill()
 
 

@@ -25,6 +25,7 @@ class Agent:
         # UCX takes its settings from the environment when it is loaded.
         os.environ["UCX_NET_DEVICES"] = interfaces
         os.environ.setdefault("UCX_TCP_CONN_NB", "y")  # or connecting to a silent peer stalls reads from all others
+        os.environ.setdefault("UCX_TCP_USER_TIMEOUT", "10s")  # or a read on a dead link keeps its slot for minutes
         if buffer.is_cuda:
             os.environ.setdefault("UCX_CUDA_IPC_ENABLE_GET_ZCOPY", "on")  # or reads crawl through the host
         from nixl import _bindings as nixl
@@ -33,7 +34,7 @@ class Agent:
         self._errors = tuple(getattr(nixl, name) for name in dir(nixl) if name.endswith("Error"))
         self._buffer = buffer
         self._gpu = buffer.device.index if buffer.is_cuda else None
-        self._peers: dict[str, tuple[str, Endpoint]] = {}
+        self._peer_names: dict[Endpoint, str] = {}  # NIXL's names for the connected peers
         config = nixl.nixlAgentConfig()
         config.useProgThread, config.useListenThread, config.pthrDelay = True, False, _PROGRESS_WAIT_US
         self._agent = nixl.nixlAgent(name, config)
@@ -47,29 +48,30 @@ class Agent:
     def endpoint(self, parcel_bytes: int) -> Endpoint:
         return Endpoint(self._agent.getLocalMD(), self._buffer.data_ptr(), parcel_bytes, self._gpu)
 
-    def connect(self, peer: str, endpoint: Endpoint) -> None:
-        self.disconnect(peer)
-        self._peers[peer] = self._call(self._agent.loadRemoteMD, endpoint.metadata).decode(), endpoint
+    def connect(self, peer: Endpoint) -> None:
+        if peer not in self._peer_names:
+            self._peer_names[peer] = self._call(self._agent.loadRemoteMD, peer.metadata).decode()
 
-    def is_connected(self, peer: str) -> bool:
-        return peer in self._peers
-
-    def disconnect(self, peer: str) -> None:
-        if peer in self._peers:
-            name, _ = self._peers.pop(peer)
+    def disconnect(self, peer: Endpoint) -> None:
+        """No read from the peer may be in flight: UCX would go on with it, using remote keys that this frees."""
+        if peer in self._peer_names:
             with suppress(LinkError):  # NIXL forgets a peer by itself when it sees it disconnect
-                self._call(self._agent.invalidateRemoteMD, name)
+                self._call(self._agent.invalidateRemoteMD, self._peer_names.pop(peer))
 
-    def start_read(self, peer: str, *pieces: tuple[int, int, int]) -> int:
+    def close(self) -> None:
+        """Stop serving reads. Left to the garbage collector, the buffer could be freed while UCX still sends it."""
+        del self._agent
+
+    def start_read(self, peer: Endpoint, *pieces: tuple[int, int, int]) -> int:
         """Each piece is (remote offset, local offset, size). Returns a handle.
 
         Over shared memory, this call does the whole copy.
         """
-        nixl, (name, endpoint), address = self._nixl, self._peers[peer], self._buffer.data_ptr()
+        nixl, name, address = self._nixl, self._peer_names[peer], self._buffer.data_ptr()
         here = [(address + offset, size, self._gpu or 0) for _, offset, size in pieces]
-        there = [(endpoint.address + offset, size, endpoint.gpu or 0) for offset, _, size in pieces]
+        there = [(peer.address + offset, size, peer.gpu or 0) for offset, _, size in pieces]
         local = nixl.nixlXferDList(self._memory(self._gpu), here)
-        remote = nixl.nixlXferDList(self._memory(endpoint.gpu), there)
+        remote = nixl.nixlXferDList(self._memory(peer.gpu), there)
         handle: int = self._call(self._agent.createXferReq, nixl.NIXL_READ, local, remote, name, "", [])
         try:
             self._call(self._agent.postXferReq, handle, "")

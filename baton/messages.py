@@ -1,7 +1,8 @@
 """What routers and workers say to each other. A frame is a MessagePack list of these, in order.
 
-A request id names one placement on a decode worker. A transfer id names one attempt at a hand-off. Neither is reused,
-so a message that names an unknown one is late, and is ignored. An id's high bits are its router's random tag.
+A request id names one placement on a decode worker. A transfer id names one attempt to move blocks; a prefill worker
+knows its sequence by that of the hand-off, so there it also serves as the request id. Neither is reused, so a message
+that names an unknown one is late, and is ignored. An id's high bits are its router's random tag.
 """
 
 from array import array
@@ -17,6 +18,7 @@ from baton.images import Image
 from baton.sampling import FinishReason, Logprobs, Sample, Sampling
 
 ID_BITS = 40
+TOKENIZER = "the tokenizer"  # the one key of a worker's fingerprint that a router has too
 
 
 class Message(Struct, tag=True, array_like=True):
@@ -50,11 +52,12 @@ class Job(Struct):
     sampling: Sampling
     cache_salt: str = ""
     images: tuple[Image, ...] = ()
+    priority: int = 0  # lower is sooner
     repeats: tuple[str, ...] = ()  # only on the wire: the fields that are left out; see baton.job_repeats
 
 
 class Bypass(Struct, frozen=True):
-    """Which prompts a decode worker computes itself."""
+    """Which prompts a worker computes itself, rather than wait for a fill."""
 
     limit: int  # the longest uncached suffix
     needs_match: bool = False
@@ -69,7 +72,7 @@ class Pace(Struct, frozen=True, array_like=True):
     step_s: float
     token_s: float  # for each prompt token
     pair_s: float  # and for each position before it
-    decode_s: float  # for each sequence that decodes in the same step
+    decode_s: float  # for each sequence that decodes in the same step, with its drafts
     error: float = 0.0  # by how much this has been off lately, as a share
     shortest_s: float = 0.0  # of the steps measured that also sampled; below it the terms are a guess
 
@@ -80,13 +83,11 @@ class Pace(Struct, frozen=True, array_like=True):
 class Pull(Struct, frozen=True):
     """An invitation to fetch the state at `position` from the decode worker, and compute only the rest."""
 
-    transfer: int
-    endpoint: Endpoint
     position: int
     limit: int  # with an uncached suffix of at most this, it is not worth it
 
 
-# Between the two workers of a hand-off or a pull, by way of the router.
+# Between the two workers of a transfer, by way of the router.
 
 
 class Offer(Message):
@@ -153,6 +154,7 @@ class Status(Message):
     yielding_tokens: int = 0  # the part of `queued_tokens` that lets other prompts go first
     working_bytes: int = 0
     late_kernels: int = 0
+    filling: int = 0  # those of the waiting and running that need blocks from elsewhere, and take no place in the batch
 
 
 class Present(Message):
@@ -167,7 +169,7 @@ class Admitted(Message):
     request: int
     cached_tokens: int
     wanted: BlockIndices | None  # set if the bypass does not apply: the worker now waits for these blocks
-    handoff_at: int
+    position: int  # whose state those blocks hold
     lendable: int = 0  # the prefix whose state a prefill worker could pull
 
 
@@ -179,35 +181,24 @@ class Tokens(Message, gc=False):
 
 
 class GrammarFailed(Message):
-    request: int  # from a prefill worker, the transfer id
-    reason: str
-
-
-class HandoffDone(Message):
-    request: int
-    transferred_bytes: int
-
-
-class HandoffFailed(Message):
-    """The decode worker has given the hand-off up, and computes the prompt itself."""
-
     request: int
     reason: str
 
 
-class Borrow(Message):
-    """The prefill worker has made room for these blocks of a pull."""
-
-    transfer: int
-    wanted: BlockIndices
-
-
-class PullEnded(Message):
-    """From the prefill worker, or from a decode worker that cannot lend."""
-
-    transfer: int
+class Filled(Message):
+    request: int
     transferred_bytes: int
-    failure: str = ""
+
+
+class FillFailed(Message):
+    """The worker has given the transfer up, and computes the blocks itself."""
+
+    request: int
+    reason: str
+
+
+class NotLent(Message):
+    transfer: int
 
 
 # From the router to a worker.
@@ -230,7 +221,7 @@ class Drained(Message):
 
 
 class RouterGone(Message):
-    """From the worker's own switchboard: drop that router's requests."""
+    """Drop that router's requests. A worker also tells itself so, when it loses the connection."""
 
     tag: int
 
@@ -263,36 +254,35 @@ class Expect(Message):
     peer: str
 
 
-class RunLocally(Message):
-    request: int  # to a prefill worker that is pulling, the transfer id of the hand-off
+class Compute(Message):
+    """No source will fill this request's blocks."""
+
+    request: int
 
 
 class Cancel(Message):
-    request: int  # or the transfer id of a pull
+    request: int  # or a transfer id, to its sender
 
 
 class Lend(Message):
-    """Offer these cached blocks of a request's prompt."""
+    """Offer these cached blocks."""
 
     transfer: int
-    request: int
-    wanted: BlockIndices
+    hashes: dict[str, dict[int, bytes]]  # by group, then by index
     parcel_bytes: int
 
 
 class Prefill(Message):
+    """Compute a job up to `position`, and offer the wanted blocks."""
+
     transfer: int
     job: Job
-    handoff_at: int
+    position: int
     wanted: BlockIndices
     peer: str
     parcel_bytes: int  # the most that the receiver can take at once
     pull: Pull | None = None
     yields: bool = False  # to prompts that do not
-
-
-class CancelPrefill(Message):
-    transfer: int
 
 
 ToRouter = (
@@ -305,10 +295,9 @@ ToRouter = (
     | Admitted
     | Tokens
     | GrammarFailed
-    | HandoffDone
-    | HandoffFailed
-    | Borrow
-    | PullEnded
+    | Filled
+    | FillFailed
+    | NotLent
     | Offer
     | Acknowledge
 )
@@ -323,19 +312,23 @@ ToWorker = (
     | PeerLeft
     | Generate
     | Expect
-    | RunLocally
+    | Compute
     | Cancel
     | Lend
     | Prefill
-    | CancelPrefill
     | Offer
     | Acknowledge
 )
 
 
+def id_in(message: ToRouter) -> int | None:
+    """The request or transfer that a message is about, if it is about one."""
+    return getattr(message, "request", None) or getattr(message, "transfer", None)
+
+
 def router_tag(message: ToRouter) -> int | None:
     """Of the router that a message is for; None if it is for all."""
-    key = getattr(message, "request", None) or getattr(message, "transfer", None)
+    key = id_in(message)
     return key and key >> ID_BITS
 
 

@@ -49,7 +49,7 @@ def run_until(engine: Engine, condition: Callable[[], bool]) -> None:
 
 def decode(engine: Engine, steps: int) -> None:
     newest = engine.scheduler.running[-1]
-    length = max(len(newest.tokens), newest.prompt_length + 1) + steps
+    length = max(len(newest.tokens), newest.job.prompt_length + 1) + steps
     run_until(engine, lambda: len(newest.tokens) >= length)
 
 
@@ -90,7 +90,7 @@ def main() -> None:
         method = "auto" if drafts else "none"
         config = load_config(overrides=[f"model.name={folder}", "model.weights=random", f"speculation.method={method}"])
         loaded, context = load_model(config.model, config.speculation), bytes_outside_torch()
-        engine = build_engine(loaded, config.decode, report=lambda _: None)
+        engine, _ = build_engine(loaded, config.decode, report=lambda _: None)
     graphs = bytes_outside_torch() - context
     print(f"outside torch: {context / 1e9:.2f} GB for the context, and {graphs / 1e9:.2f} GB for kernels and graphs")
     if drafts:

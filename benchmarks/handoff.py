@@ -22,10 +22,10 @@ from baton import messages as m
 from baton.cache.manager import BlockTable, CacheManager
 from baton.config.schema import TransferConfig
 from baton.kv_transfer.agent import Agent
-from baton.kv_transfer.peer_source import Delivered, Failed, Receiver
+from baton.kv_transfer.device_staging import DeviceStaging
+from baton.kv_transfer.peer_source import Delivered, PeerSource
 from baton.kv_transfer.reader import Reader
 from baton.kv_transfer.sender import Sender
-from baton.kv_transfer.staging import Staging
 from baton.models.cache_tensors import CacheTensors
 from benchmarks.v41_slice import slice_cache_spec
 
@@ -46,7 +46,7 @@ class Side:
             blocks = [pool.allocate() for _ in range(pool.capacity)]
             for block in random.sample(blocks, len(blocks)):
                 pool.unpin(block)
-        self.staging = Staging(tensors.spec, tensors, settings)
+        self.staging = DeviceStaging(tensors.spec, tensors, settings)
         self.agent = Agent(name, self.staging.buffer, settings.interfaces)
         self.table = BlockTable(spec, [0] * tokens, tokens, "")
         self.wanted = self.cache.reserve(self.table, self.cache.match(self.table), tokens, 0)
@@ -54,7 +54,7 @@ class Side:
 
 def send(pipe: Connection, tokens: int) -> None:
     side = Side("sender", tokens)
-    sender = Sender(side.cache, side.staging)
+    sender = Sender(side.cache, side.staging, time.monotonic)
     pipe.send(side.agent.endpoint(side.staging.slot_bytes))
     while True:
         for offer in sender.advance():
@@ -68,12 +68,12 @@ def send(pipe: Connection, tokens: int) -> None:
                 sender.acknowledge(transfer, part)
 
 
-def receive(pipe: Connection, receiver: Receiver) -> int:
+def receive(pipe: Connection, receiver: PeerSource) -> int:
     while True:
         if pipe.poll():
             receiver.offer(pipe.recv())
         for outcome in receiver.advance():
-            if isinstance(outcome, Failed):
+            if isinstance(outcome, m.FillFailed):
                 raise RuntimeError(outcome.reason)
             if isinstance(outcome, Delivered):
                 return outcome.size
@@ -112,10 +112,10 @@ def main() -> None:
     sending = multiprocessing.get_context("spawn").Process(target=send, args=(other_end, tokens), daemon=True)
     sending.start()
     side = Side("receiver", tokens)
-    reader = Reader(side.agent, side.device)
+    reader = Reader(side.agent, side.device, side.staging.slot_bytes)
     source = pipe.recv()
     reader.add_peer("sender", source)
-    receiver = Receiver(side.cache, side.staging, reader, timeout_s=30)
+    receiver = PeerSource(side.cache, side.staging, reader, 30, time.monotonic)
     milliseconds = []
     for transfer in range(ROUNDS):
         receiver.expect(transfer, transfer, "sender", side.table, side.wanted)

@@ -19,6 +19,11 @@ def _is_thorough(config):
     return config.getoption("thorough") or torch.cuda.is_available()
 
 
+def _is_long(item):
+    quick = item.get_closest_marker("thorough_except")
+    return item.get_closest_marker("thorough") or (quick and item.callspec.params["family"] not in quick.args)
+
+
 def pytest_configure(config):
     forked.is_enabled = not _is_thorough(config)
 
@@ -26,8 +31,8 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if not _is_thorough(config):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
-        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+        config.hook.pytest_deselected(items=[item for item in items if _is_long(item)])
+        items[:] = [item for item in items if not _is_long(item)]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

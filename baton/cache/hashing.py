@@ -42,11 +42,6 @@ class BlockHashes:
             self[stop - 1]
         return self._hashes[start:stop]
 
-    def work_ahead(self, blocks: int) -> bool:
-        """Hash up to this many more. Returns whether any are left."""
-        self.span(0, min(len(self._hashes) + blocks, self.full_blocks))
-        return len(self._hashes) < self.full_blocks
-
     def adopt(self, known: Sequence[bytes]) -> None:
         """Take the first blocks' hashes as given."""
         self._hashes = list(known)

@@ -26,6 +26,11 @@ class BlockTable:
         self.complete = 0  # the blocks below this index are full and published
         self.capacity = 0  # every group has room for the positions below this
 
+    @property
+    def length(self) -> int:
+        """A prefill worker's tokens may stop short of the prompt's end."""
+        return max(len(self.tokens), self.prompt_length)
+
 
 class CacheManager:
     def __init__(self, spec: CacheSpec, block_counts: dict[str, int]) -> None:
@@ -53,15 +58,25 @@ class CacheManager:
 
         return next(match_prefix(self.spec, table.hashes, len(table.tokens), table.prompt_length, holders))[1]
 
-    def find(self, hashes: BlockHashes, indices: BlockIndices) -> dict[str, dict[int, int]]:
-        """The cached blocks at these places, by group and index. Empty unless all are cached."""
+    def find(self, hashes: dict[str, dict[int, bytes]]) -> dict[str, dict[int, int]]:
+        """The blocks with these hashes, likewise by group and index. Empty unless all are cached."""
         found: dict[str, dict[int, int]] = {}
-        for name, places in indices.items():
-            for index in places:
-                if (block := self.pools[name].lookup(hashes[index])) is None:
+        for name, places in hashes.items():
+            for index, block_hash in places.items():
+                if (block := self.pools[name].lookup(block_hash)) is None:
                     return {}
                 found.setdefault(name, {})[index] = block
         return found
+
+    def pin(self, blocks: dict[str, list[int]]) -> None:
+        for name, ids in blocks.items():
+            for block in ids:
+                self.pools[name].pin(block)
+
+    def unpin(self, blocks: dict[str, list[int]]) -> None:
+        for name, ids in blocks.items():
+            for block in reversed(ids):
+                self.pools[name].unpin(block)
 
     def resume(self, table: BlockTable, match: Match, spare: int) -> bool:
         """Pin a match, and history for all known tokens, if that leaves `spare` blocks in every pool."""
@@ -76,17 +91,17 @@ class CacheManager:
         return True
 
     def lacks(self, table: BlockTable, match: Match, position: int) -> bool:
-        """Whether a hand-off at `position` would bring anything."""
+        """Whether a fill at `position` would bring anything."""
         return position > match.held or any(
             self.pools[group.name].lookup(table.hashes[index]) is None
             for group in self.spec.groups
             if group.retention == "window" and not group.private
-            for index in self.spec.retained(group, position, len(table.tokens))
+            for index in self.spec.retained(group, position, table.length)
         )
 
     def reserve(self, table: BlockTable, match: Match, position: int, spare: int) -> BlockIndices | None:
-        """Like `resume`, for the state at `position`. Returns the blocks that a peer must fill."""
-        spec, length = self.spec, len(table.tokens)
+        """Like `resume`, for the state at `position`. Returns the blocks that a source must fill."""
+        spec, length = self.spec, table.length
         ranges = self._ranges(table, lambda group: spec.retained(group, position, length))
         # Windows are written to from `position` on, so their block there cannot be a shared one.
         reusable = dict.fromkeys(spec.groups, min(match.held, position)) | dict.fromkeys(self._histories, match.held)
@@ -124,7 +139,7 @@ class CacheManager:
                 if index in blocks:
                     pool.publish(blocks[index], block_hash)
             if group.retention == "window":
-                first = self.spec.retained(group, position, len(table.tokens)).start
+                first = self.spec.retained(group, position, table.length).start
                 self._let_go(table, group, [index for index in blocks if index < first])
 
     def release(self, table: BlockTable) -> None:
@@ -174,11 +189,11 @@ class CacheManager:
         if indices and shareable and group.retention == "window":
             # Windows worth keeping: where follow-up turns diverge, and where this prompt left an earlier one.
             anchors = [spec.anchor(table.prompt_length), table.match.held, table.match.resumable]
-            anchors.append(spec.anchor(len(table.tokens)))
+            anchors.append(spec.anchor(table.length))
             favoured = {index for anchor in anchors for index in spec.needed(group, anchor)}
         for index in indices:
             block = blocks.pop(index)
             if index in shareable and (index in favoured or not pool.is_published(block)):
-                # Again, since a twin that was published first may have been evicted by now.
+                # Again, since an equal block that was published first may have been evicted by now.
                 pool.publish(block, table.hashes[index], evict_last=index in favoured)
             pool.unpin(block)

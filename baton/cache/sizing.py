@@ -9,6 +9,11 @@ _CACHED_WINDOW_SHARE = 0.25
 _MAX_BLOCKS = 1 << 18
 
 
+def fills_beside_a_full_batch(max_running: int) -> int:
+    """So that a sequence is ready when a place in the batch comes free."""
+    return max(1, max_running // 4)
+
+
 def block_counts(
     spec: CacheSpec, budget: int, *, max_running: int, step_tokens: int, draft_reach: int, max_tokens: int | None
 ) -> dict[str, int]:
@@ -38,7 +43,9 @@ def block_counts(
 
 
 def _working_blocks(spec: CacheSpec, group: Group, max_running: int, step_tokens: int, draft_reach: int) -> int:
-    """What running sequences can pin at once, with two steps in flight."""
+    """What running and filling sequences can pin at once, with two steps in flight."""
     span = group.lookback + group.stride + 2 * draft_reach + (spec.replay_tail if spec.is_shared(group) else 0)
     per_sequence = spec.blocks_for(span) + 2  # the span starts inside a block, and expiry waits for a full one
-    return max_running * per_sequence + 2 * spec.blocks_for(step_tokens + spec.indivisible_tokens)
+    return (max_running + fills_beside_a_full_batch(max_running)) * per_sequence + 2 * spec.blocks_for(
+        step_tokens + spec.indivisible_tokens
+    )

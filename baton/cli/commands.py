@@ -108,19 +108,19 @@ def router(config: Config, launch: Launch) -> None:
 @configured
 def prefill(config: Config, launch: Launch) -> None:
     """Run one prefill worker, or its ranks on this node."""
-    from baton.prefill_worker.behaviour import PrefillWorker
+    from baton.prefill_worker.behaviour import PrefillBehaviour
     from baton.worker.program import run_worker
 
-    run_worker(PrefillWorker, "prefill", config, launch.local_rank)
+    run_worker(PrefillBehaviour, config, launch.local_rank)
 
 
 @configured
 def decode(config: Config, launch: Launch) -> None:
     """Run one decode worker, or its ranks on this node."""
-    from baton.decode_worker.behaviour import DecodeWorker
+    from baton.decode_worker.behaviour import DecodeBehaviour
     from baton.worker.program import run_worker
 
-    run_worker(DecodeWorker, "decode", config, launch.local_rank)
+    run_worker(DecodeBehaviour, config, launch.local_rank)
 
 
 @app.command()

@@ -22,10 +22,10 @@ def measure(
     settings: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
     log_level: LogLevelOption = None,
 ) -> None:
-    """Time a model's steps on this machine, without speculation, for `baton simulate`."""
+    """Time a model's steps on this machine, with and without drafts, for `baton simulate`."""
     named = [override("model.name", model)] if model else []
     level = start_log("measure", log_level)
-    chosen = load_config(config, [*(settings or []), *named, *level, "speculation.method=none"])
+    chosen = load_config(config, [*(settings or []), *named, *level])
     set_log_level(chosen.log)
     if chosen.decode.tp > 1:
         raise BatonError(f"decode.tp is {chosen.decode.tp}, but only a worker of one rank can be measured")
@@ -43,10 +43,10 @@ def measure(
     if worker.threads:
         torch.set_num_threads(worker.threads)
     loaded = load_model(chosen.model, chosen.speculation, gpu=worker.gpu or 0)
-    engine = build_engine(loaded, worker, report=lambda activity: None)
+    engine, _ = build_engine(loaded, worker, report=lambda activity: None)
     gc.freeze()  # as a worker does
     scheduler = engine.scheduler
-    survey = StepProfile(engine, loaded.model.vocab_size, context or 16 * scheduler.step_tokens)
+    profile = StepProfile(engine, loaded.model.vocab_size, context or 16 * scheduler.budget.step_tokens)
     on_gpu = loaded.device.type == "cuda"
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     costs = Costs(
@@ -55,13 +55,15 @@ def measure(
         method=METHOD,
         settings=[each for each in as_overrides(chosen) if not each.startswith("model.name=")],
         max_length=scheduler.max_length,
-        step_tokens=scheduler.step_tokens,
+        step_tokens=scheduler.budget.step_tokens,
         block_counts={name: pool.capacity + 1 for name, pool in scheduler.cache.pools.items()},
         cache_spec=scheduler.cache.spec,
-        timings=survey.run(worker.max_running, lambda activity: print(activity, file=sys.stderr)),
+        timings=profile.run(worker.max_running, lambda activity: print(activity, file=sys.stderr)),
         host_computes=not on_gpu,
-        runs_ahead=on_gpu and worker.overlap and not loaded.model.waits_for_device,
-        graphs=[(shape.tokens, shape.tail_tokens) for shape in engine.runner.prompt_shapes],
+        runs_ahead=on_gpu and engine.overlap,
+        graphs=sorted({(bucket.tokens, bucket.tail or 0) for bucket in scheduler.buckets.for_prompts}),
+        drafts=loaded.drafts,
+        draft_reach=loaded.draft_reach,
     )
     costs.write(out)
     print(

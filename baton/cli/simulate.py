@@ -29,6 +29,12 @@ def _delay(milliseconds: float) -> float:
     return milliseconds
 
 
+def _chance(value: float) -> float:
+    if not 0 <= value <= 1:
+        raise BatonError(f"--acceptance must be from 0 to 1, not {value}")
+    return value
+
+
 @with_load
 def simulate(
     load: Load,
@@ -38,6 +44,7 @@ def simulate(
     policy: Annotated[list[str] | None, _cluster("A type, a threshold in tokens or module:Class. Repeat it.")] = None,
     link_gb_per_s: Annotated[float, _cluster("Into each worker.", callback=positive)] = 50.0,
     door_ms: Annotated[float, _cluster("A request's time in the client, network and door.", callback=_delay)] = 0.0,
+    acceptance: Annotated[float, _cluster("A draft's chance, if those before it were right.", callback=_chance)] = 0.7,
     config: Annotated[Path | None, _cluster("A file of settings.")] = None,
     settings: Annotated[list[str] | None, _cluster("Any setting.", "--set", metavar="KEY=VALUE")] = None,
     saturation: Annotated[
@@ -73,7 +80,7 @@ def simulate(
             candidates[label] = Candidate(label, chosen)
     measured = read_costs(costs)
     files = ReportFiles(out or Path(time.strftime("simulated-%Y%m%d-%H%M%S")))
-    simulator = Simulator(load.workload, measured, link_gb_per_s * 1e9, door_ms / 1000)
+    simulator = Simulator(load.workload, measured, link_gb_per_s * 1e9, door_ms / 1000, acceptance)
     rates: list[float | None] = [*load.rates]
     described = load.settings | ({"settings": " ".join(common)} if common else {})
     if saturation:

@@ -1,35 +1,64 @@
-"""The step loop that both roles run."""
+"""The step loop: launch a step, plan the next behind it, and commit each when it has run."""
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
-from baton.engine.runner.runner import Runner
-from baton.engine.runner.step import Span
-from baton.engine.sampling.sampler import PendingStep
-from baton.engine.scheduler.plan import Plan
+from baton.engine.scheduler.plan import Outcome, Plan
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.speculation.draft_budget import DraftBudget
 from baton.engine.step_time import StepShape, StepTimeModel
 
 BUSY_WAIT_S = 50e-6  # between calls of `advance`, while the device is at work
+# A request that arrives after a step has been planned misses it. So a long step has this share of its time to itself.
+_PLAN_AFTER = 0.8
+
+
+class RunningStep(Protocol):
+    is_drawn: bool  # its sampling has been queued, so another step may be queued behind it
+
+    def advance(self) -> bool: ...
+
+    def result(self) -> Outcome: ...
+
+
+class StepRunner(Protocol):
+    def launch(self, plan: Plan) -> RunningStep: ...
+
+
+class Launched(NamedTuple):
+    plan: Plan
+    step: RunningStep
+    shape: StepShape
+    padding: int
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner, throttle: DraftBudget, *, overlap: bool) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: StepRunner,
+        draft_budget: DraftBudget,
+        *,
+        overlap: bool,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.scheduler = scheduler
         self.runner = runner
-        self.meter = StepTimeModel(scheduler.graph_tokens)
-        self.on_launch: Callable[[Plan], None] = lambda plan: None
+        self.draft_budget = draft_budget
+        self.overlap = overlap
+        self.step_times = StepTimeModel()
         self.on_step: Callable[[StepShape], None] = lambda shape: None
-        self._throttle = throttle
-        self._overlap = overlap
-        self._launched: deque[tuple[Plan, PendingStep]] = deque()
+        self.launched: deque[Launched] = deque()
+        self.plan_at = 0.0  # when to plan a step behind the oldest
+        self._clock = clock
+        self._planned: Plan | None = None  # and not yet launched
         self._step_began = 0.0  # when the oldest launched step got the device
 
     @property
     def busy(self) -> bool:
-        return bool(self._launched)
+        return bool(self.launched or self._planned)
 
     @property
     def is_awaited(self) -> bool:
@@ -37,38 +66,57 @@ class Engine:
         return False
 
     def advance(self) -> bool:
-        """Digest a finished step or launch a new one, without waiting. Returns whether either happened."""
-        if self._launched and self._launched[0][1].advance():
-            self._digest(*self._launched.popleft())
+        """Commit a finished step or launch a new one, without waiting. Returns whether either happened."""
+        if not self.launched:
+            return self._launch_next()
+        oldest = self.launched[0].step
+        if oldest.advance():
+            self._commit(self.launched.popleft())
             return True
-        return self._may_launch() and self._launch_next()
+        has_room = self.overlap and len(self.launched) == 1 and oldest.is_drawn
+        return has_room and self._clock() >= self.plan_at and self._launch_next()
 
     def _launch_next(self) -> bool:
-        if plan := self.scheduler.plan(self._width()):
-            self._launch(plan)
-        return plan is not None
+        self._planned = self._planned or self.scheduler.plan(self._width())
+        if not self._planned or self._would_block(self._planned):
+            return False
+        plan, self._planned = self._planned, None
+        self._launch(plan)
+        return True
 
-    def _launch(self, plan: Plan, padding: Iterable[Span] = ()) -> None:
-        if not self._launched:
-            self._step_began = time.perf_counter()
-        self._launched.append((plan, self.runner.launch(plan, padding)))
-        self.on_launch(plan)
+    def _would_block(self, plan: Plan) -> bool:
+        """Launched kernel by kernel behind a prompt, it could fill the device's queue, and hold that step's tokens."""
+        buckets = self.scheduler.buckets
+        is_behind_prompt = self.launched and self.launched[0].plan.needs.prompts
+        return bool(is_behind_prompt and buckets.has_graphs and not buckets.choose(plan.needs, plan.width))
 
-    def _digest(self, plan: Plan, step: PendingStep) -> None:
-        outcome, began, self._step_began = step.result(), self._step_began, time.perf_counter()
-        if plan.is_decode:
-            self._throttle.record(plan.width, outcome.samples, self._step_began - began)
-        shape = StepShape.of(plan)
-        self.meter.record(shape, self._step_began - began)
+    def _launch(self, plan: Plan) -> None:
+        shape, bucket = StepShape.of(plan), self.scheduler.buckets.choose(plan.needs, plan.width)
+        padding = bucket.tokens - shape.tokens - shape.decodes - shape.drafts if bucket else 0
+        began = self._clock()
+        self.launched.append(Launched(plan, self.runner.launch(plan), shape, padding))
+        if len(self.launched) == 1:
+            self._begin(began)
+
+    def _commit(self, launched: Launched) -> None:
+        plan, step, shape, padding = launched
+        outcome, now = step.result(), self._clock()
+        seconds = now - self._step_began
+        self._begin(now)
+        self.draft_budget.record(plan, outcome, seconds)
+        self.step_times.record(shape, padding, seconds)
         self.scheduler.commit(plan, outcome)
         self.on_step(shape)
 
-    def _width(self) -> int:
-        return self._throttle.width(sum(sequence.is_decoding for sequence in self.scheduler.running))
+    def _begin(self, now: float) -> None:
+        self._step_began = self.plan_at = now
+        if self.launched and (oldest := self.launched[0]).shape.tokens:
+            self.plan_at += _PLAN_AFTER * self.step_times.predict(oldest.shape, oldest.padding)
 
-    def _may_launch(self) -> bool:
-        if not self._launched:
-            return True
-        plan, step = self._launched[0]
-        # Behind a prefill, a launch could fill the device's queue and block, holding that step's tokens back.
-        return self._overlap and len(self._launched) == 1 and plan.is_decode and step.is_drawn
+    def _width(self) -> int:
+        if not self.draft_budget.adapts:
+            return self.draft_budget.widest
+        scheduler, pace = self.scheduler, self.step_times.pace
+        prompt_tokens = scheduler.prompt_tokens_due()
+        prompt_s = prompt_tokens * pace.token_s if pace else float(prompt_tokens > 0)
+        return self.draft_budget.width(sum(sequence.is_decoding for sequence in scheduler.running), prompt_s)

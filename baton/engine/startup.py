@@ -11,14 +11,13 @@ from baton.config.schema import GPU_SHARE, RAM_SHARE, WorkerConfig
 from baton.engine.engine import Engine
 from baton.engine.lockstep import LockstepEngine, Proposal
 from baton.engine.runner.runner import Runner
-from baton.engine.runner.short_prompts import shapes
 from baton.engine.runner.step import Step
-from baton.engine.runner.warm_up import claim_working_memory, rehearse
+from baton.engine.runner.warm_up import warm_up
 from baton.engine.scheduler.scheduler import Scheduler
-from baton.engine.speculation.draft_budget import DraftBudget, widths
+from baton.engine.speculation.draft_budget import DraftBudget
 from baton.models.registry import LoadedModel
 
-_GPU_HEADROOM = 1536 << 20  # for the CUDA context, graphs and fragmentation, which the rehearsal does not measure
+_GPU_HEADROOM = 1536 << 20  # for the CUDA context, graphs and fragmentation, which the warm-up does not measure
 
 
 def build_engine(
@@ -29,46 +28,42 @@ def build_engine(
     staging_bytes: int = 0,
     report: Callable[[str], None] = print,
     tell: Callable[[Step | Proposal], None] = lambda message: None,
-) -> Engine:
+) -> tuple[Engine, Runner]:
     """All of a worker's ranks build theirs at once, and `tell` reaches the others."""
     spec, ranks, on_gpu = loaded.model.cache_spec, loaded.ranks, loaded.device.type == "cuda"
-    step_tokens = settings.step_tokens or (8192 if on_gpu else 512)
+    max_running, step_tokens = settings.max_running, settings.step_tokens or (8192 if on_gpu else 512)
     fraction = settings.memory_fraction or (GPU_SHARE if on_gpu else RAM_SHARE)
-    draft_widths = widths(loaded.drafts if generates else 0, loaded.speculation.shorten)
-    decode_widths = draft_widths if generates else []
+    draft_budget = DraftBudget(loaded.drafts if generates else 0, loaded.speculation.shorten)
     runs_ahead = not any(ranks.all.exchange(loaded.model.waits_for_device))  # which may depend on a node's memory
-    has_graphs = on_gpu and runs_ahead and settings.cuda_graphs and ranks.all.fits_graphs
-    # Under attention DP, ranks with different prompts would each pick another graph.
-    longest_padded = min(step_tokens, loaded.max_length) if has_graphs and not ranks.attention_dp else 0
-    padded = shapes(longest_padded, settings.max_running, spec.replay_tail)
-    sizes = tuple(shape.tokens for shape in padded)
+    runner = Runner(loaded, max_running, step_tokens, draft_budget.widest)
     if on_gpu:
-        peak = rehearse(loaded, settings.max_running, step_tokens, decode_widths, max(sizes, default=0), report)
+        runner.graphs.reserve(warm_up(runner, loaded, max_running, step_tokens, draft_budget.widths, report))
         free, total = torch.cuda.mem_get_info(loaded.device)
-        budget = min(int(fraction * total), free + torch.cuda.memory_reserved()) - peak - _GPU_HEADROOM
+        budget = min(int(fraction * total) - torch.cuda.memory_reserved(), free) - _GPU_HEADROOM
     else:
         memory = psutil.virtual_memory()
         budget = min(int(fraction * memory.total), memory.available)
     counts = block_counts(
         spec.on_each_of(ranks.tensor.size),
         min(ranks.all.exchange(budget - staging_bytes)),
-        max_running=settings.max_running,
+        max_running=max_running,
         step_tokens=step_tokens,
         draft_reach=loaded.draft_reach,
         max_tokens=settings.cache_tokens,
     )
-    runner = Runner(loaded, counts, settings.max_running)
-    if has_graphs:
+    runner.allocate_cache(counts)
+    if on_gpu and runs_ahead and settings.cuda_graphs and ranks.all.fits_graphs:
         report("capturing graphs")
-        runner.prompt_shapes = padded
-        runner.capture_graphs(decode_widths)
-    if on_gpu:
-        claim_working_memory(runner, loaded, step_tokens)
+        if generates:
+            runner.buckets.add_for_streams(max_running)
+        if not ranks.attention_dp:  # there, a step with prompts is still launched kernel by kernel
+            runner.buckets.add_for_prompts(spec, max_running, step_tokens)
+        runner.capture_graphs(draft_budget.widths)
     cache = CacheManager(spec, counts)
-    scheduler = Scheduler(cache, settings.max_running, step_tokens, loaded.max_length, loaded.draft_reach, sizes)
-    throttle = DraftBudget(draft_widths[-1], loaded.speculation.shorten)
+    scheduler = Scheduler(cache, max_running, step_tokens, loaded.max_length, loaded.draft_reach, runner.buckets)
     overlap = settings.overlap and runs_ahead
     if ranks.attention_dp:
-        return LockstepEngine(scheduler, runner, throttle, ranks.all, tell, overlap=overlap)
+        place = ranks.all.rank, ranks.all.size
+        return LockstepEngine(scheduler, runner, draft_budget, *place, tell, overlap=overlap), runner
     runner.on_launch = tell
-    return Engine(scheduler, runner, throttle, overlap=overlap)
+    return Engine(scheduler, runner, draft_budget, overlap=overlap), runner

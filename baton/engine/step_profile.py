@@ -1,4 +1,4 @@
-"""Times an engine's steps over a grid of batch sizes, chunk sizes and contexts."""
+"""Times an engine's steps over a grid of batch sizes, widths of drafts, chunk sizes and contexts."""
 
 import random
 import statistics
@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from baton.engine.engine import BUSY_WAIT_S, Engine
 from baton.engine.scheduler.sequence import Sequence
+from baton.engine.speculation.draft_budget import DraftBudget
 from baton.engine.step_time import StepShape
 from baton.messages import Job
 from baton.sampling import Sampling
@@ -25,12 +26,13 @@ class StepProfile:
     def __init__(self, engine: Engine, vocab_size: int, longest_context: int) -> None:
         self._engine, self._scheduler = engine, engine.scheduler
         self._vocab_size = vocab_size
+        self._widths = engine.draft_budget.widths
         self._random = random.Random(0)
         self._seen: list[Timing] = []
         self._last_step_ended = 0.0
         engine.on_step = self._note
         room, block = self._scheduler.max_length, self._scheduler.cache.spec.block_tokens
-        self._longest_chunk = min(self._scheduler.step_tokens, room // 4)
+        self._longest_chunk = min(self._scheduler.budget.step_tokens, room // 4)
         self._context = self._tokens(min(longest_context, room // 2) // block * block)
 
     def run(self, max_running: int, report: Callable[[str], None]) -> list[Timing]:
@@ -43,18 +45,21 @@ class StepProfile:
             decoding: list[Sequence] = []
             for batch in [0, *_doublings(1, max_running)]:
                 decoding += [self._add(context + self._tokens(8), None) for _ in range(batch - len(decoding))]
-                if batch:
-                    timings.append(self._decode(batch))
-                if batch in (0, 1 << max_running.bit_length() >> 2) and batch < max_running:
-                    timings += self._chunks(context, batch)
+                for width in self._widths if batch else [0]:
+                    self._engine.draft_budget = DraftBudget(width, shorten=False)
+                    if batch:
+                        timings.append(self._decode(batch))
+                    has_chunks = batch in (0, 1 << max_running.bit_length() >> 2) and batch < max_running
+                    if has_chunks and width in (0, self._widths[-1]):
+                        timings += self._chunks(context, batch * (1 + width))
             for sequence in decoding:
                 self._scheduler.end(sequence)
             self._run_until(lambda: not self._engine.busy)
         return timings
 
-    def _chunks(self, context: list[int], batch: int) -> list[Timing]:
+    def _chunks(self, context: list[int], stream_tokens: int) -> list[Timing]:
         timings = []
-        longest = self._longest_chunk - batch
+        longest = max(1, self._longest_chunk - stream_tokens)
         for tokens in sorted(
             {*_doublings(_SHORTEST_CHUNK, longest), max(1, longest * 3 // 8), max(1, longest * 5 // 8)}
         ):
@@ -63,14 +68,15 @@ class StepProfile:
 
     def _decode(self, batch: int) -> Timing:
         def steady() -> list[Timing]:
-            return [each for each in self._seen if each[0].decodes == batch and not each[0].tokens]
+            wanted = batch, batch * self._engine.draft_budget.widest, 0
+            return [each for each in self._seen if (each[0].decodes, each[0].drafts, each[0].tokens) == wanted]
 
         self._run_until(lambda: len(steady()) > _DECODE_STEPS or len(self._seen) > 100 * _DECODE_STEPS)
         return _median(steady()[1:] or self._seen)  # a small cache may not hold the whole batch
 
     def _prefill(self, prompt: list[int]) -> list[Timing]:
         sequence = self._add(prompt, 1)
-        self._run_until(lambda: len(sequence.tokens) > sequence.prompt_length)
+        self._run_until(lambda: len(sequence.tokens) > len(prompt))
         return [each for each in self._seen if each[0].tokens]
 
     def _add(self, prompt: list[int], reply: int | None) -> Sequence:

@@ -10,6 +10,7 @@ from baton.messages import Pace
 _STEPS_REMEMBERED = 64
 _STEPS_NEEDED = 3
 _SWEEPS = 24
+_TERMS = 5
 # A fit that keeps prompts away from a worker would never be corrected, so it lapses after this much decoding.
 _LAPSE_S = 30.0
 
@@ -22,52 +23,54 @@ class StepShape(NamedTuple):
     pairs: int  # of such a token and an earlier position
     tail_tokens: int  # those of the tokens that are at or past their replay floor
     samples: int
+    drafts: int = 0  # verified, for all the decodes together
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        decodes = context = tokens = pairs = tail_tokens = samples = 0
-        for sequence, start, chunk_tokens, sampled, _ in plan.chunks:
-            count = len(chunk_tokens)
-            samples += sampled
-            if count == 1 and (plan.is_decode or start >= sequence.prompt_length):
-                decodes += 1
-                context += start
-            else:
-                tokens += count
-                pairs += count * (start + count // 2)
-                tail_tokens += count_tail(start, count, sequence.replay_floor)
-        return cls(decodes, context, len(plan.chunks) - decodes, tokens, pairs, tail_tokens, samples)
+        decodes, context = len(plan.streams), sum(chunk.start for chunk in plan.streams)
+        samples, tokens, pairs, tail_tokens = decodes, 0, 0, 0
+        for chunk in plan.prompts:
+            count = len(chunk.tokens)
+            samples += chunk.samples
+            tokens += count
+            pairs += count * (chunk.start + count // 2)
+            tail_tokens += count_tail(chunk.start, count, chunk.sequence.replay_floor)
+        return cls(decodes, context, len(plan.prompts), tokens, pairs, tail_tokens, samples, decodes * plan.width)
 
 
 class StepTimeModel:
     """Fits `Pace` to recent steps by least squares of the relative error, which a stray slow step hardly moves."""
 
-    def __init__(self, graph_tokens: tuple[int, ...] = ()) -> None:
-        self._graph_tokens = graph_tokens
+    def __init__(self) -> None:
         self.pace: Pace | None = None
         self.decode_step_s = 0.0
+        self._width = 0.0  # of the drafts beside the latest prompt
         self._shortest_s = math.inf
         self._forget()
 
-    def record(self, shape: StepShape, seconds: float, steps: int = 1) -> None:
+    def predict(self, shape: StepShape, padding: int) -> float:
+        """For a step with a prompt; 0 until some have been timed."""
+        return sum(map(mul, self._terms, _amounts(shape, padding))) if self.pace else 0.0
+
+    def record(self, shape: StepShape, padding: int, seconds: float) -> None:
+        seconds = max(seconds, 1e-6)
         if shape.tokens:
             self._shortest_s = min(self._shortest_s, seconds if shape.samples else math.inf)
-            rooms = (size - shape.decodes for size in self._graph_tokens)
-            with_padding = next((room for room in rooms if room >= shape.tokens), shape.tokens)
-            self._fit([with_padding, 1, shape.pairs, shape.decodes], max(seconds, 1e-6))
+            self._width = shape.drafts / shape.decodes if shape.decodes else self._width
+            self._fit(_amounts(shape, padding), seconds)
             self._decoded_s = 0.0
             return
-        if not 0.9 < self.decode_step_s / max(seconds, 1e-6) < 1.1:  # so that not every step is news
+        if not 0.9 < self.decode_step_s / seconds < 1.1:  # so that not every step is news
             self.decode_step_s += (seconds - self.decode_step_s) * (0.25 if self.decode_step_s else 1)
-        self._decoded_s += seconds * steps
+        self._decoded_s += seconds
         if self._decoded_s > _LAPSE_S:
             self._forget()
 
     def _forget(self) -> None:
         self.pace = None
-        self._products = [[0.0] * 4 for _ in range(4)]
-        self._sums = [0.0] * 4
-        self._terms = [0.0] * 4
+        self._products = [[0.0] * _TERMS for _ in range(_TERMS)]
+        self._sums = [0.0] * _TERMS
+        self._terms = [0.0] * _TERMS
         self._steps = 0
         self._shortest_s = math.inf
         self._error = self._decoded_s = 0.0
@@ -88,5 +91,9 @@ class StepTimeModel:
                 if row[index] > 1e-9:
                     terms[index] = max(0.0, terms[index] + (self._sums[index] - sum(map(mul, row, terms))) / row[index])
         if self._steps >= _STEPS_NEEDED:
-            token_s, step_s, pair_s, decode_s = terms
-            self.pace = Pace(step_s, token_s, pair_s, decode_s, self._error, self._shortest_s)
+            token_s, step_s, pair_s, decode_s, draft_s = terms
+            self.pace = Pace(step_s, token_s, pair_s, decode_s + self._width * draft_s, self._error, self._shortest_s)
+
+
+def _amounts(shape: StepShape, padding: int) -> list[int]:
+    return [shape.tokens + padding, 1, shape.pairs, shape.decodes, shape.drafts]

@@ -1,13 +1,13 @@
 """Keeps watch on the paths to a worker's peers: UCX neither reports a slow transport nor notices a silent one."""
 
 import logging
-import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 from baton.config.schema import TransferConfig
-from baton.kv_transfer.reader import Reader
 from baton.kv_transfer.staging import Staging
+from baton.kv_transfer.transport import Transport
 from baton.messages import Endpoint
 
 logger = logging.getLogger(__name__)
@@ -18,6 +18,7 @@ _SMALL_PROBE_BYTES = 256
 
 @dataclass
 class _Link:
+    endpoint: Endpoint
     parcel_bytes: int
     probe: Future[float] | None = None
     due: float = 0.0  # when the probe times out, or the next one starts
@@ -26,24 +27,33 @@ class _Link:
 class LinkMonitor:
     """A new or broken link is timed with a whole parcel. A working one is only touched."""
 
-    def __init__(self, reader: Reader, staging: Staging, settings: TransferConfig) -> None:
+    def __init__(
+        self, transport: Transport, staging: Staging, settings: TransferConfig, clock: Callable[[], float]
+    ) -> None:
         self.speeds: dict[str, float] = {}  # bytes a second, once known; 0 while the link is broken
-        self._reader = reader
+        self._transport = transport
+        self._clock = clock
         self._staging = staging
         self._settings = settings
         self._links: dict[str, _Link] = {}
 
     def add(self, peer: str, endpoint: Endpoint) -> None:
-        self._reader.add_peer(peer, endpoint)
-        self._links[peer] = _Link(min(endpoint.parcel_bytes, self._staging.slot_bytes))
+        """Every router announces a peer."""
+        if peer not in self._links or self._links[peer].endpoint != endpoint:
+            self._transport.add_peer(peer, endpoint)
+            self._links[peer] = _Link(endpoint, min(endpoint.parcel_bytes, self._staging.slot_bytes))
 
     def remove(self, peer: str) -> None:
-        self._reader.remove_peer(peer)
+        self._transport.remove_peer(peer)
         self._links.pop(peer, None)
         self.speeds.pop(peer, None)
 
+    def clear(self) -> None:
+        for peer in list(self._links):
+            self.remove(peer)
+
     def advance(self) -> None:
-        now = time.monotonic()
+        now = self._clock()
         for peer, link in self._links.items():
             if link.probe is None:
                 if now >= link.due:
@@ -53,15 +63,15 @@ class LinkMonitor:
 
     def _probe(self, peer: str, link: _Link) -> Future[float]:
         if self.speeds.get(peer):
-            return self._reader.read(peer, 0, self._staging.probe_slot, _SMALL_PROBE_BYTES)
-        return self._reader.measure(peer, self._staging.probe_slot, link.parcel_bytes)
+            return self._transport.read(peer, 0, self._staging.probe_slot, _SMALL_PROBE_BYTES)
+        return self._transport.measure(peer, self._staging.probe_slot, link.parcel_bytes)
 
     def _judge(self, peer: str, link: _Link, probe: Future[float]) -> float:
         """Returns the time until the next probe."""
         if not probe.done() or probe.exception():
             if self.speeds.get(peer) != 0:
                 logger.warning("cannot read from %s: %s", peer, probe.exception() if probe.done() else "timed out")
-            self._reader.reset(peer)
+            self._transport.reset(peer)
             self.speeds[peer] = 0
         elif not self.speeds.get(peer):
             speed = self.speeds[peer] = link.parcel_bytes / probe.result()

@@ -1,4 +1,4 @@
-"""Runs NIXL reads on a thread of their own, since some transports copy inside the call that starts one."""
+"""The NIXL transport. Reads run on a thread, since some transports copy inside the call that starts one."""
 
 import math
 import threading
@@ -28,7 +28,8 @@ class _Read(NamedTuple):
 class Reader:
     """NIXL cannot cancel a read, so each keeps its connection and its local bytes until it completes or fails."""
 
-    def __init__(self, agent: Agent, device: torch.device) -> None:
+    def __init__(self, agent: Agent, device: torch.device, parcel_bytes: int) -> None:
+        self.endpoint = agent.endpoint(parcel_bytes)
         self._agent = agent
         self._endpoints: dict[str, Endpoint] = {}
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
@@ -46,15 +47,12 @@ class Reader:
         self._commands.put(lambda: self._endpoints.pop(peer, None))
 
     def reset(self, peer: str) -> None:
-        """Close the connection once its reads have ended. Until then, new reads from the peer fail at once."""
         self._commands.put(lambda: self._drain(peer))
 
     def read(self, peer: str, remote_offset: int, local_offset: int, size: int) -> Future[float]:
-        """The future gives the seconds taken, or the error. Until then the local bytes may be written to."""
         return self._read_into(Future(), peer, remote_offset, local_offset, size)
 
     def measure(self, peer: str, local_offset: int, size: int) -> Future[float]:
-        """Like `read`, but after a first read that pays for the connection."""
         second: Future[float] = Future()
         first = self.read(peer, 0, local_offset, size)
         first.add_done_callback(lambda _: self._read_into(second, peer, 0, local_offset, size))

@@ -1,13 +1,12 @@
 """Packs blocks into parcels and offers them. The receiver pulls."""
 
-import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from baton.cache.manager import BlockIndices, BlockTable, CacheManager
-from baton.engine.runner.copies import Download
-from baton.kv_transfer.staging import Blocks, Staging
+from baton.kv_transfer.staging import Blocks, Checksums, Staging
 from baton.messages import Offer
 from baton.sampling import Sample
 
@@ -32,13 +31,14 @@ class _Shipment:
 class _Packing(NamedTuple):
     offer: Offer
     blocks: Blocks
-    checksums: Download
+    checksums: Checksums
 
 
 class Sender:
     """A slot's lease ends with its acknowledgement or its transfer's cancellation, never with time."""
 
-    def __init__(self, cache: CacheManager, staging: Staging) -> None:
+    def __init__(self, cache: CacheManager, staging: Staging, clock: Callable[[], float]) -> None:
+        self._clock = clock
         self._cache = cache
         self._staging = staging
         self._shipments: dict[int, _Shipment] = {}
@@ -71,30 +71,32 @@ class Sender:
         self._shipments[transfer].is_collected = True
         self.finish(transfer, None)
 
-    def collect(self, transfer: int, holding: BlockTable, computed: int) -> None:
+    def collect(self, transfer: int, table: BlockTable, computed: int) -> None:
         """Take hold of the wanted blocks that are final: full ones of history, and at the end all the rest."""
         shipment, spec = self._shipments[transfer], self._cache.spec
-        at_end = shipment.is_collected = computed == shipment.position
-        shipment.collected_at = time.perf_counter()
-        # The last block is left for the end, so that there is a last parcel to close the hand-off.
-        full = min(max(computed, holding.match.held), shipment.position - 1) // spec.block_tokens
+        at_end = computed == shipment.position
+        shipment.is_collected |= at_end
+        shipment.collected_at = self._clock()
+        # The last block is left for the end, so that there is a last parcel to close the transfer.
+        full = min(max(computed, table.match.held), shipment.position - 1) // spec.block_tokens
         for group in spec.groups:
-            indices = shipment.uncollected[group.name]
+            indices = shipment.uncollected.get(group.name)
             while indices and (at_end or (group.retention == "history" and indices[0] < full)):
                 index = indices.popleft()
-                block = holding.blocks[group.name][index]
+                block = table.blocks[group.name][index]
                 self._cache.pools[group.name].pin(block)
                 shipment.collected[group.name].append((index, block))
 
-    def collect_early(self, endings: list[tuple[int, BlockTable, int]]) -> None:
-        """For transfers that the step just launched will complete: pack behind it, while the host has time.
+    def collect_early(self, endings: list[tuple[int, BlockTable]]) -> None:
+        """For transfers that the launched step will complete: pack behind it.
 
-        Every copy then waits for that step, so this is skipped if others are already waiting for slots.
+        Every later copy then waits for that step, so this is skipped while others are waiting for slots.
         """
+        endings = [ending for ending in endings if not self._shipments[ending[0]].is_collected]
         if endings and not any(any(each.collected.values()) for each in self._shipments.values()):
             self._staging.wait_for_launched_steps()
-            for ending in endings:
-                self.collect(*ending)
+            for transfer, table in endings:
+                self.collect(transfer, table, self._shipments[transfer].position)
 
     def finish(self, transfer: int, first_token: Sample | None) -> None:
         """The last parcel is not offered before this."""
@@ -113,7 +115,7 @@ class Sender:
         if shipment := self._shipments.pop(transfer, None):
             for slot in shipment.slots.values():
                 self._staging.give_back(slot)
-            self._unpin({name: [block for _, block in pairs] for name, pairs in shipment.collected.items()})
+            self._cache.unpin({name: [block for _, block in pairs] for name, pairs in shipment.collected.items()})
 
     def advance(self) -> list[Offer]:
         """Start what packing there is room for, and return the offers of the parcels that are ready."""
@@ -123,11 +125,11 @@ class Sender:
         offers = []
         while self._packing and self._is_ready(self._packing[0]):
             offer, blocks, checksums = self._packing.popleft()
-            self._unpin(blocks)
+            self._cache.unpin(blocks)
             if sent := self._shipments.get(offer.transfer):
                 if offer.last:
                     offer.first_token = sent.first_token
-                    offer.packing_s = sent.collected_at and time.perf_counter() - sent.collected_at
+                    offer.packing_s = sent.collected_at and self._clock() - sent.collected_at
                 offer.checksums = [*checksums.result()[0], offer.header_checksum()]
                 sent.slots[offer.part] = offer.offset
                 offers.append(offer)
@@ -151,9 +153,4 @@ class Sender:
         last = shipment.closed = shipment.is_collected and not any(shipment.collected.values())
         offer = Offer(transfer, shipment.parts, indices, [], slot, last, None)
         shipment.parts += 1
-        self._packing.append(_Packing(offer, blocks, self._staging.pack(slot, blocks)))
-
-    def _unpin(self, blocks: Blocks) -> None:
-        for name, ids in blocks.items():
-            for block in reversed(ids):
-                self._cache.pools[name].unpin(block)
+        self._packing.append(_Packing(offer, blocks, self._staging.copy(slot, blocks, packing=True)))

@@ -20,8 +20,10 @@ class Adaptive(Policy):
 
     def rule(self, situation: Situation) -> Rule:
         decode, prefill, remote_s = situation.decode, situation.prefill, situation.remote_s()
+        has_streams = decode.requests > decode.filling
         if decode.pace is None or prefill.pace is None or remote_s is None:
-            return Rule(0 if decode.requests else self.settings.max_local_prefill_tokens, "unmeasured", "unmeasured")
+            spares_streams = has_streams and prefill.backlog_tokens <= prefill.step_tokens
+            return Rule(0 if spares_streams else self.settings.max_local_prefill_tokens, "unmeasured", "unmeasured")
         is_late = remote_s * 1000 > self.settings.first_token_ms
         is_at_risk = remote_s > _safely_within(self.settings.first_token_ms, prefill.pace)
         backlog_s = prefill.backlog_tokens * prefill.pace.token_s_at(situation.length / 2)
@@ -30,7 +32,7 @@ class Adaptive(Policy):
         step_s = _step_s(situation, decode.pace, step)
 
         # How many steps the decode worker may spend on prompts, those that it already has included.
-        harmless, sooner = 1 if chunk or not decode.requests else 0, remote_s / step_s
+        harmless, sooner = 1 if chunk or not has_streams else 0, remote_s / step_s
         if is_late and backlog_s * 1000 > _PATIENCE * self.settings.first_token_ms:
             steps, reason = max(sooner, backlog_s / step_s), "prefill_overrun"
         elif chunk and not is_at_risk and not _saves_time_in_all(situation, decode.pace, step, remote_s):
@@ -63,11 +65,14 @@ class Adaptive(Policy):
     def _stalls_to_spare(self, streams: list[Stream]) -> float:
         """How many slow steps would push no stream past a target that it can still meet."""
         spares = (
-            ((stream.reply_tokens - 1) // _GAPS_PER_STALL - stream.stalls, stream.tokens_left)
+            (
+                (stream.reply_tokens / stream.tokens_per_step - 1) // _GAPS_PER_STALL - stream.stalls,
+                stream.tokens_left / stream.tokens_per_step,
+            )
             for stream in streams
             if stream.first_token_s * 1000 <= self.settings.first_token_ms
         )
-        return min((spare for spare, tokens_left in spares if 0 <= spare < tokens_left), default=math.inf)
+        return min((spare for spare, gaps_left in spares if 0 <= spare < gaps_left), default=math.inf)
 
 
 def _safely_within(target_ms: float, pace: Pace) -> float:

@@ -5,7 +5,8 @@ import logging
 import secrets
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import count
 from typing import TypeVar
@@ -14,18 +15,15 @@ from weakref import WeakValueDictionary
 from baton import messages as m
 from baton.cache.hashing import BlockHashes
 from baton.config.schema import Config, PolicyConfig
-from baton.errors import BatonError, ConfigError, OverloadedError, RequestError, UnavailableError
+from baton.errors import BatonError, ConfigError, RequestError, UnavailableError
 from baton.router import metrics
-from baton.router.choice import choose_decode, choose_prefill, situation
 from baton.router.generation import Generation, Limits, Served, Update, WorkerStatus
-from baton.router.index import Cached
 from baton.router.members import Member, Members
+from baton.router.placement import Placement
 from baton.router.policies import load_policy
-from baton.router.policy import Rule
-from baton.router.reading import Reader, Round
+from baton.router.reading import Delivery, Reader
 from baton.router.request import Request
-from baton.router.streams import Streams
-from baton.router.transfers import Handoffs, Send
+from baton.router.transfers import Send, Transfers
 
 T = TypeVar("T")
 
@@ -36,7 +34,7 @@ _BLOCKS_HASHED_AT_ONCE = 256  # a millisecond or two
 
 
 class Router:
-    """Knows workers by their links, and nothing of sockets."""
+    """Knows workers by their links, and nothing of sockets. An error here ends one request or drops one worker."""
 
     def __init__(
         self,
@@ -44,21 +42,24 @@ class Router:
         send: Send,
         on_end: Callable[[Request], None] = lambda request: None,
         clock: Callable[[], float] = time.monotonic,
+        *,
+        tokenizer: str = "",
+        tag: int | None = None,
     ) -> None:
-        self._policy = load_policy(config.policy)
-        self._clock = clock
-        self.members = Members()
+        """`tokenizer` is the digest that workers must have."""
+        self.members = Members(tokenizer)
         self.awaits_launcher = False  # `baton serve` or `baton up` has workers that have yet to join
+        self._placement = Placement(self.members, config.policy)
+        self._clock = clock
         self._wait_for_worker_s = config.router.wait_for_worker_s
         self._send = send
         self._on_end = on_end
-        self._tag = secrets.randbits(23)
+        self._tag = secrets.randbits(23) if tag is None else tag
         self._ids = count((self._tag << m.ID_BITS) + 1)
         self._requests: dict[int, Request] = {}
         self._prompt_hashes: WeakValueDictionary[tuple[object, ...], BlockHashes] = WeakValueDictionary()
-        self._handoffs = Handoffs(self.members, send, self._ids)
-        self._streams = Streams()
-        self._round = Round()
+        self._transfers = Transfers(self.members, send, self._ids)
+        self._delivery = Delivery()
         self._stranded: dict[Request, float] = {}  # without a decode worker, until this time
         self._decisions: deque[Served] = deque(maxlen=16)
 
@@ -69,7 +70,7 @@ class Router:
             await asyncio.sleep(0)
         self._place(request)
         reader = Reader(request, read)
-        request.on_news = partial(self._round.add, reader)
+        request.on_news = partial(self._delivery.add, reader)
         try:
             while True:
                 yield await reader.next()
@@ -85,23 +86,25 @@ class Router:
         self._place(request)
         return request
 
-    def cancel(self, request: Request) -> None:
+    def cancel(self, request: Request, error: BatonError | None = None) -> None:
         if request.decode:
             self._send(request.decode.link, m.Cancel(request.id))
-        self._end(request)
+        self._end(request, error)
 
     def set_policy(self, policy: PolicyConfig) -> None:
         try:
-            self._policy = load_policy(policy)
+            self._placement.policy = load_policy(policy)
         except ConfigError as error:
             logger.error("kept the policy as it was: %s", error)
 
     def limits(self) -> Limits:
-        decoders = self._decoders()
+        decoders = self.members.decoders()
         return Limits(decoders[0].info.vocab_size, max(member.max_length for member in decoders))
 
     def trouble(self) -> str | None:
-        return self.members.trouble() or ("the cluster is still starting" if self.awaits_launcher else None)
+        if not self.members.serving("decode"):
+            return "no decode worker is ready"
+        return "the cluster is still starting" if self.awaits_launcher else None
 
     def decisions(self) -> list[Served]:
         return list(self._decisions)
@@ -119,68 +122,104 @@ class Router:
                 self._send(member.link, m.Drained())
 
     def on_message(self, link: bytes, message: m.ToRouter) -> None:
-        if isinstance(message, m.Tokens):  # nearly all are, and a class pattern is slow
-            if request := self._requests.get(message.request):
-                self._on_tokens(request, message)
-            return
-        member = self.members.by_link.get(link)
-        match message:
-            case m.Loading():
-                self.members.loading[link] = message
-            case m.Register():
-                self._on_register(link, message)
-            case m.Status() if member:
-                member.report(message, self._tag)
-            case m.Present() if member:
-                member.unanswered -= 1
-            case m.Draining() if member:
-                member.draining = True
-            case m.CacheEvents() if member:
-                if self.members.index.apply(member.id, message):
-                    logger.warning("cache events from %s were lost; asking for a snapshot", member.id)
-                    self._send(link, m.SendSnapshot())
-            case m.Admitted(request_id) if request := self._requests.get(request_id):
-                self._on_admitted(request, message)
-            case m.Offer() | m.Acknowledge() | m.Borrow() | m.PullEnded():
-                self._handoffs.relay(message)
-            case m.HandoffDone(request_id, size) if request := self._requests.get(request_id):
-                self._on_handoff_done(request, size)
-            case m.HandoffFailed(request_id, reason) if request := self._requests.get(request_id):
-                self._handoffs.end(request)
-                self._fall_back(request, reason)
-            case m.GrammarFailed(key, reason) if request := self._requests.get(key) or self._handoffs.requests.get(key):
-                request.fail(RequestError("response_format", f"the grammar could not be followed: {reason}"))
-                self.cancel(request)
+        key, request = m.id_in(message), None
+        try:
+            if key is None:
+                self._on_news_of_worker(link, message)
+            elif request := self._requests.get(key):
+                self._on_news_of_request(request, message)
+            elif request := self._transfers.requests.get(key):
+                if isinstance(message, m.GrammarFailed):
+                    self._on_news_of_request(request, message)
+                else:
+                    self._transfers.relay(request, message)
+        except Exception as error:
+            if request:
+                self._fail(request, error)
+            else:
+                logger.exception("dropping a worker whose %s could not be handled", type(message).__name__)
+                self.drop(link, f"its {type(message).__name__} raised {error!r}")
 
-    def on_link_lost(self, link: bytes) -> None:
+    def drop(self, link: bytes, reason: str) -> None:
+        self._send(link, m.Refuse(reason))
+        self.on_link_lost(link)
+
+    def on_link_lost(self, link: bytes, *, has_died: bool = True) -> None:
         self.members.loading.pop(link, None)
         member = self.members.by_link.get(link)
         if member is None:
             return
-        logger.log(logging.INFO if member.draining else logging.WARNING, "%s has gone", member.id)
+        has_died = has_died and not member.draining
+        logger.log(logging.WARNING if has_died else logging.INFO, "%s has gone", member.id)
         self.members.remove(member)
         for other in self.members.by_link.values():
             other.unanswered += 1
             self._send(other.link, m.RollCall())
-        for peer in self.members.of_role("decode" if member.role == "prefill" else "prefill"):
+        for peer in self.members.peers_of(member):
             self._send(peer.link, m.PeerLeft(member.id))
         # One that never answered was dead before it was sent the requests of the last loss, as when a node fails.
-        counts = not member.draining and not member.unanswered
-        for request in list(self._requests.values()):
-            if member not in request.workers:
-                continue
-            if counts and request.count_loss(member) >= _MAX_WORKERS_LOST:
-                request.fail(UnavailableError(f"{_MAX_WORKERS_LOST} workers were lost while serving this request"))
-                self.cancel(request)
-            elif request.decode is member:
-                self._migrate(request)
-            else:
-                self._handoffs.end(request)
-                self._start_handoff(request, "prefill_worker_lost")
+        counts = has_died and not member.unanswered
+        for request in [each for each in self._requests.values() if member in each.workers]:
+            with self._guarding(request):
+                if counts and request.count_loss(member) >= _MAX_WORKERS_LOST:
+                    self.cancel(
+                        request, UnavailableError(f"{_MAX_WORKERS_LOST} workers were lost while serving this request")
+                    )
+                elif request.decode is member:
+                    self._migrate(request)
+                else:
+                    self._transfers.end_handoff(request)
+                    self._start_handoff(request, "prefill_worker_lost")
         self._place_stranded()
 
+    @contextmanager
+    def _guarding(self, request: Request) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._fail(request, error)
+
+    def _fail(self, request: Request, error: Exception) -> None:
+        logger.error("a request failed inside the router", exc_info=error)
+        self.cancel(request, UnavailableError(f"the router failed while serving this request: {error!r}"))
+
+    def _on_news_of_worker(self, link: bytes, message: m.ToRouter) -> None:
+        member = self.members.by_link.get(link)
+        match message:
+            case m.Status() if member:
+                member.report(message, self._tag)
+            case m.CacheEvents() if member:
+                if self.members.index.apply(member.id, message):
+                    logger.warning("cache events from %s were lost; asking for a snapshot", member.id)
+                    self._send(link, m.SendSnapshot())
+            case m.Loading():
+                self.members.loading[link] = message
+            case m.Register():
+                self._on_register(link, message)
+            case m.Present() if member:
+                member.unanswered -= 1
+            case m.Draining() if member:
+                member.draining = True
+
+    def _on_news_of_request(self, request: Request, message: m.ToRouter) -> None:
+        match message:
+            case m.Tokens():
+                self._on_tokens(request, message)
+            case m.Admitted():
+                self._on_admitted(request, message)
+            case m.Filled(_, size):
+                self._on_handoff_done(request, size)
+            case m.FillFailed(_, reason):
+                self._transfers.end_handoff(request)
+                self._fall_back(request, reason)
+            case m.GrammarFailed(_, reason):
+                self.cancel(request, RequestError("response_format", f"the grammar could not be followed: {reason}"))
+
     def _on_register(self, link: bytes, info: m.Register) -> None:
-        self.on_link_lost(link)
+        self.members.loading.pop(link, None)
+        if link in self.members.by_link:  # it has changed its role, and may yet take orders that were meant for the old
+            self._send(link, m.RouterGone(self._tag))
+            self.on_link_lost(link, has_died=False)
         for stale in [member for member in self.members.by_link.values() if member.id == info.identity.id]:
             self.on_link_lost(stale.link)
         if objection := self.members.objection(info):
@@ -189,76 +228,35 @@ class Router:
             return
         joined = self.members.add(link, info)
         logger.info("%s joined", joined.id)
-        for peer in self.members.of_role("decode" if joined.role == "prefill" else "prefill"):
-            prefill, decode = (joined, peer) if joined.role == "prefill" else (peer, joined)
-            self._send(decode.link, m.PeerJoined(prefill.id, prefill.info.endpoint))
+        for peer in self.members.peers_of(joined):
+            self._send(link, m.PeerJoined(peer.id, peer.info.endpoint))
+            self._send(peer.link, m.PeerJoined(joined.id, info.endpoint))
         self._place_stranded()
 
-    def _decoders(self) -> list[Member]:
-        if decoders := self.members.serving("decode"):
-            return decoders
-        raise UnavailableError("no decode worker is ready")
-
     def _new_request(self, generation: Generation) -> Request:
-        block_tokens = self._decoders()[0].info.cache_spec.block_tokens
+        block_tokens = self.members.decoders()[0].info.cache_spec.block_tokens
         prompt, salt, images = generation.prompt, generation.cache_salt, generation.images
         # Choices have the same prompt object. The hashes refer to it, so its id is not reused while they are listed.
         key = id(prompt), block_tokens, salt, id(images)
         hashes = self._prompt_hashes.setdefault(key, BlockHashes(prompt, block_tokens, salt, images))
-        return Request(generation, hashes, self._clock)
+        return Request(generation, hashes, self.members.model_number, self._clock)
 
     def _place(self, request: Request) -> None:
-        job = request.job
-        length = job.prompt_length + job.sampling.max_tokens
-        fitting = [member for member in self._decoders() if length <= member.max_length]
-        if not fitting:
-            limit = self.limits().max_length
-            raise RequestError("max_tokens", f"prompt and reply need {length} tokens, and the limit is {limit}")
-        # A request that has been accepted once is not turned away for load.
-        candidates = [member for member in fitting if member.has_room or request.served.migrations]
-        if not candidates:
-            raise OverloadedError("every decode worker's queue is full")
-        cached, known = self._cached(request, candidates[0]), len(job.tokens)
-        decode = choose_decode(candidates, known, cached)
-        request.id, request.decode, request.admission = next(self._ids), decode, None
-        request.predicted_cached = have = cached.on(decode.id)
-        request.served.decode_worker = decode.id
-        request.rule = self._rule(request, decode, cached)
-        bypass = request.rule.bypass
-        if bypass is None or bypass.applies(known, have):
-            self.members.assign(decode, request.id, known - have, request.blocks_from(have))
-        else:
-            self.members.assign(decode, request.id, 0, [])
+        if request.model_number != self.members.model_number:
+            raise UnavailableError(f"the model was replaced while serving this request: {self.members.model_change}")
+        decode = self._placement.place(request, next(self._ids))
         self._requests[request.id] = request
-        self._streams.add(decode, request)
-        self._send(decode.link, m.Generate(request.id, job, bypass, request.rule.chunk_tokens))
-
-    def _cached(self, request: Request, decode: Member) -> Cached:
-        job, spec = request.job, decode.info.cache_spec
-        return self.members.index.cached_tokens(spec, request.hashes, len(job.tokens), job.prompt_length)
-
-    def _rule(self, request: Request, decode: Member, cached: Cached) -> Rule:
-        job, settings = request.job, self._policy.settings
-        if job.sampling.prompt_logprobs is not None:
-            return Rule(None, "prompt_logprobs")
-        if not (prefillers := self.members.prefillers(decode, job)):
-            return Rule(None, "always_local" if settings.type == "always_local" else "no_prefill_worker")
-        length, have = len(job.tokens), request.predicted_cached
-        choice = choose_prefill(prefillers, length, cached, decode, have, settings)
-        seen = situation(length, length - have, decode, choice, lambda: self._streams.describe(decode))
-        rule, served = self._policy.rule(seen), request.served
-        if not request.reply:
-            served.local_limit = rule.limit
-            served.estimated_local_s, served.estimated_remote_s = seen.local_s(rule.chunk_tokens), seen.remote_s()
-        return rule
+        try:
+            self._send(decode.link, m.Generate(request.id, request.job, request.rule.bypass, request.rule.chunk_tokens))
+        except Exception:  # it could not be encoded
+            self._unplace(request)
+            raise
 
     def _unplace(self, request: Request) -> None:
         if request.decode:
-            self._handoffs.end(request)
+            self._transfers.end_handoff(request)
             del self._requests[request.id]
-            self._streams.remove(request.decode, request)
-            self.members.release(request.decode, request.id)
-            request.decode = None
+            self._placement.remove(request, request.decode)
 
     def _end(self, request: Request, error: BatonError | None = None) -> None:
         if "ended" not in request.times:
@@ -279,12 +277,15 @@ class Router:
 
     def _place_stranded(self) -> None:
         for request in list(self._stranded):
-            try:
-                self._place(request)
-            except (UnavailableError, RequestError):
-                continue
-            del self._stranded[request]
-            metrics.MIGRATIONS.inc()
+            with self._guarding(request), suppress(RequestError):  # a worker with more room may yet come
+                try:
+                    self._place(request)
+                except UnavailableError as error:
+                    if request.model_number != self.members.model_number:
+                        self._end(request, error)
+                else:
+                    del self._stranded[request]
+                    metrics.MIGRATIONS.inc()
 
     def _on_admitted(self, request: Request, admitted: m.Admitted) -> None:
         if not request.admission and not request.reply:
@@ -297,23 +298,18 @@ class Router:
             served.route, served.prefill_worker = "local", None
             served.reason = request.rule.reason(served.uncached_tokens, is_local=admitted.wanted is None)
         request.admission = admitted
-        if admitted.wanted is not None and request.decode:
-            self.members.retract(request.decode, request.id)
+        if admitted.wanted is not None:
             self._start_handoff(request, "no_prefill_worker")
 
     def _start_handoff(self, request: Request, reason_if_not: str) -> None:
-        decode, admission = request.decode, request.admission
-        assert decode and admission and admission.wanted is not None
-        candidates = self.members.prefillers(decode, request.job)
-        if not candidates:
-            self._send(decode.link, m.RunLocally(request.id))
+        assert request.decode
+        if choice := self._placement.prefill_worker(request):
+            self._transfers.start_handoff(request, choice)
+            if not request.reply:
+                request.served.prefill_worker = choice.member.id
+        else:
+            self._send(request.decode.link, m.Compute(request.id))
             self._fall_back(request, reason_if_not)
-            return
-        length, cached, settings = len(request.job.tokens), self._cached(request, decode), self._policy.settings
-        choice = choose_prefill(candidates, length, cached, decode, admission.lendable, settings, request.rule.yields)
-        self._handoffs.start(request, choice)
-        if not request.reply:
-            request.served.prefill_worker = choice.member.id
 
     def _on_handoff_done(self, request: Request, size: int) -> None:
         if not request.reply:
@@ -321,7 +317,7 @@ class Router:
             metrics.TRANSFER.observe(request.mark("delivered") - request.mark("prefilled"))
         request.served.transferred_bytes += size
         metrics.TRANSFERRED_BYTES.inc(size)
-        self._handoffs.end(request)
+        self._transfers.end_handoff(request)
 
     def _fall_back(self, request: Request, reason: str) -> None:
         metrics.FAILED_HANDOFFS.labels(reason).inc()
@@ -329,22 +325,35 @@ class Router:
             request.served.reason, request.served.prefill_worker = reason, None
 
     def _on_tokens(self, request: Request, step: m.Tokens) -> None:
-        now, sample = self._clock(), step.sample
+        now, sample, decode = self._clock(), step.sample, request.decode
         if request.reply:
             gap_s, steps = now - request.last_step, len(sample.tokens) - sample.accepted
             if steps > 1:
                 gap_s /= steps
             metrics.INTER_TOKEN.observe(gap_s)
-            request.stalls += gap_s * 1000 > self._policy.settings.gap_ms
+            request.stalls += gap_s * 1000 > self._placement.policy.settings.gap_ms
+            if decode and request.id in decode.promises:  # a worker publishes filled blocks behind their first step
+                self.members.retract(decode, request.id)
         else:
             request.mark("prefilled")
             metrics.count_first_token(request, request.mark("first_token"))
             self._decisions.appendleft(request.served)
-        if request.decode and request.id in request.decode.promises:
-            self.members.retract(request.decode, request.id)
         if sample.drafted:
             metrics.count_round(sample)
         request.last_step = now
+        if step.finish_reason == "length" and decode and self._has_room_elsewhere(request, decode):
+            step.finish_reason = None
+            request.add(step)
+            self._migrate(request)
+            self._place_stranded()
+            return
         request.add(step)
         if step.finish_reason:
             self._end(request)
+
+    def _has_room_elsewhere(self, request: Request, decode: Member) -> bool:
+        """Whether it is only this worker's pool that ends the reply."""
+        wanted = request.job.prompt_length + request.job.sampling.max_tokens
+        return wanted > decode.max_length and any(
+            each.max_length > decode.max_length for each in self.members.serving("decode")
+        )

@@ -38,14 +38,18 @@ class WorkerLinks:
             self._socket.close()
             raise ConfigError(f"router.worker_port: cannot listen on {host}:{port}: {error.strerror}") from error
         self._live: dict[bytes, int] = {}  # each link's file descriptor
-        self._outgoing: defaultdict[bytes, list[messages.ToWorker]] = defaultdict(list)
-        self._repeats: defaultdict[bytes, JobRepeats] = defaultdict(JobRepeats)
+        self._outgoing: defaultdict[bytes, list[msgspec.Raw]] = defaultdict(list)
+        self._repeats: dict[bytes, JobRepeats] = {}
         self._next_warning = 0.0
         self._has_outgoing = asyncio.Event()
         self._may_have_incoming = asyncio.Event()
 
     def send(self, link: bytes, message: messages.ToWorker) -> None:
-        self._outgoing[link].append(message)
+        """It is encoded at once, so that a message which cannot be fails its own request."""
+        repeats = self._repeats.pop(link, None) or JobRepeats()  # after an error it would remember what was not sent
+        encoded = msgspec.Raw(messages.encode(repeats.omit(message)))
+        self._repeats[link] = repeats
+        self._outgoing[link].append(encoded)
         self._has_outgoing.set()
 
     def descriptors(self) -> Collection[int]:
@@ -75,7 +79,7 @@ class WorkerLinks:
             while not cast(int, self._socket.get(zmq.EVENTS)) & _READABLE:
                 self._may_have_incoming.clear()
                 await self._may_have_incoming.wait()
-            link, batch = self._read_frame()
+            link, batch = self._read_frame(on_lost)
             for message in batch:
                 on_message(link, message)
             if self._outgoing:  # or an offer would wait behind other workers' tokens
@@ -85,11 +89,14 @@ class WorkerLinks:
             if received % _FRAMES_AT_ONCE == 0:
                 await asyncio.sleep(0)
 
-    def _read_frame(self) -> tuple[bytes, list[messages.ToRouter]]:
+    def _read_frame(self, on_lost: Callable[[bytes], None]) -> tuple[bytes, list[messages.ToRouter]]:
         link, frame = self._socket.recv(), self._socket.recv_multipart(copy=False)[0]
         try:
             batch = messages.decode_to_router(frame.buffer)
         except (msgspec.DecodeError, RecursionError) as error:
+            if link in self._live:  # the frame's tokens are lost, so its requests must move
+                self.send(link, messages.Refuse(f"the router could not decode a frame: {error}"))
+                on_lost(link)
             if time.monotonic() >= self._next_warning:
                 self._next_warning = time.monotonic() + _WARNING_INTERVAL_S
                 logger.warning("ignoring frames that are not from a worker of this version: %.200r", str(error))
@@ -109,12 +116,12 @@ class WorkerLinks:
         outgoing, self._outgoing = self._outgoing, defaultdict(list)
         for link, batch in outgoing.items():
             try:
-                self._socket.send_multipart([link, messages.encode(list(map(self._repeats[link].omit, batch)))])
+                self._socket.send_multipart([link, messages.encode(batch)])
             except zmq.ZMQError as error:
                 if error.errno != zmq.EHOSTUNREACH:
                     raise
                 self._live.pop(link, None)
-                del self._repeats[link]
+                self._repeats.pop(link, None)
                 on_lost(link)
 
     async def _ping(self, on_tick: Callable[[], None]) -> NoReturn:

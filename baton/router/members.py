@@ -1,5 +1,6 @@
 """The workers that a router knows, and their load."""
 
+import logging
 from itertools import count
 from typing import Any
 
@@ -7,10 +8,12 @@ from msgspec.structs import replace
 
 from baton import messages as m
 from baton.config.schema import Role
+from baton.errors import UnavailableError
 from baton.router.generation import WorkerStatus
 from baton.router.index import PrefixIndex
 from baton.router.situation import Load
 
+logger = logging.getLogger(__name__)
 _BORROWED_PACE_ERROR = 0.1  # the other role's steps are of other sizes
 
 
@@ -49,18 +52,29 @@ class Member:
         self.has_room = self.load < info.max_running + info.max_waiting
 
     def report(self, status: m.Status, tag: int) -> None:
+        if status.links != self.status.links:
+            self._log_link_changes(status.links)
         self.status = status
         if self.unreported:
             newest = status.newest.get(tag, 0)
             self.unreported = {key: work for key, work in self.unreported.items() if key > newest}
         self.recount()
 
+    def _log_link_changes(self, links: dict[str, float]) -> None:
+        for peer, speed in links.items():
+            was_broken = self.status.links.get(peer) == 0
+            if not speed and not was_broken:
+                logger.warning("%s cannot read KV from %s; no hand-off goes that way until it can", self.id, peer)
+            elif speed and was_broken:
+                logger.info("%s can read KV from %s again", self.id, peer)
+
     def describe(self, peer: "Member") -> Load:
         info, status, pace = self.info, self.status, self.status.pace
         if not pace and (pace := peer.status.pace):
             pace = replace(pace, error=max(pace.error, _BORROWED_PACE_ERROR))
         tokens = self.tokens_ahead, self.queued_tokens, info.step_tokens
-        return Load(self.load, info.max_running, *tokens, status.decode_step_s, pace)
+        filling = status.filling + sum(not work for work, _ in self.unreported.values())
+        return Load(self.load, info.max_running, *tokens, status.decode_step_s, pace, filling)
 
     @property
     def transport(self) -> str:
@@ -73,7 +87,11 @@ class Member:
 
 
 class Members:
-    def __init__(self) -> None:
+    def __init__(self, tokenizer: str = "") -> None:
+        self.model_number = 0  # counts the times that workers were replaced by those of another model
+        self.model_change = ""  # what differed, the last time
+        self._model: dict[str, str] = {}  # the fingerprints of all its workers, past and present, merged
+        self._own = {m.TOKENIZER: tokenizer} if tokenizer else {}
         self.index = PrefixIndex()
         self.by_link: dict[bytes, Member] = {}
         self.loading: dict[bytes, m.Loading] = {}
@@ -86,35 +104,34 @@ class Members:
     def serving(self, role: Role) -> list[Member]:
         return [member for member in self.of_role(role) if not member.draining]
 
+    def decoders(self) -> list[Member]:
+        if decoders := self.serving("decode"):
+            return decoders
+        raise UnavailableError("no decode worker is ready")
+
+    def peers_of(self, member: Member) -> list[Member]:
+        return self.of_role("decode" if member.role == "prefill" else "prefill")
+
     def prefillers(self, decode: Member, job: m.Job) -> list[Member]:
         """The prefill workers that could take this job, and that `decode` can read from."""
         length, prefills = len(job.tokens), self.of_role("prefill")
         able = [member for member in prefills if member.has_room and not member.draining and length < member.max_length]
         return list(filter(decode.reaches, able)) if 0 in decode.status.links.values() else able
 
-    def trouble(self) -> str | None:
-        decoders, prefillers = self.serving("decode"), self.serving("prefill")
-        if not decoders:
-            return "no decode worker is ready"
-        if prefillers and not any(decode.reaches(prefill) for decode in decoders for prefill in prefillers):
-            return "no decode worker can read from a prefill worker"
-        return None
-
-    def objection(self, joining: m.Register) -> str | None:
-        """Why this worker cannot serve beside the others, if it cannot."""
-        for member in self.by_link.values():
-            theirs = member.info.fingerprint
-            differences = [
-                f"{key} is {value} here and {theirs[key]} on {member.id}"
-                for key, value in joining.fingerprint.items()
-                if theirs.get(key, value) != value
-            ]
-            if differences:
-                more = f"; and {len(differences) - 3} more" if len(differences) > 3 else ""
-                return "; ".join(differences[:3]) + more
-        return None
+    def objection(self, joining: m.Register) -> str:
+        """Why this worker cannot serve here, if it cannot."""
+        others = {"the router": self._own} | {each.id: each.info.fingerprint for each in self.by_link.values()}
+        objections = (
+            _differences(joining.fingerprint, theirs, "here", f"on {name}") for name, theirs in others.items()
+        )
+        return next(filter(None, objections), "")
 
     def add(self, link: bytes, info: m.Register) -> Member:
+        if change := _differences(info.fingerprint, self._model, "now", "before"):
+            logger.warning("%s serves another model than the workers before it: %s", info.identity.id, change)
+            self.model_number, self.model_change = self.model_number + 1, change
+            self._model = {key: value for each in self.by_link.values() for key, value in each.info.fingerprint.items()}
+        self._model |= info.fingerprint
         member = self.by_link[link] = Member(link, info)
         self._by_role[member.role].append(member)
         self.index.add(member.id)
@@ -164,3 +181,10 @@ class Members:
             for each in self.loading.values()
         ]
         return sorted(ready + loading, key=lambda each: (each.role != "prefill", each.id))
+
+
+def _differences(ours: dict[str, str], theirs: dict[str, str], here: str, there: str) -> str:
+    """The first few, among the keys that both fingerprints have."""
+    keys = [key for key, value in ours.items() if theirs.get(key, value) != value]
+    more = [f"and {len(keys) - 3} more"] if len(keys) > 3 else []
+    return "; ".join([f"{key} is {ours[key]} {here} and {theirs[key]} {there}" for key in keys[:3]] + more)

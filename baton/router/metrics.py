@@ -36,10 +36,14 @@ class _Gaps(Collector):
 
 REQUESTS = Counter("baton_requests", "Requests that produced a token", ["route", "reason"])
 PROMPT_TOKENS = Counter("baton_prompt_tokens", "Prompt tokens of those requests")
+CACHED_TOKENS = Counter("baton_cached_prompt_tokens", "Those of them that the decode worker had in its prefix cache")
 GENERATED_TOKENS = Counter("baton_generated_tokens", "Tokens of requests that have ended")
 UNCACHED_TOKENS = Histogram("baton_uncached_tokens", "Prompt tokens that the decode worker lacked", buckets=_TOKENS)
 QUEUE = Histogram("baton_queue_seconds", "From routing a request to its admission", buckets=_SECONDS)
 FIRST_TOKEN = Histogram("baton_first_token_seconds", "From routing a request to its first token", buckets=_SECONDS)
+END_TO_END = Histogram(
+    "baton_request_seconds", "From routing a request to its last token", buckets=(*_SECONDS, 300, 600, 1800)
+)
 INTER_TOKEN = _Gaps()
 TRANSFER = Histogram("baton_transfer_seconds", "From the end of a prefill to the end of its hand-off", buckets=_SECONDS)
 TRANSFERRED_BYTES = Counter("baton_transferred_bytes", "KV moved by completed hand-offs")
@@ -68,6 +72,7 @@ def count_first_token(request: Request, now: float) -> None:
     if estimate := served.estimated_local_s if served.route == "local" else served.estimated_remote_s:
         PREDICTION_RATIO.labels(served.route).observe(seconds / estimate)
     PROMPT_TOKENS.inc(request.job.prompt_length)
+    CACHED_TOKENS.inc(request.cached_tokens)
     UNCACHED_TOKENS.observe(served.uncached_tokens)
     REQUESTS.labels(served.route, served.reason).inc()
 
@@ -81,6 +86,8 @@ def count_round(sample: Sample) -> None:
 
 def count_end(request: Request) -> None:
     GENERATED_TOKENS.inc(len(request.reply))
+    if request.reply and not request.error:
+        END_TO_END.observe(request.last_step - request.times["routed"])
     if request.served.acceptance_length:
         ACCEPTANCE_LENGTH.observe(request.served.acceptance_length)
 

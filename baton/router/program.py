@@ -11,6 +11,7 @@ from typing import Any
 
 from prometheus_client import REGISTRY
 
+from baton.chat.loading import tokenizer_digest
 from baton.config.schema import Config
 from baton.hub import model_folder
 from baton.router.api.descriptors import raise_open_file_limit
@@ -42,14 +43,14 @@ def run_router(config: Config, awaits_launcher: bool = False) -> None:
 
 async def _serve(config: Config, awaits_launcher: bool) -> None:
     folder = model_folder(config.model.name, with_weights=False)
-    links = WorkerLinks(config)
+    tokenizer, links = tokenizer_digest(folder), WorkerLinks(config)
     with ExitStack() as stack:
         stack.enter_context(logging_in_background(logging.getLogger("baton")))
         if config.router.otlp_endpoint:
             tracer = stack.enter_context(closing(Tracer(config.router.otlp_endpoint)))
-            router = Router(config, links.send, tracer.record)
+            router = Router(config, links.send, tracer.record, tokenizer=tokenizer)
         else:
-            router = Router(config, links.send)
+            router = Router(config, links.send, tokenizer=tokenizer)
         router.awaits_launcher = awaits_launcher
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, setattr, router, "awaits_launcher", False)
         REGISTRY.register(WorkerGauges(router.members))

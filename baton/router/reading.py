@@ -10,7 +10,7 @@ from baton.router.request import Request
 T = TypeVar("T")
 
 
-class Round:
+class Delivery:
     """Readers with news are called together once the frames at hand are digested, so a backlog joins up."""
 
     def __init__(self) -> None:
@@ -51,5 +51,5 @@ class Reader(Generic[T]):
                 self._left_over.set_result(left_over)
             elif request.error:
                 self._left_over.set_exception(request.error)
-        except Exception as error:  # it belongs to this request, and must not end the round
+        except Exception as error:  # it belongs to this request, and must not stop the other readers
             self._left_over.set_exception(error)

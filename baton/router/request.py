@@ -1,7 +1,7 @@
 """One request's state in the router."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -14,18 +14,20 @@ from baton.router.policy import Rule
 from baton.sampling import FinishReason
 
 
-@dataclass
-class Handoff:
-    transfer: int
-    prefill: Member
-    pull: int | None = None  # its transfer id, while one is offered or under way
+class Transfer(NamedTuple):
+    id: int
+    source: Member
+    target: Member
 
 
 class Request:
-    def __init__(self, generation: Generation, hashes: BlockHashes, clock: Callable[[], float]) -> None:
+    def __init__(
+        self, generation: Generation, hashes: BlockHashes, model_number: int, clock: Callable[[], float]
+    ) -> None:
         prompt, salt, images = generation.prompt, generation.cache_salt, generation.images
         self.generation = generation
-        self.job = m.Job(prompt, len(prompt), generation.sampling, salt, images)  # as its decode worker is given it
+        self.model_number = model_number  # it stays with the weights and the cache format that it began on
+        self.job = m.Job(prompt, len(prompt), generation.sampling, salt, images, generation.priority)
         self.hashes = hashes  # a request's choices share their prompt's
         self.reply: list[int] = []
         self.unread: Update | None = None  # it grows until it is taken, so a slow reader gets fewer and larger ones
@@ -45,7 +47,8 @@ class Request:
         self.rule = Rule(None)
         self.predicted_cached = 0
         self.admission: m.Admitted | None = None
-        self.handoff: Handoff | None = None
+        self.handoff: Transfer | None = None
+        self.pull: Transfer | None = None
 
         self._clock = clock
         self._block_tokens = hashes.block_tokens
@@ -67,7 +70,7 @@ class Request:
 
     @property
     def workers(self) -> list[Member]:
-        return [member for member in (self.decode, self.handoff and self.handoff.prefill) if member]
+        return [member for member in (self.decode, self.handoff and self.handoff.source) if member]
 
     def count_loss(self, member: Member) -> int:
         """The losses so far. The two workers of one hand-off count once, since a failing node takes both."""

@@ -17,6 +17,7 @@ class Load(NamedTuple):
     step_tokens: int  # the most in one step
     decode_step_s: float  # of a step without a prompt; 0 until measured
     pace: Pace | None  # of steps with one: its own, or the other worker's until it has measured that
+    filling: int = 0  # those of the requests that wait for a hand-off, which a slow step does not delay
 
 
 class Stream(NamedTuple):
@@ -26,6 +27,7 @@ class Stream(NamedTuple):
     tokens_left: int = 2
     stalls: int = 0  # gaps so far that were longer than policy.gap_ms
     first_token_s: float = 0.0  # as it was, or as estimated
+    tokens_per_step: float = 1.0  # more with drafts; a step's tokens arrive together, after one gap
 
 
 class Situation(NamedTuple):

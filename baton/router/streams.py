@@ -39,9 +39,8 @@ class Streams:
             most if self._capped_share > 0.5 else min(most, max(int(self._stopped_tokens), 2 * len(request.reply), 2))
         )
         if request.reply:
-            return Stream(
-                expected, expected - len(request.reply), request.stalls, request.times["first_token"] - routed
-            )
+            left, first_token_s = expected - len(request.reply), request.times["first_token"] - routed
+            return Stream(expected, left, request.stalls, first_token_s, request.served.acceptance_length or 1.0)
         served = request.served
         first_token_s = (served.estimated_remote_s if request.handoff else served.estimated_local_s) or 0.0
         return Stream(expected, expected, 0, first_token_s)

@@ -5,70 +5,78 @@ from collections.abc import Callable, Iterator
 from baton import messages as m
 from baton.router import metrics
 from baton.router.choice import PrefillChoice
-from baton.router.members import Members
-from baton.router.request import Handoff, Request
+from baton.router.members import Member, Members
+from baton.router.request import Request, Transfer
 
 Send = Callable[[bytes, m.ToWorker], None]
 
 
-class Handoffs:
+class Transfers:
+    """A hand-off fills a decode worker's blocks from a prefill worker. A pull is the same the other way."""
+
     def __init__(self, members: Members, send: Send, ids: Iterator[int]) -> None:
-        self.requests: dict[int, Request] = {}  # by transfer id, of hand-offs and of pulls
+        self.requests: dict[int, Request] = {}  # by transfer id
         self._members = members
         self._send = send
         self._ids = ids
 
-    def start(self, request: Request, choice: PrefillChoice) -> None:
-        decode, admission, prefill = request.decode, request.admission, choice.member
+    def start_handoff(self, request: Request, choice: PrefillChoice) -> None:
+        decode, admission, prefill, yields = request.decode, request.admission, choice.member, request.rule.yields
         assert decode and admission and admission.wanted is not None
-        handoff = request.handoff = Handoff(next(self._ids), prefill)
-        self.requests[handoff.transfer] = request
-        yields = request.rule.yields
-        self._members.assign(prefill, handoff.transfer, choice.work, request.blocks_from(choice.cached), yields=yields)
-        pull = None
-        if choice.pull_limit is not None:
-            handoff.pull = next(self._ids)
-            self.requests[handoff.pull] = request
-            pull = m.Pull(handoff.pull, decode.info.endpoint, admission.lendable, choice.pull_limit)
-        self._send(decode.link, m.Expect(request.id, handoff.transfer, prefill.id))
-        parcels = admission.handoff_at, admission.wanted, decode.id, decode.info.endpoint.parcel_bytes
-        self._send(prefill.link, m.Prefill(handoff.transfer, request.job, *parcels, pull, yields))
+        handoff = request.handoff = self._start(request, prefill, decode, request.id)
+        self._members.assign(prefill, handoff.id, choice.work, request.blocks_from(choice.cached), yields=yields)
+        pull = None if choice.pull_limit is None else m.Pull(admission.lendable, choice.pull_limit)
+        parcels = admission.position, admission.wanted, decode.id, decode.info.endpoint.parcel_bytes
+        self._send(prefill.link, m.Prefill(handoff.id, request.job, *parcels, pull, yields))
 
-    def end(self, request: Request) -> None:
+    def end_handoff(self, request: Request) -> None:
         if handoff := request.handoff:
-            self._end_pull(request, handoff)
+            self._end_pull(request)
             request.handoff = None
-            del self.requests[handoff.transfer]
-            self._members.release(handoff.prefill, handoff.transfer)
-            self._send(handoff.prefill.link, m.CancelPrefill(handoff.transfer))
+            self._members.release(handoff.source, handoff.id)
+            self._end(handoff)
 
-    def relay(self, message: m.Offer | m.Acknowledge | m.Borrow | m.PullEnded) -> None:
-        request = self.requests.get(message.transfer)
-        if not request or not request.decode or not (handoff := request.handoff):
-            return
-        is_pull, decode, prefill = message.transfer == handoff.pull, request.decode, handoff.prefill
+    def relay(self, request: Request, message: m.ToRouter) -> None:
+        """For a message that names one of the request's transfers."""
+        handoff, pull = request.handoff, request.pull
+        assert handoff
         match message:
-            case m.Offer() if is_pull:
-                self._send(prefill.link, message)
-            case m.Offer():
+            case m.Offer(transfer) if transfer == handoff.id:
                 request.mark("first_offer")
                 if message.last:
                     request.mark("prefilled", ago_s=message.packing_s)
-                self._send(decode.link, message)
-            case m.Acknowledge():
-                self._send((decode if is_pull else prefill).link, message)
-            case m.Borrow(transfer, wanted):
-                self._send(decode.link, m.Lend(transfer, request.id, wanted, prefill.info.endpoint.parcel_bytes))
-            case m.PullEnded(_, size, failure):
-                self._end_pull(request, handoff)
+                self._send(handoff.target.link, message)
+            case m.Offer() if pull:
+                self._send(pull.target.link, message)
+            case m.Acknowledge(transfer):
+                self._send((pull if pull and transfer == pull.id else handoff).source.link, message)
+            case m.Admitted(wanted=wanted) if wanted is not None:
+                pull = request.pull = self._start(request, handoff.target, handoff.source, handoff.id)
+                hashes = {name: {index: request.hashes[index] for index in each} for name, each in wanted.items()}
+                self._send(pull.source.link, m.Lend(pull.id, hashes, pull.target.info.endpoint.parcel_bytes))
+            case m.NotLent():
+                self._send(handoff.source.link, m.Compute(handoff.id))
+                self._end_pull(request, "not_lent")
+            case m.FillFailed(_, reason):
+                self._end_pull(request, reason)
+            case m.Filled(_, size):
                 request.served.pulled_bytes += size
                 metrics.PULLED_BYTES.inc(size)
-                metrics.PULLS.labels(failure or "delivered").inc()
-                if failure:
-                    self._send(prefill.link, m.RunLocally(handoff.transfer))
+                self._end_pull(request, "delivered")
 
-    def _end_pull(self, request: Request, handoff: Handoff) -> None:
-        if handoff.pull and request.decode:
-            del self.requests[handoff.pull]
-            self._send(request.decode.link, m.Cancel(handoff.pull))
-            handoff.pull = None
+    def _start(self, request: Request, source: Member, target: Member, key: int) -> Transfer:
+        transfer = Transfer(next(self._ids), source, target)
+        self.requests[transfer.id] = request
+        self._send(target.link, m.Expect(key, transfer.id, source.id))
+        return transfer
+
+    def _end_pull(self, request: Request, outcome: str = "") -> None:
+        if pull := request.pull:
+            request.pull = None
+            self._end(pull)
+            if outcome:
+                metrics.PULLS.labels(outcome).inc()
+
+    def _end(self, transfer: Transfer) -> None:
+        del self.requests[transfer.id]
+        self._send(transfer.source.link, m.Cancel(transfer.id))

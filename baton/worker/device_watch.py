@@ -25,9 +25,6 @@ class DeviceWatch:
             self._working_bytes = max(0, torch.cuda.max_memory_reserved() - self._resident_bytes)
         return self._working_bytes
 
-    def close(self) -> None:
-        triton.knobs.runtime.kernel_load_start_hook.remove(self._on_load)
-
     def _on_load(self, module: object, function: object, name: str, *_: object) -> None:
         self.late_kernels += 1
-        logger.warning("a request waited for the kernel %s, which start-up did not rehearse", name)
+        logger.warning("a request waited for the kernel %s, which start-up did not warm up", name)

@@ -15,9 +15,6 @@ class RouterLink:
 
     def __init__(self, config: Config, host: str, port: int) -> None:
         self.is_up = self.is_lost = False
-        self.tag: int | None = None  # of the router's ids, once it has sent one
-        self.peers: set[str] = set()
-        self.has_drained = False
         self._repeats = JobRepeats()
         self.socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         wire.configure(self.socket, config, host)
@@ -26,8 +23,7 @@ class RouterLink:
         self.socket.connect(wire.address(host, port))
 
     def send(self, batch: list[messages.ToRouter]) -> None:
-        if self.is_up and batch:
-            self.socket.send(messages.encode(batch))
+        self.socket.send(messages.encode(batch))
 
     def receive(self) -> list[messages.ToWorker]:
         received: list[messages.ToWorker] = []

@@ -7,7 +7,8 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import closing
 
 import torch
 
@@ -21,23 +22,28 @@ from baton.errors import BatonError
 from baton.kv_transfer.shards import Copy, Shards
 from baton.kv_transfer.staging import slot_bytes
 from baton.models.registry import LoadedModel, load_model
-from baton.worker.ranks import Crew, Work
+from baton.worker.assembly import build_worker, start_engine
+from baton.worker.behaviour import Behaviour
+from baton.worker.device_watch import DeviceWatch
+from baton.worker.profiling import Profiler
+from baton.worker.ranks import RankGroup, Work
 from baton.worker.router_connections import RouterConnections
 from baton.worker.watchdog import Watchdog
-from baton.worker.worker import Worker, start_engine
+from baton.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 _IDLE_WAIT_S = 0.1
 _REPORT_INTERVAL_S = 0.2
 
 
-def run_worker(kind: type[Worker], role: Role, config: Config, local_rank: int = 0) -> None:
+def run_worker(behaviour: type[Behaviour], config: Config, local_rank: int = 0) -> None:
+    role, profiler = behaviour.role, Profiler()
     if config.worker(role).tp == 1:
-        return _run_rank(kind, role, rendezvous(config, role, 0, Work))
+        return _run_rank(behaviour, profiler, rendezvous(config, role, 0, Work))
     # Closing a process group waits for the other ranks, which may be gone or stuck. So a rank ends without doing so.
     status = 1
     try:
-        _run_rank(kind, role, rendezvous(config, role, local_rank, Work))
+        _run_rank(behaviour, profiler, rendezvous(config, role, local_rank, Work))
         status = 0
     except SystemExit:
         status = 0
@@ -50,18 +56,18 @@ def run_worker(kind: type[Worker], role: Role, config: Config, local_rank: int =
         os._exit(status)
 
 
-def _run_rank(kind: type[Worker], role: Role, joined: Rendezvous) -> None:
-    settings = joined.config.worker(role)
+def _run_rank(behaviour: type[Behaviour], profiler: Profiler, joined: Rendezvous) -> None:
+    settings = joined.config.worker(behaviour.role)
     if settings.threads:
         torch.set_num_threads(settings.threads)
     sys.setswitchinterval(2e-4)  # the reader thread should not wait long for the interpreter
-    crew = Crew(joined.channel, settings.caches, joined.config.router.drain_s)
+    group = RankGroup(joined.channel, settings.caches, joined.config.router.drain_s)
     watchdog = Watchdog(settings.stall_s, settings.heartbeat_file)
     try:
         if joined.ranks.tensor.rank:
-            _follow(role, joined, crew, watchdog)
+            _follow(behaviour.role, joined, group, watchdog, profiler)
         else:
-            _lead(kind, role, joined, crew, watchdog)
+            _lead(behaviour, joined, group, watchdog, profiler)
     finally:
         watchdog.stop()
     if joined.channel and not joined.channel.rank:
@@ -82,63 +88,70 @@ def _load(role: Role, joined: Rendezvous, report: Callable[[str], None]) -> Load
     )
 
 
-def _lead(kind: type[Worker], role: Role, joined: Rendezvous, crew: Crew, watchdog: Watchdog) -> None:
+def _lead(
+    behaviour: type[Behaviour], joined: Rendezvous, group: RankGroup, watchdog: Watchdog, profiler: Profiler
+) -> None:
     """The part of a rank that has a scheduler, and that routers know."""
     name = f"{joined.worker}.{joined.ranks.all.rank}" if joined.ranks.attention_dp else joined.worker
-    identity = m.Identity(name, role, socket.gethostname(), os.getpid())
-    routers = RouterConnections(joined.config)
-    report = _Reporter(identity, routers)
-    routers.wait_for_a_router(1)  # so that it hears of a long download
-    loaded = _load(role, joined, report)
-    worker = kind(identity, loaded, joined.config, report, crew.tell)
+    identity = m.Identity(name, behaviour.role, socket.gethostname(), os.getpid())
+    connections = RouterConnections(joined.config)
+    report = _Reporter(identity, connections)
+    connections.wait_for_a_router(1)  # so that it hears of a long download
+    loaded = _load(behaviour.role, joined, report)
+    weight_bytes = torch.cuda.memory_allocated() if loaded.device.type == "cuda" else 0
+    worker, runner = build_worker(identity, behaviour, loaded, joined.config, report, group.tell)
+    watch = DeviceWatch(weight_bytes + sum(arena.nbytes for arena in runner.cache.arenas.values()))
     logger.info("%s is ready on %s, with room for %d tokens", identity.id, loaded.device, worker.cache.history_tokens)
     if joined.channel:
-        routers.wake_for(joined.channel.socket)
+        connections.wake_for(joined.channel.socket)
     gc.freeze()  # or a full collection would walk the whole model between two steps
-    crew.listen_for_sigterm()
-    try:
-        _serve(worker, routers, crew, watchdog)
-    finally:
-        worker.close()
-        routers.close()
+    group.listen_for_sigterm()
+    with closing(connections), closing(worker):
+        for is_healthy in _serve(worker, connections, group, watch):
+            profiler.advance()
+            if is_healthy:
+                watchdog.feed()
 
 
-def _serve(worker: Worker, routers: RouterConnections, crew: Crew, watchdog: Watchdog) -> None:
+def _serve(worker: Worker, connections: RouterConnections, group: RankGroup, watch: DeviceWatch) -> Iterator[bool]:
+    """Yields after each turn of the loop: false if a step is under way, and nothing else has happened."""
+    routers = connections.routers
     farewell: list[m.ToRouter] = []
     routers.greet(lambda: worker.introduction() + farewell)
     wait = 0.0
     while True:
-        if outgoing := worker.take_messages():
+        if outgoing := worker.take_messages(watch.working_bytes(), watch.late_kernels):
             routers.send(outgoing)
-        if crew.deadline and not farewell:
+        if group.deadline and not farewell:
             logger.info("draining")
             farewell.append(m.Draining())
             routers.send(farewell)
-        if crew.deadline and (routers.has_drained or time.monotonic() > crew.deadline):
-            crew.finish()
-        if crew.has_ended and not (crew.is_first and worker.engine.is_awaited):
+        if group.deadline and (routers.has_drained or time.monotonic() > group.deadline):
+            group.finish()
+        if group.has_ended and not (group.is_first and worker.engine.is_awaited):
             return
-        for message in routers.receive(wait):
+        for message in connections.receive(wait):
             worker.handle(message)
-        for proposal in crew.receive():
+        for proposal in group.receive():
             assert isinstance(proposal, Proposal) and isinstance(worker.engine, LockstepEngine)
             worker.engine.hear(proposal)
         progressed = worker.advance()
-        if progressed or not worker.engine.busy:
-            watchdog.feed()
+        yield progressed or not worker.engine.busy
         wait = 0 if progressed else BUSY_WAIT_S if worker.busy else _IDLE_WAIT_S
 
 
-def _follow(role: Role, joined: Rendezvous, crew: Crew, watchdog: Watchdog) -> None:
+def _follow(role: Role, joined: Rendezvous, group: RankGroup, watchdog: Watchdog, profiler: Profiler) -> None:
     """The part of a rank that does its share of whatever the first one does."""
     loaded = _load(role, joined, lambda activity: None)
-    runner, spec = start_engine(loaded, joined.config, role, lambda _: None, crew.tell).runner, loaded.model.cache_spec
-    shards = Shards(spec, runner.cache, loaded.ranks.tensor, slot_bytes(spec, joined.config.transfer), crew.tell)
+    _, runner = start_engine(loaded, joined.config, role, lambda _: None, group.tell)
+    spec = loaded.model.cache_spec
+    shards = Shards(spec, runner.cache, loaded.ranks.tensor, slot_bytes(spec, joined.config.transfer), group.tell)
     gc.freeze()
-    crew.listen_for_sigterm()
-    while not crew.has_ended:
+    group.listen_for_sigterm()
+    while not group.has_ended:
         watchdog.feed()
-        for work in crew.receive(_IDLE_WAIT_S):
+        profiler.advance()
+        for work in group.receive(_IDLE_WAIT_S):
             match work:
                 case Step():
                     runner.run(work)
@@ -149,14 +162,14 @@ def _follow(role: Role, joined: Rendezvous, crew: Crew, watchdog: Watchdog) -> N
 class _Reporter:
     """Tells the router how loading goes: each new activity, and progress within one a few times a second."""
 
-    def __init__(self, identity: m.Identity, routers: RouterConnections) -> None:
+    def __init__(self, identity: m.Identity, connections: RouterConnections) -> None:
         self._identity = identity
-        self._routers = routers
+        self._connections = connections
         self._last = "", 0.0
 
     def __call__(self, activity: str) -> None:
         verb, now = activity.partition(" ")[0], time.monotonic()
         if verb != self._last[0] or now - self._last[1] > _REPORT_INTERVAL_S:
             self._last = verb, now
-            self._routers.greet(lambda: [m.Loading(self._identity, activity)])
-            self._routers.receive(0)  # which notices new connections
+            self._connections.routers.greet(lambda: [m.Loading(self._identity, activity)])
+            self._connections.receive(0)  # which notices new connections

@@ -11,7 +11,7 @@ from baton.kv_transfer.shards import Copy
 Work = Step | Copy | Proposal
 
 
-class Crew:
+class RankGroup:
     """After SIGTERM to any rank, the worker serves what it has until the deadline. Routers move whatever is left."""
 
     def __init__(self, channel: RankChannel[Work] | None, caches: int, drain_s: float) -> None:

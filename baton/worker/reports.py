@@ -6,10 +6,10 @@ from baton.engine.step_time import StepTimeModel
 
 
 class Reports:
-    def __init__(self, scheduler: Scheduler, meter: StepTimeModel) -> None:
+    def __init__(self, scheduler: Scheduler, step_times: StepTimeModel) -> None:
         self.status = m.Status()  # as last reported
         self._scheduler = scheduler
-        self._meter = meter
+        self._step_times = step_times
         self._event_number = 1
         self._newest: dict[int, int] = {}
 
@@ -25,7 +25,7 @@ class Reports:
         stored = {name: pool.published() for name, pool in self._scheduler.cache.pools.items()}
         return m.CacheEvents(self._event_number, True, stored, {})
 
-    def news(self, links: dict[str, float], working_bytes: int = 0, late_kernels: int = 0) -> list[m.ToRouter]:
+    def news(self, links: dict[str, float], working_bytes: int, late_kernels: int) -> list[m.ToRouter]:
         scheduler, cache = self._scheduler, self._scheduler.cache
         news: list[m.ToRouter] = []
         stored, evicted = {}, {}
@@ -41,13 +41,14 @@ class Reports:
             blocks_pinned=cache.pinned,
             cache_usage=cache.usage,
             waiting=len(scheduler.waiting),
-            running=len(scheduler.running) + len(scheduler.receiving),
+            running=len(scheduler.running) + len(scheduler.reserved),
+            filling=sum(each.needs_fill for each in scheduler.waiting + scheduler.reserved),
             preemptions=scheduler.preemptions,
             links=links,
             queued_tokens=queued,
             yielding_tokens=yielding,
-            decode_step_s=self._meter.decode_step_s,
-            pace=self._meter.pace,
+            decode_step_s=self._step_times.decode_step_s,
+            pace=self._step_times.pace,
             newest=self._newest,
             working_bytes=working_bytes,
             late_kernels=late_kernels,

@@ -1,177 +1,215 @@
-"""The part of a worker that does not depend on its role. Messages go in, messages come out, and nothing waits."""
+"""A worker: an engine, its sources and its sender, in one role. Messages go in, messages come out, nothing waits."""
 
 import logging
-import uuid
-from abc import ABC, abstractmethod
-from collections import deque
+import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
-import torch
+from msgspec.structs import replace
 
 from baton import messages as m
-from baton.config.schema import Config, Role
+from baton.config.schema import Config
 from baton.engine.engine import Engine
-from baton.engine.lockstep import Proposal
-from baton.engine.runner.step import Step
-from baton.engine.sampling.grammar import SteeringFactory
-from baton.engine.scheduler.plan import Aborted, Event
-from baton.engine.scheduler.sequence import Sequence
-from baton.engine.startup import build_engine
+from baton.engine.scheduler.plan import Aborted, Admitted, Prefilled, Revoked, Sampled
+from baton.engine.scheduler.sequence import Sequence, State
 from baton.errors import ConfigError
-from baton.kv_transfer.agent import Agent
-from baton.kv_transfer.peer_source import Receiver
-from baton.kv_transfer.reader import Reader
+from baton.kv_transfer.links import LinkMonitor
+from baton.kv_transfer.peer_source import Delivered, PeerSource
 from baton.kv_transfer.sender import Sender
-from baton.kv_transfer.shards import Copy
-from baton.kv_transfer.staging import Staging, staging_bytes
-from baton.models.registry import LoadedModel
-from baton.worker.device_watch import DeviceWatch
+from baton.kv_transfer.staging import Staging
+from baton.kv_transfer.transport import Transport
+from baton.worker.behaviour import Behaviour
 from baton.worker.reports import Reports
 
 logger = logging.getLogger(__name__)
-_BLOCKS_HASHED_AT_ONCE = 16
-Tell = Callable[[Step | Copy | Proposal], None]
+# All loans share one peer's quota of staging. The rest is left for receiving, so two workers never wait on each other.
+_BORROWERS = "borrowers"
 
 
-def start_engine(loaded: LoadedModel, config: Config, role: Role, report: Callable[[str], None], tell: Tell) -> Engine:
-    reserved, generates = staging_bytes(loaded.model.cache_spec, config.transfer), role == "decode"
-    return build_engine(
-        loaded, config.worker(role), generates=generates, staging_bytes=reserved, report=report, tell=tell
-    )
+class ServedModel(NamedTuple):
+    fingerprint: dict[str, str]
+    vocab_size: int
+    compile_grammar: Callable[[str], Future[Any]]
 
 
-class Worker(ABC):
+class Worker:
     def __init__(
         self,
         identity: m.Identity,
-        loaded: LoadedModel,
+        behaviour: type[Behaviour],
         config: Config,
-        report: Callable[[str], None],
-        tell: Tell = lambda message: None,
+        model: ServedModel,
+        engine: Engine,
+        staging: Staging,
+        transport: Transport,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`tell` reaches the worker's other ranks."""
-        self.identity = identity
-        self._loaded = loaded
-        self._settings = config.worker(identity.role)
-        weight_bytes = torch.cuda.memory_allocated() if loaded.device.type == "cuda" else 0
-        self.engine = start_engine(loaded, config, identity.role, report, tell)
-        self._steering_for = SteeringFactory(loaded.folder, loaded.model.vocab_size)
-        self.scheduler = self.engine.scheduler
-        self.cache = self.scheduler.cache
-        self.staging = Staging(self.cache.spec, self.engine.runner.cache, config.transfer, loaded.ranks.tensor, tell)
-        self._agent = Agent(f"{identity.id}-{uuid.uuid4().hex}", self.staging.buffer, config.transfer.interfaces)
-        self._endpoint = self._agent.endpoint(self.staging.slot_bytes)
-        self._reader = Reader(self._agent, loaded.device)
-        self._receiver = Receiver(self.cache, self.staging, self._reader, config.transfer.timeout_s)
-        self._sender = Sender(self.cache, self.staging)
+        self.identity, self.config, self.engine, self.staging = identity, config, engine, staging
+        self.scheduler, self.cache = engine.scheduler, engine.scheduler.cache
+        self.sender = Sender(self.cache, staging, clock)
+        self.links = LinkMonitor(transport, staging, config.transfer, clock)
+        self.outbox: list[m.ToRouter] = []
+        self._behaviour = behaviour(self)
+        self._model = model
+        self._transport = transport
+        self._source = PeerSource(self.cache, staging, transport, config.transfer.timeout_s, clock)
         self._sequences: dict[int, Sequence] = {}
-        self._unhashed: deque[Sequence] = deque()
-        self._outbox: list[m.ToRouter] = []
-        self._watch = DeviceWatch(weight_bytes + sum(each.nbytes for each in self.engine.runner.cache.arenas.values()))
-        self._reports = Reports(self.scheduler, self.engine.meter)
-        self._set_up(config)
+        self._compiling: set[Future[Any]] = set()
+        self._reports = Reports(self.scheduler, engine.step_times)
 
     @property
     def busy(self) -> bool:
-        """Whether the device or a transfer is at work, so that `advance` will soon have something to do."""
-        return self.engine.busy or self._receiver.busy or self._sender.busy
+        """Whether the device, a transfer or a thread is at work, so that `advance` will soon have something to do."""
+        return self.engine.busy or self._source.busy or self.sender.busy or bool(self._compiling)
 
     def introduction(self) -> list[m.ToRouter]:
         """What a router must be told when it connects."""
         registration = m.Register(
             identity=self.identity,
-            fingerprint=self._loaded.fingerprint,
+            fingerprint=self._model.fingerprint,
             cache_spec=self.cache.spec,
-            vocab_size=self._loaded.model.vocab_size,
+            vocab_size=self._model.vocab_size,
             max_length=self.scheduler.max_length,
-            max_running=self._settings.max_running,
-            max_waiting=self._settings.max_waiting,
-            endpoint=self._endpoint,
-            step_tokens=self.scheduler.step_tokens,
+            max_running=self.scheduler.max_running,
+            max_waiting=self.config.worker(self.identity.role).max_waiting,
+            endpoint=self._transport.endpoint,
+            step_tokens=self.scheduler.budget.step_tokens,
         )
         return [registration, self._reports.snapshot(), self._reports.status]
 
+    def take_role(self, behaviour: type[Behaviour]) -> None:
+        """It keeps its weights, graphs and cache, and registers again. The routers then move its requests."""
+        for key in {*self._sequences, *self.sender.transfers}:
+            self._cancel(key)
+        self.links.clear()
+        self.identity, self._behaviour = replace(self.identity, role=behaviour.role), behaviour(self)
+        self.outbox += self.introduction()
+
     def handle(self, message: m.ToWorker) -> None:
         match message:
+            case m.Generate(key) | m.Prefill(key):
+                self._reports.note_arrival(key)
+                self._behaviour.accept(message)
+            case m.Expect(key, transfer, peer) if (sequence := self._filling(key)) and sequence.fill:
+                self._source.expect(transfer, key, peer, sequence.table, sequence.fill.wanted)
+            case m.Offer():
+                self._source.offer(message)
+            case m.Compute(key) if sequence := self._filling(key):
+                self._source.cancel(key)
+                self.scheduler.recompute(sequence)
+            case m.Lend(transfer, hashes, parcel_bytes):
+                if self.config.transfer.staging_parcels > 1 and (blocks := self.cache.find(hashes)):
+                    self.sender.ship(transfer, _BORROWERS, blocks, parcel_bytes)
+                else:
+                    self.outbox.append(m.NotLent(transfer))
+            case m.Acknowledge(transfer, part):
+                self.sender.acknowledge(transfer, part)
+            case m.Cancel(key):
+                self._cancel(key)
+            case m.PeerJoined(peer, endpoint):
+                self.links.add(peer, endpoint)
+            case m.PeerLeft(peer):
+                self.links.remove(peer)
+            case m.SendSnapshot():
+                self.outbox.append(self._reports.snapshot(is_news=True))
+            case m.RouterGone(tag):
+                self._forget_router(tag)
             case m.Refuse(reason):
                 raise ConfigError(f"the router refused this worker: {reason}")
-            case m.SendSnapshot():
-                self._outbox.append(self._reports.snapshot(is_news=True))
-            case m.RouterGone(tag):
-                self._reports.forget_router(tag)
-                self._drop_requests(tag)
-            case _:
-                self._handle(message)
 
     def advance(self) -> bool:
         """Do what can be done now. Returns whether there may be more."""
+        if self._compiling:
+            self._compiling = {grammar for grammar in self._compiling if not grammar.done()}
+        if self._release_ended():  # so that routers hear of those blocks before a step that may hold the host
+            return True
         progressed = self.engine.advance()
         progressed |= self._digest_events()
-        progressed |= self._advance_transfers()
-        return self._digest_events() or progressed or self._do_a_chore()
+        progressed |= self._advance_fills()
+        progressed |= self._digest_events()
+        self._behaviour.advance()
+        offers = self.sender.advance()
+        self.outbox += offers
+        return progressed or bool(offers) or self._release_ended()
 
-    def take_messages(self) -> list[m.ToRouter]:
+    def take_messages(self, working_bytes: int = 0, late_kernels: int = 0) -> list[m.ToRouter]:
         """Everything since the last call. It travels as one frame, so a request's end arrives with its cache events."""
-        device = self._watch.working_bytes(), self._watch.late_kernels
-        outbox, self._outbox = self._outbox + self._reports.news(self._link_speeds(), *device), []
-        return outbox
+        outbox, self.outbox = self.outbox, []
+        return outbox + self._reports.news(dict(self.links.speeds), working_bytes, late_kernels)
 
     def close(self) -> None:
-        self._reader.close()
-        self._watch.close()
+        self._transport.close()
 
-    def _new_sequence(self, key: int, job: m.Job) -> Sequence:
-        sequence = Sequence(self.cache.spec, key, job, self._steering_for(job))
-        self._sequences[key] = sequence
-        self._unhashed.append(sequence)
-        self._reports.note_arrival(key)
-        return sequence
+    def add(self, sequence: Sequence) -> None:
+        job = sequence.job
+        if job.sampling.grammar:
+            sequence.grammar = self._model.compile_grammar(job.sampling.grammar)
+            self._compiling.add(sequence.grammar)
+        last = next(reversed(self._sequences.values()), None)
+        # A request's choices share their prompt, so one hashing serves them all.
+        if (
+            last
+            and last.job.tokens is job.tokens
+            and (last.job.cache_salt, last.job.images) == (job.cache_salt, job.images)
+        ):
+            sequence.table.hashes.adopt(last.table.hashes.span(0, sequence.table.hashes.full_blocks))
+        self._sequences[sequence.key] = sequence
+        self.scheduler.add(sequence)
 
-    def _end(self, key: int) -> None:
+    def end(self, key: int) -> None:
         if sequence := self._sequences.pop(key, None):
             self.scheduler.end(sequence)
-            if sequence in self._unhashed:
-                self._unhashed.remove(sequence)
 
-    def _do_a_chore(self) -> bool:
-        """In idle moments. Hashing a long prompt, or even freeing it, would otherwise hold a hand-off up."""
-        if self.scheduler.tidy_up():
-            return True
-        if not self._unhashed:
-            return False
-        if not self._unhashed[0].table.hashes.work_ahead(_BLOCKS_HASHED_AT_ONCE):
-            self._unhashed.popleft()
-        return True
+    def _release_ended(self) -> bool:
+        """Not while a parcel is about to be offered, since a decode worker waits for that."""
+        return not self.sender.busy and self.scheduler.release_ended()
 
     def _digest_events(self) -> bool:
         events = self.scheduler.take_events()
         for event in events:
-            if isinstance(event, Aborted):
-                self._outbox.append(m.GrammarFailed(event.sequence.request, event.reason))
-            else:
-                self._on_event(event)
+            key = event.sequence.key
+            if key not in self._sequences:
+                continue
+            match event:
+                case Sampled() | Prefilled():
+                    self._behaviour.on_progress(event)
+                case Admitted(sequence, fill, lendable):
+                    wanted, position = (fill.wanted, fill.position) if fill else (None, 0)
+                    self.outbox.append(m.Admitted(key, sequence.table.match.cached, wanted, position, lendable))
+                case Revoked():
+                    self._source.cancel(key)
+                    self.outbox.append(m.FillFailed(key, "reservation_revoked"))
+                case Aborted(_, reason):
+                    self.outbox.append(m.GrammarFailed(key, reason))
+                    self._cancel(key)
         return bool(events)
 
-    def _drop_requests(self, tag: int) -> None:
-        if orphans := [key for key in {*self._sequences, *self._sender.transfers} if key >> m.ID_BITS == tag]:
+    def _advance_fills(self) -> bool:
+        outcomes = self._source.advance()
+        for outcome in outcomes:
+            if isinstance(outcome, Delivered):
+                self.outbox.append(m.Filled(outcome.key, outcome.size))
+                self.scheduler.finish_fill(self._sequences[outcome.key], outcome.first_token)
+                continue
+            self.outbox.append(outcome)
+            if isinstance(outcome, m.FillFailed):
+                logger.warning("a transfer failed (%s); computing its blocks here", outcome.reason)
+                self.scheduler.recompute(self._sequences[outcome.request])
+        return bool(outcomes)
+
+    def _filling(self, key: int) -> Sequence | None:
+        sequence = self._sequences.get(key)
+        return sequence if sequence and sequence.state is State.FILLING else None
+
+    def _cancel(self, key: int) -> None:
+        self._source.cancel(key)
+        self.sender.cancel(key)
+        self.end(key)
+
+    def _forget_router(self, tag: int) -> None:
+        self._reports.forget_router(tag)
+        if orphans := [key for key in {*self._sequences, *self.sender.transfers} if key >> m.ID_BITS == tag]:
             logger.warning("lost a router; dropping its %d requests", len(orphans))
         for key in orphans:
             self._cancel(key)
-
-    def _link_speeds(self) -> dict[str, float]:
-        return {}
-
-    @abstractmethod
-    def _set_up(self, config: Config) -> None: ...
-
-    @abstractmethod
-    def _handle(self, message: m.ToWorker) -> None: ...
-
-    @abstractmethod
-    def _on_event(self, event: Event) -> None: ...
-
-    @abstractmethod
-    def _advance_transfers(self) -> bool: ...
-
-    @abstractmethod
-    def _cancel(self, key: int) -> None: ...

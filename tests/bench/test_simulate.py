@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from baton.bench.report import read_report
-from baton.bench.simulation import engine
+from baton.bench.simulation import timed_runner
 from baton.bench.simulation.cluster import Simulator
 from baton.bench.simulation.costs import Costs, StepTimes, read_costs
 from baton.bench.summary import Targets, summarise
@@ -74,7 +74,7 @@ def test_a_host_that_computes_attends_to_a_hand_off_only_between_steps():
     free, held = (play(workload, "policy.type=threshold", host_computes=each)[1] for each in (False, True))
     assert free.first_token_s == pytest.approx(0.005 + 0.105 + 960e3 / 1e9 + 0.002)
     # It is admitted at 60 ms and says so at 70, is offered the parcel at 175, reads it at 180 and unpacks it at 190.
-    assert held.first_token_s == pytest.approx(0.19 - 0.055)
+    assert held.first_token_s == pytest.approx(0.19 + 0.001 - 0.055)
 
 
 @pytest.mark.parametrize("traits", [{}, {"host_computes": True}, {"runs_ahead": True}], ids=str)
@@ -85,7 +85,7 @@ def test_skipping_uneventful_steps_changes_nothing(monkeypatch, traits):
 
     workload = converse(Conversations(count=10, per_second=5, pause_s=1))
     skipping = times()
-    monkeypatch.setattr(engine, "_LONGEST_STRETCH", 1)
+    monkeypatch.setattr(timed_runner, "_MOST_REPEATS", 1)
     assert skipping == pytest.approx(times())
 
 

@@ -6,14 +6,13 @@ import pytest
 import torch
 
 from baton.config.load import load_config
-from baton.engine.runner.short_prompts import shapes
-from baton.engine.speculation.draft_budget import widths
 from baton.models.registry import load_model
 from baton.sampling import Sampling
 from tests.support.direct import DirectRunner
 from tests.support.families import EXACT, FAMILIES
 from tests.support.in_process import SMALL, InProcessCluster, reply
 from tests.support.oracle import Oracle, force_widths
+from tests.support.recording import record_calls
 
 CHUNK = 23
 REPLY = 18  # crosses a block, so every prompt length puts some boundary inside the reply
@@ -21,6 +20,11 @@ GREEDY = Sampling(max_tokens=REPLY, top_logprobs=4)
 FEATURES = ("chunked", "hit", "preempted", "transferred", "drafted")
 # None, each alone, all but each, and all: any two, three or four features meet in one of these.
 COMBINATIONS = [(), *((each,) for each in FEATURES), *(FEATURES[:n] + FEATURES[n + 1 :] for n in range(6))]
+# The engine knows a family only by its cache groups, and these have each kind: history, recurrent state and replay.
+for_each_kind_of_cache = pytest.mark.thorough_except("llama", "qwen3.5-moe", "deepseek-v4.1-replay")
+for_one_family = pytest.mark.thorough_except("llama")  # the fault simulation has these cases for every kind
+CASES = [pytest.param(each, marks=for_one_family) for each in COMBINATIONS[:-1]] + [FEATURES]
+FOLLOW_UPS = [(3, True), *(pytest.param(40, kept, marks=pytest.mark.thorough) for kept in (True, False))]
 
 
 class Family:
@@ -84,7 +88,7 @@ def assert_equal(requests, expected):
         assert (served - logprobs.topk(4).values).abs().max() <= 1e-4, where
 
 
-@pytest.mark.parametrize("features", COMBINATIONS, ids=lambda features: "+".join(features) or "plain")
+@pytest.mark.parametrize("features", CASES, ids=lambda features: "+".join(features) or "plain")
 def test_equals_an_uninterrupted_run(family, features):
     remote = "transferred" in features
     settings = [f"policy.type=always_{'remote' if remote else 'local'}", f"prefill.workers={int(remote)}"]
@@ -96,18 +100,18 @@ def test_equals_an_uninterrupted_run(family, features):
         for name, worker in cluster.workers.items():
 
             def is_due(sequence, name=name):
-                prompt_length = sequence.prompt_length
+                prompt_length = sequence.job.prompt_length
                 turn = prompt_length // 2 if name == "prefill-0" else prompt_length + prompt_length % (REPLY - 9) - 1
-                return (name, sequence.request) not in preempted and sequence.computed >= max(turn, 1)
+                return (name, sequence.key) not in preempted and sequence.computed >= max(turn, 1)
 
-            preempted.update((name, sequence.request) for sequence in cluster.preempt(worker, is_due))
+            preempted.update((name, sequence.key) for sequence in cluster.preempt(worker, is_due))
 
     with family.cluster(*settings) as cluster:
         decode, drafts = cluster.workers["decode-0"], family.loaded.drafts
         if "drafted" in features:
             most = 2 if "preempted" in features else drafts  # or a reply could end before its turn came
             oracle = family.oracle(decode, lambda text, position: (text + position) % (most + 1))
-        force_widths(decode, *(reversed(widths(drafts, shorten=True)) if "drafted" in features else [0]))
+        force_widths(decode, *(reversed(decode.engine.draft_budget.widths) if "drafted" in features else [0]))
         if "hit" in features:  # some whole, and some that diverge shortly before the end
             earlier = [prompt if len(prompt) % 2 else prompt[:-5] + [2] * 9 for prompt in family.prompts]
             cluster.generate(earlier, Sampling(max_tokens=1))
@@ -126,21 +130,36 @@ def test_equals_an_uninterrupted_run(family, features):
     assert sum(name == "decode-0" for name, _ in preempted) == (len(requests) if "preempted" in features else 0)
 
 
-def test_steps_padded_for_graphs_change_nothing(family):
+@for_each_kind_of_cache
+def test_steps_padded_for_graphs_change_nothing(family, monkeypatch):
     """On a GPU, every other test takes this path too."""
-    with family.cluster("policy.max_local_prefill_tokens=20", "prefill.step_tokens=50") as cluster:
-        used = set()
+    steps = ("prefill.step_tokens=50", "decode.step_tokens=256", "decode.max_running=6")
+    with family.cluster("policy.max_local_prefill_tokens=20", *steps, "decode.cuda_graphs=false") as cluster:
+        decode = cluster.workers["decode-0"]
+        decode.scheduler.buckets.add_for_streams(6)
         for worker in cluster.workers.values():
-            runner = worker.engine.runner
-            runner.prompt_shapes, runner._graphs = shapes(64, 24, family.spec.replay_tail), None
-            runner._padded = lambda shape, inputs, run=runner._padded: used.add(shape) or run(shape, inputs)
-        requests = cluster.generate(family.prompts, GREEDY)
+            if not worker.scheduler.buckets.for_prompts:
+                worker.scheduler.buckets.add_for_prompts(family.spec, 6, worker.scheduler.budget.step_tokens)
+        oracle = family.oracle(decode, lambda text, position: (text + position) % 3)
+        force_widths(decode, *decode.engine.draft_budget.widths)
+        launches = record_calls(monkeypatch, decode.engine.runner, "launch")
+        requests = []
+        for prompt in family.prompts:  # each arrives beside the streams before it
+            requests.append(cluster.submit(prompt, GREEDY))
+            cluster.run_until(lambda: requests[-1].reply)
+        cluster.run_until(lambda: all(request.finish_reason for request in requests))
         cluster.assert_nothing_held()
     assert_equal(requests, family.expected)
-    assert used and {request.served.route for request in requests} == {"local", "remote"}
+    family.assert_own_drafts(oracle)
+    assert {request.served.route for request in requests} == {"local", "remote"}
+    mixed = [plan for (plan,), _ in launches if plan.width and plan.prompts]
+    assert any(decode.scheduler.buckets.choose(plan.needs, plan.width) for plan in mixed)
 
 
-@pytest.mark.parametrize("pattern", ["none", "all", "every prefix"])
+@for_each_kind_of_cache
+@pytest.mark.parametrize(
+    "pattern", [*(pytest.param(each, marks=pytest.mark.thorough) for each in ("none", "all")), "every prefix"]
+)
 def test_forced_acceptance_leaves_the_output_and_a_valid_prefix(family, pattern):
     drafts, count = family.loaded.drafts, len(family.prompts)
     accepted = {
@@ -164,6 +183,7 @@ def test_forced_acceptance_leaves_the_output_and_a_valid_prefix(family, pattern)
     assert [request._rounds for request in requests] == rounds
 
 
+@for_one_family
 @pytest.mark.parametrize("policy", ["always_local", "always_remote"])
 def test_a_pool_too_small_for_everyone_preempts_and_evicts(family, policy):
     settings = [f"{role}.{key}" for role in ("prefill", "decode") for key in ("cache_tokens=224", "step_tokens=40")]
@@ -175,7 +195,8 @@ def test_a_pool_too_small_for_everyone_preempts_and_evicts(family, policy):
         cluster.assert_nothing_held()
 
 
-@pytest.mark.parametrize(("reply_length", "reply_kept"), [(3, True), (40, True), (40, False)])
+@for_each_kind_of_cache
+@pytest.mark.parametrize(("reply_length", "reply_kept"), FOLLOW_UPS)
 def test_a_short_follow_up_stays_on_its_decode_worker(family, reply_length, reply_kept):
     block = family.spec.block_tokens
     firsts = [family.tokens(8 * block + extra, seed=1000 + extra) for extra in (-1, 0, 1, 2, block // 2)]
@@ -194,6 +215,7 @@ def test_a_short_follow_up_stays_on_its_decode_worker(family, reply_length, repl
         assert second.served.transferred_bytes == 0
 
 
+@for_one_family
 def test_a_moved_request_may_leave_its_prefill_worker_one_token(family):
     """That step counts as decoding, for which a prefill worker has no graphs."""
     prompt = family.tokens(64, seed=64)
@@ -205,6 +227,7 @@ def test_a_moved_request_may_leave_its_prefill_worker_one_token(family):
     assert_equal([request], family.uninterrupted([prompt]))
 
 
+@for_one_family
 def test_seeded_sampling_is_the_same_by_every_route(family):
     sampling = Sampling(max_tokens=12, temperature=1.5, top_k=50, top_p=0.95, seed=7)
     prompts = family.prompts[-3:]

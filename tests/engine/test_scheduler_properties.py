@@ -14,7 +14,7 @@ from baton.cache.sizing import block_counts
 from baton.cache.spec import CacheSpec, Field, Group
 from baton.engine.scheduler.plan import ON_DEVICE, Outcome, Sampled
 from baton.engine.scheduler.scheduler import Scheduler
-from baton.engine.scheduler.sequence import Sequence, State
+from baton.engine.scheduler.sequence import Fill, Sequence, State
 from baton.images import Image
 from baton.messages import Bypass, Job
 from baton.sampling import Sample, Sampling
@@ -32,20 +32,20 @@ class Device:
         self.tables, self.rows, self.texts = {}, {}, {}
 
     def content(self, sequence, group, text, position):
-        images = [image.digest for image in sequence.images if image.start <= position]
+        images = [image.digest for image in sequence.job.images if image.start <= position]
         return hash((*text[: position + 1], *images, sequence.replay_floor if group.private else 0))
 
     def run(self, plan):
         self.tables |= {(group, row, index): block for group, row, index, block in plan.new_blocks}
         samples = []
-        for chunk in plan.chunks:
+        for place, chunk in enumerate(plan.chunks):
             sequence = chunk.sequence
             text = (
                 self.texts[sequence] if chunk.tokens == [ON_DEVICE] else sequence.tokens[: chunk.start] + chunk.tokens
             )
             start = len(text) - len(chunk.tokens)
             assert start <= chunk.start and not sequence.table.hashes.splits_image(len(text))
-            drafted = self.chance.randint(0, DRAFTS) if plan.width else 0
+            drafted = self.chance.randint(0, DRAFTS) if plan.width and place < len(plan.streams) else 0
             accepted = self.chance.randint(0, drafted)
             drawn = []
             while len(drawn) <= accepted:
@@ -58,10 +58,10 @@ class Device:
 
     def receive(self, sequence):
         for group in self.spec.groups:
-            for index in sequence.wanted.get(group.name, ()):
+            for index in sequence.fill.wanted.get(group.name, ()):
                 for position in range(index * BLOCK, (index + 1) * BLOCK):
                     place = group.name, sequence.table.blocks[group.name][index], position % BLOCK
-                    is_sent = position < sequence.handoff_at
+                    is_sent = position < sequence.fill.position
                     self.rows[place] = is_sent and self.content(sequence, group, sequence.tokens, position)
 
     def _forward(self, sequence, text, start):
@@ -105,7 +105,7 @@ def random_job(chance, spec, earlier):
     sampling = Sampling(
         max_tokens=chance.randint(1, MAX_LENGTH - len(prompt)), stop_token_ids=(2,) * (chance.random() < 0.3)
     )
-    return Job(prompt, len(prompt), sampling, "", images)
+    return Job(prompt, len(prompt), sampling, "", images, priority=chance.choice([0, 0, -1, 5]))
 
 
 def evict_any(pool, chance):
@@ -135,27 +135,27 @@ def test_every_read_is_right_every_request_ends_and_nothing_leaks(seed):
         luck = chance.random()
         if luck < 0.04 and len(sequences) < 30:
             sequence = Sequence(spec, 0, random_job(chance, spec, [each.tokens for each in sequences] or [[]]))
-            sequence.bypass = chance.choice([None, Bypass(0), Bypass(10)])
-            if spec.replay_tail and seed % 2:
-                sequence.handoff_at = sequence.replay_floor
+            if bypass := chance.choice([None, Bypass(0), Bypass(10)]):
+                stops_short = spec.replay_tail and seed % 2
+                sequence.fill = Fill(sequence.replay_floor if stops_short else len(sequence.tokens), bypass)
             if chance.random() < 0.2:  # as a prefill worker's are
-                sequence.end, sequence.on_computed = len(sequence.tokens) + 1, lambda _: None
+                sequence.end = len(sequence.tokens) + 1
             sequences.append(sequence)
             scheduler.add(sequence)
         elif luck < 0.043 and alive:
             scheduler.end(chance.choice(alive))
-        elif luck < 0.1 and scheduler.receiving:
-            sequence = chance.choice(scheduler.receiving)
+        elif luck < 0.1 and (filling := [each for each in scheduler.reserved if each.state is State.FILLING]):
+            sequence = chance.choice(filling)
             if chance.random() < 0.2:
                 scheduler.recompute(sequence)
             else:
                 device.receive(sequence)
-                is_whole = sequence.handoff_at == len(sequence.tokens)
-                scheduler.finish_receiving(sequence, Sample([next_token(sequence.tokens)]) if is_whole else None)
+                is_whole = sequence.fill.position == len(sequence.tokens)
+                scheduler.finish_fill(sequence, Sample([next_token(sequence.tokens)]) if is_whole else None)
         elif luck < 0.14:
             evict_any(cache.pools["window"], chance)
         elif luck < 0.16:
-            scheduler.tidy_up()
+            scheduler.release_ended()
         elif luck < 0.6 and len(launched) < 2 and (plan := scheduler.plan(chance.choice([0, DRAFTS]))):
             launched.append(plan)
             hits += sum(sequence.table.match.cached > 0 for sequence in plan.new_rows)
@@ -170,9 +170,9 @@ def test_every_read_is_right_every_request_ends_and_nothing_leaks(seed):
         assert len(sequence.tokens) <= sequence.end
         assert all(
             sequence.tokens[n] == next_token(sequence.tokens[:n])
-            for n in range(sequence.prompt_length, len(sequence.tokens))
+            for n in range(sequence.job.prompt_length, len(sequence.tokens))
         )
-    scheduler.tidy_up()
+    scheduler.release_ended()
     assert (cache.pinned, len(scheduler._free_rows)) == (0, 4)
 
 

@@ -3,11 +3,14 @@ import random
 
 import pytest
 
+from baton.engine.scheduler.buckets import Needs
+from baton.engine.scheduler.plan import Outcome, Plan
 from baton.engine.speculation.draft_budget import DraftBudget
 from baton.sampling import Sample, Sampling
 from tests.support.dense_checkpoints import write_dense
 from tests.support.families import EXACT
 from tests.support.in_process import reply, start_cluster
+from tests.support.recording import record_calls
 
 
 @pytest.fixture(scope="module")
@@ -67,26 +70,48 @@ def test_ngram_drafts_follow_a_loop_up_to_the_last_position(dense):
     assert all(each.served.acceptance_length > 1.5 for each in results["ngram"])
 
 
-def simulate(throttle, batch, acceptance, seconds_of, steps=600):
+def simulate(budget, batch, acceptance, seconds_of, steps=600):
     """Tokens a second."""
     chance, tokens, elapsed = random.Random(0), 0, 0
     for _ in range(steps):
-        width = throttle.width(batch)
+        width = budget.width(batch)
         accepted = [next((n for n in range(width) if chance.random() > acceptance), width) for _ in range(batch)]
-        throttle.record(width, [Sample([], [], width, count) for count in accepted], seconds_of(width))
+        plan = Plan([None] * batch, [], width, [], [], Needs(batch))
+        budget.record(plan, Outcome([Sample([], [], width, count) for count in accepted], []), seconds_of(width))
         tokens, elapsed = tokens + batch + sum(accepted), elapsed + seconds_of(width)
     return tokens / elapsed
 
 
 @pytest.mark.parametrize("batch", [1, 64])
-def test_the_throttle_follows_acceptance_down_and_up_again(batch):
+def test_the_draft_budget_follows_acceptance_down_and_up_again(batch):
     def seconds_of(width):
         return 1 + 0.15 * bool(width) + 0.12 * width
 
-    throttle = DraftBudget(5, shorten=True)
+    budget = DraftBudget(5, shorten=True)
     for acceptance in (0, 0.9, 0.4, 0):
         steps = 600 if batch > 1 else 6000
         best = max(batch * sum(acceptance**n for n in range(width + 1)) / seconds_of(width) for width in (0, 1, 3, 5))
-        assert simulate(throttle, batch, acceptance, seconds_of, steps) > 0.93 * best, acceptance
+        assert simulate(budget, batch, acceptance, seconds_of, steps) > 0.93 * best, acceptance
     assert {DraftBudget(5, shorten=False).width(batch) for _ in range(100)} == {5}
     assert DraftBudget(0, shorten=True).width(batch) == 0
+
+
+def test_drafts_that_do_not_pay_in_a_quick_step_are_verified_beside_a_long_prompt():
+    budget = DraftBudget(5, shorten=True)
+    simulate(budget, 64, 0.3, lambda width: 1 + width)
+    assert budget.width(64) == 0
+    assert budget.width(64, prompt_s=1000) > 0
+
+
+def test_streams_keep_their_drafts_in_steps_that_hold_a_prompt(mini, monkeypatch):
+    settings, prompts, _ = mini
+    with start_cluster(*settings, "prefill.workers=0", "decode.step_tokens=64") as cluster:
+        (alone,) = cluster.generate(prompts[:1], Sampling(max_tokens=40))
+        stream = cluster.submit(prompts[0], Sampling(max_tokens=40))
+        cluster.run_until(lambda: reply(stream))
+        launches = record_calls(monkeypatch, cluster.workers["decode-0"].engine.runner, "launch")
+        long = cluster.submit(random.Random(0).choices(range(10, 500), k=400), Sampling(max_tokens=1))
+        cluster.run_until(lambda: long.finish_reason and stream.finish_reason)
+    with_prompt = [plan for (plan,), _ in launches if plan.prompts]
+    assert len(with_prompt) >= 7 and all(plan.streams and plan.width == 5 for plan in with_prompt[:5])
+    assert reply(stream) == reply(alone) and stream.served.acceptance_length == alone.served.acceptance_length > 1

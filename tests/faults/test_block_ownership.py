@@ -54,8 +54,8 @@ def test_a_full_pool_is_cleaned_up_with_no_new_traffic(lab, new_prompt):
 
 def test_a_revoked_reservation_frees_the_prefill_worker_at_once(lab, new_prompt):
     """A running request outgrows the pool, and takes the blocks that were reserved for a hand-off."""
-    shared, options = new_prompt(32), {"max_tokens": 1200, "temperature": 1, "seed": 1}
-    long = shared + new_prompt(1000)
+    shared, options = new_prompt(32), {"max_tokens": 150, "temperature": 1, "seed": 1}
+    long = shared + new_prompt(1900)
     lab.complete(shared + new_prompt(1), max_tokens=1)  # draws both requests to one worker
     with lab.relay.holding(m.Offer) as offers:
         reserving = lab.send(long)
@@ -87,7 +87,7 @@ def test_blocks_evicted_after_routing_are_recomputed_and_counted(lab, new_prompt
 
 
 @pytest.mark.parametrize(
-    ("kind", "to_router"), [(m.Acknowledge, True), (m.Acknowledge, False), (m.HandoffDone, True), (m.Offer, False)]
+    ("kind", "to_router"), [(m.Acknowledge, True), (m.Acknowledge, False), (m.Filled, True), (m.Offer, False)]
 )
 def test_late_repeated_and_unknown_completions_are_ignored(lab, new_prompt, kind, to_router):
     seen = []

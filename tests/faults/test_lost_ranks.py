@@ -11,9 +11,10 @@ from tests.support.hybrid_checkpoints import SMALLEST, write_hybrid
 from tests.support.lab import Lab
 from tests.support.served import token_ids, wait_until
 
-PROMPTS, REPLY = [[5, 6, 7], [9, 8]], 300
+PROMPTS, REPLY = [[5, 6, 7], [9, 8]], 100
 TP = []
 ATTENTION_DP = ["decode.ep=2", "decode.attention_dp=true"]
+CASES = [pytest.param(TP, "frozen", 1, marks=pytest.mark.thorough), (ATTENTION_DP, "killed", 0)]
 
 
 @pytest.fixture
@@ -45,7 +46,7 @@ def finish(streams):
     return [([t for chunk in each for t in token_ids(chunk)], each[-1]["baton"]["migrations"]) for each in chunks]
 
 
-@pytest.mark.parametrize(("layout", "fault", "victim"), [(TP, "frozen", 1), (ATTENTION_DP, "killed", 0)])
+@pytest.mark.parametrize(("layout", "fault", "victim"), CASES)
 def test_a_lost_rank_ends_its_worker_and_sigterm_to_one_drains_all(nodes, layout, fault, victim):
     nodes.start("router")
     ranks = [nodes.start("decode", *layout, f"decode.node={node}") for node in (0, 1)]

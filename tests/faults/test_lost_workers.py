@@ -2,12 +2,13 @@ import ctypes
 import json
 import os
 import signal
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import pytest
 
 from baton import messages as m
-from tests.support.served import token_ids, wait_until
+from tests.support.relay import stopping_after
+from tests.support.served import joined, token_ids, wait_until
 
 _PTRACE_SEIZE, _PTRACE_INTERRUPT, _WAIT_ALL = 0x4206, 0x4207, 0x40000000
 
@@ -15,33 +16,6 @@ _PTRACE_SEIZE, _PTRACE_INTERRUPT, _WAIT_ALL = 0x4206, 0x4207, 0x40000000
 def busy(lab, role):
     wait_until(lambda: any(worker["requests"] for worker in lab.workers(role)))
     return lab.component(next(worker["id"] for worker in lab.workers(role) if worker["requests"]))
-
-
-@contextmanager
-def stopping_after(lab, *counts):
-    """Lets the nth placement of a request deliver about counts[n] tokens. The rest are lost with its worker.
-
-    Yields the list of placements that have been stopped so far.
-    """
-    delivered, stopped = {}, []
-
-    def meter(message, deliver):
-        delivered.setdefault(message.request, 0)
-        turn = list(delivered).index(message.request)
-        if turn >= len(counts) or delivered[message.request] < counts[turn]:
-            delivered[message.request] += len(message.sample.tokens)
-            deliver(message)
-        elif message.request not in stopped:
-            stopped.append(message.request)
-
-    with lab.relay.altering(m.Tokens, meter):
-        yield stopped
-
-
-def joined(events):
-    choices = [event["choices"][0] for event in events]
-    tokens = [token for choice in choices for token in choice["token_ids"]]
-    return tokens, "".join(choice["text"] for choice in choices), choices[-1]["finish_reason"]
 
 
 def whole(completion):

@@ -60,11 +60,15 @@ def test_a_broken_link_is_routed_around_and_reconnects(lab, new_prompt):
     assert [token_ids(each) for each in caught + around] == [unbroken(lab, prompt) for prompt in prompts]
 
 
-def test_with_no_kv_path_readiness_fails_and_requests_run_locally(lab, new_prompt):
+def test_with_no_kv_path_it_stays_ready_and_shows_the_damage(lab, new_prompt):
     with lab.network.partition("decode", "prefill1"), lab.network.partition("decode", "prefill2"):
-        wait_until(lambda: lab.open("/ready").status == 503)
-        assert "unreachable" in lab.workers("decode")[0]["transport"]
+        wait_until(lambda: list(lab.workers("decode")[0]["links"].values()) == [0, 0])
+        assert lab.open("/ready").status == 200
         assert lab.complete(new_prompt(100))["baton"]["route"] == "local"
+        assert "unreachable" in lab.workers("decode")[0]["transport"]
+        assert lab.metric("baton_link_bytes_per_second") == 0
+        assert "cannot read KV from" in lab.components[0].log
+    wait_until(lambda: lab.metric("baton_link_bytes_per_second"))
 
 
 def test_a_stream_waits_out_a_partition_from_its_only_decode_worker(lab, new_prompt):

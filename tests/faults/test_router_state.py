@@ -27,10 +27,12 @@ def test_the_index_converges_without_a_resync_loop(lab, new_prompt, fault):
     assert fault == "repeated" or "cache events from decode" in lab.router.log
 
 
-def test_a_frame_of_another_version_is_reported(lab, new_prompt):
-    with lab.relay.altering(m.CacheEvents, lambda message, deliver: deliver(b"\x91\x91\xa7Unknown")):
-        lab.check(new_prompt(20))
+def test_a_worker_that_sends_a_frame_of_another_version_is_dropped(lab, new_prompt):
+    unknown = [b"\x91\x91\xa7Unknown"]
+    with lab.relay.altering(m.Admitted, lambda message, deliver: deliver(unknown.pop() if unknown else message)):
+        assert lab.check(new_prompt(20))["migrations"] == 1
     wait_until(lambda: "not from a worker of this version" in lab.router.log)
+    wait_until(lambda: not all(component.is_alive for component in lab.components))
 
 
 def test_a_prefix_that_everyone_shares_still_spreads(lab, new_prompt):

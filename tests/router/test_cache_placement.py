@@ -9,7 +9,9 @@ from msgspec.structs import replace
 from baton import messages as m
 from baton.config.load import load_config
 from baton.config.schema import PolicyConfig
+from baton.decode_worker.behaviour import DecodeBehaviour
 from baton.models.registry import load_model
+from baton.prefill_worker.behaviour import PrefillBehaviour
 from baton.sampling import Sampling
 from tests.support.dense_checkpoints import write_dense
 from tests.support.families import EXACT, V41_TINY
@@ -76,7 +78,7 @@ def count_prompt_tokens(cluster):
 
 
 def is_of_pull(message, request):
-    return request.handoff is not None and getattr(message, "transfer", 0) == request.handoff.pull
+    return request.pull is not None and getattr(message, "transfer", 0) == request.pull.id
 
 
 def test_a_follow_up_is_computed_from_what_the_decode_worker_had(model):
@@ -131,7 +133,7 @@ def test_a_pull_cut_off_at_any_stage_leaves_nothing_behind(model, stage, mishap)
 
         cluster.tamper = watch
         cluster.run_until(lambda: seen)
-        assert request.handoff.pull, "the pull should still be under way"
+        assert request.pull, "the pull should still be under way"
         if mishap == "cancelled":
             cluster.router.cancel(request)
             cluster.assert_nothing_held()
@@ -168,7 +170,8 @@ def test_concurrent_prompts_compute_their_cold_prefix_once(model, route):
 
 
 def test_a_prefill_worker_reports_a_sent_prompt_before_its_next_step(model):
-    with model.cluster("policy.type=always_remote", "prefill.step_tokens=64", "transfer.parcel_kib=4096") as cluster:
+    settings = "prefill.step_tokens=64", "prefill.overlap=false", "transfer.parcel_kib=4096"
+    with model.cluster("policy.type=always_remote", *settings) as cluster:
         sent, other = cluster.submit(FIRST_TURN, GREEDY), cluster.submit(tokens(400, 9), ONE)
         worker, reported = cluster.workers["prefill-0"], []
         cluster.run_until(lambda: "prefilled" in sent.times)
@@ -189,12 +192,12 @@ def test_a_prefill_worker_reports_a_sent_prompt_before_its_next_step(model):
 def test_followers_outlive_the_prompt_that_they_wait_for(model, mishap):
     with model.cluster("policy.type=always_remote", "prefill.workers=2", "prefill.step_tokens=64") as cluster:
         leader, *followers = [cluster.submit(prompt, GREEDY) for prompt in SIBLINGS]
-        cluster.run_until(lambda: leader.handoff and cluster.workers[leader.handoff.prefill.id].scheduler.running)
-        assert len(cluster.workers[leader.handoff.prefill.id].scheduler.waiting) == 2
+        cluster.run_until(lambda: leader.handoff and cluster.workers[leader.handoff.source.id].scheduler.running)
+        assert len(cluster.workers["decode-0"].scheduler.waiting) == 2
         if mishap == "cancelled":
             cluster.router.cancel(leader)
         else:
-            cluster.lose(leader.handoff.prefill.id)
+            cluster.lose(leader.handoff.source.id)
         finish(cluster, leader, *followers)
     for request in followers:
         assert request.served.route == "remote"
@@ -220,4 +223,27 @@ def test_a_prompt_is_cut_into_short_chunks_only_beside_another_request(model):
         stream, request = cluster.submit([5], Sampling(max_tokens=5)), cluster.submit(FOLLOW_UP, GREEDY)
         finish(cluster, stream, request)
     assert [count for count in computed if count] == [120, 50, 50, 21]
+    model.assert_right(request)
+
+
+def test_workers_exchange_roles_and_keep_their_caches_and_requests(model):
+    with model.cluster("policy.type=always_remote") as cluster:
+        moved = cluster.submit(FIRST_TURN, GREEDY)
+        cluster.run_until(lambda: moved.reply)
+        cluster.workers["prefill-0"].take_role(DecodeBehaviour)
+        cluster.workers["decode-0"].take_role(PrefillBehaviour)
+        finish(cluster, moved)
+        finish(cluster, request := cluster.submit(FOLLOW_UP, GREEDY))
+    assert (moved.served.migrations, request.served.prefill_worker) == (1, "decode-0")
+    assert request.cached_tokens
+    model.assert_right(moved)
+    model.assert_right(request)
+
+
+def test_an_order_that_arrives_after_two_changes_of_role_leaves_nothing_behind(model):
+    with model.cluster("policy.type=always_remote") as cluster:
+        request = cluster.submit(FIRST_TURN, GREEDY)
+        for behaviour in (PrefillBehaviour, DecodeBehaviour):
+            cluster.workers["decode-0"].take_role(behaviour)
+        finish(cluster, request)
     model.assert_right(request)

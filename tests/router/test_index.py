@@ -29,7 +29,7 @@ class Worker:
         assert self.cache.resume(holding, self.cache.match(holding), 0) and self.cache.extend(holding, len(prompt))
         self.cache.commit(holding, len(prompt))
         self.cache.release(holding)
-        return [each for each in self.reports.news({}) if isinstance(each, m.CacheEvents)]
+        return [each for each in self.reports.news({}, 0, 0) if isinstance(each, m.CacheEvents)]
 
 
 def predicted(index, prompt, names):

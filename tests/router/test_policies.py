@@ -153,11 +153,11 @@ def test_the_load_from_other_routers_counts_and_our_own_counts_once():
     cluster.report("decode0", running=5)
     cluster.report("prefill0", queued_tokens=5000)
     request = cluster.ask(1000)
-    prefill = request.handoff.prefill
+    prefill = request.handoff.source
     assert (request.decode.id, prefill.id, prefill.queued_tokens) == ("decode1", "prefill1", 1000)
     cluster.report("prefill1", queued_tokens=70)  # sent before ours arrived
     assert prefill.queued_tokens == 1070
-    cluster.report("prefill1", queued_tokens=1070, newest={request.id >> m.ID_BITS: request.handoff.transfer})
+    cluster.report("prefill1", queued_tokens=1070, newest={request.id >> m.ID_BITS: request.handoff.id})
     assert prefill.queued_tokens == 1070
 
 
@@ -167,7 +167,7 @@ def test_a_prefix_that_everyone_shares_is_followed_at_first_and_then_spreads(is_
     for worker in ("prefill0", "decode0") if is_cached else ():
         cluster.cache(worker, shared)
     requests = [cluster.ask(shared + [number] * 400) for number in range(60)]
-    prefills, decodes = [each.handoff.prefill.id for each in requests], [each.decode.id for each in requests]
+    prefills, decodes = [each.handoff.source.id for each in requests], [each.decode.id for each in requests]
     assert len(set(prefills[:4])) == 1
     assert all(workers.count(each) >= 12 for workers in (prefills, decodes) for each in set(workers))
     assert len(set(prefills)) == len(set(decodes)) == 3
@@ -188,10 +188,11 @@ def test_the_meter_finds_a_workers_pace_despite_stray_slow_steps_and_lets_it_lap
     for step in range(200):
         tokens, decodes, context = 2 ** draw.randrange(4, 14), draw.randrange(32), draw.randrange(50_000)
         seconds = 0.02 + tokens * (25e-6 + context * 2e-10) + decodes * 1e-4
-        meter.record(StepShape(decodes, 0, 1, tokens, tokens * context, 0, 1), seconds * (1 if step % 40 else 30))
+        meter.record(StepShape(decodes, 0, 1, tokens, tokens * context, 0, 1), 0, seconds * (1 if step % 40 else 30))
     assert meter.pace.step_s == pytest.approx(0.02, rel=0.05)
     assert meter.pace.token_s_at(25_000) == pytest.approx(30e-6, rel=0.05)
-    meter.record(StepShape(4, 0, 0, 0, 0, 0, 4), 0.01, steps=4000)
+    for _ in range(4000):
+        meter.record(StepShape(4, 0, 0, 0, 0, 0, 4), 0, 0.01)
     assert (meter.pace, meter.decode_step_s) == (None, 0.01)
 
 

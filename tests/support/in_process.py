@@ -10,11 +10,12 @@ import torch
 
 from baton import messages
 from baton.config.load import load_config
-from baton.decode_worker.behaviour import DecodeWorker
+from baton.decode_worker.behaviour import DecodeBehaviour
 from baton.models.registry import load_model
-from baton.prefill_worker.behaviour import PrefillWorker
+from baton.prefill_worker.behaviour import PrefillBehaviour
 from baton.router.core import Router
 from baton.router.generation import Generation
+from baton.worker.assembly import build_worker
 from tests.support.direct import POISON
 
 SMALL = [
@@ -27,22 +28,12 @@ SMALL = [
 class InProcessCluster:
     def __init__(self, loaded, config, for_prefill=None):
         self.router = Router(config, lambda link, message: self._inboxes[link].append(message))
-        self.workers = {}
+        self.loaded, self.config, self.workers = loaded, config, {}
         self.tamper = lambda message: message  # sees each message on its way to a worker; None drops it
         self._inboxes = defaultdict(list)
-        for role, kind in (("prefill", PrefillWorker), ("decode", DecodeWorker)):
+        for role, behaviour in (("prefill", PrefillBehaviour), ("decode", DecodeBehaviour)):
             for number in range(config.worker(role).workers):
-                name = f"{role}-{number}"
-                worker = self.workers[name] = kind(
-                    messages.Identity(name, role, "here", 0),
-                    (role == "prefill" and for_prefill) or loaded,
-                    config,
-                    lambda _: None,
-                )
-                _poison_unused_blocks(worker)
-                _finish_steps_late(worker)
-                for message in worker.introduction():
-                    self.router.on_message(name.encode(), message)
+                self.join(f"{role}-{number}", behaviour, (role == "prefill" and for_prefill) or loaded, config)
         self.tick()
 
     def __enter__(self):
@@ -52,8 +43,16 @@ class InProcessCluster:
         for worker in self.workers.values():
             worker.close()
 
-    def submit(self, prompt, sampling, salt="", images=()):
-        return self.router.submit(Generation(list(prompt), sampling, salt, images))
+    def join(self, name, behaviour, loaded, config):
+        worker, _ = build_worker(messages.Identity(name, behaviour.role, "here", 0), behaviour, loaded, config)
+        self.workers[name] = worker
+        _poison_unused_blocks(worker)
+        _finish_steps_late(worker)
+        for message in worker.introduction():
+            self.router.on_message(name.encode(), message)
+
+    def submit(self, prompt, sampling, salt="", images=(), **options):
+        return self.router.submit(Generation(list(prompt), sampling, salt, images, **options))
 
     def generate(self, prompts, sampling, each_tick=lambda: None):
         requests = [self.submit(prompt, sampling) for prompt in prompts]
@@ -86,10 +85,10 @@ class InProcessCluster:
     def preempt(self, worker, chosen):
         """Preempt the running sequences that `chosen` accepts, as a full pool would."""
         if any(map(chosen, worker.scheduler.running)):
-            overlap, worker.engine._overlap = worker.engine._overlap, False
+            overlap, worker.engine.overlap = worker.engine.overlap, False
             while worker.engine.busy:
-                worker.engine.advance()
-            worker.engine._overlap = overlap
+                worker.advance()
+            worker.engine.overlap = overlap
         victims = list(filter(chosen, worker.scheduler.running))
         for sequence in victims:
             worker.scheduler.recompute(sequence)
@@ -101,7 +100,7 @@ class InProcessCluster:
         self.tick()
         for name, worker in self.workers.items():
             scheduler = worker.scheduler
-            assert not (scheduler.waiting or scheduler.running or scheduler.receiving), name
+            assert not (scheduler.waiting or scheduler.running or scheduler.reserved), name
             assert (worker.cache.pinned, worker.staging.leased) == (0, 0), name
         assert all(status.requests == status.blocks_pinned == 0 for status in self.router.workers())
         assert not any(member.queued_tokens for member in self.router.members.by_link.values())
@@ -144,6 +143,7 @@ def _poison_unused_blocks(worker):
 def _finish_steps_late(worker):
     """A CPU step is done as soon as it is launched. Pretend otherwise, so that the next is planned on top of it."""
     launch = worker.engine.runner.launch
+    worker.engine.step_times.predict = lambda shape, padding: 0.0
 
     def launch_late(*step):
         pending = launch(*step)

@@ -4,8 +4,6 @@ import itertools
 
 import torch
 
-from baton.engine.speculation.draft_budget import widths
-
 
 class Oracle:
     """Stands in front of a decode worker's own drafter, and keeps what that would have proposed."""
@@ -13,23 +11,23 @@ class Oracle:
     def __init__(self, worker, texts, accepted):
         """`texts` are prompts with their replies. `accepted(text number, position)` works on tensors."""
         runner, self._accepted = worker.engine.runner, accepted
-        self._inner, device = runner._decode_step._drafter, worker._loaded.device
+        self._inner, device = runner.drafting.drafter, runner.cache.device
         self._depths = torch.arange(self._inner.tokens, device=device)
         width = max(map(len, texts)) + 32
         self._texts = torch.tensor([text + [0] * (width - len(text)) for text in [*texts, []]], device=device)
-        self._text_of_row = torch.full((len(runner._sampler._floats[0]),), len(texts), device=device)
+        self._text_of_row = torch.full((len(runner.sampler.tables.seeds),), len(texts), device=device)
         self.own_drafts = torch.full((len(texts) + 1, width, self._inner.tokens), -1, dtype=torch.int32, device=device)
         launch = runner.launch
 
-        def note_rows_and_launch(plan, *padding):
+        def note_rows_and_launch(plan):
             for sequence in plan.new_rows:
                 known = (n for n, text in enumerate(texts) if text[: len(sequence.tokens)] == sequence.tokens)
                 self._text_of_row[sequence.row] = next(known, len(texts))
-            return launch(plan, *padding)
+            return launch(plan)
 
-        runner.launch, runner._decode_step._drafter = note_rows_and_launch, self
-        if runner._graphs:
-            runner.capture_graphs(widths(self._inner.tokens, shorten=True))
+        runner.launch, runner.drafting.drafter = note_rows_and_launch, self
+        if runner.buckets.has_graphs and device.type == "cuda":
+            runner.capture_graphs(worker.engine.draft_budget.widths)
 
     def draft(self, anchors, cache, choose):
         text, position = self._text_of_row[anchors.rows], anchors.positions
@@ -42,4 +40,4 @@ class Oracle:
 
 def force_widths(worker, *cycle):
     turns = itertools.cycle(cycle)
-    worker.engine._throttle.width = lambda batch: next(turns)
+    worker.engine._width = lambda: next(turns)

@@ -105,3 +105,24 @@ class Relay:
                 else:
                     untouched.append(message)
             deliver(messages.encode(untouched))
+
+
+@contextmanager
+def stopping_after(lab, *counts):
+    """Lets the nth placement of a request deliver about counts[n] tokens. The rest are lost with its worker.
+
+    Yields the list of placements that have been stopped so far.
+    """
+    delivered, stopped = {}, []
+
+    def meter(message, deliver):
+        delivered.setdefault(message.request, 0)
+        turn = list(delivered).index(message.request)
+        if turn >= len(counts) or delivered[message.request] < counts[turn]:
+            delivered[message.request] += len(message.sample.tokens)
+            deliver(message)
+        elif message.request not in stopped:
+            stopped.append(message.request)
+
+    with lab.relay.altering(messages.Tokens, meter):
+        yield stopped

@@ -103,6 +103,12 @@ def token_ids(completion):
     return completion["choices"][0]["token_ids"]
 
 
+def joined(events):
+    choices = [event["choices"][0] for event in events]
+    tokens = [token for choice in choices for token in choice["token_ids"]]
+    return tokens, "".join(choice["text"] for choice in choices), choices[-1]["finish_reason"]
+
+
 def wait_until(condition, timeout_s=120):
     deadline = time.monotonic() + timeout_s
     while not condition():

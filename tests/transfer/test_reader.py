@@ -61,7 +61,7 @@ def source(device):
 
 def reader_of(endpoint, device):
     agent, buffer = new_agent(device, 0)
-    reader = Reader(agent, buffer.device)
+    reader = Reader(agent, buffer.device, len(buffer))
     reader.add_peer("source", endpoint)
     return reader, buffer
 
@@ -108,7 +108,7 @@ def test_reads_from_a_closed_peer_fail(source, device):
     reader, buffer = reader_of(peer.endpoint(SIZE), device)
     with closing(reader):
         assert_reads(reader, buffer)
-        Reader(peer, buffer.device).close()
+        Reader(peer, buffer.device, len(buffer)).close()
         for read in [reader.read("source", 0, 0, SIZE) for _ in range(3)]:
             assert isinstance(read.exception(WAIT_S), LinkError)
 

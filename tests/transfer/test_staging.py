@@ -7,7 +7,7 @@ from baton.cache.spec import CacheSpec, Field, Group
 from baton.config.schema import TransferConfig
 from baton.kernels.kv_cache.parcel import BlockLayout
 from baton.kernels.kv_cache.parcel.reference import pack_torch
-from baton.kv_transfer.staging import Staging
+from baton.kv_transfer.device_staging import DeviceStaging
 from baton.models.cache_tensors import CacheTensors
 
 SPEC = CacheSpec(
@@ -34,7 +34,7 @@ def sides(request, device):
     caches = [CacheTensors(SPEC, COUNTS, device) for _ in range(2)]
     for arena in (arena for cache in caches for arena in cache.arenas.values()):
         arena.random_()
-    return [(cache, Staging(SPEC, cache, SETTINGS)) for cache in caches]
+    return [(cache, DeviceStaging(SPEC, cache, SETTINGS)) for cache in caches]
 
 
 def twin_checksum(cache, name, ids):
@@ -52,16 +52,16 @@ def test_one_slot_carries_unlike_parcels_and_touches_no_other_block(sides):
         expected = {field: target[field].clone() for _, field in fields}
         for name, field in fields:
             expected[field][placed.get(name, [])] = source[field][blocks.get(name, [])]
-        (checksums,) = sending.pack(here, blocks).result()
+        (checksums,) = sending.copy(here, blocks, packing=True).result()
         assert checksums == [twin_checksum(source, name, ids) for name, ids in blocks.items()]
         receiving.buffer[there:][: sending.slot_bytes] = sending.buffer[here:][: sending.slot_bytes]
         receiving.wait_for_launched_steps()
-        assert receiving.unpack(there, placed).result() == [checksums]
+        assert receiving.copy(there, placed, packing=False).result() == [checksums]
         assert all(torch.equal(target[field], expected[field]) for field in expected)
 
 
 def test_slots_in_flight_together_keep_their_own_checksums(sides):
     (cache, staging), _ = sides
-    downloads = [staging.pack(staging.lease(str(peer)), blocks) for peer, blocks in enumerate(PARCELS)]
+    downloads = [staging.copy(staging.lease(str(peer)), blocks, packing=True) for peer, blocks in enumerate(PARCELS)]
     for download, blocks in zip(downloads, PARCELS, strict=True):
         assert download.result() == [[twin_checksum(cache, name, ids) for name, ids in blocks.items()]]

@@ -1,4 +1,4 @@
-"""Plays a workload through the real router to simulated workers."""
+"""Plays a workload through the real router and workers, on simulated time."""
 
 from collections import deque
 from functools import partial
@@ -10,29 +10,33 @@ from baton import messages as m
 from baton.bench.prompts import Prompts
 from baton.bench.records import Record, Recording, Serving
 from baton.bench.simulation.costs import Costs, StepTimes
+from baton.bench.simulation.timed_worker import Hardware, TimedWorker
 from baton.bench.simulation.timeline import Timeline
-from baton.bench.simulation.workers import SimulatedDecodeWorker, SimulatedPrefillWorker, World
 from baton.bench.workload import Workload
 from baton.cache.hashing import BlockHashes
 from baton.config.schema import Config
+from baton.decode_worker.behaviour import DecodeBehaviour
 from baton.errors import BatonError
+from baton.prefill_worker.behaviour import PrefillBehaviour
 from baton.router.core import Router
 from baton.router.generation import Generation
 from baton.router.request import Request
 from baton.sampling import Sampling
+from baton.worker.routers import Send
 
 
 class Simulator:
-    """For one workload, at any rate. Its prompts are hashed once, and from then on their tokens do not matter."""
+    """For one workload, at any rate."""
 
-    def __init__(self, workload: Workload, costs: Costs, link_bytes_per_s: float, door_s: float = 0.0) -> None:
-        """`door_s` is what the client, the network and the router's door add to each request."""
-        self.door_s = door_s
-        self.workload, self.costs, self.link_bytes_per_s = workload, costs, link_bytes_per_s
-        self.times = StepTimes(costs)
-        prompts, size = Prompts(workload.block_tokens), costs.cache_spec.block_tokens
-        self.hashes = [
-            BlockHashes(prompts.token_ids(request), size, "").span(0, request.prompt_tokens // size)
+    def __init__(
+        self, workload: Workload, costs: Costs, link_bytes_per_s: float, door_s: float = 0.0, acceptance: float = 0.0
+    ) -> None:
+        """`door_s` is what the client, the network and the router's front end add to each request."""
+        self.workload, self.door_s = workload, door_s
+        self.hardware = Hardware(costs, StepTimes(costs), link_bytes_per_s, acceptance)
+        self.prompts, size = Prompts(workload.block_tokens), costs.cache_spec.block_tokens
+        self.hashes = [  # once, for every run's router
+            BlockHashes(self.prompts.token_ids(request), size, "").span(0, request.prompt_tokens // size)
             for request in workload.requests
         ]
 
@@ -71,25 +75,11 @@ class _Cluster:
         self._simulator = simulator
         self._recording = Recording()
         self._deliveries: dict[int, list[float]] = {}
-        self._router = Router(config, self._post, self._record, lambda: timeline.now)
-        world = World(
-            config=config,
-            costs=simulator.costs,
-            times=simulator.times,
-            link_bytes_per_s=simulator.link_bytes_per_s,
-            timeline=timeline,
-            to_router=self._router.on_message,
-            hashes_of=lambda job: simulator.hashes[job.tokens[0]],
-            on_tokens=lambda request, moments: self._deliveries[request].extend(moments),
-        )
-        workers = [
-            *(SimulatedPrefillWorker(world, "prefill", number) for number in range(config.prefill.workers)),
-            *(SimulatedDecodeWorker(world, "decode", number) for number in range(config.decode.workers)),
-        ]
-        self._workers = {worker.link: worker for worker in workers}
-        for worker in workers:
-            for message in worker.introduction():
-                self._router.on_message(worker.link, message)
+        self._router = Router(config, self._post, self._record, lambda: timeline.now, tag=1)
+        self._links: dict[bytes, tuple[TimedWorker, Send]] = {}
+        for behaviour in (PrefillBehaviour, DecodeBehaviour):
+            for number in range(config.worker(behaviour.role).workers):
+                self._connect(TimedWorker(timeline, simulator.hardware, config, behaviour, number))
         timeline.run()
 
     def run(self) -> Recording:
@@ -100,7 +90,7 @@ class _Cluster:
 
     def submit(self, number: int) -> None:
         planned = self._simulator.workload.requests[number]
-        generation = Generation([number] * planned.prompt_tokens, Sampling(max_tokens=planned.output_tokens))
+        generation = Generation(self._simulator.prompts.token_ids(planned), Sampling(max_tokens=planned.output_tokens))
         try:
             self._deliveries[self._router.submit(generation, self._simulator.hashes[number]).id] = []
         except BatonError as error:
@@ -116,8 +106,28 @@ class _Cluster:
         if self.backlog:
             self.timeline.at(0, partial(self.submit, self.backlog.popleft()))
 
+    def _connect(self, process: TimedWorker) -> None:
+        link = process.worker.identity.id.encode()
+
+        def send(batch: list[m.ToRouter]) -> None:
+            self.timeline.at(process.clock(), partial(self._deliver, link, batch, process.runner.last_step_s))
+
+        self._links[link] = process, send
+        process.routers.connect(send)
+
+    def _deliver(self, link: bytes, batch: list[m.ToRouter], step_s: float) -> None:
+        now = self.timeline.now
+        for message in batch:
+            if isinstance(message, m.Tokens):
+                deliveries = self._deliveries[message.request]
+                if (steps := len(message.sample.tokens) - message.sample.accepted) > 1:
+                    deliveries += [now - ago * step_s for ago in range(steps - 1, 0, -1)]
+                deliveries.append(now)
+            self._router.on_message(link, message)
+
     def _post(self, link: bytes, message: m.ToWorker) -> None:
-        self._workers[link].post(message)
+        process, send = self._links[link]
+        process.receive(send, [message])
 
     def _record(self, request: Request) -> None:
         job = request.job

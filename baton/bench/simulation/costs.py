@@ -1,5 +1,6 @@
 """A model's measured steps on one device, and the fit that prices any other step."""
 
+from functools import cache
 from pathlib import Path
 
 import msgspec
@@ -27,8 +28,10 @@ class Costs(Struct, frozen=True, kw_only=True):
     cache_spec: CacheSpec
     timings: list[tuple[StepShape, float]]
     host_computes: bool = False  # as on a CPU, where a worker attends to nothing else during a step
-    runs_ahead: bool = False  # a step is queued on the device while a decode step runs
+    runs_ahead: bool = False  # a step is queued on the device while another runs
     graphs: list[tuple[int, int]] = []  # for steps with a prompt: the tokens and tail tokens that each is padded to
+    drafts: int = 0  # the most that a stream had verified in a step
+    draft_reach: int = 0  # how many positions a round of drafting may write
 
     def write(self, path: Path) -> None:
         lines = [
@@ -46,13 +49,15 @@ def read_costs(path: Path) -> Costs:
         raise BatonError(f"{path} is not from `baton measure`: {error}") from error
     if {bool(shape.tokens) for shape, _ in costs.timings} != {True, False} or min(s for _, s in costs.timings) <= 0:
         raise BatonError(f"{path} needs timings above zero, of steps with a prompt and of steps without")
+    if {shape.drafts > 0 for shape, _ in costs.timings if not shape.tokens} != {False, costs.drafts > 0}:
+        raise BatonError(f"{path} needs timings of decode steps without drafts, and with them only if drafts is set")
     if costs.block_counts.keys() != {group.name for group in costs.cache_spec.groups}:
         raise BatonError(f"{path}: block_counts must name the groups of cache_spec")
     return costs
 
 
 class StepTimes:
-    """Decoding is interpolated between the measured batch sizes, with a term for context.
+    """Decoding is interpolated between the measured batch sizes and widths of drafts, with a term for context.
 
     A step with a prompt takes the longer of two linear times: the host's to launch it, and the device's to run it.
     One that a graph holds has a linear time of its own, in the tokens that it is padded to.
@@ -60,11 +65,16 @@ class StepTimes:
 
     def __init__(self, costs: Costs) -> None:
         decodes = [(shape, seconds) for shape, seconds in costs.timings if not shape.tokens]
-        self._batches = sorted({shape.decodes for shape, _ in decodes})
-        rows = [[*(shape.decodes == batch for batch in self._batches), shape.decode_context] for shape, _ in decodes]
-        *self._batch_s, self._context_s = _fit(np.array(rows, float), np.array([s for _, s in decodes])).tolist()
+        sizes = sorted({(_width(shape), shape.decodes) for shape, _ in decodes})
+        rows = [[*((_width(s), s.decodes) == size for size in sizes), s.decode_context] for s, _ in decodes]
+        *fitted, self._context_s = _fit(np.array(rows, float), np.array([s for _, s in decodes])).tolist()
+        self._measured: dict[int, dict[int, float]] = {}  # by width, then by batch
+        for (width, batch), seconds in zip(sizes, fitted, strict=True):
+            self._measured.setdefault(width, {})[batch] = seconds
+        self._batch_s = cache(self._interpolate)
 
         self._graphs = costs.graphs
+        self._limits_tail = any(tail for _, tail in costs.graphs)
         prompts = [(shape, seconds) for shape, seconds in costs.timings if shape.tokens]
         if padded := [(amounts, seconds) for shape, seconds in prompts if (amounts := self._padded(shape))]:
             self._graph_terms = _fit(np.array([row for row, _ in padded], float), np.array([s for _, s in padded]))
@@ -74,21 +84,31 @@ class StepTimes:
         self.mean_error = float(np.mean([abs(self.seconds(shape) / seconds - 1) for shape, seconds in costs.timings]))
 
     def seconds(self, shape: StepShape, queued_s: float = 0.0) -> float:
-        """`queued_s` is what the device has yet to run when the host begins a step with a prompt."""
-        if shape.tokens and (amounts := self._padded(shape)):
-            return queued_s + float(self._graph_terms @ amounts)
-        if shape.tokens:
-            host_s, device_s = (self._terms @ _amounts(shape)).tolist()
-            return float(max(host_s, queued_s + device_s))
-        past_largest = max(1.0, shape.decodes / self._batches[-1])
-        batch_s = float(np.interp(shape.decodes, self._batches, self._batch_s))
-        return batch_s * past_largest + self._context_s * shape.decode_context
+        """From the end of the step before, of which `queued_s` was left when the host began to launch this one."""
+        if not shape.tokens:
+            return self._batch_s(shape.decodes, _width(shape)) + self._context_s * shape.decode_context
+        if amounts := self._padded(shape):
+            return float(self._graph_terms @ amounts)
+        host_s, device_s = (self._terms @ _amounts(shape)).tolist()
+        return float(max(host_s - queued_s, device_s))
+
+    def _interpolate(self, batch: int, width: int) -> float:
+        by_width = [
+            np.interp(batch, list(seconds), list(seconds.values())) * max(1.0, batch / max(seconds))
+            for seconds in self._measured.values()
+        ]
+        return float(np.interp(width, list(self._measured), by_width))
 
     def _padded(self, shape: StepShape) -> list[int] | None:
+        own = shape.decodes + shape.drafts
         for tokens, tail in self._graphs:
-            if shape.tokens + shape.decodes <= tokens and (not tail or shape.tail_tokens + shape.decodes <= tail):
-                return [1, tokens, tail, shape.pairs, shape.decode_context]
+            if shape.tokens + own <= tokens and (not self._limits_tail or shape.tail_tokens + own <= tail):
+                return [1, tokens, tail, shape.pairs, shape.decode_context, shape.drafts > 0, shape.drafts]
         return None
+
+
+def _width(shape: StepShape) -> int:
+    return shape.drafts // shape.decodes
 
 
 def _fit_prompts(prompts: list[tuple[StepShape, float]]) -> Matrix:
@@ -101,14 +121,15 @@ def _fit_prompts(prompts: list[tuple[StepShape, float]]) -> Matrix:
 
 
 def _amounts(shape: StepShape) -> list[int]:
-    """The first three are all that the host's time depends on."""
-    return [1, shape.samples > 0, shape.decodes, shape.tokens, shape.pairs, shape.tail_tokens, shape.decode_context]
+    """The first four are all that the host's time depends on."""
+    launched = [1, shape.samples > 0, shape.decodes, shape.drafts > 0]
+    return [*launched, shape.tokens, shape.pairs, shape.tail_tokens, shape.decode_context, shape.drafts]
 
 
 def _fit_longer_of_two(amounts: Matrix, seconds: Matrix, host_bound: NDArray[np.bool_]) -> Matrix:
     for _ in range(8):
         host = np.zeros(amounts.shape[1])
-        host[:3] = _fit(amounts[host_bound, :3], seconds[host_bound])
+        host[:4] = _fit(amounts[host_bound, :4], seconds[host_bound])
         terms = np.stack([host, _fit(amounts[~host_bound], seconds[~host_bound])])
         host_bound = (amounts @ terms.T).argmax(1) == 0
         if host_bound.all() or not host_bound.any():

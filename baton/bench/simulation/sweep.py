@@ -66,7 +66,7 @@ def recommend(runs: list[Run]) -> str:
 
 
 def _run(simulator: Simulator, candidate: Candidate, rate: float | None, settings: dict[str, str]) -> Run:
-    costs, policy = simulator.costs, candidate.config.policy
+    hardware, costs, policy = simulator.hardware, simulator.hardware.costs, candidate.config.policy
     gc.disable()  # a collection walks every prompt under way
     try:
         recording = simulator.run(candidate.config, rate)
@@ -74,9 +74,11 @@ def _run(simulator: Simulator, candidate: Candidate, rate: float | None, setting
         gc.enable()
     about = {
         "costs": f"{costs.model} on {costs.device}",
-        "link": f"{simulator.link_bytes_per_s / 1e9:g} GB/s",
+        "link": f"{hardware.link_bytes_per_s / 1e9:g} GB/s",
         "door": f"{simulator.door_s * 1e3:g} ms",
     }
+    if costs.drafts and candidate.config.speculation.method != "none":
+        about["acceptance"] = f"{hardware.acceptance:g}"
     return Run.of(
         candidate.label,
         simulator.workload.at_rate(rate) if rate else simulator.workload,
@@ -96,7 +98,7 @@ def _show(runs: list[Run], simulator: Simulator) -> None:
     for label, row in by_label.items():
         goodputs = [run.summary.goodput for run in row]
         table.add_row(Text(label), *(f"{goodput:.2f}" for goodput in (*goodputs, sum(goodputs))))
-    costs = simulator.costs
+    costs = simulator.hardware.costs
     title = f"Simulated goodput, in requests per second: {runs[0].workload}, {costs.model} on {costs.device}"
     Console().print(Text(title, style="bold"), table, "", Text(recommend(runs)), sep="\n")
     if (worst := max(runs, key=lambda run: run.summary.failed)).summary.failed:

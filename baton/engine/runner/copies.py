@@ -25,6 +25,11 @@ def upload(device: torch.device, *arrays: NDArray) -> list[Tensor]:
     ]
 
 
+def upload_into(buffer: Tensor, array: NDArray) -> None:
+    host = torch.from_numpy(array)
+    buffer.copy_(host.pin_memory() if buffer.is_cuda else host, non_blocking=True)
+
+
 class Download:
     """Tensors on their way to the host, behind the work already queued on the current stream.
 

@@ -1,22 +1,26 @@
 """A plan, reduced to what a device is told. The first rank of a worker sends it to the others."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from baton.engine.scheduler.plan import Chunk, count_tail
+from baton.engine.scheduler.buckets import Buckets, Needs
+from baton.engine.scheduler.plan import Chunk, Plan, count_tail, images_in
 from baton.images import Image
 from baton.sampling import Sampling
 
 
 class Span(NamedTuple):
+    """A chunk without its sequence."""
+
     row: int
     start: int
-    tokens: list[int]
+    tokens: list[int]  # a stream's are its token, and a place for each draft
     replay_floor: int = 0
     window_floor: int = 0
     held: int = 0
-    samples: bool = True
+    samples: bool = False
     scored: int = 0
     images: tuple[Image, ...] = ()  # those that it overlaps
 
@@ -25,25 +29,32 @@ class Span(NamedTuple):
         return count_tail(self.start, len(self.tokens), self.replay_floor)
 
 
-PADDING = Span(row=0, start=0, tokens=[0], samples=False)
-
-
-class NewRow(NamedTuple):
-    row: int
-    sampling: Sampling
-    tokens: list[int]  # so far, if a drafter needs them
-
-
 class Step(Struct, tag=True, array_like=True):
-    spans: list[Span]
-    new_rows: list[NewRow]
-    new_blocks: list[tuple[int, int, int, int]]
-    is_decode: bool
+    streams: list[Span]
+    prompts: list[Span]
     width: int
+    needs: Needs
+    new_rows: list[tuple[int, Sampling, Sequence[int], int]]  # (row, sampling, tokens so far, prompt length)
+    new_blocks: list[tuple[int, int, int, int]]
+
+    @property
+    def stream_tokens(self) -> int:
+        return len(self.streams) * (1 + self.width)
 
 
-def span_of(chunk: Chunk) -> Span:
-    sequence, match, start = chunk.sequence, chunk.sequence.table.match, chunk.start
-    floors, stop = (sequence.replay_floor, match.window_floor), start + len(chunk.tokens)
-    images = sequence.images and tuple(each for each in sequence.images if each.start < stop and start < each.stop)
-    return Span(sequence.row, start, chunk.tokens, *floors, match.held, chunk.samples, chunk.scored, images)
+def step_of(plan: Plan, buckets: Buckets) -> Step:
+    needs, for_drafts = plan.needs, [0] * plan.width
+    streams = [_span(chunk, chunk.tokens + for_drafts) for chunk in plan.streams]
+    streams += [Span(0, 0, [0, *for_drafts])] * (buckets.padded_streams(needs, plan.width) - len(streams))
+    prompts = [_span(chunk, chunk.tokens, images_in(chunk)) for chunk in plan.prompts]
+    # Under attention DP every rank must run the layers that any rank runs, since they share those layers' experts.
+    if not streams and (not prompts or (needs.tail and not any(span.tail_length for span in prompts))):
+        prompts.append(Span(0, 0, [0], replay_floor=0 if needs.tail else 1))
+    rows = [(each.row, each.job.sampling, each.tokens, each.job.prompt_length) for each in plan.new_rows]
+    return Step(streams, prompts, plan.width, needs, list(rows), plan.new_blocks)
+
+
+def _span(chunk: Chunk, tokens: list[int], images: tuple[Image, ...] = ()) -> Span:
+    sequence, match = chunk.sequence, chunk.sequence.table.match
+    floors = sequence.replay_floor, match.window_floor
+    return Span(sequence.row, chunk.start, tokens, *floors, match.held, chunk.samples, chunk.scored, images)

@@ -5,71 +5,52 @@ from collections.abc import Callable
 import torch
 
 from baton.engine.runner.runner import Runner
-from baton.engine.scheduler.plan import Chunk, Plan
+from baton.engine.scheduler.plan import Chunk, Plan, needs_of
 from baton.engine.scheduler.sequence import Sequence
+from baton.images import Image
 from baton.messages import Job
 from baton.models.registry import LoadedModel
 from baton.sampling import Sampling
 
-_COSTLIEST = Sampling(max_tokens=1, temperature=1, top_p=0.9, top_logprobs=1)
+_COSTLIEST = Sampling(max_tokens=1, temperature=1, presence_penalty=1, top_logprobs=1)
 
 
-def rehearse(
+def warm_up(
+    runner: Runner,
     loaded: LoadedModel,
     max_running: int,
     step_tokens: int,
     widths: list[int],
-    graph_tokens: int,
     report: Callable[[str], None],
 ) -> int:
-    """Returns the GPU memory that weights and steps need. `widths` are those of the decode steps to run.
+    """Returns the GPU memory that the largest step needs."""
 
-    Decode steps and those of up to `graph_tokens` count twice, since graphs keep their memory to themselves.
-    """
-    torch.cuda.empty_cache()
-    runner = Runner(loaded, {group.name: 1 for group in loaded.model.cache_spec.groups}, max_running)
-    plans, resident, peaks = _plans(loaded, max_running, step_tokens, widths), torch.cuda.memory_allocated(), [0, 0]
-    for done, plan in enumerate(plans):
-        report(f"compiling kernels {done / len(plans):.0%}")
-        torch.cuda.reset_peak_memory_stats()
-        runner.launch(plan).result()
-        is_captured = plan.is_decode or sum(len(chunk.tokens) for chunk in plan.chunks) <= graph_tokens
-        peaks[is_captured] = max(peaks[is_captured], torch.cuda.max_memory_allocated() - resident)
-    del runner
-    torch.cuda.empty_cache()
-    return resident + max(peaks) + peaks[True]
+    def chunk(tokens: int, context: int, images: tuple[Image, ...] = ()) -> Chunk:
+        sequence = Sequence(loaded.model.cache_spec, 0, Job([0], 0, _COSTLIEST, images=images))
+        sequence.replay_floor = context if loaded.encoder_only else 0
+        return Chunk(sequence, context - tokens, [0] * tokens, not loaded.encoder_only, tokens)
 
-
-def claim_working_memory(runner: Runner, loaded: LoadedModel, step_tokens: int) -> None:
-    """Capturing graphs hands it back to the driver, and the first long prompt would wait to get it again."""
-    tokens = min(step_tokens, loaded.max_length)
-    runner.launch(_plan(loaded, 1, tokens, tokens)).result()
-
-
-def _plans(loaded: LoadedModel, max_running: int, step_tokens: int, widths: list[int]) -> list[Plan]:
-    longest, counts = loaded.max_length, _powers_of_two(min(max_running, step_tokens))
-    plans = [] if 0 in widths else [_plan(loaded, count, 1, longest) for count in counts]
-    last_anchor = max(1, longest - loaded.draft_reach)
-    plans += [_plan(loaded, count, 1, last_anchor, width) for width in widths for count in counts]
+    longest, image = loaded.max_length, loaded.model.smallest_image
+    anchor = chunk(1, max(1, longest - loaded.draft_reach))._replace(reach=max(1, loaded.draft_reach))
+    steps = [([anchor] * count, list[Chunk](), width) for width in widths for count in _powers_of_two(max_running)]
     for tokens in _powers_of_two(min(step_tokens, longest)):
-        plans.append(_plan(loaded, 1, tokens, tokens))
-        if tokens > 1:  # one token far along sizes the buffers for a long context, without all the work
-            plans.append(_plan(loaded, 1, tokens - 1, tokens - 1))
-            plans[-1].chunks.extend(_plan(loaded, 1, 1, longest).chunks)
-        if (image := loaded.model.smallest_image) and image.stop <= tokens:
-            plans.append(_plan(loaded, 1, tokens, tokens))
-            plans[-1].chunks[0].sequence.images = (image,)
+        steps.append(([], [chunk(tokens, tokens)], 0))
+        if tokens > 1:  # one stream far along sizes the buffers for a long context, without all the work
+            steps.append(([anchor], [chunk(tokens - 1, tokens - 1)], widths[-1]))
+        if image and image.stop <= tokens:
+            steps.append(([], [chunk(tokens, tokens, (image,))], 0))
     if step_tokens > longest:
-        plans.append(_plan(loaded, step_tokens // longest, longest, longest))
-    return plans
-
-
-def _plan(loaded: LoadedModel, sequences: int, tokens: int, context: int, width: int | None = None) -> Plan:
-    sequence = Sequence(loaded.model.cache_spec, 0, Job([], 0, _COSTLIEST))
-    if loaded.encoder_only:
-        sequence.replay_floor = context
-    chunk = Chunk(sequence, context - tokens, [0] * tokens, not loaded.encoder_only, tokens)
-    return Plan([chunk] * sequences, [], [], is_decode=width is not None, width=width or 0)
+        steps.append(([], [chunk(longest, longest)] * (step_tokens // longest), 0))
+    if loaded.encoder_only:  # it samples nothing, so it has no streams
+        steps = [([], streams + prompts, 0) for streams, prompts, _ in steps if prompts]
+    torch.cuda.reset_peak_memory_stats()
+    for done, (streams, prompts, width) in enumerate(steps):
+        report(f"compiling kernels {done / len(steps):.0%}")
+        runner.launch(Plan(streams, prompts, width, [anchor.sequence], [], needs_of(streams, prompts))).result()
+    working = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    return working
 
 
 def _powers_of_two(limit: int) -> list[int]:

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from baton.engine.scheduler.sequence import Sequence
+from baton.engine.scheduler.buckets import Needs
+from baton.engine.scheduler.sequence import Fill, Sequence
+from baton.images import Image
 from baton.sampling import FinishReason, Logprobs, Sample
 
 ON_DEVICE = -1  # stands for a token that a launched step is still sampling; the device also knows its position
@@ -21,37 +23,60 @@ class Chunk(NamedTuple):
     tokens: list[int]
     samples: bool  # whether the next token is drawn after it
     reach: int  # how many positions it may write, drafts included
-
-    @property
-    def scored(self) -> int:
-        """How many of its tokens are followed by a prompt token whose log-probability is wanted."""
-        sequence = self.sequence
-        if not sequence.scores_prompt or len(sequence.tokens) > sequence.prompt_length:
-            return 0
-        return max(0, min(len(self.tokens), sequence.prompt_length - 1 - self.start))
+    scored: int = 0  # how many of its tokens are followed by a prompt token whose log-probability is wanted
 
 
 class Plan(NamedTuple):
-    chunks: list[Chunk]
+    streams: list[Chunk]  # one generated token each
+    prompts: list[Chunk]
+    width: int  # drafts to verify, on average over the streams
     new_rows: list[Sequence]
     new_blocks: list[tuple[int, int, int, int]]  # (group number, row, index, block)
-    is_decode: bool  # every chunk is one generated token
-    width: int  # drafts to verify, on average over the chunks
+    needs: Needs  # under attention DP, the most that any rank needs
+
+    @property
+    def chunks(self) -> list[Chunk]:
+        return self.streams + self.prompts
+
+
+def needs_of(streams: list[Chunk], prompts: list[Chunk]) -> Needs:
+    return Needs(
+        streams=len(streams),
+        prompts=len(prompts),
+        tokens=sum(len(chunk.tokens) for chunk in prompts),
+        tail=sum(count_tail(chunk.start, len(chunk.tokens), chunk.sequence.replay_floor) for chunk in prompts),
+        outputs=sum(chunk.samples for chunk in prompts),
+        context=max((chunk.start + chunk.reach for chunk in streams + prompts), default=0),
+        is_irregular=any(chunk.scored or images_in(chunk) for chunk in prompts),
+    )
+
+
+def images_in(chunk: Chunk) -> tuple[Image, ...]:
+    stop = chunk.start + len(chunk.tokens)
+    return tuple(image for image in chunk.sequence.job.images if image.start < stop and chunk.start < image.stop)
 
 
 class Outcome(NamedTuple):
-    samples: list[Sample]  # one for each chunk that samples
-    scores: list[Logprobs]  # one for each scored token
+    samples: list[Sample | str]  # for each chunk that samples; a string says why its grammar could not be followed
+    scores: list[Logprobs]  # for each scored token
 
 
-class Started(NamedTuple):
-    """The sequence has pinned its match, and is running or receiving. Repeated after a preemption."""
+class Admitted(NamedTuple):
+    """The sequence has pinned its match. Repeated after a preemption."""
 
     sequence: Sequence
+    fill: Fill | None = None  # set if it now waits for a source
+    lendable: int = 0  # with a fill: the prefix that was cached whole, windows included
 
 
 class Revoked(NamedTuple):
     """The sequence lost its reservation to a running one, and waits to be computed here."""
+
+    sequence: Sequence
+
+
+class Prefilled(NamedTuple):
+    """More of the sequence's prompt is final. If that ends the sequence, it holds its blocks until `release_ended`."""
 
     sequence: Sequence
 
@@ -62,12 +87,6 @@ class Sampled(NamedTuple):
     finish_reason: FinishReason | None
 
 
-class Paused(NamedTuple):
-    """The sequence has reached `pause_at`, and ended."""
-
-    sequence: Sequence
-
-
 class Aborted(NamedTuple):
     """The sequence has ended, because its grammar could not be followed."""
 
@@ -75,4 +94,4 @@ class Aborted(NamedTuple):
     reason: str
 
 
-Event = Started | Revoked | Sampled | Paused | Aborted
+Event = Admitted | Revoked | Prefilled | Sampled | Aborted

@@ -1,34 +1,51 @@
-"""Decides what each step computes. Deals in integers only."""
+"""Decides what each step computes.
 
-from collections import deque
-from itertools import chain, islice
+A step holds every stream, and then chunks of prompts in order of rank, as far as the prompt budget allows. A sequence
+that needs a source reserves its blocks and waits outside the batch; one whose next blocks another is already getting
+waits for that one. Neither holds anybody up. A sequence that is short of blocks does: no later one reserves any, and
+once no reservation is left, no later one starts. When a running sequence is short of blocks, the last reservation is
+revoked, and failing that the last sequence is preempted.
+"""
+
+from bisect import bisect_left
+from itertools import chain, count, islice
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from baton.cache.manager import CacheManager
 from baton.cache.matching import NO_MATCH, Match
+from baton.cache.sizing import fills_beside_a_full_batch
+from baton.engine.scheduler.buckets import Buckets, Needs
 from baton.engine.scheduler.plan import (
     ON_DEVICE,
     Aborted,
+    Admitted,
     Chunk,
     Event,
     Outcome,
-    Paused,
     Plan,
+    Prefilled,
     Revoked,
     Sampled,
-    Started,
+    needs_of,
 )
+from baton.engine.scheduler.prompt_budget import PromptBudget
 from baton.engine.scheduler.sequence import Sequence, State
+from baton.messages import Bypass
 from baton.sampling import Sample
 
 _RESERVABLE_SHARE = 0.5  # of the history pool; a lone reservation may exceed it
-_SCORED_PER_STEP = 256  # each such token takes a row of logits
-PROMPT_ENDS = 2  # under bounded replay, a graph has room for the tails of this many prompts
+_STARTS_PER_PROMOTION = 8  # so that a low priority is slow, but never starved
+_by_rank = attrgetter("rank")
+
+
+class _OutOfBlocksError(Exception):
+    """A running sequence cannot grow."""
 
 
 class Scheduler:
-    """First come, first served, but for prompts that yield. A step may be planned while the last one runs."""
+    """A step may be planned while the one before it runs."""
 
     def __init__(
         self,
@@ -37,310 +54,314 @@ class Scheduler:
         step_tokens: int,
         max_length: int,
         draft_reach: int = 0,
-        graph_tokens: tuple[int, ...] = (),
+        buckets: Buckets | None = None,
     ) -> None:
-        """`draft_reach` is how many positions a round of drafting may write. Steps are padded to `graph_tokens`."""
-        self.graph_tokens = graph_tokens
+        """`draft_reach` is how many positions a round of drafting may write."""
         self.cache = cache
+        self.max_running = max_running
         self.max_length = min(max_length, cache.history_tokens)
-        self.waiting: deque[Sequence] = deque()
-        self.receiving: list[Sequence] = []
+        self.buckets = buckets or Buckets()
+        self.budget = PromptBudget(step_tokens, self.buckets, cache.spec.replay_tail > 0)
+        self.waiting: list[Sequence] = []
+        self.reserved: list[Sequence] = []  # filling or filled
         self.running: list[Sequence] = []
         self.preemptions = 0
-        self.step_tokens = step_tokens
+        self._ended: list[Sequence] = []  # that still hold blocks
         self._draft_reach = draft_reach
-        self._drafted_last = self._prefilled_last = False
-        self._owes_a_quick_step = False  # to a stream whose first gap began during a step with a prompt
         self._free_rows = list(range(max_running, 0, -1))
+        self._new_rows: dict[int, Sequence] = {}  # that the device has yet to learn of
+        self._arrivals, self._starts = count(), count(1)
         self._steps_in_flight = 0
         self._events: list[Event] = []
-        self._untidy: list[Sequence] = []  # at either end of a hand-off, with blocks yet to publish or to free
 
     def queued_tokens(self) -> tuple[int, int]:
         """Of prompts that are still to be computed here: all, and those that yield."""
         totals = [0, 0]
-        for sequence in chain(self.waiting, self.receiving, self.running):
-            totals[sequence.yields] += sequence.tokens_to_compute
+        for sequence in chain(self.waiting, self.reserved, self.running):
+            totals[sequence.rank.yields] += sequence.tokens_to_compute
         return sum(totals), totals[True]
 
+    def prompt_tokens_due(self) -> int:
+        """About how many the next step will hold."""
+        startable = (
+            [each for each in self.waiting if not each.needs_fill and not each.leader] if self._free_rows else []
+        )
+        prompts = [each for each in (*self.running, *startable) if not each.is_decoding]
+        tokens = sum(each.tokens_to_compute - each.in_flight for each in prompts)
+        return min([tokens, self.budget.step_tokens, *(each.chunk_tokens for each in prompts if each.chunk_tokens)])
+
     def add(self, sequence: Sequence) -> None:
-        match = self._match(sequence)
-        sequence.expects_peer = self._should_receive(sequence, match)
-        done = sequence.handoff_at if sequence.expects_peer else match.resumable
-        sequence.expected_tokens = len(sequence.tokens) - done
-        place = len(self.waiting)
-        while place and self.waiting[place - 1].yields and not sequence.yields:
-            place -= 1
-        self.waiting.insert(place, sequence)
+        sequence.rank = sequence.rank._replace(arrival=next(self._arrivals))
+        sequence.end = min(sequence.end, self.max_length)
+        self._match(sequence)
+        self.waiting.append(sequence)
 
     def end(self, sequence: Sequence) -> None:
         """Finish or cancel a sequence, whatever its state."""
         if sequence.state is not State.ENDED:
             self._queue_of(sequence).remove(sequence)
             sequence.state = State.ENDED
-            if not sequence.in_flight and sequence not in self._untidy:
-                self._release(sequence)
+            self._ended.append(sequence)
 
-    def finish_receiving(self, sequence: Sequence, first: Sample | None) -> None:
-        """A peer has filled the reservation and, if that reaches the last token, sampled the next."""
-        self.receiving.remove(sequence)
-        self._run(sequence, sequence.handoff_at)
-        self._owes_a_quick_step |= self._prefilled_last and self._steps_in_flight > 0
-        self._advance(sequence, first, was_received=True)
-
-    def tidy_up(self) -> bool:
-        """Call it when idle. This takes longer the longer a prompt is, so hand-offs do not wait for it."""
-        untidy, self._untidy = self._untidy, []
-        for sequence in untidy:
+    def release_ended(self) -> bool:
+        """Publish and free their blocks. That takes longer the longer a prompt is, so a hand-off goes first."""
+        ended, self._ended = self._ended, [sequence for sequence in self._ended if sequence.in_flight]
+        for sequence in ended:
             self.cache.commit(sequence.table, sequence.computed)
-            if sequence.state is State.ENDED and not sequence.in_flight:
+            if not sequence.in_flight:
                 self._release(sequence)
-        return bool(untidy)
+        return len(ended) > len(self._ended)
+
+    def finish_fill(self, sequence: Sequence, first_token: Sample | None) -> None:
+        """A source has filled and verified all that the sequence wanted."""
+        assert sequence.fill and sequence.state is State.FILLING
+        sequence.state, sequence.computed, sequence.fill.first_token = State.FILLED, sequence.fill.position, first_token
+        others = chain(self.waiting, (each for each in self.reserved if each.state is State.FILLED))
+        if self._is_ready(sequence) and len(self._free_rows) > sum(each.rank < sequence.rank for each in others):
+            self._start_filled(sequence)
+        if sequence.state is State.FILLED or not first_token:  # a stream's blocks are published behind its first step
+            self.cache.commit(sequence.table, sequence.computed)
 
     def recompute(self, sequence: Sequence) -> None:
-        """Take a sequence's blocks away. It goes to the head of the queue, to be computed here."""
-        self.tidy_up()
+        """Take a sequence's blocks away. It keeps its rank, and is computed here."""
         self._queue_of(sequence).remove(sequence)
+        self.cache.commit(sequence.table, sequence.computed)
         self._release(sequence)
-        sequence.state, sequence.bypass = State.WAITING, None
-        sequence.expects_peer, sequence.expected_tokens = False, len(sequence.tokens)
-        sequence.prompt_logprobs = []
-        self.waiting.appendleft(sequence)
+        sequence.state, sequence.fill, sequence.computed = State.WAITING, None, 0
+        sequence.expected_tokens, sequence.prompt_logprobs = len(sequence.tokens), []
+        self.waiting.append(sequence)
 
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
         return events
 
     def plan(self, width: int = 0) -> Plan | None:
-        """`width` is how many drafts a decoding sequence should get."""
-        last_start = self.max_length - self._draft_reach
-        if not width or any(each.next_position > last_start for each in self.running if each.is_decoding):
-            return self._plan(decodes=True, prefills=True, width=0)
-        # A step with drafts holds nothing else, so the two kinds take turns.
-        for drafting in (not self._drafted_last, self._drafted_last):
-            if plan := self._plan(decodes=drafting, prefills=not drafting, width=width * drafting):
-                self._drafted_last = drafting
-                return plan
-        return None
+        """`width` is how many drafts a stream should get."""
+        while self.running or self.waiting or self.reserved:
+            self.release_ended()
+            try:
+                streams, width = self._plan_streams(width)
+                prompts = self._plan_prompts()
+                break
+            except _OutOfBlocksError:
+                if self._steps_in_flight:
+                    return None  # their blocks cannot be taken, and they may free some
+                self._evict_one()
+        else:
+            return None
+        if not streams and not prompts:
+            return None
+        new_rows, self._new_rows = list(self._new_rows.values()), {}
+        plan = Plan(streams, prompts, width, new_rows, [], needs_of(streams, prompts))
+        for chunk in plan.chunks:
+            sequence = chunk.sequence
+            sequence.in_flight += chunk.reach
+            if unsent := sequence.table.unsent:
+                plan.new_blocks.extend((group, sequence.row, index, block) for group, index, block in unsent)
+                unsent.clear()
+        self._steps_in_flight += 1
+        return plan
 
     def commit(self, plan: Plan, outcome: Outcome) -> None:
         """The oldest launched step has run."""
-        self.tidy_up()
         self._steps_in_flight -= 1
         samples, scores = iter(outcome.samples), iter(outcome.scores)
-        for chunk in plan.chunks:
+        for place, chunk in enumerate(plan.chunks):
             sequence, sample = chunk.sequence, next(samples) if chunk.samples else None
-            sequence.prompt_logprobs += islice(scores, chunk.scored)
+            if chunk.scored:
+                sequence.prompt_logprobs += islice(scores, chunk.scored)
             sequence.in_flight -= chunk.reach
             if sequence.state is State.RUNNING:
                 sequence.computed += len(chunk.tokens)
-                self._advance(sequence, sample)
-            elif not sequence.in_flight:
-                self._release(sequence)
+                self._advance(sequence, sample, is_prompt=place >= len(plan.streams))
+                if sequence.state is State.RUNNING:
+                    self.cache.commit(sequence.table, sequence.computed)
 
-    def _plan(self, *, decodes: bool, prefills: bool, width: int) -> Plan | None:
-        if self.waiting:
-            self.tidy_up()
-        while (chunks := self._continue_running(decodes, prefills, width)) is None:
-            if self.tidy_up():
+    def _plan_streams(self, width: int) -> tuple[list[Chunk], int]:
+        decoding = [each for each in self.running if each.is_decoding and each.next_position + 1 < each.end]
+        if not decoding or max(each.next_position for each in decoding) > self.max_length - self._draft_reach:
+            width = 0
+        reach, chunks = self._draft_reach if width else 1, []
+        for sequence in decoding:
+            start = sequence.next_position
+            chunks.append(Chunk(sequence, start, sequence.tokens[start:] or [ON_DEVICE], True, reach))
+            if not self.cache.extend(sequence.table, start + reach):
+                raise _OutOfBlocksError
+        padded = self.buckets.padded_streams(Needs(len(chunks), prompts=1), width)
+        self.budget.begin_step(padded * (1 + width), any(each.is_decoding for each in self._new_rows.values()))
+        return chunks, width
+
+    def _plan_prompts(self) -> list[Chunk]:
+        chunks, is_held_up = [], False
+        started = (each for each in self.running if not each.is_decoding and each.next_position < len(each.tokens))
+        filled = (each for each in self.reserved if each.state is State.FILLED)
+        for sequence in sorted(chain(self.waiting, filled, started), key=_by_rank):
+            if sequence.state is State.FILLED and self._free_rows and self._is_ready(sequence):
+                self._start_filled(sequence)
                 continue
-            if self._steps_in_flight:
-                return None  # their blocks cannot be taken, and they may free some
-            self._evict_one()
-        if prefills:
-            chunks += self._admit(chunks)
-        if not chunks:
-            return None
-        plan = Plan(chunks, [], [], all(chunk.sequence.is_decoding for chunk in chunks), width)
-        for chunk in chunks:
-            sequence = chunk.sequence
-            sequence.in_flight += chunk.reach
-            if not sequence.row_is_set:
-                sequence.row_is_set = True
-                plan.new_rows.append(sequence)
-            unsent = sequence.table.unsent
-            plan.new_blocks.extend((group, sequence.row, index, block) for group, index, block in unsent)
-            unsent.clear()
-        self._steps_in_flight += 1
-        self._prefilled_last, self._owes_a_quick_step = not plan.is_decode, False
-        return plan
-
-    def _continue_running(self, decodes: bool, prefills: bool, width: int) -> list[Chunk] | None:
-        """Decodes, then prefills while the step has room. None if a sequence found no block."""
-        sequences = [each for each in self.running if decodes and each.is_decoding]
-        prompts = [each for each in self.running if prefills and not each.is_decoding]
-        sequences += sorted(prompts, key=lambda each: each.yields)
-        chunks: list[Chunk] = []
-        budget = self.step_tokens
-        for sequence in sequences:
-            allowed = self._paced(sequence, budget, chunks)
-            if chunk := self._next_chunk(sequence, allowed, self._draft_reach if width else 0):
+            if sequence.state is State.WAITING:
+                is_held_up |= not self._admit(sequence, is_held_up)
+            if sequence.state is State.RUNNING and (chunk := self._prompt_chunk(sequence)):
                 if not self.cache.extend(sequence.table, chunk.start + chunk.reach):
-                    return None
+                    raise _OutOfBlocksError
+                self.budget.take(sequence, self._is_alone(sequence), len(chunk.tokens))
                 chunks.append(chunk)
-                budget -= self._cost(chunk)
         return chunks
 
-    def _next_chunk(self, sequence: Sequence, budget: int, reach: int = 0) -> Chunk | None:
-        start, known = sequence.next_position, len(sequence.tokens)
-        if budget <= 0 or start + 1 >= sequence.end or start == sequence.pause_at:
+    def _prompt_chunk(self, sequence: Sequence) -> Chunk | None:
+        start, known, job = sequence.next_position, len(sequence.tokens), sequence.job
+        stop = min(start + self.budget.allowance(sequence, self._is_alone(sequence)), known)
+        if stop <= start:
             return None
-        if start >= known:
-            return Chunk(sequence, start, [ON_DEVICE], samples=True, reach=reach or 1)
-        if sequence.scores_prompt:
-            budget = min(budget, max(1, budget * _SCORED_PER_STEP // self.step_tokens))
-        stop = min(start + budget, sequence.pause_at or known)
-        for image in sequence.images:
+        for image in job.images:
             if image.indivisible and image.start < stop < image.stop:
                 stop = image.start if image.start > start else image.stop  # the latter overruns the budget
-        return Chunk(sequence, start, sequence.tokens[start:stop], stop == known, reach or stop - start)
+        scored = min(stop, known - 1) - start if sequence.scores_prompt and known == job.prompt_length else 0
+        samples = stop == known >= job.prompt_length
+        return Chunk(sequence, start, sequence.tokens[start:stop], samples, stop - start, scored)
 
-    def _paced(self, sequence: Sequence, budget: int, chunks: list[Chunk]) -> int:
-        """How much of what is left of a step a sequence may take."""
-        if sequence.yields and sequence.state is State.RUNNING:
-            claimed = sum(each.expected_tokens for each in self.waiting if not each.yields)
-            return min(budget, max(budget - claimed, self.cache.spec.block_tokens))  # they may not fit until it ends
-        if sequence.chunk_tokens is None or sequence.is_decoding:
-            return budget
-        if len(self.running) + len(self.receiving) == (sequence.state is State.RUNNING):
-            return budget
-        if self._owes_a_quick_step and chunks:
-            return 0
-        taken = [chunk for chunk in chunks if not chunk.sequence.is_decoding]
-        smallest = min(each.chunk_tokens or budget for each in (sequence, *(chunk.sequence for chunk in taken)))
-        if self.graph_tokens and smallest <= self.graph_tokens[-1]:  # padding takes as long as tokens do
-            if self.cache.spec.replay_tail and len(taken) >= PROMPT_ENDS:
-                return 0
-            rooms = (size - (len(chunks) - len(taken)) for size in self.graph_tokens)
-            smallest = max((room for room in rooms if 0 < room <= smallest), default=smallest)
-        return min(budget, smallest - sum(len(chunk.tokens) for chunk in taken))
+    def _admit(self, sequence: Sequence, is_held_up: bool) -> bool:
+        """Reserve for a waiting sequence or start it, if its turn has come. False if it is short of blocks."""
+        if sequence.leader:
+            leader, blocks = sequence.leader
+            if leader.state in (State.FILLING, State.RUNNING) and leader.table.complete < blocks:
+                return True
+            sequence.leader = None
+            self._match(sequence)
+        if not self._has_turn(sequence, is_held_up):
+            return True
+        match = self._match(sequence)  # which may change whether it needs a fill
+        if self._find_leader(sequence, match) or not self._has_turn(sequence, is_held_up):
+            return True
+        return self._reserve(sequence, match) if sequence.needs_fill else self._resume(sequence, match)
 
-    def _cost(self, chunk: Chunk) -> int:
-        return max(len(chunk.tokens), chunk.scored * self.step_tokens // _SCORED_PER_STEP)
-
-    def _evict_one(self) -> None:
-        if self.receiving:
-            self._events.append(Revoked(self.receiving[-1]))
-            self.recompute(self.receiving[-1])
-        else:
-            self.preemptions += 1
-            self.recompute(self.running[-1])
-
-    def _admit(self, planned: list[Chunk]) -> list[Chunk]:
-        """In order, but past those that wait only for room in a step or for another's prefix."""
-        chunks: list[Chunk] = []
-        budget, place, step_is_full = self.step_tokens - sum(map(self._cost, planned)), 0, False
-        while place < len(self.waiting) and self._free_rows:
-            sequence = self.waiting[place]
-            allowed = 0 if step_is_full else self._paced(sequence, budget, planned + chunks)
-            if allowed <= 0 and not sequence.expects_peer:
-                place, step_is_full = place + 1, True
-                continue
-            match = self._match(sequence)
-            sequence.expects_peer = self._should_receive(sequence, match)
-            if self._follows_another(sequence, match) or (allowed <= 0 and not sequence.expects_peer):
-                place += 1
-                continue
-            if sequence.expects_peer:
-                if not self._reserve(sequence, match):
-                    break
-            elif chunk := self._resume(sequence, match, allowed):
-                chunks.append(chunk)
-                budget -= self._cost(chunk)
-            else:
-                break
-            del self.waiting[place]
-            sequence.row = self._free_rows.pop()
-            self._events.append(Started(sequence))
-        return chunks
+    def _has_turn(self, sequence: Sequence, is_held_up: bool) -> bool:
+        if sequence.needs_fill:
+            return not is_held_up
+        if not self._free_rows or (is_held_up and not self.reserved) or not self._is_ready(sequence):
+            return False
+        return self.budget.allowance(sequence, self._is_alone(sequence)) > 0
 
     def _match(self, sequence: Sequence) -> Match:
-        return NO_MATCH if sequence.scores_prompt else self.cache.match(sequence.table)
+        match = NO_MATCH if sequence.scores_prompt else self.cache.match(sequence.table)
+        start = match.resumable
+        if fill := sequence.fill:
+            bypasses = fill.bypass.applies(len(sequence.tokens), match.cached)
+            fill.is_needed = not bypasses and self.cache.lacks(sequence.table, match, fill.position)
+            start = fill.position if fill.is_needed else start
+        sequence.expected_tokens = len(sequence.tokens) - start
+        return match
 
-    def _follows_another(self, sequence: Sequence, match: Match) -> bool:
-        """Whether a running sequence is about to publish the next block that this one could use."""
-        spec = self.cache.spec
-        index, stop = match.held // spec.block_tokens, match.held + spec.block_tokens
-        if sequence.scores_prompt or stop > spec.restart_limit(len(sequence.tokens), sequence.prompt_length):
-            return False
-        wanted = sequence.table.hashes[index]
-        for other in self.running:
-            if other.computed < stop <= other.prompt_length and other.table.hashes[index] == wanted:
-                other.yields &= sequence.yields  # or it would make way for one that waits for it
-                return True
+    def _find_leader(self, sequence: Sequence, match: Match) -> bool:
+        """Look for a sequence that is about to publish blocks which this one lacks."""
+        size, hashes = self.cache.spec.block_tokens, sequence.table.hashes
+        first = match.held // size
+        usable = self.cache.spec.restart_limit(len(sequence.tokens), sequence.job.prompt_length) // size
+        for other in () if sequence.scores_prompt else chain(self.running, self.reserved):
+            theirs, stop = other.table.hashes, min(usable, other.table.hashes.full_blocks)
+            if not other.table.complete <= first < stop or theirs[first] != hashes[first]:
+                continue
+            shared = bisect_left(range(stop), True, first, key=lambda index: theirs[index] != hashes[index])
+            # A fill can take any time, so it is worth waiting for only in place of most of another.
+            if other.state is State.FILLING and not (sequence.needs_fill and 2 * (shared - first) >= usable - first):
+                continue
+            # The leader inherits its follower's rank, or the follower would be served after all that it outranks.
+            other.rank = min(other.rank, sequence.rank._replace(arrival=other.rank.arrival))
+            sequence.leader = other, shared
+            if sequence.fill and shared == usable and sequence.job.tokens == other.job.tokens:
+                # Another choice for the same prompt: the end of it is not worth a second hand-off.
+                sequence.fill.bypass = Bypass(max(sequence.fill.bypass.limit, len(sequence.tokens) - shared * size))
+            return True
         return False
 
-    def _should_receive(self, sequence: Sequence, match: Match) -> bool:
-        if sequence.bypass is None or sequence.bypass.applies(len(sequence.tokens), match.cached):
-            return False
-        return self.cache.lacks(sequence.table, match, sequence.handoff_at)
-
     def _reserve(self, sequence: Sequence, match: Match) -> bool:
-        reserved = sum(len(other.tokens) for other in self.receiving)
-        if reserved and reserved + len(sequence.tokens) > _RESERVABLE_SHARE * self.cache.history_tokens:
+        assert sequence.fill
+        places = max(self.max_running - len(self.running), fills_beside_a_full_batch(self.max_running))
+        tokens = sum(len(each.tokens) for each in (*self.reserved, sequence))
+        if self.reserved and (len(self.reserved) >= places or tokens > _RESERVABLE_SHARE * self.cache.history_tokens):
             return False
-        wanted = self.cache.reserve(sequence.table, match, sequence.handoff_at, self._spare_blocks())
-        if wanted is not None:
-            sequence.state, sequence.wanted = State.RECEIVING, wanted
-            sequence.expected_tokens = len(sequence.tokens) - sequence.handoff_at
-            sequence.lendable = 0 if match.window_floor else match.resumable
-            self.receiving.append(sequence)
-        return wanted is not None
+        wanted = self.cache.reserve(sequence.table, match, sequence.fill.position, self._spare_blocks())
+        if wanted is None:
+            return False
+        self.waiting.remove(sequence)
+        self.reserved.append(sequence)
+        sequence.state, sequence.fill.wanted = State.FILLING, wanted
+        self._events.append(Admitted(sequence, sequence.fill, 0 if match.window_floor else match.resumable))
+        return True
 
-    def _resume(self, sequence: Sequence, match: Match, budget: int) -> Chunk | None:
+    def _resume(self, sequence: Sequence, match: Match) -> bool:
+        if not self.cache.resume(sequence.table, match, self._spare_blocks()):
+            return False
         sequence.computed = match.resumable
-        chunk = self._next_chunk(sequence, budget)
-        if not chunk or not self.cache.resume(sequence.table, match, self._spare_blocks()):
-            return None
-        if not self.cache.extend(sequence.table, chunk.start + chunk.reach):
+        chunk = self._prompt_chunk(sequence)
+        if not chunk or not self.cache.extend(sequence.table, chunk.start + chunk.reach):
             self.cache.release(sequence.table)
-            return None
-        self._run(sequence, match.resumable)
-        return chunk
+            sequence.computed = 0
+            return False
+        self._start(sequence)
+        self._events.append(Admitted(sequence))
+        return True
 
-    def _spare_blocks(self) -> int:
-        """One for each admitted sequence to grow into."""
-        return len(self.running) + len(self.receiving)
+    def _start_filled(self, sequence: Sequence) -> None:
+        assert sequence.fill
+        self._start(sequence)
+        self._advance(sequence, sequence.fill.first_token, is_prompt=True)
 
-    def _run(self, sequence: Sequence, computed: int) -> None:
-        sequence.state, sequence.computed = State.RUNNING, computed
+    def _start(self, sequence: Sequence) -> None:
+        self._queue_of(sequence).remove(sequence)
         self.running.append(sequence)
+        sequence.state, sequence.row = State.RUNNING, self._free_rows.pop()
+        self._new_rows[sequence.row] = sequence
+        if next(self._starts) % _STARTS_PER_PROMOTION == 0:
+            unfinished = chain(self.waiting, self.reserved, (each for each in self.running if not each.is_decoding))
+            oldest = min(unfinished, key=lambda each: each.rank.arrival, default=sequence)
+            oldest.rank = min(oldest.rank, oldest.rank._replace(priority=sequence.rank.priority))
 
-    def _advance(self, sequence: Sequence, sample: Sample | None, *, was_received: bool = False) -> None:
-        if sequence.on_computed:
-            sequence.on_computed(sequence)
-        event: Event | None = Paused(sequence) if sequence.computed == sequence.pause_at else None
+    def _advance(self, sequence: Sequence, sample: Sample | str | None, *, is_prompt: bool) -> None:
+        """Report what a step or a fill has brought, and end the sequence if that was its last."""
+        ends = sequence.computed == len(sequence.tokens)
+        if isinstance(sample, str):
+            self._events.append(Aborted(sequence, sample))
+            self.end(sequence)
+            return
+        if is_prompt:
+            self._events.append(Prefilled(sequence))
         if sample:
-            event = self._append(sequence, sample)
-        ends = bool(event.finish_reason if isinstance(event, Sampled) else event)
-        is_sent = ends and sequence.on_computed
-        if is_sent or (was_received and not ends):  # a reply's end must travel with its cache events
-            self._untidy.append(sequence)
-        else:
-            self.cache.commit(sequence.table, sequence.computed)
-        if event:
-            self._events.append(event)
+            finish_reason = None
+            for kept, token in enumerate(sample.tokens, 1):
+                if finish_reason := sequence.append(token):
+                    sample = replace(sample, tokens=sample.tokens[:kept], logprobs=sample.logprobs[:kept])
+                    break
+            sequence.computed, ends = len(sequence.tokens) - 1, bool(finish_reason)  # accepted drafts have been run
+            self._events.append(Sampled(sequence, sample, finish_reason))
         if ends:
             self.end(sequence)
 
-    def _append(self, sequence: Sequence, sample: Sample) -> Sampled | Aborted:
-        finish_reason = None
-        for kept, token in enumerate(sample.tokens, 1):
-            if finish_reason := sequence.append(token):
-                sample = replace(sample, tokens=sample.tokens[:kept], logprobs=sample.logprobs[:kept])
-                break
-        sequence.computed = len(sequence.tokens) - 1  # accepted drafts have been run
-        if sequence.steering and (error := sequence.steering.error):
-            return Aborted(sequence, error)
-        return Sampled(sequence, sample, finish_reason)
+    def _evict_one(self) -> None:
+        victim = max(self.reserved or self.running, key=_by_rank)
+        if victim.state is State.FILLING:
+            self._events.append(Revoked(victim))
+        self.preemptions += victim.state is State.RUNNING
+        self.recompute(victim)
 
     def _release(self, sequence: Sequence) -> None:
         self.cache.release(sequence.table)
         if sequence.row:
+            self._new_rows.pop(sequence.row, None)
             self._free_rows.append(sequence.row)
-            sequence.row, sequence.row_is_set = 0, False
+            sequence.row = 0
 
-    def _queue_of(self, sequence: Sequence) -> deque[Sequence] | list[Sequence]:
+    def _is_ready(self, sequence: Sequence) -> bool:
+        return sequence.grammar is None or sequence.grammar.done()
+
+    def _is_alone(self, sequence: Sequence) -> bool:
+        return len(self.running) + len(self.reserved) == (sequence.state is State.RUNNING)
+
+    def _spare_blocks(self) -> int:
+        """One for each running sequence to grow into."""
+        return len(self.running)
+
+    def _queue_of(self, sequence: Sequence) -> list[Sequence]:
         if sequence.state is State.WAITING:
             return self.waiting
-        return self.receiving if sequence.state is State.RECEIVING else self.running
+        return self.running if sequence.state is State.RUNNING else self.reserved

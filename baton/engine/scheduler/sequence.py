@@ -1,51 +1,75 @@
 """One request inside an engine."""
 
-from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import Any, NamedTuple
 
 from baton.cache.manager import BlockIndices, BlockTable
 from baton.cache.spec import CacheSpec
-from baton.engine.sampling.grammar import Steering
 from baton.messages import Bypass, Job
-from baton.sampling import FinishReason, Logprobs
+from baton.sampling import FinishReason, Logprobs, Sample
 
 
 class State(Enum):
     WAITING = auto()  # holds nothing
-    RECEIVING = auto()  # holds a reservation, which a peer is filling
-    RUNNING = auto()
-    ENDED = auto()  # holds its blocks only until its launched steps have run
+    FILLING = auto()  # holds reserved blocks, which a source is filling
+    FILLED = auto()  # holds those blocks, and waits for a row
+    RUNNING = auto()  # holds blocks and a row
+    ENDED = auto()  # holds them only until its launched steps have run
+
+
+class Rank(NamedTuple):
+    """The lowest goes first."""
+
+    priority: int
+    yields: bool  # the router expects it to miss its first-token target anyway
+    arrival: int
+
+
+@dataclass
+class Fill:
+    """The state at `position`, which a sequence gets from a source unless `bypass` applies to its match."""
+
+    position: int
+    bypass: Bypass
+    is_needed: bool = False  # going by the latest match
+    wanted: BlockIndices = field(default_factory=dict)  # the reserved blocks that the source must fill
+    first_token: Sample | None = None  # comes with the blocks if `position` is the end of the tokens
 
 
 class Sequence:
-    def __init__(self, spec: CacheSpec, request: int, job: Job, steering: Steering | None = None) -> None:
-        self.request = request
+    """A job whose tokens stop short of its prompt's length is computed that far, and never sampled."""
+
+    def __init__(
+        self,
+        spec: CacheSpec,
+        key: int,
+        job: Job,
+        *,
+        fill: Fill | None = None,
+        chunk_tokens: int | None = None,
+        yields: bool = False,
+    ) -> None:
+        self.key = key
+        self.job = job
         self.tokens = list(job.tokens)  # the prompt, then whatever has been generated, here or elsewhere
-        self.prompt_length = job.prompt_length
-        self.images = job.images
-        self.sampling = job.sampling
-        self.steering = steering
+        self.table = BlockTable(spec, self.tokens, job.prompt_length, job.cache_salt, job.images)
         self.end = job.prompt_length + job.sampling.max_tokens
         # Scoring a prompt takes every layer at every position: no replay, and no prefix hit.
         self.scores_prompt = job.sampling.prompt_logprobs is not None
-        self.prompt_logprobs: list[Logprobs] = []
         self.replay_floor = 0 if self.scores_prompt else spec.replay_floor(job.prompt_length)
-        self.table = BlockTable(spec, self.tokens, job.prompt_length, job.cache_salt, job.images)
-        self.bypass: Bypass | None = None  # when to compute the prompt here rather than reserve for it; None is always
-        self.handoff_at = len(job.tokens)  # short of the last token, a hand-off brings no sample
-        self.chunk_tokens: int | None = None  # the most of its prompt in a step, unless it is alone
-        self.yields = False  # prompts that do not are computed first
-        self.expects_peer = False  # while waiting: whether it would be received, going by its match on arrival
-        self.expected_tokens = 0  # until it runs: how many would be computed here, likewise
-        self.lendable = 0  # while receiving: the prefix that was cached whole, windows included
-        self.pause_at: int | None = None  # end here, without sampling
+        self.prompt_logprobs: list[Logprobs] = []
+        self.grammar: Future[Any] | None = None  # compiled beside the engine; the sequence gets no row until it is
+        self.fill = fill
+        self.chunk_tokens = chunk_tokens  # the most prompt tokens in a step that holds it, unless it is alone
+        self.rank = Rank(job.priority, yields, 0)
         self.state = State.WAITING
+        self.leader: tuple[Sequence, int] | None = None  # another, and how many of its blocks this one waits for
+        self.expected_tokens = 0  # until it runs: how many it is expected to compute here
         self.row = 0  # in the device's tables; 0 is for padding
-        self.row_is_set = False
         self.computed = 0  # positions whose state is final
         self.in_flight = 0  # positions in launched steps; with drafts, at most this many
-        self.wanted: BlockIndices = {}  # while receiving
-        self.on_computed: Callable[[Sequence], None] | None = None  # a sender's; called before any window expires
 
     @property
     def next_position(self) -> int:
@@ -53,18 +77,18 @@ class Sequence:
 
     @property
     def tokens_to_compute(self) -> int:
-        if self.state is State.RUNNING:
-            return len(self.tokens) - 1 - self.computed
-        return self.expected_tokens
+        return len(self.tokens) - 1 - self.computed if self.state is State.RUNNING else self.expected_tokens
 
     @property
     def is_decoding(self) -> bool:
-        return self.next_position >= max(len(self.tokens) - 1, self.prompt_length)
+        return self.computed + self.in_flight >= max(len(self.tokens) - 1, self.job.prompt_length)
+
+    @property
+    def needs_fill(self) -> bool:
+        return self.fill is not None and self.fill.is_needed
 
     def append(self, token: int) -> FinishReason | None:
         self.tokens.append(token)
-        if token in self.sampling.stop_token_ids:
+        if token in self.job.sampling.stop_token_ids:
             return "stop"
-        if self.steering:
-            self.steering.append(token)
         return "length" if len(self.tokens) >= self.end else None

@@ -1,5 +1,7 @@
 """Drafts for any model: what followed the last few tokens when they last occurred."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -28,7 +30,7 @@ class NgramDrafter:
         self._distances = torch.arange(span + len(_CONFIDENCE), device=device)
         self._confidence = torch.tensor(_CONFIDENCE, device=device)
 
-    def start(self, row: int, tokens: list[int]) -> None:
+    def start(self, row: int, tokens: Sequence[int]) -> None:
         latest = tokens[-self._size :]
         ring = np.zeros(self._size, np.int32)
         ring[np.arange(len(tokens) - len(latest), len(tokens)) % self._size] = latest

@@ -7,11 +7,11 @@ overflow, and is the logit itself at T = 0.
 from torch import Tensor
 
 from baton.kernels import dispatch
-from baton.kernels.sampling.reference import draw_torch, drop_unlikely, sample_torch, truncate
+from baton.kernels.sampling.reference import draw_torch, sample_torch
 from baton.kernels.sampling.tables import SamplingTables
 from baton.kernels.sampling.triton_kernel import draw_triton, sample_triton
 
-__all__ = ["SamplingTables", "draw", "drop_unlikely", "sample", "truncate"]
+__all__ = ["SamplingTables", "draw", "sample"]
 
 
 def draw(logits: Tensor, outputs: Tensor, tables: SamplingTables, masks: Tensor, newest: Tensor) -> Tensor:

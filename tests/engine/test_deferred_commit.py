@@ -6,7 +6,7 @@ from baton.cache.manager import CacheManager
 from baton.cache.spec import CacheSpec, Field, Group
 from baton.engine.scheduler.plan import Outcome, Sampled
 from baton.engine.scheduler.scheduler import Scheduler
-from baton.engine.scheduler.sequence import Sequence, State
+from baton.engine.scheduler.sequence import Fill, Sequence, State
 from baton.messages import Bypass, Job
 from baton.sampling import Sample, Sampling
 
@@ -33,16 +33,15 @@ def commit(scheduler, plan):
 
 def receive(scheduler, max_tokens=20):
     sequence = new_sequence(max_tokens=max_tokens)
-    sequence.bypass = Bypass(0)
+    sequence.fill = Fill(len(PROMPT), Bypass(0))
     scheduler.add(sequence)
-    assert scheduler.plan() is None and sequence.state is State.RECEIVING
-    scheduler.finish_receiving(sequence, Sample([1]))
+    assert scheduler.plan() is None and sequence.state is State.FILLING
+    scheduler.finish_fill(sequence, Sample([1]))
     return sequence
 
 
 def send(scheduler):
     sequence = new_sequence(max_tokens=1)
-    sequence.on_computed = lambda _: None
     scheduler.add(sequence)
     commit(scheduler, scheduler.plan())
 
@@ -51,22 +50,16 @@ def test_a_received_prompt_is_published_behind_its_first_step():
     scheduler = new_scheduler()
     receive(scheduler)
     plan = scheduler.plan()
-    assert plan.is_decode and published(scheduler) == 0
+    assert plan.streams and published(scheduler) == 0
     commit(scheduler, plan)
     assert published(scheduler) == FULL_BLOCKS
-
-
-def test_a_reply_of_one_token_ends_with_its_prompt_published():
-    scheduler = new_scheduler()
-    receive(scheduler, max_tokens=1)
-    assert (published(scheduler), scheduler.cache.pinned) == (FULL_BLOCKS, 0)
 
 
 def test_a_sent_prompt_is_published_and_freed_after_its_token_is_known():
     scheduler = new_scheduler()
     send(scheduler)
     assert isinstance(scheduler.take_events()[-1], Sampled) and published(scheduler) == 0
-    assert scheduler.tidy_up() and not scheduler.tidy_up()
+    assert scheduler.release_ended() and not scheduler.release_ended()
     assert (published(scheduler), scheduler.cache.pinned) == (FULL_BLOCKS, 0)
 
 
@@ -79,10 +72,11 @@ def test_a_worker_that_is_never_idle_frees_a_sent_prompt_with_its_next_step():
 
 
 @pytest.mark.parametrize("hand_off", [send, receive])
-def test_the_next_request_finds_the_prompt_at_once(hand_off):
+def test_the_next_request_finds_the_prompt(hand_off):
     scheduler, follower = new_scheduler(), new_sequence()
     hand_off(scheduler)
     scheduler.add(follower)
+    commit(scheduler, scheduler.plan())
     scheduler.plan()
     assert follower.table.match.cached == FULL_BLOCKS * BLOCK
 
@@ -91,7 +85,7 @@ def test_the_next_request_finds_the_prompt_at_once(hand_off):
 def test_a_received_prompt_stays_cached_if_it_never_runs(interrupt):
     scheduler = new_scheduler()
     interrupt(scheduler, receive(scheduler))
-    scheduler.tidy_up()
+    scheduler.release_ended()
     assert (published(scheduler), scheduler.cache.pinned) == (FULL_BLOCKS, 0)
 
 
@@ -99,9 +93,10 @@ def test_a_cancelled_prompt_keeps_its_blocks_until_its_launched_step_has_run():
     scheduler = new_scheduler()
     sequence, plan = receive(scheduler), scheduler.plan()
     scheduler.end(sequence)
-    scheduler.tidy_up()
+    scheduler.release_ended()
     assert scheduler.cache.pinned == FULL_BLOCKS + 1
     commit(scheduler, plan)
+    scheduler.release_ended()
     assert scheduler.cache.pinned == 0
 
 

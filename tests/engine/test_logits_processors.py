@@ -40,7 +40,6 @@ def folder(tmp_path_factory):
 def cluster(request, folder):
     settings = [NGRAM, "speculation.shorten=false", f"policy.type={request.param}", "decode.step_tokens=100"]
     with start_cluster(f"model.name={folder}", *EXACT, *settings) as cluster:
-        cluster.loaded = cluster.workers["decode-0"]._loaded
         yield cluster
 
 
@@ -71,7 +70,7 @@ def by_definition(loaded, prompt, sampling):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_steered_replies_follow_their_definition_with_drafts(cluster, case):
+def test_replies_follow_their_definition_with_drafts(cluster, case):
     sampling = Sampling(**{"max_tokens": 40} | CASES[case])
     plain = cluster.submit(PROMPTS[0], Sampling(max_tokens=40))  # shares their steps
     requests = cluster.generate(PROMPTS, sampling)
@@ -86,9 +85,9 @@ def test_steered_replies_follow_their_definition_with_drafts(cluster, case):
 
 
 def test_choices_share_one_compiled_grammar(cluster):
-    before = [worker._steering_for._compiled.cache_info().misses for worker in cluster.workers.values()]
+    before = [worker._model.compile_grammar.cache_info().misses for worker in cluster.workers.values()]
     cluster.generate([PROMPTS[0]] * 5, Sampling(max_tokens=2, grammar='start: "tock tick"'))
-    after = [worker._steering_for._compiled.cache_info().misses for worker in cluster.workers.values()]
+    after = [worker._model.compile_grammar.cache_info().misses for worker in cluster.workers.values()]
     assert max(now - then for now, then in zip(after, before, strict=True)) == 1
 
 
@@ -104,7 +103,7 @@ def test_prompts_are_scored_whole_also_when_cached_chunked_and_preempted(cluster
     worker, preempted = cluster.workers["decode-0"], []
 
     def preempt_once():
-        preempted.extend(cluster.preempt(worker, lambda each: not preempted and 150 < each.computed < 300))
+        preempted.extend(cluster.preempt(worker, lambda each: not preempted and 150 < each.next_position < 300))
 
     requests = cluster.generate([*PROMPTS, [7]], Sampling(max_tokens=3, prompt_logprobs=2), preempt_once)
     assert preempted

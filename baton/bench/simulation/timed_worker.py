@@ -1,0 +1,87 @@
+"""A real worker, on a device whose steps take what `baton measure` found."""
+
+import math
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from baton import messages as m
+from baton.bench.simulation.costs import Costs, StepTimes
+from baton.bench.simulation.process import WorkerProcess
+from baton.bench.simulation.timed_runner import TimedRunner
+from baton.bench.simulation.timed_transfer import TimedStaging, TimedTransport
+from baton.bench.simulation.timeline import Timeline
+from baton.cache.manager import CacheManager
+from baton.config.schema import Config, Role
+from baton.engine.engine import Engine
+from baton.engine.scheduler.buckets import Buckets
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.engine.speculation.draft_budget import DraftBudget
+from baton.worker.behaviour import Behaviour
+from baton.worker.worker import ServedModel, Worker
+
+_MODEL = ServedModel({}, 2**31, lambda grammar: Future())
+_ROUNDING_S = 1e-9  # between the engine's clock and the timeline's
+
+
+class Hardware(NamedTuple):
+    costs: Costs
+    times: StepTimes
+    link_bytes_per_s: float
+    acceptance: float
+
+
+class TimedWorker(WorkerProcess):
+    def __init__(
+        self, timeline: Timeline, hardware: Hardware, config: Config, behaviour: type[Behaviour], number: int
+    ) -> None:
+        super().__init__(timeline)
+        costs, role = hardware.costs, behaviour.role
+        self.runner = TimedRunner(self, hardware.times, hardware.acceptance, host_computes=costs.host_computes)
+        engine = _build_engine(costs, config, role, self.runner)
+        staging = TimedStaging(costs.cache_spec, config.transfer, self.runner)
+        transport = TimedTransport(self, staging, hardware.link_bytes_per_s)
+        identity = m.Identity(f"{role}-{number}", role, "simulated", 0)
+        self.worker = Worker(identity, behaviour, config, _MODEL, engine, staging, transport, self.clock)
+        self.routers.greet(self.worker.introduction)
+        self._alarm = math.inf
+
+    def turn(self) -> None:
+        self.runner.stop_repeating()
+        super().turn()
+        self._set_alarm()
+
+    def _set_alarm(self) -> None:
+        if (due := self.runner.next_end) is None:
+            return
+        plan_at = self.worker.engine.plan_at + self.runner.skipped_s + _ROUNDING_S
+        if self.worker.engine.overlap and self.clock() + 2 * _ROUNDING_S < plan_at:
+            due = min(due, plan_at)
+        if due != self._alarm:
+            self._alarm = due
+            self.timeline.at(due, self._on_alarm)
+
+    def _on_alarm(self) -> None:
+        if self.timeline.now == self._alarm:  # otherwise it has been moved since
+            self._alarm = math.inf
+            super().turn()
+            self.runner.start_repeating(self.worker.engine)
+            self._set_alarm()
+
+
+def _build_engine(costs: Costs, config: Config, role: Role, runner: TimedRunner) -> Engine:
+    settings, spec, counts = config.worker(role), costs.cache_spec, dict(costs.block_counts)
+    for group in spec.groups:
+        if settings.cache_tokens and group.retention == "history":
+            counts[group.name] = min(counts[group.name], 1 + spec.blocks_for(settings.cache_tokens))
+    step_tokens = settings.step_tokens or costs.step_tokens
+    drafts = min(costs.drafts, config.speculation.drafts(costs.drafts))
+    draft_budget = DraftBudget(drafts if role == "decode" else 0, config.speculation.shorten)
+    buckets = Buckets(costs.max_length, draft_budget.widest)
+    if costs.graphs:
+        buckets.add_for_prompts(spec, settings.max_running, step_tokens)
+        if role == "decode":
+            buckets.add_for_streams(settings.max_running)
+    cache, reach = CacheManager(spec, counts), drafts and costs.draft_reach
+    scheduler = Scheduler(cache, settings.max_running, step_tokens, costs.max_length, reach, buckets)
+    overlap = settings.overlap and costs.runs_ahead
+    return Engine(scheduler, runner, draft_budget, overlap=overlap, clock=runner.engine_clock)

@@ -1,0 +1,50 @@
+"""Puts a worker together from a loaded model, a device and NIXL."""
+
+import uuid
+from collections.abc import Callable
+
+from baton import messages as m
+from baton.chat.loading import tokenizer_digest
+from baton.config.schema import Config, Role
+from baton.engine.engine import Engine
+from baton.engine.lockstep import Proposal
+from baton.engine.runner.runner import Runner
+from baton.engine.runner.step import Step
+from baton.engine.sampling.grammar import GrammarCompiler
+from baton.engine.startup import build_engine
+from baton.kv_transfer.agent import Agent
+from baton.kv_transfer.device_staging import DeviceStaging
+from baton.kv_transfer.reader import Reader
+from baton.kv_transfer.shards import Copy
+from baton.kv_transfer.staging import staging_bytes
+from baton.models.registry import LoadedModel
+from baton.worker.behaviour import Behaviour
+from baton.worker.worker import ServedModel, Worker
+
+Report = Callable[[str], None]
+Tell = Callable[[Step | Copy | Proposal], None]  # reaches the worker's other ranks
+
+
+def start_engine(loaded: LoadedModel, config: Config, role: Role, report: Report, tell: Tell) -> tuple[Engine, Runner]:
+    reserved, generates = staging_bytes(loaded.model.cache_spec, config.transfer), role == "decode"
+    return build_engine(
+        loaded, config.worker(role), generates=generates, staging_bytes=reserved, report=report, tell=tell
+    )
+
+
+def build_worker(
+    identity: m.Identity,
+    behaviour: type[Behaviour],
+    loaded: LoadedModel,
+    config: Config,
+    report: Report = lambda activity: None,
+    tell: Tell = lambda message: None,
+) -> tuple[Worker, Runner]:
+    fingerprint = {m.TOKENIZER: tokenizer_digest(loaded.folder)} | loaded.fingerprint
+    grammars = GrammarCompiler(loaded.folder, loaded.model.vocab_size)
+    engine, runner = start_engine(loaded, config, identity.role, report, tell)
+    staging = DeviceStaging(loaded.model.cache_spec, runner.cache, config.transfer, loaded.ranks.tensor, tell)
+    agent = Agent(f"{identity.id}-{uuid.uuid4().hex}", staging.buffer, config.transfer.interfaces)
+    model = ServedModel(fingerprint, loaded.model.vocab_size, grammars.compile)
+    reader = Reader(agent, loaded.device, staging.slot_bytes)
+    return Worker(identity, behaviour, config, model, engine, staging, reader), runner

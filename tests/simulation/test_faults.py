@@ -1,0 +1,52 @@
+import inspect
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from baton.engine.scheduler.scheduler import Scheduler
+from baton.kv_transfer.peer_source import PeerSource
+from baton.kv_transfer.sender import Sender
+from baton.router.core import Router
+from tests.simulation import faults
+from tests.simulation.__main__ import simulate
+
+# A method, a piece of its source, what replaces that, and how the simulation notices.
+PLANTED = {
+    "a parcel is not verified": (PeerSource._settle, "!= parcel.offer.checksums[:-1]", "is None", "wrong reply"),
+    "an offer is not verified": (PeerSource._fetch, "!= [offer.header_checksum()]", "is None", "wrong reply"),
+    "a moved request starts again": (Router._migrate, "request.extend_job()", "pass", "wrong reply"),
+    "blocks are freed under a launched step": (Scheduler.plan, "if self._steps_in_flight:", "if False:", "wrong reply"),
+    "a cancelled transfer keeps its blocks": (Sender.cancel, "self._cache.unpin", "len", "pinned blocks"),
+    "a lost hand-off is not restarted": (Router.on_link_lost, "self._start_handoff", "slice", "never answered"),
+}
+RARE = {"blocks are freed under a launched step"}  # it takes thousands of requests to show
+
+
+def test_overlapping_faults_spoil_no_request(thorough):
+    counts, _ = simulate(0, 30_000 if thorough else 2000)
+    kinds = [*faults.CHANCES, *(fault.__name__.replace("_", " ") for fault in faults.FAULTS)]
+    assert all(counts[f"fault: {kind}"] for kind in kinds)
+    assert all(counts[what] for what in ("migrations", "pulls", "cancelled"))
+    assert min(counts[f"answered by the {route} route"] for route in ("local", "remote")) > counts["accepted"] / 5
+
+
+def test_a_seed_replays_in_another_process():
+    command = [sys.executable, "-m", "tests.simulation", "--seed=3", "--requests=1"]
+    output = subprocess.check_output(command, text=True, env=os.environ | {"PYTHONHASHSEED": "1"})
+    assert f"digest {simulate(3, 1)[1]}\n" in output and simulate(4, 1)[1] != simulate(3, 1)[1]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.thorough) if name in RARE else name for name in PLANTED]
+)
+def test_a_fault_planted_in_the_real_code_is_caught(name, monkeypatch):
+    method, right, wrong, complaint = PLANTED[name]
+    source, module, defined = textwrap.dedent(inspect.getsource(method)), inspect.getmodule(method), {}
+    assert source.count(right) == 1
+    exec(source.replace(right, wrong), vars(module), defined)
+    monkeypatch.setattr(f"{module.__name__}.{method.__qualname__}", defined[method.__name__])
+    with pytest.raises(AssertionError, match=complaint):
+        simulate(0, 30_000)

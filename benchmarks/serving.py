@@ -52,6 +52,9 @@ class Load:
         async with self._session.get("/metrics") as response:
             return await response.text()
 
+    async def metric(self, name: str) -> float:
+        return float(re.findall(rf"^{name} (.+)", await self.metrics(), re.MULTILINE)[0])
+
     async def stream(self, prompt: list[int], tokens: int, route: str) -> Stream:
         options = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, "return_token_ids": True, "stream": True}
         body = json.dumps({"prompt": prompt} | options)
@@ -109,16 +112,12 @@ async def token_of_64(load: Load) -> float:
 
 async def end_of_handoff(load: Load) -> float:
     """The worst of five times from the end of prefill until the request can decode, as the router reckons it."""
-
-    async def total() -> float:
-        return float(re.findall(r"baton_transfer_seconds_sum (.+)", await load.metrics())[0])
-
     await load.first_token_seconds(load.prompt(CONTEXT))  # the first one allocates
     seconds = []
     for _ in range(5):
-        before = await total()
+        before = await load.metric("baton_transfer_seconds_sum")
         await load.stream(load.prompt(65536), 2, "remote")
-        seconds.append(await total() - before)
+        seconds.append(await load.metric("baton_transfer_seconds_sum") - before)
     print(f"hand-offs at 64k: {', '.join(f'{each * 1e3:.2f}' for each in seconds)} ms")
     return max(seconds)
 
@@ -127,9 +126,29 @@ async def step_at_1m(load: Load) -> float:
     return (await load.decode(1, 1_000_000))[0]
 
 
+async def drafts_beside_prompt(load: Load) -> float:
+    """The share of 16 streams' steps that verify drafts, while their worker also computes a prompt."""
+
+    async def counts() -> list[float]:
+        return [await load.metric(f"baton_{name}") for name in ("draft_rounds_total", "inter_token_seconds_count")]
+
+    streams = asyncio.gather(*(load.stream(load.prompt(64), REPLY, "local") for _ in range(16)))
+    await asyncio.sleep(1)
+    before, prompt, after = await counts(), await load.stream(load.prompt(CONTEXT), 1, "local"), await counts()
+    arrivals = [[when for when in each.arrivals if when > prompt.sent] for each in await streams]
+    drafted, steps = (late - early for early, late in zip(before, after, strict=True))
+    longest_gap = max(late - early for each in arrivals for early, late in pairwise(each))
+    print(
+        f"beside the prompt: {steps / 16:.1f} steps a stream, a longest gap of {longest_gap * 1e3:.0f} ms, "
+        f"{(prompt.arrivals[0] - prompt.sent) * 1e3:.0f} ms to its first token"
+    )
+    return drafted / steps
+
+
 PLAIN = ("speculation.method=none",)
 EVERY_LAYER = (*PLAIN, "model.decoder_replay=false", "decode.max_running=1")
 ALL_DRAFTS = ("speculation.shorten=false", "decode.max_running=1")
+ONE_WORKER = ("speculation.shorten=false", "prefill.workers=0", "decode.step_tokens=2048")
 DEFAULTS = ()
 Measurement = tuple[tuple[str, ...], Callable[[Load], Awaitable[float]]]
 PARTS: dict[str, list[Measurement]] = {
@@ -138,6 +157,7 @@ PARTS: dict[str, list[Measurement]] = {
     "replay": [(PLAIN, prefill), (EVERY_LAYER, prefill)],
     "decode": [(PLAIN, step_of_1), (PLAIN, token_of_64)],
     "speculation": [(PLAIN, step_of_1), (ALL_DRAFTS, step_of_1), (PLAIN, token_of_64), (DEFAULTS, token_of_64)],
+    "mixed": [(ONE_WORKER, drafts_beside_prompt)],
     "handoff": [(DEFAULTS, end_of_handoff)],
     "long": [(PLAIN, step_of_1), (PLAIN, step_at_1m)],
 }
@@ -157,6 +177,8 @@ def report(part: str, figures: list[float], floors: dict[int, float]) -> None:
         case "speculation", [plain, drafted, plain_64, drafted_64]:
             print(f"drafting and verifying five tokens, batch 1: {drafted * 1e3:.2f} ms, {drafted / plain:.2f} steps")
             print(f"useless drafts, batch 64: {plain_64 / drafted_64:.1%} of plain throughput")
+        case "mixed", [share]:
+            print(f"streams beside an 8k prompt: {share:.0%} of their steps verify drafts")
         case "handoff", [seconds]:
             print(f"hand-off at 64k, from the end of prefill: {seconds * 1e3:.2f} ms at worst")
         case "long", [short, long]:

@@ -9,11 +9,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.chat.detokenizer import Detokenizer
-from baton.chat.events import CallEnd, ContentText, Event, merge_events
+from baton.chat.events import CallArguments, CallEnd, ContentText, Event, ReasoningText
 from baton.chat.reply_parser import ReplyParser
 from baton.errors import UnavailableError
 from baton.router.generation import Backend, Generation, Served, Update
 from baton.sampling import Logprobs
+
+_TEXTS = ContentText, ReasoningText, CallArguments
 
 
 class Echo(Struct):
@@ -128,7 +130,8 @@ class Choice:
     def _decode(self, detokenizer: Detokenizer, delta: Delta) -> None:
         stop_token_at = len(delta.tokens) if delta.finish_reason == "stop" else 0
         for count, token in enumerate(delta.tokens, 1):
-            delta.text_offsets.append(self._reply_offset + detokenizer.characters)
+            if self._wants_offsets:
+                delta.text_offsets.append(self._reply_offset + detokenizer.characters)
             if count == stop_token_at and token in self.generation.sampling.stop_token_ids:
                 break
             self._add_text(detokenizer.push(token), delta)
@@ -138,14 +141,18 @@ class Choice:
                 break
         if delta.finish_reason:
             self._finish(detokenizer, delta)
-        if len(delta.events) > 1:
-            delta.events = merge_events(delta.events)
 
     def _add_text(self, text: str, delta: Delta) -> None:
-        if self._parser:
-            delta.events += self._parser.feed(text)
-        else:
+        if not self._parser:
             delta.text += text
+            return
+        events = delta.events
+        for event in self._parser.feed(text):
+            last = events[-1] if events else None
+            if isinstance(last, _TEXTS) and type(event) is type(last):
+                last.text += event.text
+            else:
+                events.append(event)
 
     def _finish(self, detokenizer: Detokenizer, delta: Delta) -> None:
         if withheld := detokenizer.flush():

@@ -3,6 +3,7 @@
 import logging
 import queue
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -12,6 +13,7 @@ DROPPED = Counter("baton_log_lines_dropped", "Log lines that were lost because t
 
 _MAX_WAITING = 10_000
 _FLUSH_S = 1.0
+_REST_S = 0.02  # lets lines gather, since waking the writer for each costs the event loop more than the line does
 
 
 @contextmanager
@@ -22,6 +24,8 @@ def logging_in_background(logger: logging.Logger) -> Iterator[None]:
         while record := queued.records.get():
             for handler in handlers:
                 handler.handle(record)
+            if queued.records.empty():
+                time.sleep(_REST_S)
 
     # The standard QueueListener would wait for ever at exit if nothing reads the log.
     writer = threading.Thread(target=write, name="log", daemon=True)

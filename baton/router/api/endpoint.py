@@ -102,14 +102,7 @@ async def _send_whole(endpoint: Endpoint, request: web.Request) -> web.StreamRes
 
 
 async def _send_events(endpoint: Endpoint, stream: EventStream) -> None:
-    def send_now(delta: Delta) -> bool:
-        if not stream.is_clear():
-            return False
-        if data := endpoint.events(delta):
-            stream.send_now(data)
-        return True
-
-    async with aclosing(endpoint.reply.deltas(send_now)) as deltas:
+    async with aclosing(endpoint.reply.deltas(partial(stream.send_now, endpoint.events))) as deltas:
         async for delta in deltas:
             size = delta.logprob_count() if delta.echo else 0
             if data := await off_loop_if_large(partial(endpoint.events, delta), size):

@@ -1,10 +1,14 @@
 """A response of server-sent events."""
 
 import asyncio
+from collections.abc import Callable
+from typing import TypeVar
 
 from aiohttp import web
 
 from baton.router.api.traffic import REQUEST_ID
+
+T = TypeVar("T")
 
 _HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -30,12 +34,14 @@ class EventStream:
         if self.response.headers.get("Transfer-Encoding") == "chunked":  # not under HTTP/1.0
             self._transport = self._request.transport
 
-    def is_clear(self) -> bool:
-        """Whether the stream is open, and all that was sent has left this process."""
-        transport = self._transport
-        return transport is not None and not transport.get_write_buffer_size() and not transport.is_closing()
+    def send_now(self, events_of: Callable[[T], bytes], item: T) -> bool:
+        """Sends the item's events if the stream is open and all before them has left this process. Says whether it did.
 
-    def send_now(self, data: bytes) -> None:
-        """Only when it is clear. aiohttp has no write that can be called outside a task."""
-        assert self._transport is not None
-        self._transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        aiohttp has no write that can be called outside a task.
+        """
+        transport = self._transport
+        if transport is None or transport.get_write_buffer_size() or transport.is_closing():
+            return False
+        if data := events_of(item):
+            transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True

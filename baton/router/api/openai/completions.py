@@ -130,6 +130,11 @@ class Completions(_ChoicesEndpoint):
     async def _start_reply(self, request: Fields) -> Reply:
         return await start_completion(request, self.service, self.context)
 
+    def events(self, delta: Delta) -> bytes:
+        if self._frames and not (delta.finish_reason or delta.echo):
+            return encode(delta.text).join(self._frames[delta.index])
+        return super().events(delta)
+
     def _content(self, delta: Delta) -> str:
         return delta.echo.text + delta.text if delta.echo else delta.text
 

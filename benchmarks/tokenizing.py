@@ -1,6 +1,7 @@
 """Times the prompt of a long agent conversation, and then of its next turns: python -m benchmarks.tokenizing MODEL
 
-The times cover writing the prompt in the model's chat format and tokenising it. The text is this project's source.
+The times are CPU times, and cover writing the prompt in the model's chat format and tokenising it.
+The text is this project's source.
 """
 
 import argparse
@@ -30,11 +31,11 @@ def turns(characters: int) -> Iterator[list[Message]]:
 
 def timed(chat_format: ChatFormat, messages: list[Message], salt: str) -> tuple[array, float, float]:
     """The tokens, and the milliseconds to write the prompt and to tokenise it."""
-    began = time.perf_counter()
+    began = time.process_time()
     rendered = chat_format.render(Conversation(messages))
-    written = time.perf_counter()
+    written = time.process_time()
     tokens = chat_format.encoder.encode(rendered, salt=salt)
-    return tokens, (written - began) * 1e3, (time.perf_counter() - written) * 1e3
+    return tokens, (written - began) * 1e3, (time.process_time() - written) * 1e3
 
 
 def main() -> None:

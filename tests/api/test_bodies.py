@@ -49,7 +49,7 @@ def test_decoding_in_pieces_agrees_with_the_standard_library_even_after_damage(d
         assert in_small_pieces(damaged) == expected
 
 
-@pytest.mark.parametrize("padding", [0, 2**20], ids=["small", "large"])
+@pytest.mark.parametrize("padding", [0, 2**22], ids=["small", "large"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_body_reads_the_same_however_it_was_saved(encoding, padding):
     assert read_object((json.dumps(BODY, ensure_ascii=False) + "\r\n" + " " * padding).encode(encoding)) == BODY
@@ -64,15 +64,20 @@ def test_a_body_reads_the_same_however_it_was_saved(encoding, padding):
 )
 def test_the_limits_on_a_large_body_s_structure_are_exact(monkeypatch, limit, within, past, problem):
     monkeypatch.setattr(limits, limit, 100)
-    assert read_object(json.dumps(within).encode().ljust(2**20))
+    assert read_object(json.dumps(within).encode().ljust(2**22))
     with pytest.raises(RequestError, match=problem):
-        read_object(json.dumps(past).encode().ljust(2**20))
+        read_object(json.dumps(past).encode().ljust(2**22))
+
+
+def test_a_body_that_is_small_enough_for_one_call_is_held_to_the_limit_on_values():
+    with pytest.raises(RequestError, match="JSON values"):
+        read_object(json.dumps({"a": [None] * limits.MAX_JSON_VALUES}).encode())
 
 
 def test_a_large_body_gives_the_same_prompts_as_a_small_one(deepseek):
     prompts = [[5, 6, 7], [8]]
     body = json.dumps({"prompt": prompts, "max_tokens": 1})
-    assert deepseek.http.post("/v1/completions", content=body.ljust(2**20)).status_code == 200
+    assert deepseek.http.post("/v1/completions", content=body.ljust(2**22)).status_code == 200
     assert [generation.prompt for generation in deepseek.backend.generations] == prompts
 
 
@@ -84,7 +89,7 @@ def test_a_compressed_body_is_limited_by_its_real_size(deepseek, encoding, compr
         ).status_code
 
     body = json.dumps(BODY).encode()
-    assert status(compress(body.ljust(2**20))) == 200
+    assert status(compress(body.ljust(2**22))) == 200
     assert status(compress(body.ljust(limits.MAX_BODY_BYTES + 1), 1)) == 413
     assert status(compress(body)[:-3]) == status(body) == 400
 

@@ -134,9 +134,9 @@ def _idle(port_name: str) -> Load:
 
 
 def _byte_a_second() -> Load:
-    """A hundred clients are in the middle of their heads, and a hundred of their bodies."""
+    """Half of the clients are in the middle of their heads, and half of their bodies."""
     head = b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n"
-    beginnings = [head + b"X-Slow: ", head + b"Content-Length: 30000000\r\n\r\n"] * 100
+    beginnings = [head + b"X-Slow: ", head + b"Content-Length: 30000000\r\n\r\n"] * 500
 
     def send(ports: Ports) -> set[object]:
         with ExitStack() as held:

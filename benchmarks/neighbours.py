@@ -1,7 +1,8 @@
 """Runs 32 streams through a router beside one noisy neighbour at a time: python -m benchmarks.neighbours [LOAD...]
 
-It fails if the streams' longest gap grows by 100 ms, or if the router and its child processes grow by ten times the
-neighbour's bodies, or by 8 KB for each of its sockets. Each load meets a new router, whose memory no other has used.
+It fails if the streams' longest gap grows by 100 ms, or if the router grows by ten times the neighbour's bodies, or by
+8 KB for each of its sockets. Each load meets a new router, whose memory no other has used. The process that compiles
+grammars, one at a time, is reported beside it.
 """
 
 import argparse
@@ -59,9 +60,9 @@ def reset_peak_memory(router: psutil.Process) -> None:
         Path(f"/proc/{process.pid}/clear_refs").write_text("5")
 
 
-def peak_memory(router: psutil.Process) -> int:
+def peak_memory(*processes: psutil.Process) -> int:
     """The kernel's high-water marks, which miss no peak however short."""
-    statuses = [Path(f"/proc/{each.pid}/status").read_text() for each in (router, *router.children(recursive=True))]
+    statuses = [Path(f"/proc/{each.pid}/status").read_text() for each in processes]
     return sum(int(status.partition("VmHWM:")[2].split()[0]) * 1024 for status in statuses)
 
 
@@ -97,11 +98,13 @@ async def measure(name: str, ports: Ports, router: psutil.Process, neighbour: Co
         await asyncio.sleep(ALONE_S)
         reset_peak_memory(router)
         gap_alone, memory_alone, began = streams.take_longest_gap(), peak_memory(router), time.monotonic()
+        children_alone = peak_memory(*router.children())
         neighbour.send("go")
         statuses = await asyncio.to_thread(neighbour.recv)
         took_s = time.monotonic() - began
         await asyncio.sleep(0.5)  # for the router to free what the neighbour left
         gap, growth = streams.take_longest_gap(), peak_memory(router) - memory_alone
+        children_growth = peak_memory(*router.children()) - children_alone
         for reader in readers:
             reader.cancel()
     checks = {
@@ -115,6 +118,7 @@ async def measure(name: str, ports: Ports, router: psutil.Process, neighbour: Co
     print(
         f"{name:13} {sent:>12} -> {'/'.join(sorted(map(str, statuses))):7} in {took_s:4.1f} s;",
         f"longest gap {gap_alone * 1e3:3.0f} -> {gap * 1e3:4.0f} ms; grew {growth / 1e6:5.1f} MB ({share})",
+        f"and its grammar compiler {children_growth / 1e6:.1f} MB" if children_growth else "",
         f"MISSED: {missed}" if missed else "",
         flush=True,
     )

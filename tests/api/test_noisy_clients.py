@@ -11,7 +11,7 @@ import zmq
 
 from baton.client import Client
 from benchmarks.neighbour_loads import LOADS, Ports, with_grammar
-from benchmarks.neighbours import MAX_BYTES_PER_BYTE, TINY, peak_memory, reset_peak_memory
+from benchmarks.neighbours import MAX_BYTES_PER_BYTE, MAX_BYTES_PER_SOCKET, TINY, peak_memory, reset_peak_memory
 from benchmarks.relay import free_ports, running
 from tests.support.served import Served, wait_until
 
@@ -104,6 +104,17 @@ def growth_under(router, load):
 def test_the_largest_bodies_take_less_than_ten_times_their_size(router, name):
     load = LOADS[name]()
     assert growth_under(router, load) < MAX_BYTES_PER_BYTE * load.size
+
+
+def test_a_request_that_trickles_in_takes_a_few_kilobytes():
+    with started("4096:4096") as router, ExitStack() as held:
+        reset_peak_memory(router.process)
+        before = peak_memory(router.process)
+        for _ in range(2000):
+            client = held.enter_context(socket.create_connection(("127.0.0.1", router.ports.http)))
+            client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\n\r\n{")
+        assert is_ready(router.http)  # it is accepted and read after all of those
+        assert peak_memory(router.process) - before < 2000 * MAX_BYTES_PER_SOCKET
 
 
 def test_a_thousand_choices_do_not_copy_their_grammar(router):

@@ -15,6 +15,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from baton.errors import BatonError
 from baton.router.api import limits
+from baton.router.api.unfinished_request import PEEK_BYTES
 from tests.api.scripted import HANG, send, wait_until
 
 pytestmark = pytest.mark.timeout(60)
@@ -62,10 +63,31 @@ def test_a_client_that_sends_nothing_or_drips_its_head_is_dropped(impatient):
         assert silent.recv(1) == b""
 
 
-def test_a_body_that_drips_gets_a_408(impatient):
-    with connect(impatient, HEAD % 1000 + b"{") as connection:
+@pytest.mark.parametrize("sent", [1, 2 * PEEK_BYTES])
+def test_a_body_that_drips_gets_a_408(impatient, sent):
+    with connect(impatient, HEAD % 10_000 + padded(sent)) as connection:
         status, body = response_on(connection)
     assert (status, body["error"]["code"]) == (408, "request_timeout")
+
+
+def test_a_request_that_comes_byte_by_byte_is_answered_and_so_is_a_shorter_one_after_it(deepseek):
+    with connect(deepseek) as connection:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        for byte in HEAD % 40 + padded(40):
+            connection.sendall(bytes([byte]))
+            time.sleep(0.002)
+        assert response_on(connection)[0] == 200
+        connection.sendall(b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n")
+        assert response_on(connection)[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("opening", "status"),
+    [(HEAD % (2**25 + 1), 413), (HEAD[:-2] % 40 + b"Expect: 100-continue\r\n\r\n", 100), (b"\x16\x03\x01 hello", 400)],
+)
+def test_a_head_that_can_be_answered_does_not_wait_for_its_body(deepseek, opening, status):
+    with connect(deepseek, opening) as connection:
+        assert int(connection.recv(12)[9:]) == status
 
 
 def test_a_client_that_waits_for_its_reply_is_never_dropped(impatient):

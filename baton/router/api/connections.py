@@ -34,10 +34,11 @@ class HttpConnection:
         self.socket = client
         self.peer = peer
         self.descriptor = client.fileno()
-        self.transport: asyncio.Transport | None = None  # once the client has sent something, and TLS is set up
+        self.transport: asyncio.Transport | None = None  # once the listener has handed the connection to aiohttp
         self.close: Callable[[], object] = client.close  # the listener replaces it as the connection is set up
         self.waiting_since: float | None = monotonic()  # for the client; None while the client waits for us
         self.patience_s = limits.CLIENT_SILENCE_SECONDS
+        self.peeked = 0  # bytes of an unfinished first request, which are still in the kernel's buffer
         self._unsent = 0
 
     def wait_for_client(self, patience_s: float) -> None:

@@ -45,7 +45,7 @@ def new_prompt():
 @pytest.fixture(scope="session")
 def baseline(model):
     """One idle, aggregated worker, without speculation."""
-    with serve(model, "prefill.workers=0") as served:
+    with serve(model, "prefill.workers=0", "model.dtype=float32") as served:
         yield served
 
 

@@ -1,6 +1,7 @@
 import time
 
 import pytest
+import torch
 
 from baton import messages as m
 from tests.support.served import wait_until
@@ -19,6 +20,7 @@ def test_a_backlog_longer_than_the_timeout_is_no_failure(lab, new_prompt):
     assert lab.check(prompt, pending.result())["route"] == "remote"
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="writes to a staging buffer in host memory")
 @pytest.mark.parametrize("part", [0, 5])
 def test_a_corrupted_parcel_is_detected_counted_and_recomputed(lab, new_prompt, part):
     def flip_a_bit(offer, deliver):

@@ -228,7 +228,7 @@ def test_a_prompt_is_cut_into_short_chunks_only_beside_another_request(model):
 
 def test_workers_exchange_roles_and_keep_their_caches_and_requests(model):
     with model.cluster("policy.type=always_remote") as cluster:
-        moved = cluster.submit(FIRST_TURN, GREEDY)
+        moved = cluster.submit(SIBLINGS[0], GREEDY)
         cluster.run_until(lambda: moved.reply)
         cluster.workers["prefill-0"].take_role(DecodeBehaviour)
         cluster.workers["decode-0"].take_role(PrefillBehaviour)
@@ -242,7 +242,7 @@ def test_workers_exchange_roles_and_keep_their_caches_and_requests(model):
 
 def test_an_order_that_arrives_after_two_changes_of_role_leaves_nothing_behind(model):
     with model.cluster("policy.type=always_remote") as cluster:
-        request = cluster.submit(FIRST_TURN, GREEDY)
+        request = cluster.submit(SIBLINGS[0], GREEDY)
         for behaviour in (PrefillBehaviour, DecodeBehaviour):
             cluster.workers["decode-0"].take_role(behaviour)
         finish(cluster, request)

@@ -49,7 +49,7 @@ class Lab(Served):
 
     def __init__(self, model, logs, *settings, network=None):
         ports = with_ports(load_config(overrides=FREE_PORTS)).router
-        self.settings = [f"model.name={model}", *MODEST]
+        self.settings = [f"model.name={model}", "model.dtype=float32", *MODEST]  # so every path gives equal tokens
         self.settings += [f"router.{key}={getattr(ports, key)}" for key in ("port", "grpc_port", "worker_port")]
         self._environment = {}
         if network:

@@ -119,7 +119,9 @@ class Loading(Message):
     activity: str
 
 
-class Register(Message):
+class Register(Message, tag="Register/2"):
+    """Its tag ends in the protocol's version. Raise that when a message changes, so that versions never pair."""
+
     identity: Identity
     fingerprint: dict[str, str]
     cache_spec: CacheSpec

@@ -27,7 +27,7 @@ def test_a_corrupted_parcel_is_detected_counted_and_recomputed(lab, new_prompt, 
         if offer.part == part:
             (busy,) = (worker for worker in lab.workers("prefill") if worker["requests"])
             with open(f"/proc/{busy['pid']}/mem", "r+b", buffering=0) as memory:
-                place = memory.seek(lab.relay.endpoints[busy["id"]].address + offer.offset + 1001)
+                place = memory.seek(lab.relay.registrations[busy["id"]].endpoint.address + offer.offset + 1001)
                 byte = memory.read(1)[0]
                 memory.seek(place)
                 memory.write(bytes([byte ^ 1]))

@@ -1,8 +1,12 @@
 from collections import Counter
 
 import pytest
+import zmq
+from msgspec import msgpack
+from msgspec.structs import replace
 
 from baton import messages as m
+from baton import wire
 from tests.support.served import wait_until
 
 
@@ -33,6 +37,18 @@ def test_a_worker_that_sends_a_frame_of_another_version_is_dropped(lab, new_prom
         assert lab.check(new_prompt(20))["migrations"] == 1
     wait_until(lambda: "not from a worker of this version" in lab.router.log)
     wait_until(lambda: not all(component.is_alive for component in lab.components))
+
+
+def test_a_worker_of_the_first_protocol_is_ignored(lab):
+    first, *_ = lab.relay.registrations.values()
+    _, *fields = msgpack.decode(m.encode(replace(first, identity=replace(first.identity, id="old"))))
+    with zmq.Context() as context, context.socket(zmq.DEALER) as link:
+        link.linger = 0
+        link.connect(wire.address("127.0.0.1", lab.config.router.worker_port))
+        link.send(msgpack.encode([["Register", *fields]]))
+        link.send(m.encode([m.Status()]))
+        assert link.poll(60_000) and m.decode_to_worker(link.recv()) == [m.Ping()]
+        assert "old" not in [worker["id"] for worker in lab.workers()]
 
 
 def test_a_prefix_that_everyone_shares_still_spreads(lab, new_prompt):

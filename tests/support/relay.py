@@ -12,7 +12,7 @@ _LONG, _COMMAND = 2, 4  # ZMTP's frame flags
 
 class Relay:
     def __init__(self, router_port):
-        self.endpoints = {}  # by worker id, as registered
+        self.registrations = {}  # by worker id
         self._router_port = router_port
         self._filters = []
         self._lock = threading.RLock()
@@ -96,7 +96,7 @@ class Relay:
             untouched = []
             for message in batch:
                 if isinstance(message, messages.Register):
-                    self.endpoints[message.identity.id] = message.endpoint
+                    self.registrations[message.identity.id] = message
                 alters = [f for kind, way, f in self._filters if isinstance(message, kind) and way == to_router]
                 if alters:
                     deliver(messages.encode(untouched))

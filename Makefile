@@ -2,16 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-# Each pair is one that torch's wheel asks for. The GPU kernels are tuned and tested with the first.
-TORCH ?= $(if $(shell command -v nvidia-smi),torch==2.11.0 triton==3.6.0,torch==2.13.0 triton==3.7.1)
+# pyproject.toml also admits CPU builds of later releases, which a GPU machine must not get.
+TORCH ?= $(if $(shell command -v nvidia-smi),torch==2.11.0)
 
-.PHONY: serve test thorough lint stubs
+.PHONY: install serve test thorough lint stubs
 
 serve: $(INSTALLED)
 	$(BIN)/baton serve $(ARGS)
 
+install: $(INSTALLED)
+
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 thorough:
 	$(MAKE) test ARGS="--thorough $(ARGS)"

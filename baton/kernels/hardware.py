@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 logger = logging.getLogger(__name__)
-_GLUON_RELEASE = "3.6."
+GLUON_RELEASE = "3.6."
 COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter runs no PTX
 
 
@@ -27,14 +27,14 @@ def is_hopper(device: torch.device) -> bool:
 @functools.cache
 def runs_gluon(device: torch.device) -> bool:
     """Gluon's interface changes between Triton releases, so under any other release the portable kernels run."""
-    return is_hopper(device) and triton.__version__.startswith(_GLUON_RELEASE)
+    return is_hopper(device) and triton.__version__.startswith(GLUON_RELEASE)
 
 
 def warn_if_hopper_kernels_are_off(device: torch.device) -> None:
     if is_hopper(device) and not runs_gluon(device):
         logger.warning(
             "the Hopper kernels are off, so this GPU runs slower portable ones: they need Triton %sx, and this is %s",
-            _GLUON_RELEASE,
+            GLUON_RELEASE,
             triton.__version__,
         )
 

@@ -25,7 +25,7 @@ class Tracer:
             from opentelemetry.sdk.trace import TracerProvider
             from opentelemetry.sdk.trace.export import BatchSpanProcessor
         except ImportError as error:
-            raise ConfigError("router.otlp_endpoint needs the extra: pip install 'baton-serve[tracing]'") from error
+            raise ConfigError("router.otlp_endpoint needs Baton's tracing extra: pip install '.[tracing]'") from error
         if not endpoint.startswith(("http://", "https://")):
             raise ConfigError(f"router.otlp_endpoint: expected a URL such as http://collector:4318, not {endpoint!r}")
         exporter = OTLPSpanExporter(endpoint.rstrip("/").removesuffix("/v1/traces") + "/v1/traces")

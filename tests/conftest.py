@@ -5,10 +5,12 @@ import pytest
 import torch
 
 from tests.support import forked
+from tests.support.interpreter import adjust_interpreter
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
     torch.set_num_threads(1)  # tests run side by side, with workers of their own
+    adjust_interpreter()
 
 
 def pytest_addoption(parser):
@@ -33,6 +35,8 @@ def pytest_collection_modifyitems(config, items):
     if not _is_thorough(config):
         config.hook.pytest_deselected(items=[item for item in items if _is_long(item)])
         items[:] = [item for item in items if not _is_long(item)]
+    # The longest groups go first, so that no core is left idle while one of them runs alone at the end.
+    items.sort(key=lambda item: item.path.parent.name not in ("deploy", "faults", "cluster"))
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
@@ -60,20 +64,6 @@ def reference_data():
     if "BATON_TEST_DATA" not in os.environ:
         pytest.skip("BATON_TEST_DATA is not set")
     return Path(os.environ["BATON_TEST_DATA"]).resolve()
-
-
-@pytest.fixture(autouse=True)
-def run_time_ranges(monkeypatch):
-    """Triton 3.6's interpreter turns a loop bound into an int in a way that NumPy 2.4 refuses."""
-    from triton.runtime import interpreter  # only after TRITON_INTERPRET is set
-
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch_index_too(tensor, scope):
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
-
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_index_too)
 
 
 @pytest.fixture

@@ -142,6 +142,7 @@ def holding_a_stream(router, worker):
     yield process
 
 
+@pytest.mark.thorough
 class TestThreeNodes:
     """One cluster goes through these in order."""
 

@@ -29,12 +29,20 @@ def assert_logits(name, variant, prompt, steps, tolerance):
     torch.testing.assert_close(steps, GOLDEN[f"{name}/{variant}/step_logits"][: len(steps)], **tolerance)
 
 
+@pytest.fixture
+def step_count(chunk_sizes, thorough):
+    """Decoding is the same however the prompt was cut, so a few steps show whether the cuts left the right cache."""
+    return 16 if thorough or chunk_sizes == WHOLE else 4
+
+
 @pytest.mark.parametrize("chunk_sizes", [WHOLE, UNEVEN], ids=["whole", "uneven"])
 @pytest.mark.parametrize("name", TEXT_CASES)
-def test_exact_logits(name, chunk_sizes, device):
-    assert_logits(name, "exact", *run_case(tiny_model(device), device, name, "exact", chunk_sizes), EXACT_TOLERANCE)
+def test_exact_logits(name, chunk_sizes, step_count, device):
+    logits = run_case(tiny_model(device), device, name, "exact", chunk_sizes, step_count)
+    assert_logits(name, "exact", *logits, EXACT_TOLERANCE)
 
 
+@pytest.mark.thorough
 def test_exact_logits_through_triton(triton_path, device):
     assert_logits("len2", "exact", *run_case(tiny_model(device), device, "len2", "exact", WHOLE, 2), EXACT_TOLERANCE)
 
@@ -53,10 +61,11 @@ def test_exact_logits_of_sequences_that_share_steps(device):
 
 @pytest.mark.parametrize("chunk_sizes", [WHOLE, UNEVEN], ids=["whole", "uneven"])
 @pytest.mark.parametrize("name", [name for name in TEXT_CASES if name not in ("len49", "len301")])
-def test_rounded_caches_give_the_golden_tokens(name, chunk_sizes, device):
+def test_rounded_caches_give_the_golden_tokens(name, chunk_sizes, step_count, device):
     """One flipped rounding moves later logits far, so only short prompts have a bound; see tests/data/README.md."""
-    prompt, steps = run_case(tiny_model(device, kv_cache="native"), device, name, "cache_rounded", chunk_sizes)
-    assert steps.argmax(1).tolist() == TEXT_CASES[name]["variants"]["cache_rounded"]["greedy_ids"]
+    model = tiny_model(device, kv_cache="native")
+    prompt, steps = run_case(model, device, name, "cache_rounded", chunk_sizes, step_count)
+    assert steps.argmax(1).tolist() == TEXT_CASES[name]["variants"]["cache_rounded"]["greedy_ids"][:step_count]
     if name in ("len2", "len7"):
         assert_logits(name, "cache_rounded", prompt, steps, {"atol": 2e-2, "rtol": 0})
 

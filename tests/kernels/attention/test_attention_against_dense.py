@@ -100,7 +100,13 @@ def check_sparse(device, dtype, ratio, block, descending, listed, heads, width, 
 @pytest.mark.parametrize("dtype", [torch.float16, on_gpu(torch.bfloat16)])
 @pytest.mark.parametrize("ratio", [1, 4, 128])
 @pytest.mark.parametrize(
-    ("block", "descending", "listed"), [(16, False, True), (32, True, True), (16, True, False), (32, False, False)]
+    ("block", "descending", "listed"),
+    [
+        (32, True, True),
+        (16, True, False),
+        pytest.param(16, False, True, marks=pytest.mark.thorough),
+        pytest.param(32, False, False, marks=pytest.mark.thorough),
+    ],
 )
 def test_sparse_attention(device, dtype, ratio, block, descending, listed):
     check_sparse(device, dtype, ratio, block, descending, listed, 4, 128, (None, None), splits=block // 16)

@@ -10,7 +10,7 @@ from baton.models.layers.linear import Linear, Part
 from tests.support.matrices import StoredMatrices, worst_row_error
 
 # The output's own rounding, and the 13 bits to which Hopper adds FP8 products.
-TWIN_TOLERANCE = 6e-3
+REFERENCE_TOLERANCE = 6e-3
 
 
 def load(source, parts, inputs, groups=1):
@@ -60,7 +60,7 @@ def test_kernels_match_their_reference(device, outputs, depth, groups, counts):
     for tokens in counts:
         sizes = stored.normal(tokens, groups, 1).exp()
         x = quantise_torch((stored.normal(tokens, groups, depth) * sizes).flatten(1).bfloat16(), groups)
-        assert worst_row_error(fp8_linear_triton(x, matrix), fp8_linear_torch(x, matrix)) < TWIN_TOLERANCE
+        assert worst_row_error(fp8_linear_triton(x, matrix), fp8_linear_torch(x, matrix)) < REFERENCE_TOLERANCE
 
 
 def test_folding_the_widest_span_barely_moves_the_smallest_block(device):

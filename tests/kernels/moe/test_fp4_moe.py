@@ -13,7 +13,7 @@ from baton.kernels.moe.fp4.weights import MAX_FOLDED_SPAN
 from tests.support.matrices import StoredMatrices, fp4_experts, v41_moe, worst_row_error
 
 LIMIT, SCALING = 1.0, 1.5
-TWIN_TOLERANCE = 8e-3  # Hopper adds FP8 products to 13 bits
+REFERENCE_TOLERANCE = 8e-3  # Hopper adds FP8 products to 13 bits
 FOLDINGS = [("up",), ("down",), ("up", "down")]
 
 
@@ -105,11 +105,11 @@ def assert_near_reference(x, chosen, weights, experts):
 
     def round_the_kernels_instead(middle):
         theirs = next(by_expert)
-        assert worst_row_error(theirs, middle) < TWIN_TOLERANCE
+        assert worst_row_error(theirs, middle) < REFERENCE_TOLERANCE
         return quantise_torch(theirs)
 
     with patch("baton.kernels.moe.fp4.reference.quantise_torch", round_the_kernels_instead):
-        assert worst_row_error(out, fp4_moe_torch(*operands)) < TWIN_TOLERANCE
+        assert worst_row_error(out, fp4_moe_torch(*operands)) < REFERENCE_TOLERANCE
 
 
 @pytest.mark.parametrize("folded", FOLDINGS, ids="+".join)

@@ -122,9 +122,12 @@ class Router:
                 self._send(member.link, m.Drained())
 
     def on_message(self, link: bytes, message: m.ToRouter) -> None:
-        key, request = m.id_in(message), None
+        request = None
         try:
-            if key is None:
+            if type(message) is m.Tokens:  # nearly all are, and a class pattern is slow
+                if request := self._requests.get(message.request):
+                    self._on_tokens(request, message)
+            elif (key := m.id_in(message)) is None:
                 self._on_news_of_worker(link, message)
             elif request := self._requests.get(key):
                 self._on_news_of_request(request, message)
@@ -203,8 +206,6 @@ class Router:
 
     def _on_news_of_request(self, request: Request, message: m.ToRouter) -> None:
         match message:
-            case m.Tokens():
-                self._on_tokens(request, message)
             case m.Admitted():
                 self._on_admitted(request, message)
             case m.Filled(_, size):

@@ -1,7 +1,7 @@
 """Sets the simulator's predictions beside a real cluster's figures: python -m benchmarks.simulator
 
 On a GPU, one worker serves the V4.1 slice. On a CPU, a worker of each role serves a small model on one thread.
-Weights are random. Steps, link and door are timed beforehand, and nothing of the compared runs goes into them.
+Weights are random. Steps, link and front end are timed beforehand, and not in the compared runs.
 """
 
 import argparse

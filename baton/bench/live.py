@@ -22,7 +22,7 @@ from baton.errors import BatonError
 _TRIAL = Workload("trial", 32, (Request(0.0, 32, 2, (0,)),))
 
 
-class Plan(Struct, frozen=True, kw_only=True):
+class Benchmark(Struct, frozen=True, kw_only=True):
     runs: list[tuple[Workload, int | None]]  # each with its concurrency, if the loop is closed
     targets: Targets
     model: str | None
@@ -34,31 +34,33 @@ class Plan(Struct, frozen=True, kw_only=True):
     settings: dict[str, str]  # for the report
 
 
-def run_plan(plan: Plan, server: Server, files: ReportFiles) -> None:
+def run_benchmark(benchmark: Benchmark, server: Server, files: ReportFiles) -> None:
     """Raises BatonError, with the report written, if a run was cut short or completed nothing."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each open request holds a socket
-    asyncio.run(_run_all(plan, server, files))
+    asyncio.run(_run_all(benchmark, server, files))
 
 
-async def _run_all(plan: Plan, server: Server, files: ReportFiles) -> None:
+async def _run_all(benchmark: Benchmark, server: Server, files: ReportFiles) -> None:
     async with server:
-        model = plan.model or await server.first_model()
-        vocab_size = await _try_requests(plan, server, model)
-        for index, (workload, concurrency) in enumerate(plan.runs):
-            salt = secrets.randbits(32) if plan.salt is None else plan.salt + index
-            bodies = Bodies(model, Prompts(workload.block_tokens, vocab_size, salt), plan.form, plan.extra_body)
+        model = benchmark.model or await server.first_model()
+        vocab_size = await _try_requests(benchmark, server, model)
+        for index, (workload, concurrency) in enumerate(benchmark.runs):
+            salt = secrets.randbits(32) if benchmark.salt is None else benchmark.salt + index
+            bodies = Bodies(
+                model, Prompts(workload.block_tokens, vocab_size, salt), benchmark.form, benchmark.extra_body
+            )
             replay = Replay(server, workload, bodies, concurrency)
             await _watch(replay, len(workload.requests))
-            settings = {"url": server.url, "model": model, "prompts": plan.form}
-            settings |= {"vocabulary": str(vocab_size)} if plan.form == "token ids" else {}
+            settings = {"url": server.url, "model": model, "prompts": benchmark.form}
+            settings |= {"vocabulary": str(vocab_size)} if benchmark.form == "token ids" else {}
             run = Run.of(
-                plan.label or model,
+                benchmark.label or model,
                 workload,
                 replay.recording,
-                plan.targets,
+                benchmark.targets,
                 simulated=False,
-                settings=settings | {"salt": str(salt)} | plan.settings,
+                settings=settings | {"salt": str(salt)} | benchmark.settings,
                 cut_short=replay.cut_short,
                 concurrency=concurrency,
             )
@@ -82,12 +84,12 @@ async def _watch(replay: Replay, planned: int) -> None:
     await asyncio.wait([progress])
 
 
-async def _try_requests(plan: Plan, server: Server, model: str) -> int:
+async def _try_requests(benchmark: Benchmark, server: Server, model: str) -> int:
     """Finds out at once what would fail every request of a long run. Returns a vocabulary size that fits."""
-    vocab_size = plan.vocab_size or DEFAULT_VOCAB_SIZE
-    while error := await _trial_error(plan, server, model, vocab_size):
+    vocab_size = benchmark.vocab_size or DEFAULT_VOCAB_SIZE
+    while error := await _trial_error(benchmark, server, model, vocab_size):
         is_refused = error.startswith("HTTP 400")
-        may_shrink = plan.form == "token ids" and not plan.vocab_size and vocab_size >= 2 * MIN_VOCAB_SIZE
+        may_shrink = benchmark.form == "token ids" and not benchmark.vocab_size and vocab_size >= 2 * MIN_VOCAB_SIZE
         if not (is_refused and may_shrink and "vocab" in error.lower()):
             advice = "; --vocab-size, --text, --chat and --extra-body change what is sent" if is_refused else ""
             raise ServerError(f"a trial request failed: {error}{advice}")
@@ -95,10 +97,10 @@ async def _try_requests(plan: Plan, server: Server, model: str) -> int:
     return vocab_size
 
 
-async def _trial_error(plan: Plan, server: Server, model: str, vocab_size: int) -> str:
-    prompts, extra = Prompts(_TRIAL.block_tokens, vocab_size, secrets.randbits(32)), plan.extra_body
-    if plan.form == "token ids":  # it ends with the highest id that a run may send
+async def _trial_error(benchmark: Benchmark, server: Server, model: str, vocab_size: int) -> str:
+    prompts, extra = Prompts(_TRIAL.block_tokens, vocab_size, secrets.randbits(32)), benchmark.extra_body
+    if benchmark.form == "token ids":  # it ends with the highest id that a run may send
         extra = {"prompt": [*prompts.token_ids(_TRIAL.requests[0])[:-1], prompts.id_range[-1]]} | extra
-    trial = Replay(server, _TRIAL, Bodies(model, prompts, plan.form, extra))
+    trial = Replay(server, _TRIAL, Bodies(model, prompts, benchmark.form, extra))
     await trial.run()
     return trial.recording.records[0].error

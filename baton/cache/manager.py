@@ -58,6 +58,13 @@ class CacheManager:
 
         return next(match_prefix(self.spec, table.hashes, len(table.tokens), table.prompt_length, holders))[1]
 
+    def holds(self, table: BlockTable, position: int) -> bool:
+        """Whether a match could use the block of history at `position`. It is far cheaper than matching again."""
+        index = position // self.spec.block_tokens
+        if index >= (len(table.tokens) - 1) // self.spec.block_tokens:
+            return False
+        return all(self.pools[group.name].lookup(table.hashes[index]) is not None for group in self._histories)
+
     def find(self, hashes: dict[str, dict[int, bytes]]) -> dict[str, dict[int, int]]:
         """The blocks with these hashes, likewise by group and index. Empty unless all are cached."""
         found: dict[str, dict[int, int]] = {}

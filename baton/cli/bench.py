@@ -49,11 +49,11 @@ def bench(
 ) -> None:
     """Replay a trace or synthetic conversations against a server, and report latency and goodput."""
     from baton.bench.files import ReportFiles
-    from baton.bench.live import Plan, run_plan
+    from baton.bench.live import Benchmark, run_benchmark
     from baton.bench.server import Server
     from baton.bench.summary import Targets
 
-    plan = Plan(
+    benchmark = Benchmark(
         runs=_runs(load, concurrency or []),
         targets=Targets(first_token_ms / 1000, gap_ms / 1000),
         model=model,
@@ -64,7 +64,7 @@ def bench(
         extra_body=_json_object(extra_body),
         settings=load.settings,
     )
-    run_plan(plan, Server(url, timeout_s), ReportFiles(out or Path(time.strftime("bench-%Y%m%d-%H%M%S"))))
+    run_benchmark(benchmark, Server(url, timeout_s), ReportFiles(out or Path(time.strftime("bench-%Y%m%d-%H%M%S"))))
 
 
 def _runs(load: Load, concurrencies: list[int]) -> list[tuple[Workload, int | None]]:

@@ -43,7 +43,9 @@ def simulate(
     workers: Annotated[int | None, _cluster("Try splits of so many workers.", min=1, max=_MAX_WORKERS)] = None,
     policy: Annotated[list[str] | None, _cluster("A type, a threshold in tokens or module:Class. Repeat it.")] = None,
     link_gb_per_s: Annotated[float, _cluster("Into each worker.", callback=positive)] = 50.0,
-    door_ms: Annotated[float, _cluster("A request's time in the client, network and door.", callback=_delay)] = 0.0,
+    door_ms: Annotated[
+        float, _cluster("A request's time in the client, network and front end.", callback=_delay)
+    ] = 0.0,
     acceptance: Annotated[float, _cluster("A draft's chance, if those before it were right.", callback=_chance)] = 0.7,
     config: Annotated[Path | None, _cluster("A file of settings.")] = None,
     settings: Annotated[list[str] | None, _cluster("Any setting.", "--set", metavar="KEY=VALUE")] = None,

@@ -64,11 +64,9 @@ class Sender:
     def ship(self, transfer: int, peer: str, blocks: dict[str, dict[int, int]], parcel_bytes: int) -> None:
         """Send blocks that are already final. They are given by group, then by index."""
         self.open(transfer, peer, 0, {name: [] for name in blocks}, parcel_bytes)
-        for name, places in blocks.items():
-            for index, block in places.items():
-                self._cache.pools[name].pin(block)
-                self._shipments[transfer].collected[name].append((index, block))
-        self._shipments[transfer].is_collected = True
+        shipment = self._shipments[transfer]
+        shipment.collected, shipment.is_collected = {name: deque(each.items()) for name, each in blocks.items()}, True
+        self._cache.pin({name: list(places.values()) for name, places in blocks.items()})
         self.finish(transfer, None)
 
     def collect(self, transfer: int, table: BlockTable, computed: int) -> None:

@@ -1,6 +1,6 @@
 """A lone rank's copies between its cache and one slot of staging.
 
-They end a hand-off, on cores that have been idle, where each call into torch or Triton is slow. So each is one graph.
+They delay a first token, and launches from Python are slow on a core that has been idle. So each is one CUDA graph.
 """
 
 from itertools import accumulate

@@ -33,11 +33,5 @@ class PrefillBehaviour(Behaviour):
     def advance(self) -> None:
         """Queue a prompt's last parcel behind its last step, while the host has time."""
         if len(launched := self.worker.engine.launched) == 1:
-            self.worker.sender.collect_early(
-                [
-                    (chunk.sequence.key, chunk.sequence.table)
-                    for chunk in launched[0].plan.prompts
-                    if chunk.sequence.state is State.RUNNING
-                    and chunk.start + len(chunk.tokens) == len(chunk.sequence.tokens)
-                ]
-            )
+            ending = (c.sequence for c in launched[0].plan.prompts if c.start + c.reach == len(c.sequence.tokens))
+            self.worker.sender.collect_early([(each.key, each.table) for each in ending if each.state is State.RUNNING])

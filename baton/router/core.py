@@ -160,7 +160,7 @@ class Router:
             self._send(other.link, m.RollCall())
         for peer in self.members.peers_of(member):
             self._send(peer.link, m.PeerLeft(member.id))
-        # One that never answered was dead before it was sent the requests of the last loss, as when a node fails.
+        # A worker that missed the last roll call died with the one before, as when a node fails: no second loss.
         counts = has_died and not member.unanswered
         for request in [each for each in self._requests.values() if member in each.workers]:
             with self._guarding(request):

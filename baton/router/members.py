@@ -48,7 +48,7 @@ class Member:
         self.queued_tokens = status.queued_tokens + sum(tokens for tokens, _ in self.unreported.values())
         yielding = status.yielding_tokens + sum(tokens for tokens, yields in self.unreported.values() if yields)
         self.tokens_ahead = self.queued_tokens - max(0, yielding - info.step_tokens)  # a step of them may have begun
-        self.is_full = self.load >= info.max_running
+        self.is_full = self.load - status.filling >= info.max_running
         self.has_room = self.load < info.max_running + info.max_waiting
 
     def report(self, status: m.Status, tag: int) -> None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from baton import messages as m
 from baton.config.schema import Config
 from baton.engine.engine import Engine
-from baton.engine.scheduler.plan import Aborted, Admitted, Prefilled, Revoked, Sampled
+from baton.engine.scheduler.plan import Aborted, Matched, Prefilled, Revoked, Sampled
 from baton.engine.scheduler.sequence import Sequence, State
 from baton.errors import ConfigError
 from baton.kv_transfer.links import LinkMonitor
@@ -80,6 +80,8 @@ class Worker:
 
     def take_role(self, behaviour: type[Behaviour]) -> None:
         """It keeps its weights, graphs and cache, and registers again. The routers then move its requests."""
+        if self.config.model.replay_on_generation:
+            raise ConfigError("with model.replay_on_generation the roles load different weights, so neither can change")
         for key in {*self._sequences, *self.sender.transfers}:
             self._cancel(key)
         self.links.clear()
@@ -146,14 +148,10 @@ class Worker:
         if job.sampling.grammar:
             sequence.grammar = self._model.compile_grammar(job.sampling.grammar)
             self._compiling.add(sequence.grammar)
-        last = next(reversed(self._sequences.values()), None)
-        # A request's choices share their prompt, so one hashing serves them all.
-        if (
-            last
-            and last.job.tokens is job.tokens
-            and (last.job.cache_salt, last.job.images) == (job.cache_salt, job.images)
-        ):
-            sequence.table.hashes.adopt(last.table.hashes.span(0, sequence.table.hashes.full_blocks))
+        last, hashes = next(reversed(self._sequences.values()), sequence), sequence.table.hashes
+        is_same_prompt = last.job.tokens is job.tokens and last.job.images == job.images
+        if last is not sequence and is_same_prompt and last.job.cache_salt == job.cache_salt:
+            hashes.adopt(last.table.hashes.span(0, hashes.full_blocks))  # one hashing serves a request's choices
         self._sequences[sequence.key] = sequence
         self.scheduler.add(sequence)
 
@@ -174,7 +172,7 @@ class Worker:
             match event:
                 case Sampled() | Prefilled():
                     self._behaviour.on_progress(event)
-                case Admitted(sequence, fill, lendable):
+                case Matched(sequence, fill, lendable):
                     wanted, position = (fill.wanted, fill.position) if fill else (None, 0)
                     self.outbox.append(m.Admitted(key, sequence.table.match.cached, wanted, position, lendable))
                 case Revoked():

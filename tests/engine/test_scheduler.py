@@ -4,7 +4,7 @@ from baton.cache.manager import CacheManager
 from baton.cache.spec import CacheSpec, Field, Group
 from baton.engine.engine import Engine
 from baton.engine.scheduler.buckets import Buckets, Needs
-from baton.engine.scheduler.plan import Admitted, Outcome
+from baton.engine.scheduler.plan import Matched, Outcome
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.scheduler.sequence import Fill, Sequence, State
 from baton.engine.speculation.draft_budget import DraftBudget
@@ -76,7 +76,7 @@ def test_sequences_that_lack_the_same_blocks_wait_for_one_fill_and_share_them():
     scheduler.finish_fill(first, TOKEN)
     for _ in range(3):
         step(scheduler)
-    assert sum(isinstance(event, Admitted) and bool(event.fill) for event in scheduler.take_events()) == 1
+    assert sum(isinstance(event, Matched) and bool(event.fill) for event in scheduler.take_events()) == 1
     assert {(each.state, each.table.match.cached) for each in others} == {(State.RUNNING, 192)}
     assert scheduler.cache.pinned == 12 + 8
 
@@ -98,6 +98,32 @@ def test_a_lower_priority_number_goes_first_but_nobody_starves():
         add(scheduler, token, 20, max_tokens=1, priority=-1)
         served += [chunk.sequence for chunk in step(scheduler).chunks]
     assert 0 < served.index(patient) <= 8
+
+
+def test_neither_a_fill_nor_a_prompt_that_yields_takes_the_promotion_and_that_prompt_is_served_too():
+    scheduler = new_scheduler(max_running=1)
+    add(scheduler, 1, 200, remote=True)
+    yielding, patient = (
+        add(scheduler, 2, 20, max_tokens=1, yields=True),
+        add(scheduler, 3, 20, max_tokens=1, priority=1),
+    )
+    served = []
+    for token in range(4, 80):
+        add(scheduler, token, 20, max_tokens=1)
+        served += [chunk.sequence for chunk in step(scheduler).chunks]
+    assert (served.index(patient), served.index(yielding)) == (8, 64)
+
+
+def test_a_prompt_whose_prefix_has_since_been_cached_stops_waiting_behind_hand_offs():
+    scheduler = new_scheduler()
+    for token in range(6):
+        add(scheduler, token, 200, remote=True)
+    add(scheduler, 99, 160, max_tokens=1)
+    late = add(scheduler, 99, 162, remote=True, max_tokens=1)
+    late.fill.bypass = Bypass(8)
+    for _ in range(2):
+        step(scheduler)
+    assert late.state is State.ENDED and len(late.tokens) == 163
 
 
 def test_paced_chunks_fill_a_graph_and_a_stream_that_joins_during_one_gets_a_plain_step():

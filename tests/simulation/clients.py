@@ -4,16 +4,17 @@ from baton.errors import BatonError, UnavailableError
 from baton.router.generation import Generation
 from baton.sampling import Sampling
 from tests.simulation import model
+from tests.simulation.device import BAD_GRAMMAR
 from tests.simulation.nodes import MAX_LENGTH
 
 _LONGEST_REPLY = 6
-# What docs/reliability.md allows an accepted request to fail with.
-_EXCUSES = ("workers were lost while serving this request", "no other took the request")
+# What docs/reliability.md allows an accepted request to fail with, and how many lost workers that takes.
+_EXCUSES = {"2 workers were lost while serving this request": 2, "the decode worker was lost, and no other took": 1}
 
 
 class Clients:
     def __init__(self, world):
-        self.open = {}  # by request: its router, and its right reply
+        self.open = {}  # by request: its router, its right reply, and the workers that its router had lost before it
         self.digest = 0  # of every answer and its time
         self._world, self._cancelled = world, set()
         self._histories = [[]]
@@ -25,7 +26,7 @@ class Clients:
         prompt += [random.randrange(1, 50) for _ in range(random.randint(not prompt, random.choice((3, 24))))]
         prompt = prompt[: MAX_LENGTH - _LONGEST_REPLY]
         salt, priority = "x" * (random.random() < 0.1), random.choice((0, 0, 0, -1, 1))
-        options = {"grammar": "any"} if random.random() < 0.05 else {}
+        options = {"grammar": random.choice(("any", "any", BAD_GRAMMAR))} if random.random() < 0.05 else {}
         options |= {"prompt_logprobs": 0} if random.random() < 0.03 else {}
         for seed in range(random.choice((1, 1, 1, 1, 2, 4))):
             tokens = random.randint(1, _LONGEST_REPLY)
@@ -41,16 +42,23 @@ class Clients:
 
     def lose(self, router):
         """Its clients see their connections close."""
-        for request in [request for request, (own, _) in self.open.items() if own is router]:
+        for request in [request for request, (own, *_) in self.open.items() if own is router]:
             self._cancel(router, request)
 
     def _judge(self, request, reply):
         assert request in self.open, "answered twice"
-        _, right = self.open.pop(request)
+        router, right, losses = self.open.pop(request)
         assert reply == right[: len(reply)], f"wrong reply: {reply}, not {right}"
-        if request.error:
-            assert any(excuse in str(request.error) for excuse in _EXCUSES), f"failed without cause: {request.error}"
-            outcome = "failed as documented"
+        sampling, error = request.generation.sampling, str(request.error)
+        if reply and sampling.prompt_logprobs is not None:
+            scored = [each.chosen for each in request.unread.prompt_logprobs]
+            assert scored == list(range(request.job.prompt_length - 1)), f"wrong positions scored: {scored}"
+        if sampling.grammar == BAD_GRAMMAR and BAD_GRAMMAR in error:
+            outcome = "failed by their own grammar"
+        elif request.error:
+            is_excused = any(excuse in error and router.losses - losses >= lost for excuse, lost in _EXCUSES.items())
+            assert is_excused, f"failed without cause: {error}"
+            outcome = "failed after losing workers"
         elif request in self._cancelled:
             outcome = "cancelled"
         else:
@@ -69,7 +77,7 @@ class Clients:
             world.counts["refused at once"] += 1
             return []
         right = model.right_reply(world.spec, generation)
-        self.open[request] = router, right
+        self.open[request] = router, right, router.losses
         world.counts["accepted"] += 1
         if world.happens("cancellation"):
             world.after(world.random.expovariate(1 / 0.03), router, lambda: self._cancel(router, request))

@@ -8,6 +8,7 @@ from tests.simulation import model
 from tests.simulation.model import BLOCK
 
 JUNK = -7
+BAD_GRAMMAR = "one that fails at its first token"
 
 
 class Pending:
@@ -25,6 +26,16 @@ class Pending:
         return self.value
 
 
+class GrammarStep(Pending):
+    """Its sampling waits until the step before it has been committed, and nothing is launched behind it before that."""
+
+    is_drawn = False
+
+    def advance(self):
+        self.is_drawn = True
+        return self.ready()
+
+
 class Runner:
     """Like the real one, it knows a sequence's blocks and newest token only by its row."""
 
@@ -35,7 +46,8 @@ class Runner:
         self._tables, self._newest, self._jobs = {}, {}, {}
 
     def launch(self, plan):
-        process, step, pending = self._process, step_of(plan, self._buckets), Pending()
+        process, step = self._process, step_of(plan, self._buckets)
+        pending = GrammarStep() if any(chunk.sequence.grammar for chunk in plan.chunks) else Pending()
         jobs = {sequence.row: sequence.job for sequence in plan.new_rows}
         seconds = (0.004 + 0.0004 * plan.needs.tokens) * process.random.uniform(1, 1.5)
         self.free_at = max(self.free_at, process.timeline.now) + seconds
@@ -56,7 +68,13 @@ class Runner:
         for span in step.prompts:
             token = self._forward(span, span.tokens, span.start, span.samples)
             samples += [Sample([token])] if span.samples else []
-        return Outcome(samples, [Logprobs(0.0, [], [])] * sum(span.scored for span in step.prompts))
+        jobs = [self._jobs[span.row] for span in step.streams + step.prompts if span.samples]
+        samples = [
+            BAD_GRAMMAR if job.sampling.grammar == BAD_GRAMMAR else each
+            for job, each in zip(jobs, samples, strict=True)
+        ]
+        positions = [span.start + offset for span in step.prompts for offset in range(span.scored)]
+        return Outcome(samples, [Logprobs(position, [], []) for position in positions])
 
     def _decode(self, span, width):
         token, start = self._newest[span.row] if span.tokens[0] == ON_DEVICE else (span.tokens[0], span.start)

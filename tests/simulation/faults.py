@@ -79,7 +79,7 @@ def exchange_role(world, seconds):
             node.worker.take_role(BEHAVIOURS["prefill" if node.role == "decode" else "decode"])
             node.wake()
 
-    if world.workers:
+    if world.workers and not world.config.model.replay_on_generation:
         node = world.any_worker()
         world.after(0, node, exchange)
         world.after(seconds, node, exchange)

@@ -61,8 +61,12 @@ class Connection:
 
     def _to_router(self, frame):
         for message in () if self.is_cut else m.decode_to_router(frame):
+            self.router.losses += isinstance(message, m.Register) and self._replaces_a_member(message)
             if not (isinstance(message, m.CacheEvents) and self._world.happens("lost cache events")):
                 self.router.core.on_message(self.link, message)
+
+    def _replaces_a_member(self, registration):
+        return any(each.id == registration.identity.id for each in self.router.core.members.by_link.values())
 
     def _to_worker(self, frame):
         if not self.is_cut:

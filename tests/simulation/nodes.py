@@ -24,11 +24,13 @@ MAX_LENGTH = 56
 class RouterNode:
     def __init__(self, world):
         self.is_alive, self.frozen_until, self.connections = True, 0.0, {}
+        self.losses = 0  # of workers, by a lost connection or a change of role
         clock, tag = lambda: world.timeline.now, next(world.serial)
         self.core = Router(world.config, self._send, world.clients.on_end, clock, tag=tag)
 
     def lose(self, link):
         del self.connections[link]
+        self.losses += 1
         self.core.on_link_lost(link)
 
     def poll(self):

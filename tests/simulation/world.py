@@ -117,12 +117,15 @@ class World:
     def _leaks(self):
         found = {}
         for name, node in self.workers.items():
-            scheduler = node.worker.scheduler
-            found[f"sequences on {name}"] = len(scheduler.waiting + scheduler.reserved + scheduler.running)
-            found[f"pinned blocks on {name}"], found[f"slots on {name}"] = node.worker.cache.pinned, node.slots.leased
-        for router in self.routers:
+            worker, scheduler = node.worker, node.worker.scheduler
+            found[f"sequences on {name}"] = len([*scheduler.waiting, *scheduler.reserved, *worker._sequences])
+            found[f"rows on {name}"] = scheduler.max_running - len(scheduler._free_rows)
+            found[f"transfers on {name}"] = len(worker.sender.transfers) + len(worker._source._deliveries)
+            found[f"pinned blocks on {name}"], found[f"slots on {name}"] = worker.cache.pinned, node.slots.leased
+        for number, router in enumerate(self.routers):
+            found[f"requests on router {number}"] = len(router.core._requests) + len(router.core._transfers.requests)
             for member in router.core.members.by_link.values():
-                found[f"load on {member.id}, by {id(router)}"] = member.load + len(member.promises)
+                found[f"load on {member.id}, by router {number}"] = member.load + len(member.promises)
         return {what: amount for what, amount in found.items() if amount}
 
 

@@ -22,13 +22,14 @@ class Graphs:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._graphs: dict[tuple[object, ...], torch.cuda.CUDAGraph] = {}
-        self._in_pool: Callable[[], AbstractContextManager[Any]] = nullcontext
+        # What is allocated inside this must be dead or copied out by the next replay.
+        self.in_pool: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     def reserve(self, size: int) -> None:
         """Take the working memory as one piece, which does not fragment as one for each size of step would."""
         pool, _ = _shared_pool(self._device)
-        self._in_pool = lambda: torch.cuda.use_mem_pool(pool)
-        with self._in_pool():
+        self.in_pool = lambda: torch.cuda.use_mem_pool(pool)
+        with self.in_pool():
             torch.empty(size, dtype=torch.uint8, device=self._device)
 
     def capture(self, stage: Callable[..., object], *sizes: object) -> None:
@@ -38,7 +39,7 @@ class Graphs:
         """What an eager stage returns lies in the pool, so the next replay may overwrite it."""
         if not eager_only and (graph := self._graphs.get((stage.__name__, *sizes))):
             return graph.replay()
-        with self._in_pool():
+        with self.in_pool():
             return stage(*sizes, **eager_only)
 
 

@@ -118,7 +118,9 @@ class Runner:
         for image in span.images:
             start, vectors = self._images.pop(span.row, (-1, None))
             if vectors is None or start != image.start:
-                vectors = self._loaded.model.encode_image(image)
+                with self.graphs.in_pool():
+                    vectors = self._loaded.model.encode_image(image)
+                vectors = vectors.clone()  # out of the pool, since later steps may need them
             if image.stop > stop:
                 self._images[span.row] = image.start, vectors
             position = max(image.start, span.start)

@@ -51,11 +51,8 @@ class GrammarMask:
             if matcher.is_error():  # its mask now ends the reply, which must not pass for success
                 return masks, matcher.get_error().partition("\n")[0]
             masks.append(mask)
-            if (
-                draft is None
-                or draft in sequence.job.sampling.stop_token_ids
-                or not mask[draft >> 3] >> (draft & 7) & 1
-            ):
+            is_allowed = draft is not None and mask[draft >> 3] >> (draft & 7) & 1
+            if draft is None or not is_allowed or draft in sequence.job.sampling.stop_token_ids:
                 break
             matcher = matcher.deep_copy() if matcher is self._matcher else matcher
             matcher.consume_token(draft)

@@ -32,7 +32,7 @@ class PendingStep:
         if scoring and logits is not None:
             following = [t for c in scoring for t in c.sequence.tokens[c.start + 1 : c.start + 1 + c.scored]]
             targets = upload(self._device, np.array(following, np.int64))[0].clamp(max=logits.shape[1] - 1)
-            self._scores = Download(self._device, *_measure(logits[self._outputs :], targets, max(self._score_tops)))
+            self._scores = Download(self._device, *self._measure(logits[self._outputs :], targets, self._score_tops))
         self.is_drawn = False
         if not any(sequence.grammar for sequence in self._sequences):
             self._draw()
@@ -87,15 +87,15 @@ class PendingStep:
         if self._sequences:
             drawn = self._sampler.draw(self._outputs)
             tops = [top for each in self._sequences if (top := each.job.sampling.top_logprobs) is not None]
-            measures = _measure(self._sampler.logits[: self._outputs], drawn[:, 0].long(), max(tops)) if tops else []
+            measures = self._measure(self._sampler.logits[: self._outputs], drawn[:, 0].long(), tops) if tops else []
             wanted = [drawn.T, *measures]
         self._download = Download(self._device, *wanted)
 
-
-def _measure(logits: Tensor, tokens: Tensor, top: int) -> list[Tensor]:
-    logprobs = logits.log_softmax(-1)
-    best = logprobs.topk(min(top, logits.shape[1]))
-    return [logprobs.gather(1, tokens[:, None])[:, 0], best.indices, best.values]
+    def _measure(self, logits: Tensor, tokens: Tensor, tops: list[int]) -> list[Tensor]:
+        with self._sampler.graphs.in_pool():
+            logprobs = logits.log_softmax(-1)
+        best = logprobs.topk(min(max(tops), logits.shape[1]))
+        return [logprobs.gather(1, tokens[:, None])[:, 0], best.indices, best.values]
 
 
 def _logprobs(measures: list[Any], tops: list[int]) -> list[Logprobs]:

@@ -25,7 +25,7 @@ class Sampler:
         self.tables = SamplingTables(len(tables.newest) - 1, vocab_size, device)
         self.logits = torch.zeros((outputs, vocab_size), device=device)
         self.grammars: dict[int, GrammarMask] = {}  # by row
-        self._outputs, self._newest, self._graphs = tables.inputs[:, OUTPUTS], tables.newest, graphs
+        self._outputs, self._newest, self.graphs = tables.inputs[:, OUTPUTS], tables.newest, graphs
         self._masks = torch.zeros((outputs, -(-vocab_size // 32)), dtype=torch.int32, device=device)
         self._drawn = torch.zeros((outputs, 3), dtype=torch.int32, device=device)
         self._sizes: list[int] = []
@@ -34,7 +34,7 @@ class Sampler:
         most = len(self.logits)
         self._sizes = sorted({min(1 << power, most) for power in range(most.bit_length() + 1)})
         for size in reversed(self._sizes):
-            self._graphs.capture(self._sample, size)
+            self.graphs.capture(self._sample, size)
 
     def padded(self, outputs: int) -> int:
         outputs = min(outputs, len(self.logits))
@@ -61,7 +61,7 @@ class Sampler:
 
     def draw(self, outputs: int) -> Tensor:
         """For each of the step's first outputs: its token, whether that is kept, and its draft depth."""
-        self._graphs.run(self._sample, self.padded(outputs))
+        self.graphs.run(self._sample, self.padded(outputs))
         return self._drawn[:outputs].clone()
 
     def _sample(self, size: int) -> None:

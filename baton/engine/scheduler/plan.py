@@ -61,7 +61,7 @@ class Outcome(NamedTuple):
     scores: list[Logprobs]  # for each scored token
 
 
-class Admitted(NamedTuple):
+class Matched(NamedTuple):
     """The sequence has pinned its match. Repeated after a preemption."""
 
     sequence: Sequence
@@ -94,4 +94,4 @@ class Aborted(NamedTuple):
     reason: str
 
 
-Event = Admitted | Revoked | Prefilled | Sampled | Aborted
+Event = Matched | Revoked | Prefilled | Sampled | Aborted

@@ -16,13 +16,14 @@ from msgspec.structs import replace
 from baton.cache.manager import CacheManager
 from baton.cache.matching import NO_MATCH, Match
 from baton.cache.sizing import fills_beside_a_full_batch
+from baton.engine.scheduler.aging import STARTS_PER_PROMOTION, promote
 from baton.engine.scheduler.buckets import Buckets, Needs
 from baton.engine.scheduler.plan import (
     ON_DEVICE,
     Aborted,
-    Admitted,
     Chunk,
     Event,
+    Matched,
     Outcome,
     Plan,
     Prefilled,
@@ -36,7 +37,6 @@ from baton.messages import Bypass
 from baton.sampling import Sample
 
 _RESERVABLE_SHARE = 0.5  # of the history pool; a lone reservation may exceed it
-_STARTS_PER_PROMOTION = 8  # so that a low priority is slow, but never starved
 _by_rank = attrgetter("rank")
 
 
@@ -145,7 +145,7 @@ class Scheduler:
                 break
             except _OutOfBlocksError:
                 if self._steps_in_flight:
-                    return None  # their blocks cannot be taken, and they may free some
+                    return None  # launched steps still use their blocks, so evict only once they have run
                 self._evict_one()
         else:
             return None
@@ -191,11 +191,14 @@ class Scheduler:
         self.budget.begin_step(padded * (1 + width), any(each.is_decoding for each in self._new_rows.values()))
         return chunks, width
 
+    def _prompts(self) -> list[Sequence]:
+        """Those that a step could start or continue."""
+        started = (each for each in self.running if not each.is_decoding and each.next_position < len(each.tokens))
+        return [*self.waiting, *(each for each in self.reserved if each.state is State.FILLED), *started]
+
     def _plan_prompts(self) -> list[Chunk]:
         chunks, is_held_up = [], False
-        started = (each for each in self.running if not each.is_decoding and each.next_position < len(each.tokens))
-        filled = (each for each in self.reserved if each.state is State.FILLED)
-        for sequence in sorted(chain(self.waiting, filled, started), key=_by_rank):
+        for sequence in sorted(self._prompts(), key=_by_rank):
             if sequence.state is State.FILLED and self._free_rows and self._is_ready(sequence):
                 self._start_filled(sequence)
                 continue
@@ -228,6 +231,8 @@ class Scheduler:
                 return True
             sequence.leader = None
             self._match(sequence)
+        elif sequence.needs_fill and self.cache.holds(sequence.table, sequence.held):
+            self._match(sequence)  # more of it has been cached since it arrived, so it may now take the bypass
         if not self._has_turn(sequence, is_held_up):
             return True
         match = self._match(sequence)  # which may change whether it needs a fill
@@ -249,7 +254,7 @@ class Scheduler:
             bypasses = fill.bypass.applies(len(sequence.tokens), match.cached)
             fill.is_needed = not bypasses and self.cache.lacks(sequence.table, match, fill.position)
             start = fill.position if fill.is_needed else start
-        sequence.expected_tokens = len(sequence.tokens) - start
+        sequence.held, sequence.expected_tokens = match.held, len(sequence.tokens) - start
         return match
 
     def _find_leader(self, sequence: Sequence, match: Match) -> bool:
@@ -262,7 +267,7 @@ class Scheduler:
             if not other.table.complete <= first < stop or theirs[first] != hashes[first]:
                 continue
             shared = bisect_left(range(stop), True, first, key=lambda index: theirs[index] != hashes[index])
-            # A fill can take any time, so it is worth waiting for only in place of most of another.
+            # A fill can take any time. Wait for another's only if it brings half of what this one's own would.
             if other.state is State.FILLING and not (sequence.needs_fill and 2 * (shared - first) >= usable - first):
                 continue
             # The leader inherits its follower's rank, or the follower would be served after all that it outranks.
@@ -286,7 +291,7 @@ class Scheduler:
         self.waiting.remove(sequence)
         self.reserved.append(sequence)
         sequence.state, sequence.fill.wanted = State.FILLING, wanted
-        self._events.append(Admitted(sequence, sequence.fill, 0 if match.window_floor else match.resumable))
+        self._events.append(Matched(sequence, sequence.fill, 0 if match.window_floor else match.resumable))
         return True
 
     def _resume(self, sequence: Sequence, match: Match) -> bool:
@@ -299,7 +304,7 @@ class Scheduler:
             sequence.computed = 0
             return False
         self._start(sequence)
-        self._events.append(Admitted(sequence))
+        self._events.append(Matched(sequence))
         return True
 
     def _start_filled(self, sequence: Sequence) -> None:
@@ -312,10 +317,8 @@ class Scheduler:
         self.running.append(sequence)
         sequence.state, sequence.row = State.RUNNING, self._free_rows.pop()
         self._new_rows[sequence.row] = sequence
-        if next(self._starts) % _STARTS_PER_PROMOTION == 0:
-            unfinished = chain(self.waiting, self.reserved, (each for each in self.running if not each.is_decoding))
-            oldest = min(unfinished, key=lambda each: each.rank.arrival, default=sequence)
-            oldest.rank = min(oldest.rank, oldest.rank._replace(priority=sequence.rank.priority))
+        if (starts := next(self._starts)) % STARTS_PER_PROMOTION == 0:
+            promote(self._prompts(), sequence, starts)
 
     def _advance(self, sequence: Sequence, sample: Sample | str | None, *, is_prompt: bool) -> None:
         """Report what a step or a fill has brought, and end the sequence if that was its last."""

@@ -66,7 +66,7 @@ class Sequence:
         self.rank = Rank(job.priority, yields, 0)
         self.state = State.WAITING
         self.leader: tuple[Sequence, int] | None = None  # another, and how many of its blocks this one waits for
-        self.expected_tokens = 0  # until it runs: how many it is expected to compute here
+        self.held = self.expected_tokens = 0  # by its latest match: the history cached, and the tokens to compute here
         self.row = 0  # in the device's tables; 0 is for padding
         self.computed = 0  # positions whose state is final
         self.in_flight = 0  # positions in launched steps; with drafts, at most this many

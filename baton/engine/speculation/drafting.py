@@ -19,7 +19,7 @@ class Drafting:
         self._counting = torch.arange(aligned(most_tokens + 1), dtype=torch.int32, device=tables.inputs.device)
 
     def write_drafts(self, cache: CacheTensors, streams: int, width: int, context: int) -> None:
-        """The host left `width` places behind each stream's token. The same places are dealt out afresh here."""
+        """The host left `width` places for each stream. They are redistributed among the streams by confidence."""
         inputs, counting, count = self._tables.inputs, self._counting, streams * (1 + width)
         bucket = Bucket(streams, context, None, streams, streams, max_query=1, is_decode=True)
         numbers = counting[: entries_for(bucket)]

@@ -52,7 +52,7 @@ class GrammarChecker:
         child = self._child
         assert child.stdin is not None and child.stdout is not None
         try:
-            child.stdin.write(pickle.dumps((form, constraints)))
+            pickle.dump((form, constraints), child.stdin)
             child.stdin.flush()
             answer = pickle.load(child.stdout)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
@@ -109,7 +109,7 @@ def _serve(folder: Path, vocab_size: int, cpu_seconds: float) -> None:
         except GrammarError as error:
             answer = error
         signal.setitimer(signal.ITIMER_PROF, 0)
-        sys.stdout.buffer.write(pickle.dumps(answer))
+        pickle.dump(answer, sys.stdout.buffer)
         sys.stdout.buffer.flush()
 
 

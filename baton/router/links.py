@@ -116,7 +116,7 @@ class WorkerLinks:
         outgoing, self._outgoing = self._outgoing, defaultdict(list)
         for link, batch in outgoing.items():
             try:
-                self._socket.send_multipart([link, messages.encode(batch)])
+                self._socket.send_multipart([link, messages.encode(batch)], copy=False)
             except zmq.ZMQError as error:
                 if error.errno != zmq.EHOSTUNREACH:
                     raise

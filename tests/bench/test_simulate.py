@@ -219,3 +219,15 @@ def test_measured_costs_can_be_simulated(tmp_path):
     assert record.output_tokens == 5 and record.first_token_s > record.p99_gap_s > 0
     with pytest.raises(BatonError, match="exists"):
         CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def test_drafts_shorten_a_reply_by_how_often_they_are_accepted():
+    def decoding_s(acceptance, *settings):
+        simulator = Simulator(prompts((0, 100), reply=600), costs, 1e9, acceptance=acceptance)
+        (record,) = simulator.run(load_config(overrides=["prefill.workers=0", *settings])).records
+        return record.end_to_end_s - record.first_token_s
+
+    costs = read_costs(MEASURED.with_stem("v41-slice-h200-drafts"))
+    plain = decoding_s(1, "speculation.method=none")
+    assert decoding_s(1) < plain / 2.5 < decoding_s(0.6) < plain
+    assert plain < decoding_s(0) < 1.1 * plain < decoding_s(0, "speculation.shorten=false")

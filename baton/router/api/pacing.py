@@ -34,14 +34,3 @@ async def paced(items: Iterable[T]) -> AsyncIterator[T]:
         if time.monotonic() - turn_began > TURN_S:
             await asyncio.sleep(0)
             turn_began = time.monotonic()
-
-
-class TurnLimit:
-    """Lets a few tasks go on in each turn of the event loop, in order, so that a burst is spread over many turns."""
-
-    def __init__(self, tasks: int) -> None:
-        self._places = asyncio.Semaphore(tasks)
-
-    async def wait(self) -> None:
-        await self._places.acquire()
-        asyncio.get_running_loop().call_soon(self._places.release)

@@ -16,9 +16,14 @@ from tests.support.v41_tiny import TEXT_CASES
 
 CASES = list(TEXT_CASES.values())
 GOLDEN = ["model.dtype=float32", "model.decoder_replay=false", "router.max_top_logprobs=512"]
+VARIANTS = [
+    ("exact", "remote"),
+    pytest.param("exact", "local", marks=pytest.mark.thorough),
+    ("cache_rounded", "remote"),
+]
 
 
-@pytest.mark.parametrize(("variant", "route"), [("exact", "remote"), ("exact", "local"), ("cache_rounded", "remote")])
+@pytest.mark.parametrize(("variant", "route"), VARIANTS)
 def test_tiny_matches_its_goldens(variant, route):
     expected = load_file(V41_TINY / "expected.safetensors")
     settings = [f"policy.type=always_{route}", f"prefill.workers={int(route == 'remote')}", "prefill.step_tokens=100"]

@@ -77,6 +77,7 @@ def assert_same(answers, expected):
     assert answers["long turn"]["baton"]["pulled_bytes"]
 
 
+@pytest.mark.thorough_except("hybrid")  # tests/models compares V4.1's shards without a server
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", ["v4.1", "hybrid"], scope="module")
 def test_each_layout_gives_one_ranks_results(family, layout, one_rank):
@@ -93,6 +94,7 @@ def test_each_layout_gives_one_ranks_results(family, layout, one_rank):
             torch.testing.assert_close(distributions(answer), golden, atol=1e-4, rtol=0)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("family", ["v4.1 with replay"], scope="module")
 def test_attention_dp_ranks_keep_in_step_when_only_some_reach_the_decoder(family, one_rank):
     model, expected = one_rank

@@ -59,7 +59,9 @@ def check(completion, expected, route, warm):
     assert bool(completion["usage"]["prompt_tokens_details"]["cached_tokens"]) == warm
 
 
-@pytest.mark.parametrize("concurrent", [False, True], ids=["alone", "among-16"])
+@pytest.mark.parametrize(
+    "concurrent", [pytest.param(False, marks=pytest.mark.thorough), True], ids=["alone", "among-16"]
+)
 def test_greedy_tokens_by_both_routes_cold_and_warm(served, cases, concurrent):
     cases = cases if concurrent else cases[::5]
 

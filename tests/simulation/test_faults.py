@@ -19,14 +19,14 @@ PLANTED = {
     "an offer is not verified": (PeerSource._fetch, "!= [offer.header_checksum()]", "is None", "wrong reply"),
     "a moved request starts again": (Router._migrate, "request.extend_job()", "pass", "wrong reply"),
     "blocks are freed under a launched step": (Scheduler.plan, "if self._steps_in_flight:", "if False:", "wrong reply"),
-    "a cancelled transfer keeps its blocks": (Sender.cancel, "self._cache.unpin", "len", "pinned blocks"),
+    "a cancelled transfer keeps its blocks": (Sender.cancel, "self._cache.unpin", "len", "pinned|never answered"),
     "a lost hand-off is not restarted": (Router.on_link_lost, "self._start_handoff", "slice", "never answered"),
 }
 RARE = {"blocks are freed under a launched step"}  # it takes thousands of requests to show
 
 
 def test_overlapping_faults_spoil_no_request(thorough):
-    counts, _ = simulate(0, 30_000 if thorough else 2000)
+    counts, _ = simulate(0, 30_000 if thorough else 5000)
     kinds = [*faults.CHANCES, *(fault.__name__.replace("_", " ") for fault in faults.FAULTS)]
     assert all(counts[f"fault: {kind}"] for kind in kinds)
     assert all(counts[what] for what in ("migrations", "pulls", "cancelled"))

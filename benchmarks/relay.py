@@ -65,7 +65,7 @@ async def count_events(session: aiohttp.ClientSession, endpoint: Endpoint, lengt
         return (await response.read()).count(b"data: {")
 
 
-async def measure(name: str, endpoint: Endpoint, router: psutil.Process, streams: int) -> None:
+async def measure(name: str, endpoint: Endpoint, router: psutil.Process, streams: int, reply: int) -> None:
     def cpu_s() -> float:
         return sum(router.cpu_times()[:2])
 
@@ -80,12 +80,12 @@ async def measure(name: str, endpoint: Endpoint, router: psutil.Process, streams
             await asyncio.sleep(0.5)
         await asyncio.sleep(2)  # for the other workers to join
         began, began_at = cpu_s(), time.monotonic()
-        events = sum(await asyncio.gather(*(count_events(session, endpoint, 16, REPLY) for _ in range(streams))))
+        events = sum(await asyncio.gather(*(count_events(session, endpoint, 16, reply) for _ in range(streams))))
         relayed, wall_s = cpu_s(), time.monotonic() - began_at
         # A router that falls behind may put several tokens in an event, so events are the fairer count.
-        per_core = f"{streams * REPLY / (relayed - began):,.0f} tokens in {events / (relayed - began):,.0f} events"
+        per_core = f"{streams * reply / (relayed - began):,.0f} tokens in {events / (relayed - began):,.0f} events"
         print(
-            f"{name}: {per_core} for each second of CPU; {streams * REPLY / wall_s:,.0f} tokens a second by the clock"
+            f"{name}: {per_core} for each second of CPU; {streams * reply / wall_s:,.0f} tokens a second by the clock"
         )
         if endpoint.takes_ids:
             for _ in range(LONG_PROMPTS):
@@ -138,6 +138,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--sglang", metavar="PYTHON", help="an interpreter that has sglang-router")
     parser.add_argument("--streams", type=int, default=256)
+    parser.add_argument("--reply", type=int, default=REPLY, help="tokens; longer ones dilute the cost of connecting")
     parser.add_argument("--api", choices=["chat", "messages", "responses"], help="in place of completions")
     arguments = parser.parse_args()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -150,7 +151,7 @@ def main() -> None:
             endpoint = (
                 chat_endpoint(url, arguments.api) if arguments.api else Endpoint(f"{url}/v1/completions", baton_body)
             )
-            asyncio.run(measure("baton", endpoint, router, arguments.streams))
+            asyncio.run(measure("baton", endpoint, router, arguments.streams, arguments.reply))
         if arguments.sglang:
             command = [
                 arguments.sglang,
@@ -163,7 +164,7 @@ def main() -> None:
             command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={metrics_port}"]
             with running(*command, "--worker-urls", *(f"http://127.0.0.1:{each}" for each in worker_ports)) as router:
                 endpoint = Endpoint(f"http://127.0.0.1:{sglang_port}/generate", sglang_body)
-                asyncio.run(measure("sglang-router", endpoint, router, arguments.streams))
+                asyncio.run(measure("sglang-router", endpoint, router, arguments.streams, arguments.reply))
     measure_sends(arguments.streams)
 
 

@@ -168,7 +168,7 @@ def main() -> None:
             runs = [asyncio.run(serve(cluster.url, load, salt)) for salt, load in enumerate(loads.values())]
     link = f", a link of {speeds[0] / 1e9:.1f} GB/s" if speeds else ""
     print(f"{case.name} on {costs.device}{link}; random weights")
-    print(f"the steps' fit is off by {StepTimes(costs).mean_error:.1%}, and the door takes {door_s * 1e3:.1f} ms")
+    print(f"the steps' fit is off by {StepTimes(costs).mean_error:.1%}, and the server takes {door_s * 1e3:.1f} ms")
     missed = []
     for (name, workload), real in zip(loads.items(), runs, strict=True):
         recording = Simulator(workload, costs, min(speeds, default=float("inf")), door_s).run(config)

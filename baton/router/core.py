@@ -50,7 +50,6 @@ class Router:
         self.members = Members(tokenizer)
         self.awaits_launcher = False  # `baton serve` or `baton up` has workers that have yet to join
         self._placement = Placement(self.members, config.policy)
-        self._gap_target_s = config.policy.gap_ms / 1000
         self._clock = clock
         self._wait_for_worker_s = config.router.wait_for_worker_s
         self._send = send
@@ -94,7 +93,7 @@ class Router:
 
     def set_policy(self, policy: PolicyConfig) -> None:
         try:
-            self._placement.policy, self._gap_target_s = load_policy(policy), policy.gap_ms / 1000
+            self._placement.policy = load_policy(policy)
         except ConfigError as error:
             logger.error("kept the policy as it was: %s", error)
 
@@ -327,17 +326,16 @@ class Router:
             request.served.reason, request.served.prefill_worker = reason, None
 
     def _on_tokens(self, request: Request, step: m.Tokens) -> None:
-        now, sample = self._clock(), step.sample
+        now, sample, decode = self._clock(), step.sample, request.decode
         if request.reply:
             gap_s = now - request.last_step
             if (steps := len(sample.tokens) - sample.accepted) > 1:
                 gap_s /= steps
             metrics.INTER_TOKEN.observe(gap_s)
-            if gap_s > self._gap_target_s:
+            if gap_s * 1000 > self._placement.policy.settings.gap_ms:
                 request.stalls += 1
-            if request.promised_on:  # a worker publishes filled blocks behind their first step
-                self.members.retract(request.promised_on, request.id)
-                request.promised_on = None
+            if decode and request.id in decode.promises:  # a worker publishes filled blocks behind their first step
+                self.members.retract(decode, request.id)
         else:
             request.mark("prefilled")
             metrics.count_first_token(request, request.mark("first_token"))
@@ -347,7 +345,7 @@ class Router:
         request.last_step = now
         if not step.finish_reason:
             request.add(step)
-        elif step.finish_reason == "length" and request.decode and self._has_room_elsewhere(request, request.decode):
+        elif step.finish_reason == "length" and decode and self._has_room_elsewhere(request, decode):
             step.finish_reason = None
             request.add(step)
             self._migrate(request)

@@ -25,7 +25,7 @@ class Placement:
         request.predicted_cached = have = cached.on(decode.id)
         request.rule = self._rule(request, decode, cached)
         request.id, request.decode, request.admission = request_id, decode, None
-        request.promised_on, request.served.decode_worker = decode, decode.id
+        request.served.decode_worker = decode.id
         is_local = request.rule.bypass is None or request.rule.bypass.applies(known, have)
         self._members.assign(decode, request_id, known - have if is_local else 0, request.blocks_from(have))
         self._streams.add(decode, request)

@@ -44,7 +44,6 @@ class Request:
         # The current placement:
         self.id = 0
         self.decode: Member | None = None
-        self.promised_on: Member | None = None  # that worker, while the index counts the prompt as cached there
         self.rule = Rule(None)
         self.predicted_cached = 0
         self.admission: m.Admitted | None = None

@@ -19,6 +19,7 @@ from baton.router.api.service import TextService
 from baton.router.api.traffic import REQUEST_ID, RequestContext
 
 Json = dict[str, Any]
+Frame = tuple[bytes, bytes]  # the bytes before and after the text in an event
 
 encode = msgspec.json.Encoder().encode
 
@@ -26,6 +27,12 @@ encode = msgspec.json.Encoder().encode
 def named_event(body: Json) -> bytes:
     """A server-sent event whose name is its type."""
     return b"event: %b\ndata: %b\n\n" % (body["type"].encode(), encode(body))
+
+
+def frame_of(event: bytes) -> Frame:
+    """Cuts an event at its last empty string, so that the bytes around each token's text are encoded only once."""
+    before, _, after = event.rpartition(b'""')
+    return before, after
 
 
 class Endpoint(ABC):

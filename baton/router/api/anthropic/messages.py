@@ -10,7 +10,7 @@ from baton.router.api.anthropic.errors import error_body
 from baton.router.api.anthropic.messages_input import read_messages_chat
 from baton.router.api.chat_request import ChatRequest
 from baton.router.api.choice import Delta
-from baton.router.api.endpoint import Endpoint, Json, encode, named_event
+from baton.router.api.endpoint import Endpoint, Json, encode, frame_of, named_event
 from baton.router.api.failures import Failure
 from baton.router.api.fields import Fields
 from baton.router.api.options import MaxTokens, ModelInfo, Options, read_options
@@ -99,8 +99,7 @@ class Messages(Endpoint):
         closing = self._close_block()
         self._block_index += 1
         self._open_type = text_type
-        before, _, after = self._block_delta(*_DELTAS[text_type], "").rpartition(b'""')
-        self._frame = (before, after)
+        self._frame = frame_of(self._block_delta(*_DELTAS[text_type], ""))
         start = {"type": "content_block_start", "index": self._block_index, "content_block": _block(event, whole=False)}
         return closing + named_event(start)
 

@@ -8,7 +8,7 @@ from msgspec import Raw
 
 from baton.chat.events import CallArguments, CallStart, ContentText, Event, ReasoningText
 from baton.router.api.choice import Delta
-from baton.router.api.endpoint import Endpoint, Json, encode
+from baton.router.api.endpoint import Endpoint, Frame, Json, encode, frame_of
 from baton.router.api.failures import Failure
 from baton.router.api.fields import Fields
 from baton.router.api.openai.errors import error_body
@@ -20,7 +20,6 @@ from baton.sampling import Logprobs
 
 _IMPOSSIBLE = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
-_Frame = tuple[bytes, bytes]  # the bytes before and after the part of a chunk that varies
 _TEXT_CONTENTS: dict[type[Event], Json] = {
     ContentText: {"content": ""},
     ReasoningText: {"content": "", "reasoning_content": ""},
@@ -58,7 +57,7 @@ class _ChoicesEndpoint(Endpoint):
         self._logprobs_wanted = self.reply.choices[0].generation.sampling.top_logprobs is not None
         self._unfinished = len(self.reply.choices)
         # Where a choice's chunks differ only in their content, the bytes around it are encoded once.
-        self._frames: list[_Frame] = []
+        self._frames: list[Frame] = []
         if self.stream and not (self._logprobs_wanted or self._token_ids or self._usage_in_every_chunk):
             self._frames = [self._frame(choice.index, "") for choice in self.reply.choices]
 
@@ -86,10 +85,9 @@ class _ChoicesEndpoint(Endpoint):
     def failure_events(self, failure: Failure) -> bytes:
         return _event(error_body(failure))
 
-    def _frame(self, index: int, content: Json | str) -> _Frame:
+    def _frame(self, index: int, content: Json | str) -> Frame:
         """The last string in `content` is empty, and marks the place for each chunk's own text."""
-        before, _, after = _event({**self._head, "choices": [self._choice(Delta(index), content)]}).rpartition(b'""')
-        return before, after
+        return frame_of(_event({**self._head, "choices": [self._choice(Delta(index), content)]}))
 
     def _choice(self, delta: Delta, content: Json | str) -> Json:
         choice: Json = {
@@ -164,7 +162,7 @@ class ChatCompletions(_ChoicesEndpoint):
     chunk_field = "delta"
 
     async def _start_reply(self, request: Fields) -> Reply:
-        self._text_frames: dict[int, dict[type[Event], _Frame]] = {}  # by the index of each choice that has begun
+        self._text_frames: dict[int, dict[type[Event], Frame]] = {}  # by the index of each choice that has begun
         return await start_chat(request, self.service, self.context)
 
     def events(self, delta: Delta) -> bytes:

@@ -6,7 +6,7 @@ import msgspec
 
 from baton.chat.arguments import read_arguments
 from baton.chat.events import CallArguments, CallEnd, CallStart, ContentText, Event, ReasoningText
-from baton.router.api.endpoint import Json, encode, named_event
+from baton.router.api.endpoint import Json, encode, frame_of, named_event
 from baton.router.api.openai.responses_tools import CUSTOM_INPUT, Tool, Toolbox
 from baton.router.api.tools import new_call_id
 
@@ -111,7 +111,7 @@ class OutputWriter:
         self._open_type = event_type
         logprobs: Json = {"logprobs": []} if item_type == "message" else {}
         empty_delta = named_event({"type": f"response.{event_name}.delta", **self._place(), **logprobs, "delta": ""})
-        self._delta_head = empty_delta.rpartition(b'""')[0]
+        self._delta_head, _ = frame_of(empty_delta)
         return self.event("output_item.added", output_index=len(self.items) - 1, item=item)
 
     def _place(self) -> Json:

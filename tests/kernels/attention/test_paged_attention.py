@@ -17,8 +17,20 @@ both_forms = pytest.mark.parametrize("attend", [paged_attention_torch, paged_att
 class Case:
     """Sequences of (cached, new) tokens, on scattered blocks. Every other slot holds NaN, as does block 0."""
 
-    def __init__(self, spans, device, dtype=torch.float32, heads=6, kv_heads=2, head_dim=16, block_tokens=16):
+    def __init__(
+        self,
+        spans,
+        device,
+        dtype=torch.float32,
+        heads=6,
+        kv_heads=2,
+        head_dim=16,
+        block_tokens=16,
+        window=0,
+        sinks=False,
+    ):
         torch.manual_seed(0)
+        self.window, self.sinks = window, torch.randn(heads, device=device) * 3 if sinks else None
         self.spans, self.device, self.dtype = spans, device, dtype
         needed = [-(-sum(span) // block_tokens) for span in spans]
         shape = (2, 1 + sum(needed), block_tokens, kv_heads, head_dim)
@@ -36,7 +48,12 @@ class Case:
             keys, values = history.double().repeat_interleave(heads // kv_heads, dim=2)
             scores = torch.einsum("qhd,khd->hqk", self.queries[-1].double(), keys) / head_dim**0.5
             scores.masked_fill_(places > places[cached:, None], -math.inf)
-            self.expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(2), values))
+            if window:
+                scores.masked_fill_(places <= places[cached:, None] - window, -math.inf)
+                self.table[row, : max(0, cached - window + 1) // block_tokens] = 0
+            if sinks:
+                scores = torch.cat([scores, self.sinks.double()[:, None, None].expand(-1, new, 1)], 2)
+            self.expected.append(torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : cached + new], values))
 
     def inputs(self, rows=None):
         rows = rows or range(len(self.spans))
@@ -48,7 +65,7 @@ class Case:
         )
         tensors = (torch.tensor(column, dtype=torch.int32, device=self.device) for column in columns)
         queries = torch.cat([self.queries[row] for row in rows])
-        return queries, *self.cache, PagedSequences(self.table, *tensors, max(sizes))
+        return queries, *self.cache, PagedSequences(self.table, *tensors, max(sizes), window=self.window)
 
     def check(self, actual):
         assert actual.dtype == self.dtype
@@ -71,6 +88,14 @@ def test_mixed_batch(device, attend, dtype, heads, kv_heads, head_dim, block_tok
 def test_chunks_around_tile_edges(device, attend):
     case = Case([(0, 128), (63, 43), (64, 42), (65, 2), (1, 86)], device, torch.float16, heads=3, kv_heads=1)
     case.check(attend(*case.inputs()))
+
+
+@pytest.mark.parametrize("attend", [paged_attention_torch], ids=["torch"])
+@pytest.mark.parametrize(("window", "sinks"), [(0, True), (1, False), (21, False), (128, True)])
+def test_windows_and_sinks(device, attend, window, sinks):
+    spans = [(0, 1), (0, 9), (0, 140), (20, 1), (127, 1), (128, 1), (300, 1), (30, 0), (126, 3), (250, 40)]
+    case = Case(spans, device, heads=4, window=window, sinks=sinks)
+    case.check(attend(*case.inputs(), case.sinks))
 
 
 @pytest.mark.parametrize("splits", [1, 2, 3, 64])

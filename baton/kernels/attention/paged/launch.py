@@ -55,12 +55,15 @@ def paged_attention_triton(
     keys: Tensor,
     values: Tensor,
     sequences: PagedSequences,
+    sinks: Tensor | None = None,
     *,
     splits: int | None = None,
     decode: Tiling | None = None,
     prefill: Tiling | None = None,
 ) -> Tensor:
     """A decode's keys are cut into at most `splits` parts. With that fixed, no result depends on the batch."""
+    if sequences.window or sinks is not None:
+        raise NotImplementedError("the Triton kernels have neither windows nor sinks")
     tokens, heads, head_dim = queries.shape
     block_tokens, kv_heads = keys.shape[1:3]
     group = heads // kv_heads

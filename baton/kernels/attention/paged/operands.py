@@ -25,6 +25,7 @@ class PagedSequences:
     max_query: int
     max_drafts: int = 0  # a sequence of one token and up to this many more has its keys split, as a decode has
     skips_first: bool = False  # later positions do not see position 0; for steps of one query each
+    window: int = 0  # if set, a query sees this many positions, its own included. Earlier blocks must not be read
     gathers: list[Gather] | None = field(default=None, init=False)  # planned by the reference, at the first layer
 
     def __post_init__(self) -> None:

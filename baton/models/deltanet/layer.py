@@ -34,12 +34,12 @@ def _load_moe(loader: Loader, prefix: str) -> MoE:
     config = loader.config
     router = load_softmax_router(
         loader.source,
-        prefix,
+        f"{prefix}.gate",
         hidden=config.hidden_size,
         experts=config.num_experts,
         top_k=config.num_experts_per_tok,
         normalise=config.norm_topk_prob or not config.is_next,
-        gates_shared=True,
+        shared_gate=f"{prefix}.shared_expert_gate",
     )
     shared = SharedExpert("shared_expert", config.shared_expert_intermediate_size)
     return MoE(loader.source, prefix, router, Mlp(config.hidden_size, config.moe_intermediate_size), shared)

@@ -38,11 +38,12 @@ class BiasedRouter:
 
 @dataclass(frozen=True)
 class SoftmaxRouter:
-    """Qwen's: the best by softmax, and perhaps a sigmoid gate on the shared expert."""
+    """Qwen's and gpt-oss's: the best by softmax, and perhaps a sigmoid gate on the shared expert."""
 
     weight: Tensor  # the experts' rows, then the gate's or zeros, then padding
     routing: Routing
     gates_shared: bool
+    bias: Tensor | None = None  # float32 [experts]
 
     @property
     def experts(self) -> int:
@@ -50,12 +51,13 @@ class SoftmaxRouter:
 
     def visiting(self, pieces: int) -> "SoftmaxRouter":
         """Also sends every token to so many experts after the routed ones, with the gate's weight."""
-        return SoftmaxRouter(self.weight, self.routing._replace(shared=pieces), False)
+        return SoftmaxRouter(self.weight, self.routing._replace(shared=pieces), False, self.bias)
 
     def __call__(self, x: Tensor, in_image: Tensor | None, ids: Tensor | None) -> Routes:
         logits = project_logits(x, self.weight)
         return Routes(
-            *choose_experts(logits, self.routing), logits[:, self.experts, None] if self.gates_shared else None
+            *choose_experts(logits, self.routing, self.bias),
+            logits[:, self.experts, None] if self.gates_shared else None,
         )
 
 
@@ -63,14 +65,23 @@ Router = BiasedRouter | SoftmaxRouter
 
 
 def load_softmax_router(
-    source: ModelSource, prefix: str, *, hidden: int, experts: int, top_k: int, normalise: bool, gates_shared: bool
+    source: ModelSource,
+    name: str,
+    *,
+    hidden: int,
+    experts: int,
+    top_k: int,
+    normalise: bool,
+    shared_gate: str | None = None,
+    bias: bool = False,
 ) -> SoftmaxRouter:
-    rows = {"gate": experts, "shared_expert_gate": 1} if gates_shared else {"gate": experts}
-    weight = torch.cat([_read_matrix(source, f"{prefix}.{name}", count, hidden) for name, count in rows.items()])
+    """`name` and `shared_gate` are the prefixes of the tensors."""
+    rows = {name: experts, shared_gate: 1} if shared_gate else {name: experts}
+    weight = torch.cat([_read_matrix(source, each, count, hidden) for each, count in rows.items()])
     width = -(-(experts + 1) // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
-    return SoftmaxRouter(
-        pad(weight, (0, 0, 0, width - len(weight))), Routing(experts, top_k, 0, normalise), gates_shared
-    )
+    offset = source.weights.read(f"{name}.bias", (experts,), torch.float32, std=0.1) if bias else None
+    routing = Routing(experts, top_k, 0, normalise)
+    return SoftmaxRouter(pad(weight, (0, 0, 0, width - len(weight))), routing, bool(shared_gate), offset)
 
 
 def load_v4_router(

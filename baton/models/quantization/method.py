@@ -1,5 +1,6 @@
 """What the linear layer and the mixture of experts ask of a weight format."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 from baton.distributed.shards import Shard, covering
 from baton.errors import CheckpointError
 from baton.kernels.gemm.activations import Rows
+from baton.kernels.moe.swiglu import ExpertBiases, Swiglu
 from baton.models.loading.weights import Weights
 
 # A matrix as it was read: its values, then whatever scales them. Each tensor has one row for each row of the matrix,
@@ -46,6 +48,15 @@ class Mlp(NamedTuple):
     inner: int
     names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     limit: float | None = None  # caps the gate, and clamps the other factor
+    # The rest is for routed experts only.
+    slope: float = 1.0
+    up_offset: float = 0.0
+    bias: bool = False
+    interleaved: bool = False  # one tensor holds every expert's gate and up channels, which alternate
+
+    @property
+    def activation(self) -> Swiglu:
+        return Swiglu(math.inf if self.limit is None else self.limit, self.slope, self.up_offset)
 
     def regions(self, prefix: str, own: range) -> tuple[Region, Region, Region]:
         """The gate, up and down matrices, for the run `own` of the inner width."""
@@ -120,6 +131,15 @@ class QuantMethod(ABC):
         up = _stack(lambda index: join([self.read(each) for each in regions[index][:2]]), len(held), spare)
         return up, _stack(lambda index: self.read(regions[index][2]), len(held), spare)
 
+    def _read_expert_biases(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> ExpertBiases | None:
+        """Of the ranks that share an expert, the one with its first channels adds the down bias."""
+        if not mlp.bias:
+            return None
+        read, shard = self._weights.read, {0: [held], 1: [range(2 * own.start, 2 * own.stop)]}
+        gate_up = read(f"{prefix}.gate_up_proj_bias", (count, 2 * mlp.inner), torch.float32, std=0.1, shard=shard)
+        down = read(f"{prefix}.down_proj_bias", (count, mlp.hidden), torch.float32, std=0.1, shard={0: [held]})
+        return ExpertBiases(gate_first(gate_up), down * (own.start == 0))
+
     def _read_columns(self, region: Region, name: str, dtype: torch.dtype, width: int, mean: float = 0) -> Tensor:
         """The region's part of a tensor with one entry for each `width` weights of a row. FP8 comes as bytes."""
         shape = region.outputs, -(-region.inputs // width)
@@ -142,6 +162,11 @@ class QuantMethod(ABC):
 
 def join(matrices: Sequence[Matrix]) -> Matrix:
     return matrices[0] if len(matrices) == 1 else tuple(map(torch.cat, zip(*matrices, strict=True)))
+
+
+def gate_first(stack: Tensor) -> Tensor:
+    """[E, 2 * inner, ...] whose gate and up channels alternate, as a contiguous stack with the gate's first."""
+    return torch.cat([stack[:, ::2], stack[:, 1::2]], 1).contiguous()
 
 
 def _plain_type(tensor: Tensor) -> Tensor:

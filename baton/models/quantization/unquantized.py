@@ -8,10 +8,8 @@ from torch.nn import functional
 
 from baton.kernels.gemm import onednn
 from baton.kernels.gemm.activations import Rows
-from baton.kernels.gemm.block_fp8 import BlockStack
 from baton.kernels.moe.plain import Experts, plain_moe
-from baton.models.quantization.fp8 import BlockExperts
-from baton.models.quantization.method import Matrix, Mlp, Product, QuantMethod, Region, RoutedExperts
+from baton.models.quantization.method import Matrix, Mlp, Product, QuantMethod, Region, RoutedExperts, gate_first
 
 _UNIT = 16  # tensor cores are slow on rows that are not aligned
 
@@ -56,10 +54,7 @@ class Unquantized(QuantMethod):
         return PlainProduct(matrix[0]) if groups == 1 else _GroupedProduct(matrix[0].unflatten(0, (groups, -1)))
 
     def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> RoutedExperts:
-        stacks = self.read_experts(prefix, mlp, held, count, own)
-        if mlp.limit is None:
-            return PlainExperts(stacks)
-        return BlockExperts(BlockStack(stacks.gate_up, None), BlockStack(stacks.down, None), mlp.limit)
+        return PlainExperts(self.read_experts(prefix, mlp, held, count, own))
 
     def stores_stacked(self, prefix: str) -> bool:
         """Whether one tensor holds a matrix of every expert."""
@@ -67,18 +62,24 @@ class Unquantized(QuantMethod):
 
     def read_experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range, spare: int = 0) -> Experts:
         """With `spare` experts of zeros after the others."""
-        if not self.stores_stacked(prefix):
-            (gate_up,), (down,) = self._read_stacks(prefix, mlp, held, own, spare)
-            return Experts(gate_up, down)
 
         def read(name: str, rows: int, columns: int, axis: int, *runs: range) -> Tensor:
-            shape, shard = (count, rows, columns), {0: [held], axis: runs}
-            stack = self._weights.read(f"{prefix}.{name}", shape, self._dtype, shard=shard)
+            shape, shard, std = (count, rows, columns), {0: [held], axis: runs}, mlp.hidden**-0.5
+            stack = self._weights.read(f"{prefix}.{name}", shape, self._dtype, std=std, shard=shard)
             return functional.pad(stack, (0, 0, 0, 0, 0, spare)) if spare else stack
 
-        up_rows = range(mlp.inner + own.start, mlp.inner + own.stop)
-        gate_up = read("gate_up_proj", 2 * mlp.inner, mlp.hidden, 1, own, up_rows)
-        return Experts(gate_up, read("down_proj", mlp.hidden, mlp.inner, 2, own))
+        if mlp.interleaved:  # these are stored as [E, inputs, outputs]
+            gate_up = gate_first(
+                read("gate_up_proj", mlp.hidden, 2 * mlp.inner, 2, range(2 * own.start, 2 * own.stop)).mT
+            )
+            down = read("down_proj", mlp.inner, mlp.hidden, 1, own).mT.contiguous()
+        elif self.stores_stacked(prefix):
+            up_rows = range(mlp.inner + own.start, mlp.inner + own.stop)
+            gate_up = read("gate_up_proj", 2 * mlp.inner, mlp.hidden, 1, own, up_rows)
+            down = read("down_proj", mlp.hidden, mlp.inner, 2, own)
+        else:
+            (gate_up,), (down,) = self._read_stacks(prefix, mlp, held, own, spare)
+        return Experts(gate_up, down, mlp.activation, self._read_expert_biases(prefix, mlp, held, count, own))
 
     def add_pieces(self, experts: Experts, first: int, prefix: str, mlp: Mlp, own: range) -> None:
         """Cut the run `own` of a wider SwiGLU into the spare experts from `first` on, whose outputs then sum to its."""

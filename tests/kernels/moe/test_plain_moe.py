@@ -2,7 +2,6 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from baton.kernels.moe.plain import Experts
 from baton.kernels.moe.plain.reference import plain_moe_torch
@@ -10,6 +9,7 @@ from baton.kernels.moe.plain.triton_kernel import plain_moe_triton
 from baton.kernels.moe.softmax_routing import Routing
 from baton.kernels.moe.softmax_routing.reference import choose_experts_torch
 from baton.kernels.moe.softmax_routing.triton_kernel import choose_experts_triton
+from baton.kernels.moe.swiglu import ExpertBiases, Swiglu
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}  # as a share of the largest output
 
@@ -18,7 +18,10 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}  
 def test_routing_matches_its_reference(device, routing):
     logits = torch.randn(5, routing.experts + 16, generator=torch.Generator().manual_seed(0)).to(device) * 3
     logits[0, :4] = 20
-    torch.testing.assert_close(choose_experts_triton(logits, routing), choose_experts_torch(logits, routing))
+    for bias in (None, torch.linspace(-3, 3, routing.experts, device=device)):
+        torch.testing.assert_close(
+            *(run(logits, routing, bias) for run in (choose_experts_triton, choose_experts_torch))
+        )
 
 
 def test_padding_names_real_and_distinct_experts(device):
@@ -26,20 +29,29 @@ def test_padding_names_real_and_distinct_experts(device):
     assert choose_experts_triton(logits, Routing(6, 3, 1, True))[0].tolist() == [[0, 1, 2, 6]] * 3
 
 
-def assert_both_forms_match_the_formula(device, dtype, tokens, count, top_k, hidden, inner):
+def draw(device, dtype, tokens, count, top_k, hidden, inner, like_gpt_oss=False):
     torch.manual_seed(0)
     gate_up = (torch.randn(count + 1, 2 * inner, hidden, device=device) * hidden**-0.5).to(dtype)
     down = (torch.randn(count + 1, hidden, inner, device=device) * inner**-0.5).to(dtype)
-    x = torch.randn(tokens, hidden, device=device).to(dtype)
-    chosen, weights = choose_experts_torch(
-        torch.randn(tokens, count + 1, device=device), Routing(count, top_k, 1, True)
-    )
-    expected = torch.zeros_like(x, dtype=torch.float64)
-    for expert in range(count + 1):
-        gate, up = (x.double() @ gate_up[expert].double().T).chunk(2, 1)
-        expected += (weights * (chosen == expert)).sum(1, keepdim=True) * (F.silu(gate) * up) @ down[expert].double().T
+    x, experts = torch.randn(tokens, hidden, device=device).to(dtype), Experts(gate_up, down)
+    if like_gpt_oss:
+        biases = ExpertBiases(*(torch.randn(stack.shape[:2], device=device) for stack in (gate_up, down)))
+        experts = experts._replace(activation=Swiglu(1.5, 1.702, 1.0), biases=biases)
+    routing = Routing(count, top_k, 1, True)
+    return x, *choose_experts_torch(torch.randn(tokens, count + 1, device=device), routing), experts
+
+
+def assert_both_forms_match_the_formula(device, dtype, tokens, **sizes):
+    x, chosen, weights, experts = draw(device, dtype, tokens, **sizes)
+    expected, (limit, slope, offset) = torch.zeros_like(x, dtype=torch.float64), experts.activation
+    for expert, (gate_up, down) in enumerate(zip(experts.gate_up, experts.down, strict=True)):
+        up_bias, down_bias = (each[expert] for each in experts.biases) if experts.biases else (0, 0)
+        gate, up = (x.double() @ gate_up.double().T + up_bias).chunk(2, 1)
+        gate = gate.clamp(max=limit)
+        middle = gate / (1 + (-slope * gate).exp()) * (up.clamp(-limit, limit) + offset)
+        expected += (weights * (chosen == expert)).sum(1, keepdim=True) * (middle @ down.double().T + down_bias)
     for run in (plain_moe_torch, plain_moe_triton):
-        actual = run(x, chosen, weights, Experts(gate_up, down)).sum(1)
+        actual = run(x, chosen, weights, experts).sum(1)
         torch.testing.assert_close(
             actual.double(), expected, atol=TOLERANCE[dtype] * expected.abs().max().item(), rtol=0
         )
@@ -48,6 +60,20 @@ def assert_both_forms_match_the_formula(device, dtype, tokens, count, top_k, hid
 @pytest.mark.parametrize(("dtype", "tokens"), [(torch.float32, 19), (torch.float16, 1), (torch.float16, 70)], ids=str)
 def test_products_match_the_formula(device, dtype, tokens):
     assert_both_forms_match_the_formula(device, dtype, tokens, count=4, top_k=2, hidden=80, inner=48)
+
+
+def test_biases_and_a_clamped_activation_match_the_formula(device):
+    sizes = {"count": 4, "top_k": 2, "hidden": 80, "inner": 48}
+    assert_both_forms_match_the_formula(device, torch.float32, 19, **sizes, like_gpt_oss=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("like_gpt_oss", [False, True])
+def test_a_tokens_bits_do_not_depend_on_the_others(device, like_gpt_oss):
+    x, chosen, weights, experts = draw(device, torch.bfloat16, 2048, 31, 3, 2880, 768, like_gpt_oss)
+    whole = plain_moe_triton(x, chosen, weights, experts)
+    for tokens in (2**power for power in range(11)):
+        assert torch.equal(plain_moe_triton(x[:tokens], chosen[:tokens], weights[:tokens], experts), whole[:tokens])
 
 
 @pytest.mark.gpu

@@ -4,7 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from baton.kernels.moe.swiglu import ExpertBiases, Swiglu
+
 
 class Experts(NamedTuple):
     gate_up: Tensor  # [E, 2 * inner, hidden], gate first
     down: Tensor  # [E, hidden, inner]
+    activation: Swiglu = Swiglu()
+    biases: ExpertBiases | None = None

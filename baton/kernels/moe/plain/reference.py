@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from baton.kernels.gemm.gated_silu.reference import gated_silu_torch
 from baton.kernels.moe.pair_sorting import pairs_by_expert
 from baton.kernels.moe.plain.operands import Experts
+from baton.kernels.moe.swiglu import swiglu_torch
 
 
 def plain_moe_torch(x: Tensor, chosen: Tensor, weights: Tensor, experts: Experts) -> Tensor:
@@ -17,6 +17,10 @@ def plain_moe_torch(x: Tensor, chosen: Tensor, weights: Tensor, experts: Experts
     def multiply(rows: Tensor, stack: Tensor) -> Tensor:
         return torch.cat([part @ stack[expert].T for (expert, _), part in zip(served, rows.split(counts), strict=True)])
 
-    middle = gated_silu_torch(multiply(x[order // chosen.shape[1]], experts.gate_up))
-    out.flatten(0, 1)[order] = multiply((middle * weights.flatten()[order, None]).to(x.dtype), experts.down)
+    ids, shares, biases = chosen.flatten()[order], weights.flatten()[order, None], experts.biases
+    both = multiply(x[order // chosen.shape[1]], experts.gate_up).float()
+    gate, up = (both + biases.gate_up[ids] if biases else both).chunk(2, 1)
+    middle = swiglu_torch(gate, up, experts.activation)
+    result = multiply((middle * shares).to(x.dtype), experts.down)
+    out.flatten(0, 1)[order] = (result + shares * biases.down[ids]).to(x.dtype) if biases else result
     return out

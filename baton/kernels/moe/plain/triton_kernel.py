@@ -11,6 +11,7 @@ from baton.kernels import dependent_launch, hardware
 from baton.kernels.dependent_launch import await_inputs
 from baton.kernels.moe.pair_sorting import sort_pairs
 from baton.kernels.moe.plain.operands import Experts
+from baton.kernels.moe.swiglu import swiglu
 from baton.kernels.sizes import cdiv, next_power_of_2
 
 
@@ -45,15 +46,18 @@ def plain_moe_triton(
     tiling, early = tiling or default_tiling(x, visits, among or count), dependent_launch.supported(x.device)
     order, tiles = sort_pairs(chosen, count, tiling.pairs)
 
-    def multiply(rows: Tensor, stack: Tensor, result: Tensor, pair_weights: Tensor | None, channels: int) -> None:
+    def multiply(rows: Tensor, stack: Tensor, bias: Tensor | None, result: Tensor, gated: bool) -> None:
+        channels = tiling.rows // 2 if gated else tiling.rows
         _product_kernel[(len(tiles) * cdiv(result.shape[1], channels),)](
-            rows, stack, result, order, tiles, pair_weights, result.shape[1], rows.shape[1], visits, tiling.pairs,
-            channels, tiling.depth, early, num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=early,
+            rows, stack, bias, result, order, tiles, weights, gated, *experts.activation, result.shape[1],
+            rows.shape[1], visits, tiling.pairs, channels, tiling.depth, early,
+            num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=early,
         )  # fmt: skip
 
     middle, out = x.new_empty(pairs, inner), x.new_empty(pairs, hidden)
-    multiply(x.contiguous(), experts.gate_up, middle, weights, tiling.rows // 2)
-    multiply(middle, experts.down, out, None, tiling.rows)
+    up_bias, down_bias = experts.biases or (None, None)
+    multiply(x.contiguous(), experts.gate_up, up_bias, middle, gated=True)
+    multiply(middle, experts.down, down_bias, out, gated=False)
     return out.view(tokens, visits, hidden)
 
 
@@ -61,10 +65,15 @@ def plain_moe_triton(
 def _product_kernel(
     x: tl.tensor,
     stack: tl.tensor,
+    bias: tl.tensor,
     out: tl.tensor,
     order: tl.tensor,
     tiles: tl.tensor,
     pair_weights: tl.tensor,
+    GATED: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SLOPE: tl.constexpr,
+    UP_OFFSET: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     VISITS: tl.constexpr,
@@ -73,11 +82,7 @@ def _product_kernel(
     STEP: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """With `pair_weights`, the gate and up product and SwiGLU, in expert order.
-
-    Without, the down product, in pair order.
-    """
-    gated: tl.constexpr = pair_weights is not None
+    """If GATED, the gate and up product and SwiGLU, in expert order. Otherwise the down product, in pair order."""
     runs: tl.constexpr = (WIDTH + CHANNELS - 1) // CHANNELS
     tiles += 4 * (tl.program_id(0) // runs)
     await_inputs(USE_PDL)
@@ -88,20 +93,27 @@ def _product_kernel(
     present = places < end
     pairs = tl.load(order + places, present, 0)
     sources, targets = places, pairs
-    if gated:
+    if GATED:
         sources, targets = pairs // VISITS, places
     channels, columns = tl.program_id(0) % runs * CHANNELS + tl.arange(0, CHANNELS), tl.arange(0, STEP)
     x += sources.to(tl.int64)[:, None] * DEPTH + columns[None, :]
-    stack += expert * ((2 if gated else 1) * WIDTH * DEPTH) + ((channels % WIDTH)[None, :] * DEPTH + columns[:, None])
+    stack += expert * ((2 if GATED else 1) * WIDTH * DEPTH) + ((channels % WIDTH)[None, :] * DEPTH + columns[:, None])
 
     total, up = tl.zeros([PAIRS, CHANNELS], tl.float32), tl.zeros([PAIRS, CHANNELS], tl.float32)
     for start in range(0, DEPTH, STEP):
         inside = columns < (STEP if DEPTH % STEP == 0 else DEPTH - start)
         left = tl.load(x + start, present[:, None] & inside[None, :], 0)
         total = tl.dot(left, tl.load(stack + start, inside[:, None], 0), total, "ieee")
-        if gated:
+        if GATED:
             up = tl.dot(left, tl.load(stack + WIDTH * DEPTH + start, inside[:, None], 0), up, "ieee")
-    if gated:
-        total = total * tl.sigmoid(total) * up * tl.load(pair_weights + pairs)[:, None]
+    shares = tl.load(pair_weights + pairs)[:, None]
+    if bias is not None:
+        bias += expert * ((2 if GATED else 1) * WIDTH) + (channels % WIDTH)[None, :]
+        if GATED:
+            total, up = total + tl.load(bias), up + tl.load(bias + WIDTH)
+        else:
+            total += shares * tl.load(bias)
+    if GATED:
+        total = swiglu(total, up, LIMIT, SLOPE, UP_OFFSET) * shares
     out += targets.to(tl.int64)[:, None] * WIDTH + channels[None, :]
     tl.store(out, total, present[:, None] & (channels < WIDTH)[None, :])

@@ -11,12 +11,12 @@ from baton.kernels.moe.softmax_routing.operands import Routing
 from baton.kernels.sizes import next_power_of_2
 
 
-def choose_experts_triton(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+def choose_experts_triton(logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
     visits, early = routing.top_k + routing.shared, dependent_launch.supported(logits.device)
     weights = logits.new_empty(len(logits), visits)
     chosen = torch.empty_like(weights, dtype=torch.int32)
     _choose_kernel[(len(logits),)](
-        logits, chosen, weights, logits.stride(0), *routing, next_power_of_2(routing.experts),
+        logits, bias, chosen, weights, logits.stride(0), *routing, next_power_of_2(routing.experts),
         next_power_of_2(visits), early, num_warps=1, launch_pdl=early,
     )  # fmt: skip
     return chosen, weights
@@ -25,6 +25,7 @@ def choose_experts_triton(logits: Tensor, routing: Routing) -> tuple[Tensor, Ten
 @triton.jit
 def _choose_kernel(
     logits: tl.tensor,
+    bias: tl.tensor,
     chosen: tl.tensor,
     weights: tl.tensor,
     STRIDE: tl.constexpr,
@@ -39,6 +40,8 @@ def _choose_kernel(
     token, experts, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.arange(0, RANKS)
     await_inputs(USE_PDL)
     scores = tl.load(logits + token * STRIDE + experts, experts < EXPERTS, 0)
+    if bias is not None:
+        scores += tl.load(bias + experts, experts < EXPERTS, 0)
     gate = tl.sigmoid(tl.load(logits + token * STRIDE + EXPERTS))
     # Padding tokens may hold NaN, and must still name real, distinct experts.
     scores = tl.where(experts < EXPERTS, tl.where(tl.abs(scores) < 3e38, scores, 0), -float("inf"))

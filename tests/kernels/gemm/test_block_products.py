@@ -13,11 +13,8 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
-def random_stack(count, rows, columns, scale_rows, dtype, device):
-    """Unquantised without `scale_rows`."""
+def random_stack(count, rows, columns, scale_rows, device):
     values = torch.randn(count, rows, columns, device=device)
-    if not scale_rows:
-        return BlockStack((values * columns**-0.5).to(dtype), None)
     scales = (0.2 + torch.rand(count, -(-rows // scale_rows), -(-columns // 128), device=device)) * columns**-0.5
     return BlockStack(values.to(torch.float8_e4m3fn), scales, scale_rows)
 
@@ -49,7 +46,7 @@ def test_a_linear_is_the_product_of_its_rounded_operands(device, triton_path, dt
     torch.manual_seed(0)
     x, matrix = (
         torch.randn(tokens, columns).to(device, dtype),
-        random_stack(1, rows, columns, scale_rows, dtype, device),
+        random_stack(1, rows, columns, scale_rows, device),
     )
     rounded = x if dtype == torch.float32 else quantise_blocks_torch(x).dequantised()
     bound = 1e-5 if dtype == torch.float32 else torch.finfo(dtype).eps
@@ -60,7 +57,6 @@ def test_a_linear_is_the_product_of_its_rounded_operands(device, triton_path, dt
     ("dtype", "tokens", "hidden", "inner", "scale_rows", "bound"),
     [
         (torch.float32, 3, 128, 64, 64, 1e-5),
-        (torch.float16, 3, 128, 64, 0, 2e-3),
         # A value between the two products may round the other way.
         (torch.float16, 2, 128, 256, 128, 0.02),
         *(on_gpu(torch.bfloat16, tokens, 7168, 2048, 128, 0.02) for tokens in (1, 32, 64, 1000)),
@@ -69,11 +65,11 @@ def test_a_linear_is_the_product_of_its_rounded_operands(device, triton_path, dt
 def test_experts_follow_their_definition(device, request, dtype, tokens, hidden, inner, scale_rows, bound):
     torch.manual_seed(0)
     shapes = (2 * inner, hidden), (hidden, inner)
-    up, down = (random_stack(5, *shape, scale_rows, dtype, device) for shape in shapes)
+    up, down = (random_stack(5, *shape, scale_rows, device) for shape in shapes)
     x, (weights, chosen) = torch.randn(tokens, hidden).to(device, dtype), torch.rand(tokens, 5, device=device).topk(2)
 
     def rounded(rows):
-        return quantise_blocks_torch(rows).dequantised() if scale_rows and dtype != torch.float32 else rows.float()
+        return quantise_blocks_torch(rows).dequantised() if dtype != torch.float32 else rows.float()
 
     def expert(index):
         gate, linear = (rounded(x) @ up.dequantised(index).T).to(dtype).float().chunk(2, 1)

@@ -47,12 +47,13 @@ def fp4(stored, dtype, hidden, inner):
 
 
 def block(stored, dtype, hidden, inner):
-    up, down = (
-        (stored.normal(COUNT, *shape) * shape[1] ** -0.5).to(dtype) for shape in [(2 * inner, hidden), (hidden, inner)]
-    )
-    return lambda *given, count, among: block_moe(
-        *given, BlockStack(up[:count], None), BlockStack(down[:count], None), 10, among
-    )
+    def stack(rows, columns):
+        scales = torch.full((COUNT, -(-rows // 128), -(-columns // 128)), columns**-0.5, device=stored.device)
+        values = stored.normal(COUNT, rows, columns).to(torch.float8_e4m3fn)
+        return {count: BlockStack(values[:count], scales[:count]) for count in (COUNT, HELD)}
+
+    up, down = stack(2 * inner, hidden), stack(hidden, inner)
+    return lambda *given, count, among: block_moe(*given, up[count], down[count], 10, among)
 
 
 def plain(stored, dtype, hidden, inner):

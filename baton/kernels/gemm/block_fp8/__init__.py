@@ -1,6 +1,6 @@
 """Products with E4M3 matrices that have any float32 scale for each tile: one matrix, or routed SwiGLU experts.
 
-Unquantised matrices take the same path. Pairs are numbered, sorted and tiled as in `fp4_moe`.
+Pairs are numbered, sorted and tiled as in `fp4_moe`.
 """
 
 import torch
@@ -20,7 +20,7 @@ __all__ = ["BlockStack", "Routes", "block_linear", "block_moe"]
 
 def block_linear(x: Tensor, matrix: BlockStack) -> Tensor:
     """[T, K] -> [T, N], for a stack of one."""
-    return _multiply(_operand(x, matrix), matrix, None, None)
+    return _multiply(_operand(x), matrix, None, None)
 
 
 def block_moe(
@@ -31,12 +31,12 @@ def block_moe(
     routes = Routes(chosen, None, None, tile)
     if dispatch.runs_triton(x):
         routes = Routes(chosen, *sort_pairs(chosen, len(up.values), tile), tile)
-    both = _multiply(_operand(x, up), up, routes, None)
-    return _multiply(_operand(both, down, limit), down, routes, weights).unflatten(0, chosen.shape)
+    both = _multiply(_operand(x), up, routes, None)
+    return _multiply(_operand(both, limit), down, routes, weights).unflatten(0, chosen.shape)
 
 
-def _operand(x: Tensor, stack: BlockStack, swiglu_limit: float | None = None) -> Rows:
-    if stack.scales is not None and x.dtype != torch.float32:
+def _operand(x: Tensor, swiglu_limit: float | None = None) -> Rows:
+    if x.dtype != torch.float32:
         return quantise_blocks(x, swiglu_limit)
     return Rows.unrounded(x) if swiglu_limit is None else swiglu(x, swiglu_limit, rounded=False)
 

@@ -11,8 +11,8 @@ from baton.kernels.gemm.block_activations.operands import BLOCK
 
 @dataclass(frozen=True)
 class BlockStack:
-    values: Tensor  # [E, N, K]: E4M3, or the model's dtype if there are no scales
-    scales: Tensor | None  # float32 [E, N / scale_rows, K / 128], both rounded up
+    values: Tensor  # E4M3 [E, N, K]
+    scales: Tensor  # float32 [E, N / scale_rows, K / 128], both rounded up
     scale_rows: int = BLOCK.value
 
     def dequantised(self, index: int) -> Tensor:
@@ -25,8 +25,6 @@ class BlockStack:
 
     def _dequantise(self, index: int) -> Tensor:
         values = self.values[index].float()
-        if self.scales is None:
-            return values
         scales = self.scales[index].repeat_interleave(self.scale_rows, 0).repeat_interleave(BLOCK.value, 1)
         return values * scales[: len(values), : values.shape[1]]
 

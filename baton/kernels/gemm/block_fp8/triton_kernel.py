@@ -23,7 +23,7 @@ def multiply_triton(x: Rows, stack: BlockStack, routes: Routes | None, weights: 
     visits = routes.chosen.shape[1] if routes is not None and weights is None else 1
     wide = x.dtype == torch.float32
     channels = min(stack.scale_rows, 32 if wide else 128 if pairs >= 64 else 64)
-    stages = 1 if wide else 2 if x.scales is None else 4 if pairs >= 64 else 6
+    stages = 1 if wide else 4 if pairs >= 64 else 6
     out = x.values.new_empty(count, width, dtype=x.dtype)
     programs = (cdiv(count, pairs) if tiles is None else len(tiles)) * cdiv(width, channels)
     _product_kernel[(programs,)](
@@ -83,9 +83,7 @@ def _product_kernel(
             inside = columns < DEPTH - step * BLOCK
             left = tl.load(inputs + step * BLOCK, present[:, None] & inside, 0.0)
             right = tl.load(matrix + step * BLOCK, inside, 0.0)
-        factors = tl.full((PAIRS,), 1, tl.float32)
-        if stack_scales is not None:
-            factors *= tl.load(stack_scales + scale_row * STEPS + step)
+        factors = tl.full((PAIRS,), 1, tl.float32) * tl.load(stack_scales + scale_row * STEPS + step)
         if x_scales is None:
             right = right.to(left.dtype)
         else:

@@ -26,6 +26,8 @@ FAMILIES = {
     "llama": "dense",
     "qwen2": "dense",
     "qwen3": "dense",
+    "qwen3_moe": "qwen3_moe",
+    "gpt_oss": "gpt_oss",
     "qwen3_5": "deltanet",
     "qwen3_5_text": "deltanet",
     "qwen3_5_moe": "deltanet",

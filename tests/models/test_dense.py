@@ -1,4 +1,4 @@
-"""The dense family against transformers, in float32."""
+"""The dense decoder, with and without experts, against transformers, in float32."""
 
 import json
 import random
@@ -17,7 +17,8 @@ from tests.support.dense_checkpoints import write_dense
 from tests.support.direct import DirectRunner
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TYPES = ["llama", "qwen2", "qwen3"]
+TYPES = ["llama", "qwen2", "qwen3", "qwen3_moe", "gpt_oss"]
+WINDOW = {"use_sliding_window": True, "sliding_window": 8}
 TRAINED = {"original_max_position_embeddings": 256}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, **TRAINED}
 YARN = {"rope_type": "yarn", "factor": 16.0, **TRAINED}
@@ -27,7 +28,15 @@ VARIANTS = {
     "tied": ("qwen2", {"tie_word_embeddings": True}),
     "own head_dim": ("llama", {"head_dim": 24}),
     "no grouping": ("llama", {"num_key_value_heads": None}),
-    "window on no layer": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 2}),
+    "window on no layer": ("qwen2", {**WINDOW, "max_window_layers": 2}),
+    "window on one layer": ("qwen2", {**WINDOW, "max_window_layers": 1}),
+    "window by layer types": ("qwen3", {**WINDOW, "layer_types": ["sliding_attention", "full_attention"]}),
+    "window on every layer": ("qwen3_moe", WINDOW),
+    "unnormalised experts": ("qwen3_moe", {"norm_topk_prob": None, "head_dim": None}),
+    "a layer without experts": ("qwen3_moe", {"mlp_only_layers": [1]}),
+    "experts in every second layer": ("qwen3_moe", {"decoder_sparse_step": 2}),
+    "gpt-oss defaults": ("gpt_oss", dict.fromkeys(["rope_scaling", "rope_theta", "swiglu_limit", "rms_norm_eps"])),
+    "gpt-oss otherwise": ("gpt_oss", {"layer_types": ["full_attention", "sliding_attention"], "swiglu_alpha": 1.0}),
     "window switched off": ("qwen2", {"sliding_window": 8, "max_window_layers": 0}),
     "no theta": ("llama", {"rope_theta": None}),
     "integer theta": ("llama", {"rope_theta": 500}),
@@ -90,7 +99,7 @@ def test_logits_match_transformers(tmp_path, device, model_type, steps):
     assert_matches_transformers(write_dense(tmp_path, model_type), device, steps)
 
 
-@pytest.mark.parametrize("model_type", TYPES)
+@pytest.mark.parametrize("model_type", TYPES[:-1])
 def test_triton_path_matches_transformers(tmp_path, device, triton_path, model_type):
     assert_matches_transformers(write_dense(tmp_path, model_type), device, [[17, 1], [1, 4], [1, 1]], block_tokens=8)
 
@@ -99,6 +108,14 @@ def test_triton_path_matches_transformers(tmp_path, device, triton_path, model_t
 def test_config_variant_matches_transformers(tmp_path, device, variant):
     model_type, overrides = VARIANTS[variant]
     assert_matches_transformers(write_dense(tmp_path, model_type, **overrides), device, [[70], [29], [1]])
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_experts_that_transformers_saved_again_still_match(tmp_path, device, model_type, stacked):
+    model = AutoModelForCausalLM.from_pretrained(write_dense(tmp_path / "released", model_type))
+    model.save_pretrained(tmp_path, save_original_format=not stacked)
+    assert_matches_transformers(tmp_path, device, [[30], [1]])
 
 
 def test_redundant_tensors_and_null_keys_change_nothing(tmp_path, device):
@@ -117,7 +134,7 @@ def test_redundant_tensors_and_null_keys_change_nothing(tmp_path, device):
     [
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 1}, "use_sliding_window"),
+        ({"layer_types": ["full_attention"]}, "layer_types must have 2"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_scaling.*dynamic"),
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8.0}}, "rope_parameters.*low_freq_factor"),

@@ -21,6 +21,8 @@ LAYOUTS = {
     "llama": [TP2, (4, 1, False)],
     "qwen2": [(3, 1, False)],
     "qwen3": [TP2],
+    "qwen3-moe": [TP2, EP2, DP2, (4, 2, True)],
+    "gpt-oss": [TP2, EP2, DP2, (4, 2, True)],
     "qwen3.5": [TP2],
     "qwen3.5-moe": [(1, 1, False), (1, 1, True), TP2, EP2, DP2, (4, 2, False), (3, 1, True)],
     "qwen3-next": [TP2, (4, 4, False), (4, 2, True)],

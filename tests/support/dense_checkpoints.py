@@ -1,4 +1,4 @@
-"""Tiny random checkpoints of the dense family, in the format that transformers saves."""
+"""Tiny random checkpoints of the dense decoder, with and without experts, in the format that transformers saves."""
 
 import json
 import shutil
@@ -23,7 +23,32 @@ COMMON = {
     "bos_token_id": 0,
     "eos_token_id": 1,
 }
-BY_TYPE = {"llama": {}, "qwen2": {"use_sliding_window": False}, "qwen3": {"head_dim": 32}}
+BY_TYPE = {
+    "llama": {},
+    "qwen2": {"use_sliding_window": False},
+    "qwen3": {"head_dim": 32},
+    "qwen3_moe": {
+        "head_dim": 32,
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 48,
+        "norm_topk_prob": True,
+    },
+    "gpt_oss": {
+        "head_dim": 32,
+        "attention_bias": True,
+        "sliding_window": 21,
+        "num_local_experts": 5,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5,
+        "rope_scaling": {
+            "rope_type": "yarn",
+            "factor": 32.0,
+            "truncate": False,
+            "original_max_position_embeddings": 128,
+        },
+    },
+}
 
 
 def write_dense(folder, model_type, seed=0, **overrides):
@@ -51,6 +76,19 @@ def _draw_tensors(config, seed):
     def norm(name, size):
         tensors[f"{name}.weight"] = 1 + torch.randn(size, generator=generator) * 0.2
 
+    def mlp(name, inner):
+        linear(f"{name}.gate_proj", inner, hidden, mlp_bias)
+        linear(f"{name}.up_proj", inner, hidden, mlp_bias)
+        linear(f"{name}.down_proj", hidden, inner, mlp_bias)
+
+    def gpt_oss_experts(name, count):
+        linear(f"{name}.router", count, hidden, bias=True)
+        for matrix, inputs, outputs in (("gate_up_proj", hidden, 2 * inner), ("down_proj", inner, hidden)):
+            tensors[f"{name}.experts.{matrix}"] = (
+                torch.randn(count, inputs, outputs, generator=generator) * inputs**-0.5
+            )
+            tensors[f"{name}.experts.{matrix}_bias"] = torch.randn(count, outputs, generator=generator) * 0.2
+
     hidden, inner, heads = config["hidden_size"], config["intermediate_size"], config["num_attention_heads"]
     head_dim = config.get("head_dim", hidden // heads)
     kv_heads = config.get("num_key_value_heads", heads)
@@ -64,12 +102,21 @@ def _draw_tensors(config, seed):
         for name, count in (("q", heads), ("k", kv_heads), ("v", kv_heads)):
             linear(f"{layer}.self_attn.{name}_proj", count * head_dim, hidden, qkv_bias)
         linear(f"{layer}.self_attn.o_proj", hidden, heads * head_dim, attention_bias)
-        if config["model_type"] == "qwen3":
+        if config["model_type"].startswith("qwen3"):
             norm(f"{layer}.self_attn.q_norm", head_dim)
             norm(f"{layer}.self_attn.k_norm", head_dim)
-        linear(f"{layer}.mlp.gate_proj", inner, hidden, mlp_bias)
-        linear(f"{layer}.mlp.up_proj", inner, hidden, mlp_bias)
-        linear(f"{layer}.mlp.down_proj", hidden, inner, mlp_bias)
+        sparse = index not in config.get("mlp_only_layers", ()) and not (index + 1) % config.get(
+            "decoder_sparse_step", 1
+        )
+        if config["model_type"] == "gpt_oss":
+            tensors[f"{layer}.self_attn.sinks"] = torch.randn(heads, generator=generator) * 2
+            gpt_oss_experts(f"{layer}.mlp", config["num_local_experts"])
+        elif sparse and config.get("num_experts"):
+            linear(f"{layer}.mlp.gate", config["num_experts"], hidden)
+            for expert in range(config["num_experts"]):
+                mlp(f"{layer}.mlp.experts.{expert}", config["moe_intermediate_size"])
+        else:
+            mlp(f"{layer}.mlp", inner)
     norm("model.norm", hidden)
     if not config["tie_word_embeddings"]:
         linear("lm_head", config["vocab_size"], hidden)

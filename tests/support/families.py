@@ -25,6 +25,8 @@ FAMILIES = {
     "llama": (_dense("llama"), [NGRAM]),
     "qwen2": (_dense("qwen2"), [NGRAM, "model.block_tokens=8", "speculation.draft_tokens=7"]),
     "qwen3": (_dense("qwen3"), [NGRAM]),
+    "qwen3-moe": (_dense("qwen3_moe"), [NGRAM]),
+    "gpt-oss": (_dense("gpt_oss"), [NGRAM, "model.block_tokens=8"]),
     "qwen3.5-moe": (lambda folder: write_hybrid(folder, "qwen3_5_moe", **SMALLEST), ["model.block_tokens=16"]),
     "deepseek-v3.2": (lambda folder: write_v32(folder, **SMALLEST_V32), ["model.block_tokens=8"]),
     "deepseek-v4-mtp": (lambda folder: write_v4(folder, **SMALLEST_V4), ["model.block_tokens=8"]),

@@ -45,6 +45,8 @@ WRITERS = {
     "llama": _dense("llama", attention_bias=True, mlp_bias=True, vocab_size=509, num_attention_heads=4),
     "qwen2": _dense("qwen2", tie_word_embeddings=True, num_key_value_heads=3),
     "qwen3": _dense("qwen3"),
+    "qwen3-moe": _dense("qwen3_moe", mlp_only_layers=[0]),
+    "gpt-oss": _dense("gpt_oss"),
     "qwen3.5": _hybrid("qwen3_5", tie_word_embeddings=True),
     "qwen3.5-moe": _hybrid("qwen3_5_moe", num_experts=5, shared_expert_intermediate_size=112),
     "qwen3-next": _hybrid("qwen3_next", mlp_only_layers=[0], intermediate_size=96),

@@ -1,37 +1,19 @@
 """Full attention, with a norm on each query and key head and a sigmoid gate on the output."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from baton.distributed.shards import head_range
-from baton.kernels.attention.paged import PagedSequences, paged_attention
+from baton.kernels.attention.paged import paged_attention
 from baton.kernels.kv_cache.rotate_and_store import HeadNorms, rotate_and_store
-from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deltanet.loading import Loader
+from baton.models.dense.attention import Places
 from baton.models.dense.cached_heads import key_value_fields
 from baton.models.dense.rotary import Rotary
 from baton.models.layers.linear import Linear, Part
 
 HISTORY = "history"
-
-
-class Places(NamedTuple):
-    """Where a step's tokens lie, for all attention layers."""
-
-    turns: Tensor
-    slots: Tensor
-    sequences: PagedSequences
-
-    @classmethod
-    def of(cls, batch: Batch, rotary: Rotary, *, skips_first: bool = False) -> "Places":
-        table = batch.block_tables[HISTORY]
-        sequences = PagedSequences(
-            table, batch.rows, batch.positions, batch.query_starts, batch.max_query, batch.max_drafts, skips_first
-        )
-        return cls(rotary.turns(batch.positions), batch.slots[HISTORY], sequences)
 
 
 class Attention:

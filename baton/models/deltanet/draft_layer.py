@@ -6,9 +6,10 @@ from torch import Tensor
 from baton.kernels.norm.rms import rms_norm
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
-from baton.models.deltanet.attention import Attention, Places
+from baton.models.deltanet.attention import HISTORY, Attention
 from baton.models.deltanet.layer import Layer
 from baton.models.deltanet.loading import Loader
+from baton.models.dense.attention import Places
 from baton.models.dense.rotary import Rotary
 from baton.models.layers.linear import Linear, Part
 from baton.models.layers.vocabulary import Vocabulary
@@ -31,7 +32,8 @@ class MtpLayer:
 
     def __call__(self, batch: Batch, previous: Tensor, cache: CacheTensors) -> tuple[Tensor, Tensor]:
         hidden, residual = self._enter(batch.tokens, previous)
-        attended = self._attention(hidden, Places.of(batch, self._rotary, skips_first=True), cache)
+        places = Places.of(batch, HISTORY, self._rotary.turns(batch.positions), skips_first=True)
+        attended = self._attention(hidden, places, cache)
         hidden, _ = self._layer.finish(attended, residual, self._final_norm)
         return hidden, self._head.logits(hidden)
 

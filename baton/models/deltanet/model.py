@@ -8,12 +8,13 @@ from baton.kernels.norm.rms import rms_norm
 from baton.models.base import Model, ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
-from baton.models.deltanet.attention import HISTORY, Attention, Places
+from baton.models.deltanet.attention import HISTORY, Attention
 from baton.models.deltanet.config import read_config, text_section
 from baton.models.deltanet.draft_layer import MtpLayer
 from baton.models.deltanet.layer import Layer
 from baton.models.deltanet.linear_attention import LinearAttention
 from baton.models.deltanet.loading import Loader
+from baton.models.dense.attention import Places
 from baton.models.dense.rotary import Rotary
 from baton.models.layers.mtp import LastHiddenStates, MtpDrafter
 from baton.models.layers.vocabulary import load_embedding_and_head
@@ -79,7 +80,7 @@ class HybridModel(Model):
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
         if batch.max_drafts > self._max_drafts:
             raise ValueError(f"snapshots have room for {self._max_drafts} drafts, not {batch.max_drafts}")
-        places = Places.of(batch, self._rotary)
+        places = Places.of(batch, HISTORY, self._rotary.turns(batch.positions))
         residual = self._embedding.embed(batch.tokens)
         step = Step(
             batch.block_tables[SNAPSHOTS],

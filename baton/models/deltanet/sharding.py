@@ -6,7 +6,8 @@ from baton.models.deltanet.config import HybridConfig, read_config, text_section
 from baton.models.deltanet.linear_attention import channel_split
 from baton.models.deltanet.loading import Loader
 from baton.models.dense.sharding import decoder_rules
-from baton.models.layers.feed_forward import inner_width
+from baton.models.layers.feed_forward import dense_mlp_rules, inner_width
+from baton.models.layers.moe import routed_expert_rules
 from baton.models.layers.mtp import DRAFTER_IS_OFF
 from baton.models.layers.vocabulary import unused_copy
 
@@ -16,9 +17,11 @@ def plan(source: ModelSource) -> ShardingPlan:
     rules = decoder_rules(config.vocab_size, config.num_attention_heads, config.num_key_value_heads)
     rules += _linear_attention_rules(config)
     if config.num_experts:
-        rules += _expert_rules(source, config)
+        rules += routed_expert_rules(source, Experts("num_experts", config.num_experts), config.moe_intermediate_size)
+        shared = inner_width(source, "shared_expert_intermediate_size", config.shared_expert_intermediate_size)
+        rules += swiglu_rules(r".+\.shared_expert", shared)
     if not all(map(config.has_experts, range(config.num_hidden_layers))):
-        rules += swiglu_rules(r".+\.mlp", inner_width(source, "intermediate_size", config.intermediate_size))
+        rules += dense_mlp_rules(source, config.intermediate_size)
     loader, unused = Loader(source, config), {r"model\.visual\..+": "this family is served for text only"}
     if config.tie_word_embeddings:
         unused |= unused_copy(source, "lm_head", f"{loader.root}.embed_tokens")
@@ -35,16 +38,4 @@ def _linear_attention_rules(config: HybridConfig) -> list[Rule]:
         Rule(r".+\.(in_proj_qkv|conv1d)\.weight", (Heads("linear_num_key_heads", qkv, copied=True),)),
         Rule(r".+\.in_proj_qkvz\.weight", (Heads("linear_num_key_heads", (*qkv, qkv[-1]), copied=True),)),
         Rule(r".+\.out_proj\.weight", (None, values)),
-    ]
-
-
-def _expert_rules(source: ModelSource, config: HybridConfig) -> list[Rule]:
-    experts = Experts("num_experts", config.num_experts)
-    inner = inner_width(source, "moe_intermediate_size", config.moe_intermediate_size, routed=True)
-    shared = inner_width(source, "shared_expert_intermediate_size", config.shared_expert_intermediate_size)
-    return [
-        Rule(r".+\.experts\.gate_up_proj", (experts, inner)),
-        Rule(r".+\.experts\.down_proj", (experts, None, inner)),
-        *swiglu_rules(r".+\.experts\.\d+", inner, experts),
-        *swiglu_rules(r".+\.shared_expert", shared),
     ]

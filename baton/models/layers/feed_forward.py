@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from baton.distributed.sharding_plan import Inner
+from baton.distributed.sharding_plan import Inner, Rule, swiglu_rules
 from baton.distributed.shards import shard_range
 from baton.kernels.gemm.activations import Rows, swiglu
 from baton.kernels.gemm.gated_silu import gated_silu
@@ -42,3 +42,7 @@ class FeedForward:
 def inner_width(source: ModelSource, key: str, size: int, *, routed: bool = False) -> Inner:
     """For a sharding plan: the width that config.json gives under `key`, cut where the weight format allows."""
     return Inner(key, size, source.quantization.unit(size), routed)
+
+
+def dense_mlp_rules(source: ModelSource, size: int) -> list[Rule]:
+    return swiglu_rules(r".+\.mlp", inner_width(source, "intermediate_size", size))

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from baton.distributed.sharding_plan import Experts, Rule, swiglu_rules
 from baton.distributed.shards import shard_range
 from baton.kernels.gemm.activations import Rows, quantise
 from baton.models.base import ModelSource
 from baton.models.layers.expert_shard import ExpertShard
-from baton.models.layers.feed_forward import FeedForward
+from baton.models.layers.feed_forward import FeedForward, inner_width
 from baton.models.layers.routers import Router, Routes, SoftmaxRouter
 from baton.models.quantization.method import Mlp, RoutedExperts
 from baton.models.quantization.unquantized import PlainExperts
@@ -78,6 +79,16 @@ class MoE:
         if self._has_pieces:
             return self._process_group.all_reduce(run_routed(x, routes.chosen, routes.weights).sum(1))
         return self._shard.mix(x, routes.chosen, routes.weights, run_routed, shared_term)
+
+
+def routed_expert_rules(source: ModelSource, experts: Experts, size: int) -> list[Rule]:
+    """For experts of `moe_intermediate_size`, whether each has its own tensors or they are stacked."""
+    inner = inner_width(source, "moe_intermediate_size", size, routed=True)
+    return [
+        Rule(r".+\.experts\.gate_up_proj", (experts, inner)),
+        Rule(r".+\.experts\.down_proj", (experts, None, inner)),
+        *swiglu_rules(r".+\.experts\.\d+", inner, experts),
+    ]
 
 
 def _on_side_stream(device: torch.device, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:

@@ -1,0 +1,1 @@
+"""gpt-oss: sliding windows, attention sinks, and experts with biases."""

@@ -35,6 +35,7 @@ FAMILIES = {
     "qwen3_next": "deltanet",
     "deepseek_v3": "deepseek_v32",
     "deepseek_v32": "deepseek_v32",
+    "glm_moe_dsa": "glm_moe_dsa",
     "deepseek_v4": "deepseek_v4",
     "deepseek_v41": "deepseek_v41",
     "deepseek_v41_text": "deepseek_v41",

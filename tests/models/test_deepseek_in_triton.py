@@ -9,7 +9,7 @@ import torch
 from baton.config.schema import SpeculationConfig
 from baton.images import Image
 from benchmarks import v4_slice, v4_vision_slice, v32_slice
-from tests.support.deepseek_checkpoints import SMALLEST_V4, SMALLEST_V32, write_v4, write_v32
+from tests.support.deepseek_checkpoints import SMALLEST_GLM5, SMALLEST_V4, SMALLEST_V32, write_glm5, write_v4, write_v32
 from tests.support.direct import DirectRunner
 from tests.support.v41_tiny import EXACT_TOLERANCE, load_exact
 
@@ -19,6 +19,7 @@ WRITERS = {
     "v4": lambda folder: write_v4(folder, **SMALLEST_V4),
     "v3.2": lambda folder: write_v32(folder, **SMALLEST_V32),
     "v3": lambda folder: write_v32(folder, **SMALLEST_V32, model_type="deepseek_v3"),
+    "glm-5": lambda folder: write_glm5(folder, **SMALLEST_GLM5),
 }
 THIN_SLICES = {
     "v4": v4_slice.slice_config() | {"num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4, 0]},

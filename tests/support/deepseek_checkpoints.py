@@ -1,6 +1,6 @@
-"""Tiny random checkpoints of DeepSeek-V4, V3.2 and V3 under the released names, with logits of about unit spread.
+"""Tiny random checkpoints of DeepSeek-V4, V3.2, V3 and GLM-5 under the released names.
 
-With `quantised=False`, a checkpoint holds the same numbers as floats.
+Logits have about unit spread. With `quantised=False`, a checkpoint holds the same numbers as floats.
 """
 
 import json
@@ -70,6 +70,19 @@ V32 = COMMON | {
     "max_position_embeddings": 2560,
     "rope_scaling": YARN | {"factor": 40, "original_max_position_embeddings": 64, "mscale": 1.0, "mscale_all_dim": 1.0},
 }
+GLM5 = {  # as it differs from V3.2
+    "model_type": "glm_moe_dsa",
+    "num_hidden_layers": 4,
+    "indexer_types": ["full", "shared", "full", "shared"],
+    "index_share_for_mtp_iteration": True,
+    "head_dim": 96,
+    "qk_nope_head_dim": 96,
+    "v_head_dim": 64,
+    "n_group": 1,
+    "topk_group": 1,
+    "rms_norm_eps": 1e-2,  # the latents' norms must not use it
+    "rope_scaling": None,
+}
 # One layer of each kind, for the contract test.
 SMALLEST_V4 = {
     "num_hidden_layers": 2,
@@ -95,6 +108,7 @@ SMALLEST_V32 = {
     "topk_group": 1,
     "num_experts_per_tok": 1,
 }
+SMALLEST_GLM5 = SMALLEST_V32 | {"num_hidden_layers": 2, "indexer_types": ["full", "shared"], "n_group": 1}
 
 
 def write_v4(folder, quantised=True, **overrides):
@@ -116,14 +130,20 @@ def write_v4(folder, quantised=True, **overrides):
 
 
 def write_v32(folder, quantised=True, **overrides):
-    """V3.2's scales are powers of two, and V3's are not."""
+    """V3.2's scales are powers of two, and V3's and GLM-5's are not."""
     config = V32 | overrides
     tensors, hidden, vocabulary = _V32Tensors(config, quantised), config["hidden_size"], config["vocab_size"]
     tensors.draw("model.embed_tokens.weight", vocabulary, hidden, std=1)
     tensors.draw("lm_head.weight", vocabulary, hidden)
     tensors.norm("model.norm", hidden)
     for layer in range(config["num_hidden_layers"] + 1):
-        tensors.layer(f"model.layers.{layer}", dense=layer < config["first_k_dense_replace"])
+        shared = (
+            "indexer_types" in config
+            and layer < config["num_hidden_layers"]
+            and config["indexer_types"][layer] != "full"
+        )
+        indexed = config["model_type"] != "deepseek_v3" and not shared
+        tensors.layer(f"model.layers.{layer}", layer < config["first_k_dense_replace"], indexed)
     mtp = f"model.layers.{config['num_hidden_layers']}"
     for name in ("enorm", "hnorm", "shared_head.norm"):
         tensors.norm(f"{mtp}.{name}", hidden)
@@ -131,6 +151,10 @@ def write_v32(folder, quantised=True, **overrides):
     tensors[f"{mtp}.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
     tensors[f"{mtp}.shared_head.head.weight"] = tensors["lm_head.weight"].clone()
     return _save(folder, config | ({"quantization_config": FP8} if quantised else {}), tensors)
+
+
+def write_glm5(folder, quantised=True, **overrides):
+    return write_v32(folder, quantised, **GLM5 | overrides)
 
 
 def _save(folder, config, tensors):
@@ -160,7 +184,7 @@ class _Tensors(dict):
         """Scales differ from tile to tile."""
         kind = self.config["model_type"]
         exponents = 4 * torch.rand(-(-rows // 128), -(-columns // 128), generator=self.generator) - 9
-        tiles = 2 ** (exponents if kind == "deepseek_v3" else exponents.round())
+        tiles = 2 ** (exponents if kind in ("deepseek_v3", "glm_moe_dsa") else exponents.round())
         scales = tiles.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
         codes = (self.draw(f"{name}.weight", rows, columns) / scales).to(torch.float8_e4m3fn)
         self[f"{name}.weight"] = codes if self.quantised else codes.float() * scales
@@ -181,7 +205,7 @@ class _Tensors(dict):
     def mixture(self, prefix, names, routed):
         experts, inner = self.config["n_routed_experts"], self.config["moe_intermediate_size"]
         self.draw(f"{prefix}.gate.weight", experts, self.hidden)
-        self.swiglu(f"{prefix}.shared_experts", names, inner, self.fp8)
+        self.swiglu(f"{prefix}.shared_experts", names, inner * self.config.get("n_shared_experts", 1), self.fp8)
         for expert in range(experts):
             self.swiglu(f"{prefix}.experts.{expert}", names, inner, routed)
 
@@ -238,7 +262,7 @@ class _V4Tensors(_Tensors):
 
 
 class _V32Tensors(_Tensors):
-    def layer(self, prefix, dense):
+    def layer(self, prefix, dense, indexed):
         config, hidden, attention = self.config, self.hidden, f"{prefix}.self_attn"
         heads, rank, width = config["num_attention_heads"], config["q_lora_rank"], config["kv_lora_rank"]
         unrotated, rotated, values = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
@@ -251,7 +275,7 @@ class _V32Tensors(_Tensors):
         self.fp8(f"{attention}.o_proj", hidden, heads * values)
         self.norm(f"{attention}.q_a_layernorm", rank)
         self.norm(f"{attention}.kv_a_layernorm", width)
-        if config["model_type"] == "deepseek_v32":
+        if indexed:
             self.index_queries(f"{attention}.indexer")
             self.fp8(f"{attention}.indexer.wk", config["index_head_dim"], hidden)
             self.norm(f"{attention}.indexer.k_norm", config["index_head_dim"])

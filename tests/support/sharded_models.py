@@ -14,7 +14,7 @@ from baton.models import registry
 from baton.models.base import ModelSource
 from baton.models.loading.memory_estimate import WeightEstimate
 from baton.models.loading.weights import Checkpoint, RandomWeights
-from tests.support.deepseek_checkpoints import SMALLEST_V4, write_v4, write_v32
+from tests.support.deepseek_checkpoints import SMALLEST_V4, write_glm5, write_v4, write_v32
 from tests.support.dense_checkpoints import write_dense
 from tests.support.direct import DirectRunner
 from tests.support.families import V41_TINY
@@ -53,6 +53,7 @@ WRITERS = {
     "v3": functools.partial(write_v32, model_type="deepseek_v3", moe_intermediate_size=256, **_V32),
     "v3.2": functools.partial(write_v32, **_V32),
     "v3.2-plain": functools.partial(write_v32, quantised=False, **_V32),
+    "glm-5": functools.partial(write_glm5, num_hidden_layers=2, indexer_types=["full", "shared"], n_routed_experts=5),
     "v4-mtp": functools.partial(write_v4, **SMALLEST_V4 | {"n_routed_experts": 3, "num_experts_per_tok": 2}),
     "v4-plain": functools.partial(write_v4, quantised=False, **SMALLEST_V4),
     "v4-vision": lambda _: VISION,

@@ -15,17 +15,17 @@ from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deepseek.cached_rows import CachedRows, if_native, pages
-from baton.models.deepseek_v32.config import INNER_NORM_EPS, V32Config
-from baton.models.deepseek_v32.indexer import Indexer
+from baton.models.deepseek_v32.config import V32Config
+from baton.models.deepseek_v32.indexer import HISTORY, Indexer
 from baton.models.layers.linear import Linear, Part, read_dequantized
-
-HISTORY = "history"
 
 
 class Attention:
-    def __init__(self, config: V32Config, source: ModelSource, prefix: str, rotary: Tensor, skips_first: bool) -> None:
-        """With `skips_first`, nothing attends to position 0."""
-        self._config, self._rotary, self._skips_first = config, rotary, skips_first
+    def __init__(
+        self, config: V32Config, source: ModelSource, layer: int, rotary: Tensor, indexer: Indexer | None
+    ) -> None:
+        self._config, self._rotary, self._indexer = config, rotary, indexer
+        self._skips_first, prefix = layer == config.num_hidden_layers, f"{config.layer_name(layer)}.self_attn"
         read, heads = source.weights.read, config.num_attention_heads
         rank, width, rotated = config.q_lora_rank, config.kv_lora_rank, config.qk_rope_head_dim
         unrotated, values = config.qk_nope_head_dim, config.v_head_dim
@@ -33,17 +33,12 @@ class Attention:
         row_format = None if source.settings.attention_rows == "bf16" else FP8_FLOAT
         self._latents = CachedRows(f"{prefix}.latents", width, if_native(source, row_format))
         self._rotated_keys = CachedRows(f"{prefix}.rotated_keys", rotated, None)
-        self._indexer = (
-            Indexer(config, source, f"{prefix}.indexer", rotary, skips_first) if config.has_indexer else None
-        )
-        self.cached = [self._latents, self._rotated_keys, *([self._indexer.keys] if self._indexer else [])]
+        self.cached = [self._latents, self._rotated_keys, *([indexer.keys] if indexer else [])]
 
-        key_width = config.index_head_dim if self._indexer else 0
-        self._down_widths = [rank, key_width, width, rotated]
+        self._down_widths = [rank, indexer.key_part.outputs if indexer else 0, width, rotated]
         # kv_a_proj_with_mqa comes last, because only its height may not be a multiple of the FP8 scale tile.
-        sizes = {"q_a_proj": rank, "indexer.wk": key_width, "kv_a_proj_with_mqa": width + rotated}
-        parts = (Part(f"{prefix}.{name}", size) for name, size in sizes.items() if size)
-        self._down = Linear(source, config.hidden_size, *parts)
+        first, last = Part(f"{prefix}.q_a_proj", rank), Part(f"{prefix}.kv_a_proj_with_mqa", width + rotated)
+        self._down = Linear(source, config.hidden_size, first, *([indexer.key_part] if indexer else []), last)
         self._query_gain = read(f"{prefix}.q_a_layernorm.weight", (rank,), source.dtype, mean=1)
         self._latent_gain = read(f"{prefix}.kv_a_layernorm.weight", (width,), source.dtype, mean=1)
         self._process_group = source.ranks.tensor
@@ -58,27 +53,32 @@ class Attention:
     def store(self, x: Tensor, batch: Batch, cache: CacheTensors) -> Tensor:
         """Cache the rows of the normed input x [T, hidden]. Returns its query latent, not yet normed."""
         query_latent, index_key, latent, key = self._down(x).split(self._down_widths, 1)
-        place = batch.positions, batch.slots[HISTORY]
-        store_rows(latent, self._latent_gain, INNER_NORM_EPS, None, *place, 1, self._latents.rows(cache))
-        store_rows(key, None, INNER_NORM_EPS, self._rotary, *place, 1, self._rotated_keys.rows(cache))
+        place, eps = (batch.positions, batch.slots[HISTORY]), self._config.latent_norm_eps
+        store_rows(latent, self._latent_gain, eps, None, *place, 1, self._latents.rows(cache))
+        store_rows(key, None, eps, self._rotary, *place, 1, self._rotated_keys.rows(cache))
         if self._indexer:
-            self._indexer.store(index_key, *place, cache)
+            self._indexer.store(x, index_key, batch, cache)
         return query_latent
 
-    def __call__(self, x: Tensor, batch: Batch, cache: CacheTensors) -> Tensor:
-        config, own, rows = self._config, pages(batch, cache, HISTORY), self._latents.rows(cache)
-        latent = rms_norm(self.store(x, batch, cache), self._query_gain, INNER_NORM_EPS)
+    def __call__(
+        self, x: Tensor, selection: Tensor | None, batch: Batch, cache: CacheTensors, *, reselects: bool = True
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, and the slots attended to: the indexer's choice if it `reselects`, or else `selection`."""
+        config, rows = self._config, self._latents.rows(cache)
+        latent = rms_norm(self.store(x, batch, cache), self._query_gain, config.latent_norm_eps)
+        if self._indexer and reselects:
+            selection = self._indexer(x, latent, batch, cache)
         seen: Listed | Paged
-        if self._indexer:
-            seen = Listed(rows, self._indexer(x, latent, own, batch, cache))
+        if selection is None:
+            seen = Paged(rows, pages(batch, cache, HISTORY), 1, batch.max_context, first=int(self._skips_first))
         else:
-            seen = Paged(rows, own, 1, batch.max_context, first=int(self._skips_first))
+            seen = Listed(rows, selection)
         heads = self._query(latent).unflatten(1, (len(self._into_latent), -1))
         unrotated, turning = heads.split([config.qk_nope_head_dim, config.qk_rope_head_dim], 2)
         absorbed = _by_head(unrotated, self._into_latent)
         queries = Queries(absorbed, turning, self._rotary, batch.positions, config.softmax_scale)
         outputs = latent_attention(queries, seen, self._rotated_keys.rows(cache).values)
-        return self._process_group.all_reduce(self._output(_by_head(outputs, self._from_latent).flatten(1)))
+        return self._process_group.all_reduce(self._output(_by_head(outputs, self._from_latent).flatten(1))), selection
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:

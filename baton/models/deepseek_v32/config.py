@@ -1,8 +1,8 @@
-"""DeepSeek-V3.2's and V3's config.json, typed and checked."""
+"""DeepSeek-V3.2's and V3's config.json, typed and checked. GLM's models extend it."""
 
 import math
 from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -21,15 +21,19 @@ from baton.models.deepseek.config import (
 
 INNER_NORM_EPS = 1e-6  # of the latents' and the index keys' norms, which no config gives
 _QUANTISATION = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+Config = TypeVar("Config", bound="V32Config")
 
 
 class V32Config(Struct, frozen=True, kw_only=True):
     """A key with a literal type admits only the values that are implemented."""
 
-    model_type: Literal["deepseek_v3", "deepseek_v32"]
+    index_rotates_adjacent_pairs: ClassVar[bool] = False  # otherwise it pairs the two halves of the rotated channels
+
+    model_type: str
     quantization_config: dict[str, Any] | None = None
+    root: str = "model"  # the prefix of the decoder's tensors, which config.json does not give
     vocab_size: Count
-    hidden_size: Width
+    hidden_size: Count
     num_hidden_layers: Count
     max_position_embeddings: Count
     rms_norm_eps: Positive
@@ -37,8 +41,8 @@ class V32Config(Struct, frozen=True, kw_only=True):
     num_nextn_predict_layers: Index = 0
 
     num_attention_heads: Count
-    q_lora_rank: Width
-    kv_lora_rank: Width
+    q_lora_rank: Count
+    kv_lora_rank: Annotated[int, Meta(ge=16)]
     qk_nope_head_dim: Count
     qk_rope_head_dim: Annotated[int, Meta(ge=16)]
     v_head_dim: Count
@@ -50,13 +54,14 @@ class V32Config(Struct, frozen=True, kw_only=True):
     index_n_heads: Count = 64
     index_head_dim: Width = 128
     index_topk: Count = 2048
+    index_share_for_mtp_iteration: bool = False  # a round's later drafts reuse the selection of its first
 
     first_k_dense_replace: Index
     moe_layer_freq: Literal[1] = 1
-    intermediate_size: Width
-    moe_intermediate_size: Width
+    intermediate_size: Count
+    moe_intermediate_size: Count
     n_routed_experts: Count
-    n_shared_experts: Literal[1] = 1
+    n_shared_experts: Count = 1
     num_experts_per_tok: Count
     n_group: Count
     topk_group: Count
@@ -67,8 +72,12 @@ class V32Config(Struct, frozen=True, kw_only=True):
     routed_scaling_factor: Positive
 
     @property
-    def has_indexer(self) -> bool:
-        return self.model_type == "deepseek_v32"
+    def latent_norm_eps(self) -> float:
+        return INNER_NORM_EPS
+
+    @property
+    def mlp_limit(self) -> float:
+        return math.inf
 
     @property
     def softmax_scale(self) -> float:
@@ -76,32 +85,46 @@ class V32Config(Struct, frozen=True, kw_only=True):
         growth = 1 + 0.1 * yarn.mscale_all_dim * math.log(max(yarn.factor, 1)) if yarn else 1
         return growth**2 / math.sqrt(self.qk_nope_head_dim + self.qk_rope_head_dim)
 
+    def layer_name(self, layer: int) -> str:
+        """The MTP layer is numbered on from the backbone's."""
+        return f"{self.root}.layers.{layer}"
+
+    def has_indexer(self, layer: int) -> bool:
+        """A layer without one reuses the last selection. If there is none, it attends to every position."""
+        return self.model_type != "deepseek_v3"
+
+    def has_experts(self, layer: int) -> bool:
+        return layer >= min(self.first_k_dense_replace, self.num_hidden_layers)
+
+    def problems(self) -> Iterator[Problem]:
+        yield from quantisation_problems(self.quantization_config, _QUANTISATION)
+        yield from not_powers_of_two(self, "kv_lora_rank", "index_head_dim", "index_n_heads", "n_group")
+        if self.qk_rope_head_dim:
+            yield from not_powers_of_two(self, "qk_rope_head_dim")
+        for key, supported in (("tie_word_embeddings", False), ("attention_bias", False), ("rope_interleave", True)):
+            if getattr(self, key) != supported:
+                yield key, f"is supported only when {str(supported).lower()}"
+        if self.rope_scaling and self.rope_scaling.mscale != self.rope_scaling.mscale_all_dim:
+            yield "rope_scaling", "is supported only with mscale equal to mscale_all_dim"
+        if self.model_type != "deepseek_v3" and self.qk_rope_head_dim > self.index_head_dim:
+            yield "qk_rope_head_dim", "must not exceed index_head_dim"
+        group_size, rest = divmod(self.n_routed_experts, self.n_group)
+        if rest or group_size < 2:
+            yield "n_group", "must divide n_routed_experts into groups of at least two"
+        if self.topk_group > self.n_group:
+            yield "topk_group", "must not exceed n_group"
+        if self.num_experts_per_tok > self.topk_group * group_size:
+            yield "num_experts_per_tok", "must not exceed the experts in topk_group groups"
+
 
 def parse_config(config_json: dict[str, Any]) -> V32Config:
+    return parse_as(V32Config, config_json)
+
+
+def parse_as(kind: type[Config], config_json: dict[str, Any], root: str = "model") -> Config:
     if isinstance(rope := config_json.get("rope_parameters"), dict):  # as transformers 5 saves it
         scaling = None if rope.get("rope_type") == "default" else rope
         config_json = {"rope_theta": rope.get("rope_theta"), "rope_scaling": scaling} | config_json
-    config = convert(config_json, V32Config)
-    refuse(_problems(config))
+    config = convert(config_json | {"root": root}, kind)
+    refuse(config.problems())
     return config
-
-
-def _problems(config: V32Config) -> Iterator[Problem]:
-    yield from quantisation_problems(config.quantization_config, _QUANTISATION)
-    yield from not_powers_of_two(
-        config, "kv_lora_rank", "qk_rope_head_dim", "index_head_dim", "index_n_heads", "n_group"
-    )
-    for key, supported in (("tie_word_embeddings", False), ("attention_bias", False), ("rope_interleave", True)):
-        if getattr(config, key) != supported:
-            yield key, f"is supported only when {str(supported).lower()}"
-    if config.rope_scaling and config.rope_scaling.mscale != config.rope_scaling.mscale_all_dim:
-        yield "rope_scaling", "is supported only with mscale equal to mscale_all_dim"
-    if config.has_indexer and config.qk_rope_head_dim > config.index_head_dim:
-        yield "qk_rope_head_dim", "must not exceed index_head_dim"
-    group_size, rest = divmod(config.n_routed_experts, config.n_group)
-    if rest or group_size < 2:
-        yield "n_group", "must divide n_routed_experts into groups of at least two"
-    if config.topk_group > config.n_group:
-        yield "topk_group", "must not exceed n_group"
-    if config.num_experts_per_tok > config.topk_group * group_size:
-        yield "num_experts_per_tok", "must not exceed the experts in topk_group groups"

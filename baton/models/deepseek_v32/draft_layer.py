@@ -11,23 +11,24 @@ from baton.kernels.norm.rms import rms_norm
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
+from baton.models.deepseek_v32.attention import Attention
 from baton.models.deepseek_v32.config import V32Config
 from baton.models.deepseek_v32.layer import Layer, read_gain
 from baton.models.layers.vocabulary import Vocabulary
 
 
 def loads_mtp(config: V32Config, source: ModelSource) -> bool:
-    shipped = not source.weights.lacks(f"model.layers.{config.num_hidden_layers}.input_layernorm.weight")
+    shipped = not source.weights.lacks(f"{config.layer_name(config.num_hidden_layers)}.input_layernorm.weight")
     return config.num_nextn_predict_layers > 0 and shipped and source.speculation.method == "auto"
 
 
 class MtpLayer:
     def __init__(
-        self, config: V32Config, source: ModelSource, rotary: Tensor, embedding: Vocabulary, head: Vocabulary
+        self, config: V32Config, source: ModelSource, attention: Attention, embedding: Vocabulary, head: Vocabulary
     ) -> None:
-        prefix, hidden = f"model.layers.{config.num_hidden_layers}", config.hidden_size
+        prefix, hidden = config.layer_name(config.num_hidden_layers), config.hidden_size
         self._embedding, self._head, self._eps = embedding, head, config.rms_norm_eps
-        if source.weights.differs(f"{prefix}.embed_tokens.weight", "model.embed_tokens.weight"):
+        if source.weights.differs(f"{prefix}.embed_tokens.weight", f"{config.root}.embed_tokens.weight"):
             self._embedding = Vocabulary(source, f"{prefix}.embed_tokens", config.vocab_size, hidden)
         if source.weights.differs(f"{prefix}.shared_head.head.weight", "lm_head.weight"):
             self._head = Vocabulary(source, f"{prefix}.shared_head.head", config.vocab_size, hidden)
@@ -36,14 +37,22 @@ class MtpLayer:
         )
         shape = hidden, 2 * hidden
         self._join = source.weights.read(f"{prefix}.eh_proj.weight", shape, source.dtype, std=shape[1] ** -0.5)
-        self.layer = Layer(config, source, config.num_hidden_layers, rotary)
+        self.layer = Layer(config, source, config.num_hidden_layers, attention)
+        self._reselects = not config.index_share_for_mtp_iteration
 
     def store(self, previous: Tensor, batch: Batch, cache: CacheTensors) -> None:
         self.layer.attention.store(self._enter(batch.tokens, previous)[0], batch, cache)
 
-    def __call__(self, batch: Batch, previous: Tensor, cache: CacheTensors) -> tuple[Tensor, Tensor]:
-        hidden, _ = self.layer(*self._enter(batch.tokens, previous), self._final_gain, batch, cache)
-        return hidden, self._head.logits(hidden)
+    def __call__(
+        self, batch: Batch, carried: Tensor | tuple[Tensor, Tensor | None], cache: CacheTensors
+    ) -> tuple[tuple[Tensor, Tensor | None], Tensor]:
+        """One depth hands the next its hidden state and its selection."""
+        previous, selection = (carried, None) if isinstance(carried, Tensor) else carried
+        x, residual = self._enter(batch.tokens, previous)
+        reselects = self._reselects or selection is None
+        attended, selection = self.layer.attention(x, selection, batch, cache, reselects=reselects)
+        hidden, _ = self.layer.finish(attended, residual, self._final_gain)
+        return (hidden, selection), self._head.logits(hidden)
 
     def _enter(self, tokens: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
         """The attention's input, and the residual stream."""

@@ -1,25 +1,32 @@
 """The lightning indexer: a key for every token, and each token's choice of the rows that it attends to."""
 
+from abc import ABC, abstractmethod
+
+import torch
 from torch import Tensor
 from torch.nn.functional import layer_norm, linear
 
 from baton.kernels.indexer.queries import index_queries
 from baton.kernels.kv_cache.row_formats import FP4_HADAMARD, FP8_HADAMARD
-from baton.kernels.kv_cache.slot_lists import Pages
 from baton.kernels.kv_cache.store_rows import store_rows
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
-from baton.models.deepseek.cached_rows import CachedRows, if_native
-from baton.models.deepseek.selection import Search, select_rows
+from baton.models.deepseek.cached_rows import CachedRows, if_native, pages
+from baton.models.deepseek.selection import Search, Selection, select_rows
 from baton.models.deepseek_v32.config import INNER_NORM_EPS, V32Config
 from baton.models.layers.linear import Linear, Part
 
+HISTORY = "history"
 
-class Indexer:
-    """Its key projection is part of attention's first product."""
 
-    def __init__(self, config: V32Config, source: ModelSource, prefix: str, rotary: Tensor, skips_first: bool) -> None:
+class Indexer(ABC):
+    """Attention's first product includes `key_part`."""
+
+    def __init__(
+        self, config: V32Config, source: ModelSource, prefix: str, search: Search, order: Tensor | None = None
+    ) -> None:
+        """`order` rearranges the channels of the keys and of each query head alike, which changes no score."""
         read, heads, width, hidden = (
             source.weights.read,
             config.index_n_heads,
@@ -27,19 +34,48 @@ class Indexer:
             config.hidden_size,
         )
         key_format = FP4_HADAMARD if source.settings.index_rows == "fp4" else FP8_HADAMARD
-        self.keys = CachedRows(f"{prefix}.keys", width, if_native(source, key_format))
-        self._rotary, self._search = rotary, Search(config.index_topk, 1, skips_first)
+        self.keys = CachedRows(f"{prefix}.keys", width, if_native(source, key_format), search.ratio)
+        self.key_part, self._search = Part(f"{prefix}.wk", width, order=order), search
         self._gain = read(f"{prefix}.k_norm.weight", (width,), source.dtype, mean=1)
         self._bias = read(f"{prefix}.k_norm.bias", (width,), source.dtype)
-        self._query = Linear(source, config.q_lora_rank, Part(f"{prefix}.wq_b", heads * width))
+        if order is not None:
+            self._gain, self._bias = self._gain[order], self._bias[order]
+            order = (torch.arange(heads, device=order.device)[:, None] * width + order).flatten()
+        self._query = Linear(source, config.q_lora_rank, Part(f"{prefix}.wq_b", heads * width, order=order))
         self._head_weights = read(f"{prefix}.weights_proj.weight", (heads, hidden), source.dtype, std=hidden**-0.5)
 
-    def store(self, keys: Tensor, positions: Tensor, slots: Tensor, cache: CacheTensors) -> None:
-        normed = layer_norm(keys, self._gain.shape, self._gain, self._bias, INNER_NORM_EPS)
-        store_rows(normed, None, INNER_NORM_EPS, self._rotary, positions, slots, 1, self.keys.rows(cache), lead=True)
+    @abstractmethod
+    def store(self, x: Tensor, keys: Tensor, batch: Batch, cache: CacheTensors) -> None:
+        """Cache the index rows of the normed input x, given its product with `key_part`."""
 
-    def __call__(self, x: Tensor, latent: Tensor, pages: Pages, batch: Batch, cache: CacheTensors) -> Tensor:
-        """Slots [T, index_topk] for the normed input x and its query latent."""
+    @abstractmethod
+    def __call__(self, x: Tensor, latent: Tensor, batch: Batch, cache: CacheTensors) -> Tensor:
+        """The slots that each token attends to, for the normed input x and its query latent."""
+
+    def _norm(self, keys: Tensor) -> Tensor:
+        return layer_norm(keys, self._gain.shape, self._gain, self._bias, INNER_NORM_EPS)
+
+    def _select(self, x: Tensor, latent: Tensor, rotary: Tensor, batch: Batch, cache: CacheTensors) -> Selection:
         keys, queries = self.keys.rows(cache), self._query(latent).unflatten(1, (len(self._head_weights), -1))
-        queries = index_queries(queries, self._rotary, batch.positions, keys, lead=True)
-        return select_rows(self._search, queries, linear(x, self._head_weights), keys, pages, batch).slots
+        queries = index_queries(queries, rotary, batch.positions, keys, lead=True)
+        own = pages(batch, cache, HISTORY, self._search.ratio)
+        return select_rows(self._search, queries, linear(x, self._head_weights), keys, own, batch)
+
+
+class TokenIndexer(Indexer):
+    """It has a rotated key for each token."""
+
+    def __init__(self, config: V32Config, source: ModelSource, prefix: str, rotary: Tensor, skips_first: bool) -> None:
+        order, rotated = None, config.qk_rope_head_dim
+        if config.index_rotates_adjacent_pairs:  # the kernels pair halves
+            channels = torch.arange(config.index_head_dim, device=source.device)
+            order = torch.cat([channels[:rotated:2], channels[1:rotated:2], channels[rotated:]])
+        super().__init__(config, source, prefix, Search(config.index_topk, 1, skips_first), order)
+        self._rotary = rotary
+
+    def store(self, x: Tensor, keys: Tensor, batch: Batch, cache: CacheTensors) -> None:
+        place = batch.positions, batch.slots[HISTORY]
+        store_rows(self._norm(keys), None, INNER_NORM_EPS, self._rotary, *place, 1, self.keys.rows(cache), lead=True)
+
+    def __call__(self, x: Tensor, latent: Tensor, batch: Batch, cache: CacheTensors) -> Tensor:
+        return self._select(x, latent, self._rotary, batch, cache).slots

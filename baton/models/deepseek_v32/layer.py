@@ -1,15 +1,11 @@
 """A decoder layer: latent attention, then a dense SwiGLU or a mixture of experts."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from baton.kernels.moe.routing import Gate
 from baton.kernels.norm.rms import add_rms_norm
 from baton.models.base import ModelSource
-from baton.models.batch import Batch
-from baton.models.cache_tensors import CacheTensors
 from baton.models.deepseek_v32.attention import Attention
 from baton.models.deepseek_v32.config import V32Config
 from baton.models.layers.feed_forward import FeedForward
@@ -19,27 +15,25 @@ from baton.models.quantization.method import Mlp
 
 
 class Layer:
-    def __init__(self, config: V32Config, source: ModelSource, index: int, rotary: Tensor) -> None:
-        prefix, drafts = f"model.layers.{index}", index == config.num_hidden_layers
-        self._eps = config.rms_norm_eps
+    def __init__(self, config: V32Config, source: ModelSource, index: int, attention: Attention) -> None:
+        prefix, self._eps, self.attention = config.layer_name(index), config.rms_norm_eps, attention
         self.input_gain = read_gain(config, source, f"{prefix}.input_layernorm")
-        self.attention = Attention(config, source, f"{prefix}.self_attn", rotary, skips_first=drafts)
         self._middle_gain = read_gain(config, source, f"{prefix}.post_attention_layernorm")
-        self._mlp: FeedForward | MoE
-        if index < config.first_k_dense_replace and not drafts:
-            mlp = Mlp(config.hidden_size, config.intermediate_size, limit=math.inf)
-            self._mlp = FeedForward(source, f"{prefix}.mlp", mlp)
-        else:
-            router = BiasedRouter(_load_gate(config, source, f"{prefix}.mlp.gate"))
-            expert = Mlp(config.hidden_size, config.moe_intermediate_size, limit=math.inf)
-            self._mlp = MoE(source, f"{prefix}.mlp", router, expert, SharedExpert("shared_experts", expert.inner))
+        self._mlp = load_mlp(config, source, index)
 
-    def __call__(
-        self, x: Tensor, residual: Tensor, next_gain: Tensor, batch: Batch, cache: CacheTensors
-    ) -> tuple[Tensor, Tensor]:
-        """From the normed input and the residual stream to the next layer's."""
-        x, residual = add_rms_norm(self.attention(x, batch, cache), residual, self._middle_gain, self._eps)
+    def finish(self, attended: Tensor, residual: Tensor, next_gain: Tensor) -> tuple[Tensor, Tensor]:
+        """Everything after attention. Returns the residual stream under `next_gain`, and the stream itself."""
+        x, residual = add_rms_norm(attended, residual, self._middle_gain, self._eps)
         return add_rms_norm(self._mlp(x), residual, next_gain, self._eps)
+
+
+def load_mlp(config: V32Config, source: ModelSource, layer: int) -> FeedForward | MoE:
+    prefix = f"{config.layer_name(layer)}.mlp"
+    if not config.has_experts(layer):
+        return FeedForward(source, prefix, Mlp(config.hidden_size, config.intermediate_size, limit=config.mlp_limit))
+    router = BiasedRouter(_load_gate(config, source, f"{prefix}.gate"))
+    expert = Mlp(config.hidden_size, config.moe_intermediate_size, limit=config.mlp_limit)
+    return MoE(source, prefix, router, expert, SharedExpert("shared_experts", config.n_shared_experts * expert.inner))
 
 
 def read_gain(config: V32Config, source: ModelSource, name: str) -> Tensor:

@@ -10,9 +10,10 @@ from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deepseek.cached_rows import plain_dtype
 from baton.models.deepseek.rotary import rotary_table
-from baton.models.deepseek_v32.attention import HISTORY
+from baton.models.deepseek_v32.attention import Attention
 from baton.models.deepseek_v32.config import V32Config, parse_config
 from baton.models.deepseek_v32.draft_layer import MtpLayer, loads_mtp
+from baton.models.deepseek_v32.indexer import HISTORY, TokenIndexer
 from baton.models.deepseek_v32.layer import Layer, read_gain
 from baton.models.layers.mtp import DEFAULT_DRAFTS, LastHiddenStates, MtpDrafter
 from baton.models.layers.vocabulary import Vocabulary
@@ -22,10 +23,10 @@ _DEFAULT_BLOCK_TOKENS = 64
 
 
 def honoured_settings(source: ModelSource) -> set[str]:
-    config = parse_config(source.config)
+    model_type = source.config["model_type"]
     if source.settings.attention_rows == "fp4":
-        raise ConfigError(f"model.attention_rows: {config.model_type} supports bf16 and fp8, not fp4")
-    return {"attention_rows", "index_rows"} if config.has_indexer else {"attention_rows"}
+        raise ConfigError(f"model.attention_rows: {model_type} supports bf16 and fp8, not fp4")
+    return {"attention_rows"} if model_type == "deepseek_v3" else {"attention_rows", "index_rows"}
 
 
 def build(source: ModelSource) -> Model:
@@ -37,15 +38,21 @@ class V32Model(Model):
         self.vocab_size, self.max_length = config.vocab_size, config.max_position_embeddings
         self._eps, hidden = config.rms_norm_eps, config.hidden_size
         rotary = rotary_table(source, config.rope_theta, config.rope_scaling, config.qk_rope_head_dim, self.max_length)
+
+        def attention(layer: int) -> Attention:
+            prefix, drafts = f"{config.layer_name(layer)}.self_attn.indexer", layer == config.num_hidden_layers
+            indexer = TokenIndexer(config, source, prefix, rotary, drafts) if config.has_indexer(layer) else None
+            return Attention(config, source, layer, rotary, indexer)
+
         self._embedding = Vocabulary(source, "model.embed_tokens", config.vocab_size, hidden, std=1)
-        self._layers = [Layer(config, source, index, rotary) for index in range(config.num_hidden_layers)]
+        self._layers = [Layer(config, source, index, attention(index)) for index in range(config.num_hidden_layers)]
         self._gains = [layer.input_gain for layer in self._layers] + [read_gain(config, source, "model.norm")]
         self._head = Vocabulary(source, "lm_head", config.vocab_size, hidden)
 
         self._mtp: MtpLayer | None = None
         self._last_hidden = LastHiddenStates(_LAST_HIDDEN, (hidden,), source.dtype)
         if loads_mtp(config, source):
-            self._mtp = MtpLayer(config, source, rotary, self._embedding, self._head)
+            self._mtp = MtpLayer(config, source, attention(config.num_hidden_layers), self._embedding, self._head)
             self.drafter = MtpDrafter(self._mtp, self._last_hidden, source.speculation.drafts(DEFAULT_DRAFTS))
         self.cache_spec = self._declare_cache(source)
 
@@ -59,9 +66,10 @@ class V32Model(Model):
 
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
         residual = self._embedding.embed(batch.tokens)
-        hidden = rms_norm(residual, self._gains[0], self._eps)
+        hidden, selection = rms_norm(residual, self._gains[0], self._eps), None
         for layer, next_gain in zip(self._layers, self._gains[1:], strict=True):
-            hidden, residual = layer(hidden, residual, next_gain, batch, cache)
+            attended, selection = layer.attention(hidden, selection, batch, cache)
+            hidden, residual = layer.finish(attended, residual, next_gain)
         if self._mtp:
             self._last_hidden.store(hidden, batch, cache)
             self._mtp.store(self._last_hidden.previous(batch, cache), batch, cache)

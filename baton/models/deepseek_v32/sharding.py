@@ -1,23 +1,27 @@
-"""How ranks divide V3.2 and V3."""
+"""How ranks divide V3.2, V3 and the models that are made of their layers."""
 
 import re
 
-from baton.distributed.sharding_plan import Experts, Heads, Inner, Rule, ShardingPlan, Tokens, swiglu_rules
+from baton.distributed.sharding_plan import Experts, Heads, Rule, ShardingPlan, Tokens, swiglu_rules
 from baton.kernels.gemm.block_scales import SCALE_BLOCK
 from baton.models.base import ModelSource
 from baton.models.deepseek_v32.config import V32Config, parse_config
 from baton.models.deepseek_v32.draft_layer import loads_mtp
-from baton.models.layers.feed_forward import inner_width
+from baton.models.layers.feed_forward import dense_mlp_rules, inner_width
+from baton.models.layers.moe import routed_expert_rules
 from baton.models.layers.mtp import DRAFTER_IS_OFF
 from baton.models.layers.vocabulary import unused_copy
 
 
 def plan(source: ModelSource) -> ShardingPlan:
-    config = parse_config(source.config)
-    mtp = f"model.layers.{config.num_hidden_layers}"
+    return latent_plan(source, parse_config(source.config))
+
+
+def latent_plan(source: ModelSource, config: V32Config) -> ShardingPlan:
+    mtp = config.layer_name(config.num_hidden_layers)
     unused: dict[str, str] = {}
     if loads_mtp(config, source):
-        unused |= unused_copy(source, f"{mtp}.embed_tokens", "model.embed_tokens")
+        unused |= unused_copy(source, f"{mtp}.embed_tokens", f"{config.root}.embed_tokens")
         unused |= unused_copy(source, f"{mtp}.shared_head.head", "lm_head")
     elif config.num_nextn_predict_layers:
         unused[rf"{re.escape(mtp)}\..+"] = DRAFTER_IS_OFF
@@ -30,16 +34,16 @@ def _rules(source: ModelSource, config: V32Config) -> list[Rule]:
     def heads(width: int, unit: int) -> Heads:
         return Heads.of("num_attention_heads", count, width, unit=unit if config.quantization_config else 1)
 
-    def inner(key: str, routed: bool = False) -> Inner:
-        return inner_width(source, key, getattr(config, key), routed=routed)
-
-    experts = Experts("n_routed_experts", config.n_routed_experts)
+    experts, inner = Experts("n_routed_experts", config.n_routed_experts), config.moe_intermediate_size
+    has_dense_layers = not all(map(config.has_experts, range(config.num_hidden_layers)))
     return [
-        *swiglu_rules(r".+\.experts\.\d+", inner("moe_intermediate_size", routed=True), experts),
+        *routed_expert_rules(source, experts, inner),
         Rule(r".+\.q_b_proj\..+", (heads(config.qk_nope_head_dim + config.qk_rope_head_dim, SCALE_BLOCK),)),
         Rule(r".+\.kv_b_proj\..+", (heads(config.qk_nope_head_dim + config.v_head_dim, SCALE_BLOCK),)),
         Rule(r".+\.o_proj\..+", (None, heads(config.v_head_dim, source.quantization.unit(count * config.v_head_dim)))),
-        *swiglu_rules(r".+\.shared_experts", inner("moe_intermediate_size")),
-        *(swiglu_rules(r".+\.mlp", inner("intermediate_size")) if config.first_k_dense_replace else ()),
+        *swiglu_rules(
+            r".+\.shared_experts", inner_width(source, "moe_intermediate_size", config.n_shared_experts * inner)
+        ),
+        *(dense_mlp_rules(source, config.intermediate_size) if has_dense_layers else ()),
         Rule(r"(.+\.embed_tokens|lm_head|.+\.shared_head\.head)\.weight", (Tokens(config.vocab_size),)),
     ]

@@ -7,6 +7,7 @@ to what is stored there.
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +20,9 @@ from baton.models.cache_tensors import CacheTensors
 DEFAULT_DRAFTS = 3
 DRAFTER_IS_OFF = "it belongs to a draft model, which this worker does not run"
 
-# (one token of each sequence, the hidden state before it, the cache) -> (the next depth's hidden state, float32 logits)
-DraftLayer = Callable[[Batch, Tensor, CacheTensors], tuple[Tensor, Tensor]]
+# (one token of each sequence, what the depth before carries on, the cache) -> (what this one does, float32 logits).
+# The first depth is given the hidden state before its token.
+DraftLayer = Callable[[Batch, Any, CacheTensors], tuple[Any, Tensor]]
 
 
 class LastHiddenStates:
@@ -48,12 +50,12 @@ class MtpDrafter:
         self.tokens = self.reach = tokens
 
     def draft(self, anchors: Batch, cache: CacheTensors, choose: Choose) -> tuple[Tensor, Tensor | None]:
-        batch, hidden = anchors, self._last_hidden.previous(anchors, cache)
+        batch, carried = anchors, self._last_hidden.previous(anchors, cache)
         drafts: list[Tensor] = []
         for depth in range(self.tokens):
             if drafts:
                 batch = advance_batch(batch, drafts[-1], cache.spec.block_tokens)
-            hidden, logits = self._layer(batch, hidden, cache)
+            carried, logits = self._layer(batch, carried, cache)
             drafts.append(choose(logits, depth))
         return torch.stack(drafts, 1), None
 

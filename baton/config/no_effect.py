@@ -68,7 +68,7 @@ def _for_workers(config: Config) -> Iterator[Finding]:
     for role in _ROLES:
         worker = config.worker(role)
         if worker.tp == 1:
-            yield (f"{role}.attention_dp",), f"{role}.tp is 1"
+            yield (f"{role}.attention_dp", f"{role}.attention_cp"), f"{role}.tp is 1"
         if worker.nodes == 1:
             yield (f"{role}.first_node", f"{role}.rank_port"), f"{role}.nodes is 1"
         if config.model.device == "cpu":

@@ -59,6 +59,7 @@ class WorkerConfig(Section, frozen=True):
     tp: Positive = 1  # ranks in a worker: a process and a device each
     ep: Positive = 1  # expert-parallel groups; the tp / ep ranks of a group shard each of its experts
     attention_dp: bool = False  # each rank serves requests of its own, and only routed experts are spread
+    attention_cp: bool = False  # each rank runs a part of every step's tokens, and only routed experts are spread
     nodes: Positive = 1  # machines that a worker spans, with tp / nodes ranks on each
     node: Count = 0  # which of them this is
     first_node: str = ""  # the host of node 0, where the ranks meet
@@ -155,6 +156,10 @@ class Config(Section, frozen=True):
             for key, count in (("ep", worker.ep), ("nodes", worker.nodes)):
                 if worker.tp % count:
                     raise ConfigError(f"{role}.{key} is {count}, which must divide the {worker.tp} ranks of {role}.tp")
+            if worker.attention_dp and worker.attention_cp:
+                raise ConfigError(
+                    f"{role}.attention_dp and {role}.attention_cp are both set; a worker takes one of them"
+                )
             if worker.node >= worker.nodes:
                 raise ConfigError(f"{role}.node is {worker.node}, which must be below {role}.nodes, {worker.nodes}")
 

@@ -24,7 +24,8 @@ logger = logging.getLogger(__name__)
 # One rank may load for far longer than another. Dead or stuck ranks are caught by the rank channel and the watchdog
 # instead.
 _PATIENCE = timedelta(days=7)
-_COMMON_KEYS = ("tp", "ep", "attention_dp", "nodes", "max_running", "step_tokens", "cache_tokens", "cuda_graphs")
+_LAYOUT_KEYS = ("tp", "ep", "attention_dp", "attention_cp", "nodes")
+_COMMON_KEYS = (*_LAYOUT_KEYS, "max_running", "step_tokens", "cache_tokens", "cuda_graphs")
 
 
 class Rendezvous(NamedTuple):
@@ -67,9 +68,7 @@ def rendezvous(config: Config, role: Role, local_rank: int, payload_type: Any) -
         memory_fraction=settings.memory_fraction or (GPU_SHARE if device.type == "cuda" else RAM_SHARE) / sharers,
         threads=settings.threads or max(1, len(os.sched_getaffinity(0)) // settings.ranks_per_node),
     )
-    return Rendezvous(
-        worker, replace(config, **{role: own}), Ranks(process_group, settings.ep, settings.attention_dp), channel
-    )
+    return Rendezvous(worker, replace(config, **{role: own}), Ranks.of(process_group, settings), channel)
 
 
 def join(store: dist.Store, rank: int, size: int, address: str, device: torch.device) -> tuple[ProcessGroup, int]:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from baton.cache.spec import Split
-from baton.distributed.process_group import ProcessGroup, Ranks
+from baton.distributed.process_group import ONE_RANK, ProcessGroup, Ranks
 from baton.distributed.shards import describe, expert_process_group, held_experts, shard_range, vocabulary_range
 from baton.errors import ConfigError
 
@@ -108,30 +108,34 @@ class ShardingPlan:
     rules: list[Rule]
     unused: dict[str, str]  # patterns of the stored tensors that are not loaded, each with the reason that users read
     on_host: Callable[[str], bool] = lambda name: False
+    splits_tokens: bool = False  # the family's `forward` honours `Ranks.context`
 
     def why_unused(self, name: str) -> str | None:
         return next((reason for pattern, reason in self.unused.items() if re.fullmatch(pattern, name)), None)
 
     def problem(self, ranks: Ranks) -> str | None:
+        if ranks.attention_cp and not self.splits_tokens:
+            return "it cannot split a step's tokens, which attention_cp needs"
         divisions = dict.fromkeys(each for rule in self.rules for each in (*rule.axes, rule.experts) if each)
         if (ranks.expert_groups > 1 or ranks.attention_dp) and not any(isinstance(d, Experts) for d in divisions):
             return "ep and attention_dp need routed experts, and it has none"
         return next(filter(None, (division.problem(ranks) for division in divisions)), None)
 
-    def layouts(self, tp: int, attention_dp: bool) -> Iterator[Ranks]:
-        """The valid layouts, each as its rank 0.
+    def layouts(self, tp: int, like: Ranks = ONE_RANK) -> Iterator[Ranks]:
+        """The valid layouts that treat attention as `like` does, each as its rank 0.
 
         Those with whole experts come first, because sharded experts run slower.
         """
-        candidates = (Ranks(ProcessGroup(0, tp), ep, attention_dp) for ep in range(tp, 0, -1) if tp % ep == 0)
+        group = ProcessGroup(0, tp)
+        candidates = (replace(like, all=group, expert_groups=ep) for ep in range(tp, 0, -1) if tp % ep == 0)
         return (ranks for ranks in candidates if self.problem(ranks) is None)
 
     def check(self, ranks: Ranks) -> None:
         if (problem := self.problem(ranks)) is None:
             return
-        modes = ranks.attention_dp, not ranks.attention_dp
+        modes = ranks, Ranks(attention_dp=not ranks.has_own_tokens)
         same_size = [describe(each) for mode in modes for each in self.layouts(ranks.all.size, mode)]
-        sizes = [str(tp) for tp in range(1, MOST_RANKS + 1) if any(self.layouts(tp, False))]
+        sizes = [str(tp) for tp in range(1, MOST_RANKS + 1) if any(self.layouts(tp))]
         nearest = f", and these would work: {'; '.join(same_size[:3])}" if same_size else ""
         raise ConfigError(
             f"the model cannot run with {describe(ranks)}: {problem}. "

@@ -67,4 +67,5 @@ def take(tensor: Tensor, shard: Shard | None) -> Tensor:
 
 
 def describe(ranks: Ranks) -> str:
-    return f"tp={ranks.all.size} ep={ranks.expert_groups}" + " attention_dp=true" * ranks.attention_dp
+    attention = " attention_dp=true" * ranks.attention_dp + " attention_cp=true" * ranks.attention_cp
+    return f"tp={ranks.all.size} ep={ranks.expert_groups}{attention}"

@@ -10,6 +10,9 @@ from baton.engine.scheduler.buckets import Needs
 from baton.engine.scheduler.plan import Plan
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.speculation.draft_budget import DraftBudget
+from baton.engine.step_time import StepShape
+
+_IDLE = Plan([], [], 0, [], [], Needs())
 
 
 class Proposal(Struct, tag=True, array_like=True):
@@ -17,11 +20,16 @@ class Proposal(Struct, tag=True, array_like=True):
 
     rank: int
     needs: Needs
+    shape: StepShape
     width: int | None  # the drafts that it would like; None if its streams have no room for any
 
 
 class LockstepEngine(Engine):
-    """A rank with work proposes a step, and the others answer. All then pad their own to the most that any needs."""
+    """A rank with work proposes a step, and the others answer. All then pad their own to the most that any needs.
+
+    That is the step's only wait between hosts. It lasts as long as its largest part, so that is the shape under which
+    every rank times it: a sibling's prompt never counts as slow decoding.
+    """
 
     def __init__(
         self,
@@ -49,11 +57,10 @@ class LockstepEngine(Engine):
     def _launch_next(self) -> bool:
         if not self._proposals[self._rank]:
             # With room for the most drafts, the plan can take any width that is agreed.
-            own = self._planned = self.scheduler.plan(self.draft_budget.widest)
-            if own or any(self._proposals):
-                proposal = Proposal(
-                    self._rank, own.needs if own else Needs(), self._width() if own and own.width else None
-                )
+            self._planned = self.scheduler.plan(self.draft_budget.widest)
+            if self._planned or any(self._proposals):
+                own = self._planned or _IDLE
+                proposal = Proposal(self._rank, own.needs, StepShape.of(own), self._width() if own.width else None)
                 self.hear(proposal)
                 self._tell(proposal)
         if not all(self._proposals):
@@ -63,14 +70,12 @@ class LockstepEngine(Engine):
         width = max(proposals, key=lambda each: each.needs.streams).width or 0
         if any(each.needs.streams and each.width is None for each in proposals):
             width = 0
-        plan = (self._planned or Plan([], [], 0, [], [], needs))._replace(needs=needs, width=width)
+        plan = (self._planned or _IDLE)._replace(needs=needs, width=width)
         if self._would_block(plan):
             return False
         for each in self._proposals:
             each.popleft()
-        if self._planned:
-            self._launch(plan)
-        else:
-            self.runner.launch(plan)
+        shape = StepShape(*map(max, zip(*(each.shape for each in proposals), strict=True)))
+        self._launch(plan, shape._replace(drafts=shape.decodes * width))
         self._planned = None
         return True

@@ -56,13 +56,14 @@ def build_engine(
         report("capturing graphs")
         if generates:
             runner.buckets.add_for_streams(max_running)
-        if not ranks.attention_dp:  # there, a step with prompts is still launched kernel by kernel
-            runner.buckets.add_for_prompts(spec, max_running, step_tokens)
+        runner.buckets.add_for_prompts(spec, max_running, step_tokens)
         runner.capture_graphs(draft_budget.widths)
     cache = CacheManager(spec, counts)
     scheduler = Scheduler(cache, max_running, step_tokens, loaded.max_length, loaded.draft_reach, runner.buckets)
     overlap = settings.overlap and runs_ahead
     if ranks.attention_dp:
+        if generates and runner.buckets.has_graphs:
+            scheduler.budget.kept_for_streams = max_running * (1 + draft_budget.widest)
         place = ranks.all.rank, ranks.all.size
         return LockstepEngine(scheduler, runner, draft_budget, *place, tell, overlap=overlap), runner
     runner.on_launch = tell

@@ -43,7 +43,7 @@ def build_worker(
     fingerprint = {m.TOKENIZER: tokenizer_digest(loaded.folder)} | loaded.fingerprint
     grammars = GrammarCompiler(loaded.folder, loaded.model.vocab_size)
     engine, runner = start_engine(loaded, config, identity.role, report, tell)
-    staging = DeviceStaging(loaded.model.cache_spec, runner.cache, config.transfer, loaded.ranks.tensor, tell)
+    staging = DeviceStaging(loaded.model.cache_spec, runner.cache, config.transfer, loaded.ranks.replica, tell)
     agent = Agent(f"{identity.id}-{uuid.uuid4().hex}", staging.buffer, config.transfer.interfaces)
     model = ServedModel(fingerprint, loaded.model.vocab_size, grammars.compile)
     reader = Reader(agent, loaded.device, staging.slot_bytes)

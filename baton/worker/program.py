@@ -64,7 +64,7 @@ def _run_rank(behaviour: type[Behaviour], profiler: Profiler, joined: Rendezvous
     group = RankGroup(joined.channel, settings.caches, joined.config.router.drain_s)
     watchdog = Watchdog(settings.stall_s, settings.heartbeat_file)
     try:
-        if joined.ranks.tensor.rank:
+        if joined.ranks.replica.rank:
             _follow(behaviour.role, joined, group, watchdog, profiler)
         else:
             _lead(behaviour, joined, group, watchdog, profiler)
@@ -145,7 +145,7 @@ def _follow(role: Role, joined: Rendezvous, group: RankGroup, watchdog: Watchdog
     loaded = _load(role, joined, lambda activity: None)
     _, runner = start_engine(loaded, joined.config, role, lambda _: None, group.tell)
     spec = loaded.model.cache_spec
-    shards = Shards(spec, runner.cache, loaded.ranks.tensor, slot_bytes(spec, joined.config.transfer), group.tell)
+    shards = Shards(spec, runner.cache, loaded.ranks.replica, slot_bytes(spec, joined.config.transfer), group.tell)
     gc.freeze()
     group.listen_for_sigterm()
     while not group.has_ended:

@@ -13,11 +13,17 @@ from tests.support.served import serve, token_ids
 from tests.support.v41_tiny import GOLDEN, TEXT_CASES
 
 SPREAD = ("tp=2", "ep=2", "attention_dp=true")
+SPLIT = ("tp=2", "ep=2", "attention_cp=true")
+FOUR = ("tp=4", "ep=4")
 LAYOUTS = {
     "tp2 to tp1": ["prefill.tp=2"],
     "tp1 to tp2": ["decode.tp=2"],
     "ep to attention dp": ["prefill.tp=2", "prefill.ep=2", *(f"decode.{key}" for key in SPREAD)],
+    "cp to attention dp": [*(f"prefill.{key}" for key in SPLIT), *(f"decode.{key}" for key in SPREAD)],
+    "tp2 to cp": ["prefill.tp=2", *(f"decode.{key}" for key in SPLIT)],
+    "cp4 to attention dp4": [*(f"prefill.{key}" for key in SPLIT + FOUR), *(f"decode.{key}" for key in SPREAD + FOUR)],
 }
+CASES_OF_FAMILIES = [("v4.1", name) for name in LAYOUTS] + [("hybrid", name) for name in LAYOUTS if "cp" not in name]
 SETTINGS = [
     *EXACT,
     "model.max_length=512",
@@ -70,16 +76,14 @@ def assert_same(answers, expected):
         assert token_ids(answer) == token_ids(expected[name]), name
         if name != "image":
             torch.testing.assert_close(distributions(answer), distributions(expected[name]), atol=1e-4, rtol=0)
-        if not name.startswith("together"):  # where a step that holds a prompt has no drafts
-            assert answer["baton"]["acceptance_length"] == expected[name]["baton"]["acceptance_length"] >= 1, name
+        assert answer["baton"]["acceptance_length"] == expected[name]["baton"]["acceptance_length"] >= 1, name
     routes = [answers[name]["baton"]["route"] for name in ("alone 0", "alone 3", "short turn", "long turn")]
     assert routes == ["remote", "local", "local", "remote"]
     assert answers["long turn"]["baton"]["pulled_bytes"]
 
 
 @pytest.mark.thorough_except("hybrid")  # tests/models compares V4.1's shards without a server
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("family", ["v4.1", "hybrid"], scope="module")
+@pytest.mark.parametrize(("family", "layout"), CASES_OF_FAMILIES, scope="module")
 def test_each_layout_gives_one_ranks_results(family, layout, one_rank):
     model, expected = one_rank
     with serve(*model, *SETTINGS, *LAYOUTS[layout]) as served:
@@ -96,9 +100,12 @@ def test_each_layout_gives_one_ranks_results(family, layout, one_rank):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("family", ["v4.1 with replay"], scope="module")
-def test_attention_dp_ranks_keep_in_step_when_only_some_reach_the_decoder(family, one_rank):
+@pytest.mark.parametrize(("prefill", "decode"), [(SPREAD, ()), (SPLIT, SPREAD)], ids=["dp to one", "cp to dp"])
+def test_ranks_keep_in_step_when_only_some_reach_the_decoder(family, prefill, decode, one_rank):
     model, expected = one_rank
-    with serve(*model, *SETTINGS, *(f"prefill.{key}" for key in SPREAD)) as served:
+    layouts = [*(f"prefill.{key}" for key in prefill), *(f"decode.{key}" for key in decode)]
+    with serve(*model, *SETTINGS, *layouts) as served:
         answers = exercise(served, sees_images=True)
     assert_same(answers, expected)
-    assert len({answer["baton"]["prefill_worker"] for answer in answers.values()} - {None}) == 2
+    prefill_workers = {answer["baton"]["prefill_worker"] for answer in answers.values()} - {None}
+    assert len(prefill_workers) == served.config.prefill.caches

@@ -19,6 +19,7 @@ from baton.models.deepseek.rotary import rotary_tables
 from baton.models.deepseek_v41 import cache_layout
 from baton.models.deepseek_v41.attention import Attention
 from baton.models.deepseek_v41.config import parse_config
+from baton.models.layers.token_split import TokenSplit
 from baton.models.loading.weights import Checkpoint
 from tests.support.direct import DirectRunner
 from tests.support.matrices import V41_FORMAT
@@ -56,7 +57,7 @@ class Sublayers:
         state, results = AttentionState(), {}
         for layer, attention in self.attentions.items():
             x = self.inputs[layer][batch.tokens]
-            attention.write_history(x, batch, cache)
+            attention.write_history(x, TokenSplit(batch), cache)
             results[layer] = attention(x, batch, cache, state).cpu(), state.selection.rows.cpu()
         return results
 

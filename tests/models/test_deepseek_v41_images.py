@@ -4,29 +4,16 @@ import json
 import shutil
 
 import msgspec
-import PIL.Image
-import PIL.ImageOps
 import pytest
 import torch
 
 from baton.config.schema import SpeculationConfig
-from baton.images import Image
 from tests.support.direct import DirectRunner
 from tests.support.plain_v41 import PlainV41
-from tests.support.v41_tiny import CASES, EXACT_TOLERANCE, GOLDEN, TINY, feed, load_exact, tiny_model
+from tests.support.v41_tiny import CASES, EXACT_TOLERANCE, GOLDEN, TINY, feed, images_of, load_exact, tiny_model
 
 IMAGE_CASES = ["image", "two_images"]
-IMAGE_TOKEN, PATCH = 511, 14
-
-
-def images_of(name):
-    images = []
-    for file, span in zip(CASES[name]["images"], CASES[name]["image_spans"], strict=True):
-        height, width = (PATCH * patches for patches in span["patch_grid"])
-        with PIL.Image.open(TINY / file) as picture:
-            canvas = PIL.ImageOps.pad(picture.convert("RGB"), (width, height), color=(127, 127, 127))
-        images.append(Image(span["start"], span["length"], height, width, canvas.tobytes(), b""))
-    return images
+IMAGE_TOKEN = 511
 
 
 def runner_for(name, model, device):

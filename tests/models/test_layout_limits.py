@@ -36,13 +36,14 @@ def no_reads(monkeypatch):
         ),
         ("v3", (4, 1, True), "256, cannot be cut into 4 parts in units of 128", "work: tp=4 ep=4 attention_dp=true"),
         ("v4-mtp", (4, 2, False), "tp must divide o_groups, which is 2", "work: tp=4 ep=2 attention_dp=true"),
+        ("v4-mtp", (2, 2, False, True), "it cannot split a step's tokens", "work: tp=2 ep=2"),
         ("v4.1", (8, 8, True), "ep must not exceed dspark_n_routed_experts", "work: tp=8 ep=4 attention_dp=true"),
     ],
 )
 def test_a_refusal_names_the_cause_and_what_would_work(name, layout, problem, advice, tmp_path, no_reads):
-    tp, ep, attention_dp = layout
+    tp, *rest = layout
     with pytest.raises(ConfigError, match=f"{re.escape(problem)}.*{re.escape(advice)}($|;)"):
-        load(Ranks(ProcessGroup(0, tp), ep, attention_dp), WRITERS[name](tmp_path), CPU)
+        load(Ranks(ProcessGroup(0, tp), *rest), WRITERS[name](tmp_path), CPU)
 
 
 def test_heads_that_would_cut_a_tile_of_scales_are_refused(tmp_path, no_reads):

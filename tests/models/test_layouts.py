@@ -8,15 +8,16 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from baton.distributed.process_group import ONE_RANK
+from baton.distributed.process_group import ONE_RANK, SPARE_BYTES
 from baton.errors import CheckpointError
 from tests.support import sharded_models
 from tests.support.matrices import worst_row_error
 from tests.support.rank_pool import RankPool
 from tests.support.sharded_models import WRITERS, report
 
-# tp, ep, attention_dp
+# tp, ep, attention_dp, and perhaps attention_cp
 TP2, EP2, DP2 = (2, 1, False), (2, 2, False), (2, 2, True)
+CP2, CP4, DP4 = (2, 2, False, True), (4, 4, False, True), (4, 4, True)
 LAYOUTS = {
     "llama": [TP2, (4, 1, False)],
     "qwen2": [(3, 1, False)],
@@ -33,7 +34,7 @@ LAYOUTS = {
     "v4-mtp": [TP2, EP2, DP2],
     "v4-plain": [TP2, DP2],
     "v4-vision": [TP2, DP2],
-    "v4.1": [TP2, EP2, DP2, (4, 2, True)],
+    "v4.1": [TP2, EP2, DP2, (4, 2, True), (1, 1, False, True), CP2, (3, 3, False, True), CP4],
     "v4.1-nvfp4": [TP2, EP2],
 }
 
@@ -58,7 +59,7 @@ def single(folder_of, device):
 
 
 def assert_same_model(own, whole, rank, layout):
-    tp, _, attention_dp = layout
+    tp, _, attention_dp = layout[:3]
     assert own.spec == whole.spec
     for actual, expected in zip(own.outputs, whole.outputs, strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-4, rtol=0, equal_nan=False, strict=True)
@@ -75,7 +76,7 @@ def disagreements(ours, theirs):
 
 @pytest.mark.parametrize(("name", "layout"), [(name, each) for name in LAYOUTS for each in LAYOUTS[name]], ids=str)
 def test_ranks_compute_and_cache_what_one_does_from_their_shards(name, layout, pool, folder_of, single, device):
-    reports, (tp, _, attention_dp) = pool.run(layout, report, folder_of(name), device), layout
+    reports, (tp, _, attention_dp) = pool.run(layout, report, folder_of(name), device), layout[:3]
     assert single(name).read_bytes == single(name).estimated_bytes
     for rank, own in enumerate(reports):
         whole = single(name, rank if attention_dp else 0)
@@ -102,6 +103,8 @@ def test_random_weights_are_one_model_in_any_layout(name, pool, folder_of, singl
         ("v4-vision", sharded_models.logits_with_images, EP2),
         ("v4.1", sharded_models.logits_with_replay, TP2),
         ("v4.1", sharded_models.logits_with_replay, DP2),
+        ("v4.1", sharded_models.logits_with_replay, CP4),
+        ("v4.1", sharded_models.logits_with_images_and_replay, CP4),
     ],
 )
 def test_images_and_replay_give_one_ranks_logits(name, job, layout, pool, folder_of, device):
@@ -111,18 +114,36 @@ def test_images_and_replay_give_one_ranks_logits(name, job, layout, pool, folder
 
 
 # Whole experts differ only by bfloat16 sums. A cut one rounds each part of its inner row with a scale of its own.
-@pytest.mark.parametrize(("layout", "tokens", "bound"), [(DP2, (1, 20), 0.01), (TP2, (20, 20), 0.03)])
-def test_rounded_experts_stay_near_one_ranks(layout, tokens, bound, pool, device):
-    for count, own in zip(tokens, pool.run(layout, sharded_models.rounded_mixture, device, tokens), strict=True):
-        expected = sharded_models.rounded_mixture(ONE_RANK, device, [count])
+@pytest.mark.parametrize(("layout", "bound"), [(DP2, 0.01), (TP2, 0.03)])
+def test_rounded_experts_stay_near_one_ranks(layout, bound, pool, device):
+    expected = sharded_models.rounded_mixture(ONE_RANK, device)
+    for own in pool.run(layout, sharded_models.rounded_mixture, device):
         assert worst_row_error(torch.tensor(own), torch.tensor(expected)) < bound
 
 
-def test_the_encoder_half_is_divided_too(pool, folder_of, device):
+def test_a_token_has_the_same_bits_from_the_experts_on_any_rank_and_among_any_others(pool, device):
+    first, *others = pool.run(DP4, sharded_models.rounded_mixture, device)
+    assert all(np.array_equal(first, each) for each in others)
+    for own in pool.run(CP4, sharded_models.rounded_mixture, device, 7):
+        assert np.array_equal(own, first[:7])
+
+
+@pytest.mark.parametrize("ranks", [3, 4])
+def test_sums_add_in_the_order_of_ranks_at_any_size(ranks, pool, device):
+    sizes = [5, 4001, SPARE_BYTES // 2 + 3]  # the last takes two collectives
+    terms = torch.randn(ranks, sizes[-1], generator=torch.Generator().manual_seed(0))
+    expected = functools.reduce(torch.add, terms)
+    assert not torch.equal(expected[:4001], functools.reduce(torch.add, terms.flip(0))[:4001])
+    for sums in pool.run((ranks, 1, False), sharded_models.sums, device, terms.numpy(), sizes):
+        assert all(np.array_equal(total, expected[:size]) for total, size in zip(sums, sizes, strict=True))
+
+
+@pytest.mark.parametrize("layout", [EP2, CP2], ids=str)
+def test_the_encoder_half_is_divided_too(layout, pool, folder_of, device):
     arguments = folder_of("v4.1"), device, {"decoder_replay": True}, 0, True
     whole = report(ONE_RANK, *arguments)
-    for rank, own in enumerate(pool.run(EP2, report, *arguments)):
-        assert_same_model(own, whole, rank, EP2)
+    for rank, own in enumerate(pool.run(layout, report, *arguments)):
+        assert_same_model(own, whole, rank, layout)
         assert own.read_bytes == own.estimated_bytes
 
 

@@ -20,7 +20,7 @@ class RankPool:
         self._size, self._folder, self._starts, self._members = size, folder, 0, []
 
     def run(self, layout, job, *arguments):
-        """What `job(ranks, *arguments)` returns, or its BatonError, on each rank of (tp, ep, attention_dp)."""
+        """What `job(ranks, *arguments)` returns, or its BatonError, on each rank of (tp, *the fields of Ranks)."""
         if not self._members:
             self._start()
         pipes, results = [pipe for _, pipe in self._members[: layout[0]]], {}
@@ -64,9 +64,9 @@ def _serve(rank, size, meeting, pipe):
     dist.init_process_group("gloo", meeting.as_uri(), patience, size, rank)
     groups = {count: dist.new_group(range(count), patience) for count in range(1, size + 1)}
     while True:
-        (tp, ep, attention_dp), job, arguments = pipe.recv()
+        (tp, *layout), job, arguments = pipe.recv()
         try:
-            pipe.send((None, job(Ranks(ProcessGroup(rank, tp, groups[tp], groups[tp]), ep, attention_dp), *arguments)))
+            pipe.send((None, job(Ranks(ProcessGroup(rank, tp, groups[tp], groups[tp]), *layout), *arguments)))
         except BatonError as error:
             pipe.send((None, error))
         except Exception:

@@ -14,6 +14,7 @@ from baton.models import registry
 from baton.models.base import ModelSource
 from baton.models.loading.memory_estimate import WeightEstimate
 from baton.models.loading.weights import Checkpoint, RandomWeights
+from tests.support import v41_tiny
 from tests.support.deepseek_checkpoints import SMALLEST_V4, write_glm5, write_v4, write_v32
 from tests.support.dense_checkpoints import write_dense
 from tests.support.direct import DirectRunner
@@ -120,18 +121,33 @@ def logits_with_replay(ranks, folder, device):
     return torch.cat([runner.step({0: range(start, start + 20)}) for start in (3, 23)]).cpu().numpy()
 
 
-def rounded_mixture(ranks, device, tokens):
-    """The output of random FP4 experts in bfloat16, where activations are rounded to FP8, for `tokens[rank]` rows."""
+def logits_with_images_and_replay(ranks, folder, device):
+    """Of V4.1, with a floor inside an image."""
+    case = v41_tiny.CASES["two_images"]
+    runner = DirectRunner(load(ranks, folder, device, {"decoder_replay": True}).model, device, 1)
+    runner.images[0] = v41_tiny.images_of("two_images")
+    runner.floors[0] = runner.images[0][-1].stop - 3
+    return runner.step({0: case["prompt_ids"]}).cpu().numpy()
+
+
+def rounded_mixture(ranks, device, tokens=20):
+    """The output of random FP4 experts in bfloat16, where activations are rounded to FP8."""
     weights = RandomWeights(device)
     source = ModelSource(Path(), V41_FORMAT, weights, ModelConfig(), device, torch.bfloat16, ranks=ranks)
-    moe = v41_moe(source, hidden=128, inner=96, experts=6, top_k=2, scaling=1, limit=10)
-    return moe(weights.read("x", (tokens[ranks.all.rank], 128), torch.bfloat16, std=1)).float().cpu().numpy()
+    moe = v41_moe(source, hidden=128, inner=96, experts=8, top_k=4, scaling=1, limit=10)
+    with mock.patch("baton.models.layers.expert_shard.TOKENS_AT_ONCE", 48):
+        return moe(weights.read("x", (20, 128), torch.bfloat16, std=1)[:tokens]).float().cpu().numpy()
+
+
+def sums(ranks, device, terms, sizes):
+    own = torch.tensor(terms[ranks.all.rank], device=device)
+    return [ranks.all.all_reduce(own[:size]).cpu().numpy() for size in sizes]
 
 
 def _run(runner, script):
-    """Scripts differ in their tokens and in how many each step has. The second has one, as an idle rank does."""
+    """Scripts differ in their tokens, but not in how many a step has: the engine pads ranks to the same number."""
     draw = random.Random(script)
-    steps = [[(37, 5), (1, 1)], [(1,), (1,)], [(3,), (20, 2)], [(9, 9), (4,)]][script]
+    steps = [[(37, 5), (1, 1)], [(1, 41), (2,)], [(21, 21), (1, 1)], [(40, 2), (2,)]][script]
     outputs = [
         runner.step({seq: draw.choices(range(3, 509), k=size) for seq, size in enumerate(sizes)}) for sizes in steps
     ]

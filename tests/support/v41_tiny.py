@@ -5,16 +5,20 @@ import itertools
 import json
 from pathlib import Path
 
+import PIL.Image
+import PIL.ImageOps
 import torch
 from safetensors.torch import load_file
 
 from baton.config.schema import NO_SPECULATION, ModelConfig
+from baton.images import Image
 from baton.models.registry import load_model
 
 TINY = Path(__file__).parents[1] / "data" / "deepseek-v4.1-tiny"
 GOLDEN = load_file(TINY / "expected.safetensors")
 CASES = {case["name"]: case for case in json.loads((TINY / "cases.json").read_text())["cases"]}
 TEXT_CASES = {name: case for name, case in CASES.items() if "images" not in case}
+PATCH = 14
 EXACT_TOLERANCE = {"atol": 1e-4, "rtol": 0}
 
 
@@ -28,6 +32,16 @@ def load_exact(folder, device, speculation=NO_SPECULATION, encoder_only=False, *
 @functools.cache
 def tiny_model(device, **settings):
     return load_exact(TINY, device, **settings).model
+
+
+def images_of(name):
+    images = []
+    for file, span in zip(CASES[name]["images"], CASES[name]["image_spans"], strict=True):
+        height, width = (PATCH * patches for patches in span["patch_grid"])
+        with PIL.Image.open(TINY / file) as picture:
+            canvas = PIL.ImageOps.pad(picture.convert("RGB"), (width, height), color=(127, 127, 127))
+        images.append(Image(span["start"], span["length"], height, width, canvas.tobytes(), b""))
+    return images
 
 
 def feed(runner, tokens, chunk_sizes):

@@ -18,18 +18,20 @@ TOKEN, POSITION, ROW, DEPTH, REPLAY_FLOOR, WINDOW_FLOOR, HELD, INDEX, START = CO
 
 
 def exact_bucket(step: Step, drafts: int) -> Bucket:
-    """For a step that no graph holds."""
-    spans, max_drafts = step.streams + step.prompts, drafts if step.width else 0
-    tokens, tail = sum(len(span.tokens) for span in spans), sum(span.tail_length for span in spans)
+    """For a step that no graph holds. Its tokens and its tail are as many on every rank, so some ranks pad them."""
+    spans, needs, max_drafts = step.streams + step.prompts, step.needs, drafts if step.width else 0
+    tokens, tail = step.stream_tokens + needs.tokens, step.stream_tokens + needs.tail
+    own_tokens, own_tail = sum(len(span.tokens) for span in spans), sum(span.tail_length for span in spans)
+    padding = max(tokens - own_tokens, tail - own_tail)
     return Bucket(
         tokens=tokens,
-        context=step.needs.context,
-        tail=tail if tail < tokens else None,
+        context=needs.context,
+        tail=tail if tail < tokens or own_tail < own_tokens else None,
         outputs=step.stream_tokens + sum(span.samples + span.scored for span in step.prompts),
-        sequences=len(spans),
-        max_query=max([1 + max_drafts, *(len(span.tokens) for span in step.prompts)]),
+        sequences=len(spans) + -(-padding // needs.context),
+        max_query=max([1 + max_drafts, min(padding, needs.context), *(len(span.tokens) for span in step.prompts)]),
         max_drafts=max_drafts,
-        is_decode=not step.needs.prompts,
+        is_decode=not needs.prompts,
     )
 
 
@@ -49,10 +51,10 @@ def lay_out(step: Step, bucket: Bucket, entries: int) -> NDArray[np.int32]:
     if bucket.tail is not None:
         last = own[own[:, POSITION] >= own[:, REPLAY_FLOOR]]
         tail[: len(last)] = last
-    _close(batch, sizes, bucket.tokens)
+    _close(batch, sizes, bucket.tokens, bucket.context)
     if bucket.tail is not None:
         sizes = np.array([span.tail_length for span in spans])
-        _close(tail, sizes[sizes > 0], bucket.tail)
+        _close(tail, sizes[sizes > 0], bucket.tail, bucket.context)
 
     prompts = list(zip(step.prompts, sizes.cumsum()[len(step.streams) :].tolist(), strict=True))
     sampled = [*range(step.stream_tokens), *(stop - 1 for span, stop in prompts if span.samples)]
@@ -62,9 +64,10 @@ def lay_out(step: Step, bucket: Bucket, entries: int) -> NDArray[np.int32]:
     return inputs
 
 
-def _close(part: NDArray[np.int32], sizes: NDArray[np.int64], length: int) -> None:
-    """Mark where sequences start. One more pads the part to `length`, and any after that are empty."""
+def _close(part: NDArray[np.int32], sizes: NDArray[np.int64], length: int, context: int) -> None:
+    """Mark where sequences start. More pad the part to `length`, each within the context, and the rest are empty."""
     total = sizes.sum()
-    part[total:length, POSITION] = np.arange(length - total)
+    part[total:length, POSITION] = np.arange(length - total) % context
     part[1 : len(sizes) + 1, START] = sizes.cumsum()
-    part[len(sizes) + 1 :, START] = length
+    starts = part[len(sizes) :, START]
+    starts[:] = np.minimum(total + np.arange(len(starts)) * context, length)

@@ -75,7 +75,7 @@ class Runner:
     def run(self, step: Step, *, download_drafts: bool = False) -> tuple[Tensor | None, Download | None]:
         """All of a step but its sampling. Returns an eager step's logits, and the drafts if they were asked for."""
         loaded, tables, drafts = self._loaded, self._tables, None
-        loaded.ranks.tensor.broadcast(tables.newest)  # only the first rank samples
+        loaded.ranks.replica.broadcast(tables.newest)  # only the first rank samples
         tables.add_blocks(step.new_blocks)
         self.sampler.tables.start(step.new_rows)
         for row, _, tokens, _ in step.new_rows:

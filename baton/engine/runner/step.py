@@ -47,8 +47,7 @@ def step_of(plan: Plan, buckets: Buckets) -> Step:
     streams = [_span(chunk, chunk.tokens + for_drafts) for chunk in plan.streams]
     streams += [Span(0, 0, [0, *for_drafts])] * (buckets.padded_streams(needs, plan.width) - len(streams))
     prompts = [_span(chunk, chunk.tokens, images_in(chunk)) for chunk in plan.prompts]
-    # Under attention DP every rank must run the layers that any rank runs, since they share those layers' experts.
-    if not streams and (not prompts or (needs.tail and not any(span.tail_length for span in prompts))):
+    if not streams and not prompts:  # an idle rank under attention DP, which still serves its experts
         prompts.append(Span(0, 0, [0], replay_floor=0 if needs.tail else 1))
     rows = [(each.row, each.job.sampling, each.tokens, each.job.prompt_length) for each in plan.new_rows]
     return Step(streams, prompts, plan.width, needs, list(rows), plan.new_blocks)

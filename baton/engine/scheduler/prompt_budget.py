@@ -15,6 +15,7 @@ class PromptBudget:
 
     def __init__(self, step_tokens: int, buckets: Buckets, has_replay_tail: bool) -> None:
         self.step_tokens = step_tokens
+        self.kept_for_streams = 0  # under attention DP, a step is padded for the streams of whichever rank has most
         self._buckets = buckets
         self._limits_prompts = has_replay_tail and bool(buckets.for_prompts)
         self._stream_tokens = self._limit = self._tokens = self._prompts = 0
@@ -23,7 +24,7 @@ class PromptBudget:
     def begin_step(self, stream_tokens: int, has_new_stream: bool) -> None:
         # A stream that joined during a step with a prompt would otherwise wait out two of them for its second token.
         self._pauses_paced = has_new_stream and self._prompts > 0
-        self._stream_tokens = stream_tokens
+        self._stream_tokens = stream_tokens = max(stream_tokens, self.kept_for_streams)
         self._limit = max(self.step_tokens - stream_tokens, -(-self.step_tokens // 2))
         self._tokens = self._prompts = 0
 

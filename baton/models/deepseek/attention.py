@@ -19,6 +19,7 @@ from baton.models.deepseek.config import StreamConfig
 from baton.models.deepseek.rotary import RotaryTables
 from baton.models.deepseek.selection import Selection
 from baton.models.layers.linear import Linear, Part
+from baton.models.layers.token_split import TokenSplit
 
 
 @dataclass
@@ -28,6 +29,7 @@ class AttentionState:
     window_slots: dict[str, Tensor] = field(default_factory=dict)  # by group; a missing one is the plain window
     ended: bool = False  # the lists in `window_slots` end at their first negative entry
     selection: Selection | None = None  # from the latest layer that has an indexer
+    split: TokenSplit | None = None  # the batch is this rank's run of it
 
 
 class WindowAttention:
@@ -81,7 +83,10 @@ class WindowAttention:
             own = pages(batch, cache, self.group)
             state.window_slots[self.group] = window_slots(own, config.sliding_window, self.floors(batch))
         window = Listed(self._window.rows(cache), state.window_slots[self.group], state.ended)
-        self.write_window(row, batch, cache)
+        if state.split:
+            self.write_window(state.split.gather(row), state.split.whole, cache)
+        else:
+            self.write_window(row, batch, cache)
         history = self._long_range(x, latent, batch, cache, state) if self._ratio else None
         queries = self._query(latent).unflatten(1, (-1, config.head_dim))
         operands = queries, self._sinks, self._rotary, batch.positions, window, history

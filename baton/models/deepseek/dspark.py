@@ -20,6 +20,7 @@ from baton.models.deepseek.layer import StreamLayer
 from baton.models.layers.head import project_logits
 from baton.models.layers.linear import Linear, Part
 from baton.models.layers.mhc import start_streams
+from baton.models.layers.token_split import TokenSplit
 from baton.models.layers.vocabulary import Vocabulary
 
 
@@ -74,11 +75,12 @@ class DSpark:
         shape = 1, hidden + rank
         self._confidence = read(f"{last}.confidence_head.proj.weight", shape, torch.float32, std=shape[1] ** -0.5)
 
-    def write_context(self, target_states: list[Tensor], batch: Batch, cache: CacheTensors) -> None:
+    def write_context(self, target_states: list[Tensor], split: TokenSplit, cache: CacheTensors) -> None:
         """Fill every stage's window from the stream means [T, hidden] at the target layers."""
         context = rms_norm(self._context(torch.cat(target_states, 1)), self._context_gain, self._config.rms_norm_eps)
-        for stage, rows in zip(self._stages, self._context_rows(context).split(self._config.head_dim, 1), strict=True):
-            stage.attention.write_window(rows, batch, cache)
+        by_stage = split.gather(self._context_rows(context)).split(self._config.head_dim, 1)
+        for stage, rows in zip(self._stages, by_stage, strict=True):
+            stage.attention.write_window(rows, split.whole, cache)
 
     def draft(self, anchors: Batch, cache: CacheTensors, choose: Choose) -> tuple[Tensor, Tensor]:
         hidden = self._run_block(anchors, cache).unflatten(0, (-1, self.reach))[:, : self.tokens]
@@ -102,6 +104,7 @@ class DSpark:
         # Window-only layers read nothing else of a batch. An anchor below its floor writes to scratch.
         block = replace(
             anchors,
+            rows=anchors.rows.repeat_interleave(size),
             positions=(anchors.positions[:, None] + self._offsets).flatten(),
             slots={attention.group: seen[:, window:].clamp(min=0).flatten()},
         )
@@ -111,5 +114,5 @@ class DSpark:
         streams = start_streams(self._embedding.embed(tokens.flatten()))
         for stage in self._stages:
             x, streams = stage.before_attention(streams)
-            streams = stage.after_attention(stage.attention(x, block, cache, state), streams)
+            streams = stage.after_attention(stage.attention(x, block, cache, state), streams, block.rows)
         return self._collapse(streams)

@@ -52,10 +52,15 @@ class StreamLayer(Generic[AnyAttention]):
         return enter_sublayer(streams, self._attention_mhc)
 
     def after_attention(
-        self, attended: Tensor, streams: Streams, in_image: Tensor | None = None, ids: Tensor | None = None
+        self,
+        attended: Tensor,
+        streams: Streams,
+        rows: Tensor,
+        in_image: Tensor | None = None,
+        ids: Tensor | None = None,
     ) -> Streams:
         x, streams = enter_sublayer(streams._replace(pending=attended), self._moe_mhc)
-        return streams._replace(pending=self._moe(x, in_image, ids))
+        return streams._replace(pending=self._moe(x, in_image, ids, rows=rows))
 
 
 def sublayer_mhc(config: StreamConfig, source: ModelSource, layer: int, sublayer: str) -> MhcWeights:

@@ -51,7 +51,7 @@ class MtpLayer:
         x, residual = self._enter(batch.tokens, previous)
         reselects = self._reselects or selection is None
         attended, selection = self.layer.attention(x, selection, batch, cache, reselects=reselects)
-        hidden, _ = self.layer.finish(attended, residual, self._final_gain)
+        hidden, _ = self.layer.finish(attended, residual, self._final_gain, batch.rows)
         return (hidden, selection), self._head.logits(hidden)
 
     def _enter(self, tokens: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:

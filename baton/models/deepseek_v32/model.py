@@ -69,7 +69,7 @@ class V32Model(Model):
         hidden, selection = rms_norm(residual, self._gains[0], self._eps), None
         for layer, next_gain in zip(self._layers, self._gains[1:], strict=True):
             attended, selection = layer.attention(hidden, selection, batch, cache)
-            hidden, residual = layer.finish(attended, residual, next_gain)
+            hidden, residual = layer.finish(attended, residual, next_gain, batch.rows)
         if self._mtp:
             self._last_hidden.store(hidden, batch, cache)
             self._mtp.store(self._last_hidden.previous(batch, cache), batch, cache)

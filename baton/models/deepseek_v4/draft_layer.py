@@ -48,7 +48,7 @@ class MtpLayer:
         seen = window_slots(pages(batch, cache, WINDOW), self._config.sliding_window, torch.ones_like(batch.positions))
         x, streams = self._enter(self._embedding.embed(batch.tokens), previous)
         attended = self._layer.attention(x, batch, cache, AttentionState({WINDOW: seen}))
-        hidden, streams = enter_sublayer(self._layer.after_attention(attended, streams), self._head_mhc)
+        hidden, streams = enter_sublayer(self._layer.after_attention(attended, streams, batch.rows), self._head_mhc)
         return streams.values, self._head.logits(hidden)
 
     def _enter(self, embeddings: Tensor, previous: Tensor) -> tuple[Tensor, Streams]:

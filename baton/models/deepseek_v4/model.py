@@ -18,6 +18,7 @@ from baton.models.deepseek_v4.images import ImageBlocks, visible_windows
 from baton.models.deepseek_v4.layer import Layer, head_mhc
 from baton.models.layers.mhc import collapse_streams, start_streams
 from baton.models.layers.mtp import DEFAULT_DRAFTS, LastHiddenStates, MtpDrafter
+from baton.models.layers.token_split import TokenSplit
 from baton.models.layers.vocabulary import Vocabulary
 
 
@@ -67,12 +68,12 @@ class V4Model(Model):
             x, streams = layer.before_attention(streams)
             if index - 1 in targets:
                 target_states.append(streams.values.mean(1))
-            streams = layer.after_attention(layer.attention(x, batch, cache, state), streams, in_image, ids)
+            streams = layer.after_attention(layer.attention(x, batch, cache, state), streams, batch.rows, in_image, ids)
         hidden, streams = enter_sublayer(streams, self._head_mhc)
         if len(self._layers) - 1 in targets:
             target_states.append(streams.values.mean(1))
         if self._dspark:
-            self._dspark.write_context(target_states, batch, cache)
+            self._dspark.write_context(target_states, TokenSplit(batch), cache)
         if self._mtp:
             self._last_hidden.store(streams.values, batch, cache)
             self._mtp.store(embeddings, self._last_hidden.previous(batch, cache), batch, cache)

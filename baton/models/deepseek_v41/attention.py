@@ -15,6 +15,7 @@ from baton.models.deepseek.selection import Search
 from baton.models.deepseek_v41 import cache_layout
 from baton.models.deepseek_v41.compressor import Compressor
 from baton.models.deepseek_v41.config import V41Config
+from baton.models.layers.token_split import TokenSplit
 
 
 class Attention(WindowAttention):
@@ -34,10 +35,10 @@ class Attention(WindowAttention):
     def floors(self, batch: Batch) -> Tensor:
         return cache_layout.floors(batch, self.group)
 
-    def write_history(self, x: Tensor, batch: Batch, cache: CacheTensors) -> None:
+    def write_history(self, x: Tensor, split: TokenSplit, cache: CacheTensors) -> None:
         """In a full layer, cache the long-range rows of the normed input x [T, hidden]. Call this before attending."""
         if self._compressor is not None:
-            self._compressor(x, batch, cache)
+            self._compressor(x, split, cache)
 
     def _long_range(
         self, x: Tensor, latent: Tensor, batch: Batch, cache: CacheTensors, state: AttentionState

@@ -8,10 +8,10 @@ from baton.kernels.kv_cache.compress_pairs import compress_pairs
 from baton.kernels.kv_cache.store_rows import store_rows
 from baton.kernels.norm.rms import rms_norm
 from baton.models.base import ModelSource
-from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deepseek_v41 import cache_layout
 from baton.models.deepseek_v41.config import V41Config
+from baton.models.layers.token_split import TokenSplit
 
 
 class Compressor:
@@ -34,18 +34,19 @@ class Compressor:
         self._key_projection = matrix("indexer.wk", config.index_head_dim, config.head_dim)
         self._key_gain = gain("indexer.k_norm", config.index_head_dim)
 
-    def __call__(self, x: Tensor, batch: Batch, cache: CacheTensors) -> None:
-        latents = self._latents(x, batch, cache)
+    def __call__(self, x: Tensor, split: TokenSplit, cache: CacheTensors) -> None:
+        batch, latents = split.whole, self._latents(x, split, cache)
         place = self._rotary, batch.positions, batch.slots[cache_layout.HISTORY], self._ratio
         store_rows(latents, None, self._eps, *place, self._rows.rows(cache))
         store_rows(linear(latents, self._key_projection), self._key_gain, self._eps, *place, self._keys.rows(cache))
 
-    def _latents(self, x: Tensor, batch: Batch, cache: CacheTensors) -> Tensor:
+    def _latents(self, x: Tensor, split: TokenSplit, cache: CacheTensors) -> Tensor:
         if self._ratio == 1:
-            return rms_norm(linear(x, self._projection), self._gain, self._eps)
+            return split.gather(rms_norm(linear(x, self._projection), self._gain, self._eps))
         if x.is_cuda and x.dtype != torch.float32:
             inputs = torch.mm(x, self._projection.T, out_dtype=torch.float32)
         else:
             inputs = linear(x.float(), self._projection.float())
+        batch, inputs = split.whole, split.gather(inputs)  # a pair may straddle two ranks
         slots, openers = batch.slots[cache_layout.COMPRESSOR], cache[self._openers].flatten(0, 1)
         return compress_pairs(inputs, self._gain, self._eps, batch.positions, batch.rows, slots, openers)

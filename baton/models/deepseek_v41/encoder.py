@@ -4,7 +4,6 @@ from torch import Tensor
 
 from baton.kernels.mhc import Streams
 from baton.models.base import ModelSource
-from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deepseek.attention import AttentionState
 from baton.models.deepseek.images import place_images
@@ -14,6 +13,7 @@ from baton.models.deepseek_v41.engram import Engram, EngramAddresses
 from baton.models.deepseek_v41.layer import Layer
 from baton.models.layers.lookup_table import choose_placement, table_bytes
 from baton.models.layers.mhc import start_streams
+from baton.models.layers.token_split import TokenSplit
 from baton.models.layers.vocabulary import Vocabulary
 
 
@@ -32,18 +32,19 @@ class Encoder:
             if index < config.decoder_start:
                 self._layers.append(Layer(config, source, index, rotary))
 
-    def __call__(self, batch: Batch, cache: CacheTensors) -> tuple[Streams, Tensor | None]:
-        """The first decoder layer's input, and which tokens lie in images."""
-        embeddings = self.embedding.embed(batch.tokens)
-        in_image = place_images(embeddings, batch)
-        addresses = self._addresses(batch, cache, in_image)
+    def __call__(self, split: TokenSplit, cache: CacheTensors) -> tuple[Streams, Tensor | None]:
+        """The first decoder layer's input for this rank's tokens, and which of the whole batch's lie in images."""
+        embeddings = self.embedding.embed(split.whole.tokens)
+        whole_in_image = place_images(embeddings, split.whole)
+        addresses = self._addresses(split, cache, whole_in_image)
+        batch, in_image = split.own, split.take_any(whole_in_image)
 
         def remember(streams: Streams, index: int) -> Streams:
             return self._engrams[index](streams, addresses[index], in_image) if index in self._engrams else streams
 
-        streams, state = start_streams(embeddings), AttentionState()
+        streams, state = start_streams(split.take(embeddings)), AttentionState(split=split)
         for index, layer in enumerate(self._layers):
             x, streams = layer.before_attention(remember(streams, index))
-            layer.attention.write_history(x, batch, cache)
-            streams = layer.after_attention(layer.attention(x, batch, cache, state), streams, in_image)
-        return remember(streams, len(self._layers)), in_image
+            layer.attention.write_history(x, split, cache)
+            streams = layer.after_attention(layer.attention(x, batch, cache, state), streams, batch.rows, in_image)
+        return remember(streams, len(self._layers)), whole_in_image

@@ -7,13 +7,13 @@ from baton.kernels.engram import add_gated_value, hash_ngrams
 from baton.kernels.mhc import Streams, mix_streams
 from baton.kernels.mhc.reference import STREAMS
 from baton.models.base import ModelSource
-from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deepseek_v41.cache_layout import ENCODER_WINDOW, ENGRAM_TOKENS
 from baton.models.deepseek_v41.config import V41Config
 from baton.models.deepseek_v41.engram_hash import hash_constants, made_up_token_map, read_token_map
 from baton.models.layers.linear import Linear, Part
 from baton.models.layers.lookup_table import LookupTable, Placement
+from baton.models.layers.token_split import TokenSplit
 
 
 class EngramAddresses:
@@ -29,13 +29,14 @@ class EngramAddresses:
         self.constants = hash_constants(config, token_map[config.engram_pad_token_id], source.device)
         self._layers = config.engram_layer_ids
 
-    def __call__(self, batch: Batch, cache: CacheTensors, in_image: Tensor | None) -> dict[int, Tensor]:
-        """Record the batch's tokens, and return their addresses [T, columns] by layer."""
+    def __call__(self, split: TokenSplit, cache: CacheTensors, in_image: Tensor | None) -> dict[int, Tensor]:
+        """Record the whole batch's tokens, and return the addresses [T, columns] of this rank's, by layer."""
+        batch, own = split.whole, split.own
         ids, new_ids = cache[ENGRAM_TOKENS], self.token_map.index_select(0, batch.tokens)
         if in_image is not None:
             new_ids.masked_fill_(in_image, -1)  # an n-gram stops at a negative id, so none spans an image
         ids.view(-1)[batch.slots[ENCODER_WINDOW]] = new_ids
-        addresses = hash_ngrams(ids, batch.block_tables[ENCODER_WINDOW], batch.rows, batch.positions, self.constants)
+        addresses = hash_ngrams(ids, batch.block_tables[ENCODER_WINDOW], own.rows, own.positions, self.constants)
         return dict(zip(self._layers, addresses, strict=True))
 
 

@@ -1,5 +1,7 @@
 """DeepSeek-V4.1, whole or as the encoder half that prefill needs under generation-side replay."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -21,6 +23,7 @@ from baton.models.deepseek_v41.encoder import Encoder
 from baton.models.deepseek_v41.images import ImageSpans
 from baton.models.deepseek_v41.layer import Layer
 from baton.models.layers.mhc import collapse_streams, select_tokens
+from baton.models.layers.token_split import TokenSplit
 from baton.models.layers.vocabulary import Vocabulary
 
 
@@ -40,7 +43,7 @@ class _EncodingModel(Model):
         self.cache_spec = cache_spec(config, source, drafts=draft_count(config, source) > 0)
         self.vocab_size = config.vocab_size
         self.max_length = config.max_position_embeddings
-        self._config = config
+        self._config, self._context_group = config, source.ranks.context
         self._rotary = rotary_tables(config, source)
         self._image_spans = config.vision and ImageSpans(config.vision, source, config.hidden_size)
         self.smallest_image = config.vision.blank_image(length=4) if config.vision else None
@@ -63,8 +66,9 @@ class EncoderOnlyModel(_EncodingModel):
         self._compressor = Compressor(config, source, config.decoder_start, self._rotary.stretched)
 
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
-        streams, _ = self._encoder(batch, cache)
-        self._compressor(enter_sublayer(streams, self._decoder_entry)[0], batch, cache)
+        split = TokenSplit(batch, self._context_group)
+        streams, _ = self._encoder(split, cache)
+        self._compressor(enter_sublayer(streams, self._decoder_entry)[0], split, cache)
         return self._no_logits(batch)
 
 
@@ -84,23 +88,27 @@ class WholeModel(_EncodingModel):
             self.drafter = DSpark(config, source, stages, collapse_streams, *shared, ("embed", "head"))
 
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
-        config, outputs = self._config, batch.outputs
-        streams, in_image = self._encoder(batch, cache)
-        state, target_states = AttentionState(), []
+        config, split = self._config, TokenSplit(batch, self._context_group)
+        streams, in_image = self._encoder(split, cache)
+        first = self._decoder[config.decoder_start]
+        x, streams = first.before_attention(streams)
+        first.attention.write_history(x, split, cache)
+        if batch.tail is not None and (kept := batch.tail_tokens) is not None:
+            # Bounded replay: history is complete, so tokens before their floor have nothing left to do.
+            if len(kept) == 0:
+                return self._no_logits(batch)
+            tail = TokenSplit(batch.tail, self._context_group)
+            redeal = functools.partial(split.redeal, indices=kept, into=tail)
+            split, x, streams = tail, redeal(x), select_tokens(streams, redeal)
+            in_image = None if in_image is None else in_image.index_select(0, kept)
+        own, in_image, state, target_states = split.own, split.take_any(in_image), AttentionState(split=split), []
         for index, layer in self._decoder.items():
-            x, streams = layer.before_attention(streams)
-            layer.attention.write_history(x, batch, cache)
-            if batch.tail is not None and batch.tail_tokens is not None:
-                # Bounded replay: history is complete, so tokens before their floor have nothing left to do.
-                kept, batch = batch.tail_tokens, batch.tail
-                if len(kept) == 0:
-                    return self._no_logits(batch)
-                x, streams = x.index_select(0, kept), select_tokens(streams, kept)
-                in_image = None if in_image is None else in_image.index_select(0, kept)
+            if layer is not first:
+                x, streams = layer.before_attention(streams)
             if self.drafter and index in config.dspark_target_layer_ids:
                 target_states.append(streams.values.mean(1))
-            streams = layer.after_attention(layer.attention(x, batch, cache, state), streams, in_image)
+            streams = layer.after_attention(layer.attention(x, own, cache, state), streams, own.rows, in_image)
         if self.drafter:
-            self.drafter.write_context(target_states, batch, cache)
-        hidden = collapse_streams(streams).index_select(0, outputs)
+            self.drafter.write_context(target_states, split, cache)
+        hidden = split.select(collapse_streams(streams), batch.outputs)
         return self._head.logits(rms_norm(hidden, self._norm_gain, config.rms_norm_eps))

@@ -26,4 +26,5 @@ def plan(source: ModelSource) -> ShardingPlan:
         ),
         unused,
         lambda name: placement != "device" and ".engram.embed." in name,
+        splits_tokens=True,
     )

@@ -34,7 +34,7 @@ class MtpLayer:
         hidden, residual = self._enter(batch.tokens, previous)
         places = Places.of(batch, HISTORY, self._rotary.turns(batch.positions), skips_first=True)
         attended = self._attention(hidden, places, cache)
-        hidden, _ = self._layer.finish(attended, residual, self._final_norm)
+        hidden, _ = self._layer.finish(attended, residual, self._final_norm, batch.rows)
         return hidden, self._head.logits(hidden)
 
     def _enter(self, tokens: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:

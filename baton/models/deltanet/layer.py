@@ -1,7 +1,5 @@
 """A pre-norm decoder layer, around either kind of attention."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from baton.kernels.norm.rms import add_rms_norm
@@ -18,16 +16,17 @@ class Layer:
         self.input_norm = loader.norm(f"{prefix}.input_layernorm", config.hidden_size)
         self._mlp_norm = loader.norm(f"{prefix}.post_attention_layernorm", config.hidden_size)
         self._eps = config.rms_norm_eps
-        self._mlp: Callable[[Tensor], Tensor] = (
+        self._mlp: MoE | FeedForward = (
             _load_moe(loader, f"{prefix}.mlp")
             if has_experts
             else FeedForward(loader.source, f"{prefix}.mlp", Mlp(config.hidden_size, config.intermediate_size))
         )
 
-    def finish(self, attended: Tensor, residual: Tensor, next_norm: Tensor) -> tuple[Tensor, Tensor]:
+    def finish(self, attended: Tensor, residual: Tensor, next_norm: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Everything after attention. Returns the residual stream under `next_norm`, and the stream itself."""
         hidden, residual = add_rms_norm(attended, residual, self._mlp_norm, self._eps)
-        return add_rms_norm(self._mlp(hidden), residual, next_norm, self._eps)
+        hidden = self._mlp(hidden, rows=rows) if isinstance(self._mlp, MoE) else self._mlp(hidden)
+        return add_rms_norm(hidden, residual, next_norm, self._eps)
 
 
 def _load_moe(loader: Loader, prefix: str) -> MoE:

@@ -98,7 +98,7 @@ class HybridModel(Model):
         next_norms = [layer.input_norm for layer in self._layers[1:]] + [self._final_norm]
         for mixer, layer, next_norm in zip(self._mixers, self._layers, next_norms, strict=True):
             attended = mixer(hidden, places, cache) if isinstance(mixer, Attention) else mixer(hidden, step, cache)
-            hidden, residual = layer.finish(attended, residual, next_norm)
+            hidden, residual = layer.finish(attended, residual, next_norm, batch.rows)
         if self._mtp:
             self._last_hidden.store(hidden, batch, cache)
             self._mtp.store(batch.tokens, self._last_hidden.previous(batch, cache), places, cache)

@@ -4,57 +4,52 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from baton.distributed.shards import expert_process_group, held_experts, shard_range
+from baton.kernels.moe.exchange import RoutedTokens, pack_tokens, unpack_tokens
 from baton.kernels.moe.routing import combine
 from baton.models.base import ModelSource
+from baton.models.quantization.method import RoutedExperts
 
-# (rows [T, D], local ids and weights [T, top_k]) -> each pair's weighted output [T, top_k, D]
-RunExperts = Callable[[Tensor, Tensor, Tensor], Tensor]
+# The experts' buffers have room for every pair, though a rank serves few. Taking all ranks' tokens in turns of this
+# many bounds those buffers, and still leaves each expert enough tokens to hide the reading of its weights.
+TOKENS_AT_ONCE = 16384
 
 
 class ExpertShard:
     def __init__(self, source: ModelSource, count: int, inner: int, unit: int) -> None:
         """The weight format lets the `inner` width be cut at multiples of `unit`."""
         self._process_group = source.ranks.all
-        self._gathers = source.ranks.attention_dp and self._process_group.devices is not None
+        self._gathers = source.ranks.has_own_tokens and self._process_group.communicates
         self.experts, self.inner = (
             held_experts(count, source.ranks),
             shard_range(inner, unit, expert_process_group(source.ranks)),
         )
         # The layer's expert count, or None if this rank serves every (token, expert) pair.
         self.among = count if self._gathers or len(self.experts) < count else None
-        # Global expert id -> local id. Experts held elsewhere map past the last local one, and so does padding's id,
-        # -1.
-        ids = [self.experts.index(each) if each in self.experts else len(self.experts) for each in range(count + 1)]
+        # Global expert id -> local id. Experts held elsewhere map past the last local one.
+        ids = [self.experts.index(each) if each in self.experts else len(self.experts) for each in range(count)]
         self._local_ids = torch.tensor(ids, dtype=torch.int32, device=source.device)
 
     def mix(
-        self, x: Tensor, chosen: Tensor, weights: Tensor, run: RunExperts, shared: Callable[[], Tensor | None]
+        self, tokens: RoutedTokens, rows: Tensor | None, experts: RoutedExperts, shared: Callable[[], Tensor | None]
     ) -> Tensor:
-        """The layer's output for x [T, D]. `shared`, called last, gives this rank's term of any shared expert."""
-        if not self._gathers:
-            chosen = chosen if self.among is None else self._local_ids[chosen]
-            routed = run(x, chosen, weights)
-            return self._process_group.all_reduce(
-                combine(routed, shared(), None if self.among is None else chosen, len(self.experts))
-            )
-        chosen, weights, rows = self._gather(chosen, weights, x)
-        chosen = self._local_ids[chosen]
-        terms = combine(run(rows, chosen, weights), None, chosen, len(self.experts))
-        own = self._process_group.reduce_scatter(terms.unflatten(0, (self._process_group.size, -1)))[: len(x)]
-        return own if (term := shared()) is None else own + term
+        """The layer's output [T, D]. `shared`, called last, gives this rank's term of any shared expert.
 
-    def _gather(self, *parts: Tensor) -> list[Tensor]:
-        """Every rank's rows, in one collective. Padding has all bits set, which makes its expert ids -1."""
-        as_bytes = [part.view(torch.uint8) for part in parts]
-        own = torch.cat(as_bytes, 1)
-        gathered = self._process_group.all_gather(
-            pad(own, (0, 0, 0, self._process_group.host_max(len(own)) - len(own)), value=0xFF)
-        )
-        pieces = gathered.flatten(0, 1).split([each.shape[1] for each in as_bytes], 1)
-        return [
-            piece.clone(memory_format=torch.contiguous_format).view(part.dtype)
-            for piece, part in zip(pieces, parts, strict=True)
-        ]
+        Ranks that have tokens of their own must all have the same number. `rows` tells padding, as in `pack_tokens`.
+        """
+        group = self._process_group
+        if self._gathers:
+            gathered = group.all_gather(pack_tokens(tokens, rows)).flatten(0, 1)
+            turns = [self._serve(turn, tokens, experts) for turn in gathered.split(TOKENS_AT_ONCE)]
+            terms = turns[0] if len(turns) == 1 else torch.cat(turns)
+            return group.reduce_scatter(terms.unflatten(0, (group.size, -1)), shared)
+        x, chosen, weights = tokens
+        if self.among is not None:
+            chosen = self._local_ids.index_select(0, chosen.flatten()).view_as(chosen)
+        routed = experts(x, chosen, weights, self.among)
+        return group.all_reduce(combine(routed, shared(), None if self.among is None else chosen, len(self.experts)))
+
+    def _serve(self, packed: Tensor, like: RoutedTokens, experts: RoutedExperts) -> Tensor:
+        tokens = unpack_tokens(packed, like, self.experts)
+        return combine(experts(*tokens, self.among), None, tokens.chosen, len(self.experts))

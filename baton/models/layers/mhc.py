@@ -1,5 +1,7 @@
 """Starts, narrows and ends mHC's residual streams, and loads a sublayer's mHC weights."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -52,10 +54,9 @@ def start_streams(embeddings: Tensor) -> Streams:
     return Streams(embeddings if embeddings.ndim == 3 else embeddings[:, None].repeat(1, STREAMS, 1), gates)
 
 
-def select_tokens(streams: Streams, tokens: Tensor) -> Streams:
+def select_tokens(streams: Streams, select: Callable[[Tensor], Tensor]) -> Streams:
     values, gates, pending = streams
-    pending = None if pending is None else pending.index_select(0, tokens)
-    return Streams(values.index_select(0, tokens), gates.index_select(0, tokens), pending)
+    return Streams(select(values), select(gates), None if pending is None else select(pending))
 
 
 def collapse_streams(streams: Streams) -> Tensor:

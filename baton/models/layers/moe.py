@@ -10,6 +10,7 @@ from torch import Tensor
 from baton.distributed.sharding_plan import Experts, Rule, swiglu_rules
 from baton.distributed.shards import shard_range
 from baton.kernels.gemm.activations import Rows, quantise
+from baton.kernels.moe.exchange import RoutedTokens
 from baton.models.base import ModelSource
 from baton.models.layers.expert_shard import ExpertShard
 from baton.models.layers.feed_forward import FeedForward, inner_width
@@ -53,22 +54,24 @@ class MoE:
     def route(self, x: Tensor, in_image: Tensor | None = None, ids: Tensor | None = None) -> Routes:
         return self.router(x, in_image, ids)
 
-    def __call__(self, x: Tensor, in_image: Tensor | None = None, ids: Tensor | None = None) -> Tensor:
-        """[T, hidden] -> [T, hidden]. Some routers need bool `in_image` [T], or the tokens' `ids`."""
+    def __call__(
+        self, x: Tensor, in_image: Tensor | None = None, ids: Tensor | None = None, *, rows: Tensor | None = None
+    ) -> Tensor:
+        """[T, hidden] -> [T, hidden]. Some routers need bool `in_image` [T], or the tokens' `ids`.
+
+        With the batch's `rows`, padding is not sent to other ranks' experts.
+        """
         experts, shared = self.experts, self._shared
         rounded = functools.cache(lambda: quantise(x))
         await_shared: Callable[[], Tensor] | None = None
         if shared and experts.overlaps_shared_expert:
             if experts.takes_rounded_rows:
                 rounded()  # quantise before forking the side stream, because both streams read the result
-            rows = rounded() if shared.takes_rounded_rows else Rows.unrounded(x)
-            await_shared = _on_side_stream(x.device, lambda: shared.partial_output_of_rows(rows))
+            for_shared = rounded() if shared.takes_rounded_rows else Rows.unrounded(x)
+            await_shared = _on_side_stream(x.device, lambda: shared.partial_output_of_rows(for_shared))
         routes = self.route(x, in_image, ids)
-
-        def run_routed(tokens: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-            if not experts.takes_rounded_rows:
-                return experts(Rows.unrounded(tokens), chosen, weights, self._shard.among)
-            return experts(rounded() if tokens is x else quantise(tokens), chosen, weights, self._shard.among)
+        for_routed = rounded() if experts.takes_rounded_rows else Rows.unrounded(x)
+        tokens = RoutedTokens(for_routed, routes.chosen, routes.weights)
 
         def shared_term() -> Tensor | None:
             if shared is None:
@@ -77,8 +80,8 @@ class MoE:
             return term if routes.shared_logits is None else term.mul_(routes.shared_logits.sigmoid())
 
         if self._has_pieces:
-            return self._process_group.all_reduce(run_routed(x, routes.chosen, routes.weights).sum(1))
-        return self._shard.mix(x, routes.chosen, routes.weights, run_routed, shared_term)
+            return self._process_group.all_reduce(experts(*tokens, None).sum(1))
+        return self._shard.mix(tokens, rows, experts, shared_term)
 
 
 def routed_expert_rules(source: ModelSource, experts: Experts, size: int) -> list[Rule]:

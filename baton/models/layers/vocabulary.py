@@ -24,7 +24,7 @@ class Vocabulary:
         self._first, self._rows = own.start, pad(rows, (0, 0, 0, missing)) if missing else rows
 
     def embed(self, tokens: Tensor) -> Tensor:
-        if self._process_group.devices is None:
+        if not self._process_group.communicates:
             return self._rows.index_select(0, tokens)
         wanted = tokens - self._first
         held = wanted.clamp(0, len(self._rows) - 1)
@@ -35,7 +35,7 @@ class Vocabulary:
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 [O, size], the same on every rank."""
         own = project_logits(hidden, self._rows)
-        if self._process_group.devices is None:
+        if not self._process_group.communicates:
             return own
         return self._process_group.all_gather(own).transpose(0, 1).flatten(1)[:, : self._size].contiguous()
 

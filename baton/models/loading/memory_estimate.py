@@ -10,7 +10,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from baton.distributed.process_group import ProcessGroup, Ranks
+from baton.distributed.process_group import ONE_RANK, ProcessGroup, Ranks
 from baton.distributed.sharding_plan import MOST_RANKS, Rule, ShardingPlan
 from baton.distributed.shards import describe
 from baton.errors import ConfigError
@@ -66,11 +66,11 @@ class WeightEstimate:
         figures = f"with {describe(ranks)}, weights take {_gb(needed)} on a rank, of the {_gb(room)} that it may use"
         logger.info("%s%s", figures, f", and tables {_gb(self.host_bytes)} on the host" if self.host_bytes else "")
         if needed > room:
-            raise ConfigError(f"the model does not fit: {figures}. {self._advice(ranks.attention_dp, room)}")
+            raise ConfigError(f"the model does not fit: {figures}. {self._advice(ranks, room)}")
 
-    def _advice(self, attention_dp: bool, room: int) -> str:
+    def _advice(self, ranks: Ranks, room: int) -> str:
         for tp in range(1, MOST_RANKS + 1):
-            for mode in (attention_dp, False):
+            for mode in (ranks, ONE_RANK):
                 best = min(self._plan.layouts(tp, mode), key=self.most_held, default=None)
                 if best and (needed := self.most_held(best)) <= room:
                     return (

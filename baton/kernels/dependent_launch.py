@@ -1,17 +1,16 @@
 """Programmatic dependent launch (PDL): a kernel may start while the one before it on the stream is still running."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from baton.kernels import hardware
 
-@functools.cache
+
 def supported(device: torch.device) -> bool:
     """Whether the device has PDL. Pass it both as `launch_pdl` and as the kernel's USE_PDL."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    return hardware.capability(device) >= (9, 0)
 
 
 @triton.jit

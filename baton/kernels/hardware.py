@@ -2,15 +2,57 @@
 
 import functools
 import logging
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.errors import ConfigError
+
 logger = logging.getLogger(__name__)
 GLUON_RELEASE = "3.6."
 COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter runs no PTX
+
+
+class Card(NamedTuple):
+    names: str
+    shared_bytes: int  # the most that one program may use
+
+
+# By compute capability. The kernels are compiled for each of these, and must fit it. Older cards lack FP8.
+CARDS = {
+    (8, 9): Card("L4, L40S", 99 << 10),
+    (9, 0): Card("H100, H200, H20", 227 << 10),
+    (10, 0): Card("B200, GB200", 227 << 10),
+}
+
+
+@functools.cache
+def capability(device: torch.device) -> tuple[int, int]:
+    """(0, 0) for a CPU."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
+def check_card(device: torch.device) -> None:
+    if device.type == "cuda" and capability(device) not in CARDS:
+        major, minor = capability(device)
+        known = "; ".join(f"{each[0]}.{each[1]} ({card.names})" for each, card in CARDS.items())
+        raise ConfigError(
+            f"model.device: {torch.cuda.get_device_name(device)} has compute capability {major}.{minor}, "
+            f"and the kernels are built for {known}. model.device=cpu needs no GPU"
+        )
+
+
+def shared_bytes(device: torch.device) -> int:
+    """The interpreter takes Hopper's tiles."""
+    return CARDS.get(capability(device), CARDS[9, 0]).shared_bytes
+
+
+def stages_that_fit(device: torch.device, wanted: int, stage_bytes: int) -> int:
+    """How many steps' operands a pipelined loop can keep in shared memory. Their number changes no result."""
+    return max(1, min(wanted, shared_bytes(device) // stage_bytes))
 
 
 @functools.cache
@@ -19,9 +61,8 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
 
 
-@functools.cache
 def is_hopper(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return capability(device)[0] == 9
 
 
 @functools.cache

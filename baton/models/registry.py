@@ -76,6 +76,7 @@ def load_model(
     progress: Progress = lambda fraction: None,
 ) -> LoadedModel:
     device = choose_device(settings, gpu)
+    hardware.check_card(device)
     dtype = _choose_dtype(settings, device)
     from_checkpoint = settings.weights == "checkpoint"
     folder = model_folder(settings.name, with_weights=from_checkpoint)

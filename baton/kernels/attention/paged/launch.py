@@ -1,8 +1,7 @@
 """Tile sizes, split counts and launches for the paged attention kernels."""
 
-import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,17 +36,9 @@ def decode_tiling(lanes: int, rows: int, dtype: torch.dtype) -> Tiling:
 def prefill_tiling(lanes: int, dtype: torch.dtype, device: torch.device) -> Tiling:
     if dtype == torch.float32:
         return Tiling(32 if lanes <= 128 else 16, 16, 8, 2)
-    if _has_small_shared_memory(device):
+    if hardware.shared_bytes(device) < _HOPPER_SHARED_BYTES:
         return Tiling(64, 32, 4, 5 if lanes <= 128 else 3)
     return Tiling(128, {128: 128, 256: 32}.get(lanes, 64), 8, 5)
-
-
-@functools.cache
-def _has_small_shared_memory(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    properties: Any = torch.cuda.get_device_properties(device)  # torch's stubs lack this field
-    return properties.shared_memory_per_block_optin < _HOPPER_SHARED_BYTES
 
 
 def paged_attention_triton(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -42,11 +43,19 @@ def _tiling(tokens: int, matrix: Fp8Matrix) -> _Tiling:
     """Depends on the token count only through the next power of two, so warming those up compiles every variant."""
     if not matrix.folded:
         return _Tiling(32, 64, 32, 4, 2)
-    room = hardware.multiprocessors(matrix.values.device)
-    return _folded_tiling(next_power_of_2(tokens), *matrix.values.shape, matrix.groups, room)
+    return _fitted_tiling(next_power_of_2(tokens), *matrix.values.shape, matrix.groups, matrix.values.device)
 
 
 @functools.cache
+def _fitted_tiling(tokens: int, outputs: int, depth: int, groups: int, device: torch.device) -> _Tiling:
+    tile = _folded_tiling(tokens, outputs, depth, groups, hardware.multiprocessors(device))
+    if tile.persistent and hardware.capability(device) == (8, 9):  # it has no bulk copies
+        tile = _Tiling(128, 128, 128, 8, 3)
+    return tile._replace(
+        stages=hardware.stages_that_fit(device, tile.stages, (tile.tokens + tile.channels) * tile.depth)
+    )
+
+
 def _folded_tiling(tokens: int, outputs: int, depth: int, groups: int, room: int) -> _Tiling:
     def programs(tile: _Tiling) -> int:
         return cdiv(tokens, tile.tokens) * cdiv(outputs, tile.channels)

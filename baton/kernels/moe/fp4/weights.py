@@ -162,13 +162,16 @@ def _block_bytes(words: tl.tensor) -> tl.tensor:
 @triton.jit
 def _load_unscaled(codes: tl.tensor, rows: tl.tensor) -> tl.tensor:
     """One step of the given rows, as float32 [rows, 4, 32]."""
+    count: tl.constexpr = rows.shape[0]
+    # Each word is loaded once and then repeated, since a pipelined loop keeps whatever it loads in shared memory.
+    words = tl.load(codes.to(tl.pointer_type(tl.int32)) + rows[:, None] * 16 + tl.arange(0, 16)[None, :])
+    words = words.reshape(count, 4, 1, 4, 1).broadcast_to(count, 4, 2, 4, 4).reshape(count, STEP)
     column = tl.arange(0, STEP)[None, :]
-    words = tl.load(codes.to(tl.pointer_type(tl.int32)) + rows[:, None] * 16 + column // 32 * 4 + column % 16 // 4)
     lane, half = column % 4, column % 32 // 16
     code = (words >> (4 * lane + 16 * half)) & 7
     magnitude = tl.where(code < 2, code * (126 << 23), (code + 252) << 22)
     sign = (words >> (8 * lane + 7 - 4 * half)) << 31
-    return (magnitude | sign).to(tl.float32, bitcast=True).reshape(rows.shape[0], 4, 32)
+    return (magnitude | sign).to(tl.float32, bitcast=True).reshape(count, 4, 32)
 
 
 @triton.jit

@@ -1,0 +1,141 @@
+"""Compiles a model's kernels for a card that is not here: python -m tests.support.cross_compile MODEL 8.9 TOKENS...
+
+The model runs at its released widths on tensors without memory, and each launch only compiles. The most shared memory
+that each kernel asks for is printed as JSON.
+"""
+
+import argparse
+import json
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton._C.libtriton import nvidia
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend
+
+from baton.config.schema import ModelConfig, SpeculationConfig
+from baton.distributed.process_group import ProcessGroup, Ranks
+from baton.kernels import hardware
+from baton.kernels.sampling import SamplingTables, draw
+from baton.models import registry
+from baton.models.loading.weights import RandomWeights
+from benchmarks import hybrid_slice, v4_slice, v32_slice, v41_slice
+from benchmarks.slices import write_config
+from tests.support.direct import DirectRunner
+
+MULTIPROCESSORS = {(8, 9): 142, (9, 0): 132, (10, 0): 148}
+META = torch.device("meta")
+
+
+def _v41():
+    config = v41_slice.slice_config(384, 128, 100)
+    config["text_config"] |= {
+        "num_hidden_layers": 4,
+        "compress_ratios": [0, 2, 1, 1, 0],
+        "kv_source_layer_ids": [1, 2],
+        "index_source_layer_ids": [1, 2, 3],
+        "candidate_source_layer_id": 2,
+        "engram_layer_ids": [1, 2],
+        "num_nextn_predict_layers": 1,
+        "dspark_target_layer_ids": [3],
+    }
+    return config, Ranks(ProcessGroup(0, 128), 128, attention_dp=True)  # a rank with few experts loads quickly
+
+
+MODELS = {
+    "v4.1": _v41,
+    "v4": lambda: (v4_slice.slice_config(), Ranks()),
+    "v3.2": lambda: (v32_slice.slice_config(layers=4), Ranks()),
+    "hybrid": lambda: (hybrid_slice.slice_config(), Ranks()),
+}
+
+
+class _LaidOut(Exception):
+    pass
+
+
+def _stop_before_llvm(stack):
+    """By then Triton has checked the kernel against the card and laid out its memory, in a tenth of the time."""
+    lower = CUDABackend.make_llir
+
+    def lay_out(backend, module, *others):
+        def stop(passes, *_):
+            passes.run(module, "make_llir")
+            raise _LaidOut(module.get_int_attr("ttg.shared"))
+
+        with mock.patch.object(nvidia.passes.ttgpuir, "add_to_llvmir", stop):
+            lower(backend, module, *others)
+
+    stack.enter_context(mock.patch.object(CUDABackend, "make_llir", lay_out))
+
+
+def _pretend(stack, capability, shared):
+    target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(driver)
+    compile_kernel, largest, seen = triton.JITFunction._do_compile, torch.Tensor.max, set()
+
+    def only_compile(function, key, *others):
+        """Triton launches nothing when it gets no kernel back."""
+        if (name := f"{function.module}.{function.__name__}", key) not in seen:
+            seen.add((name, key))
+            try:
+                size = compile_kernel(function, key, *others).metadata.shared
+            except _LaidOut as laid_out:
+                (size,) = laid_out.args
+            function.device_caches[0][0].clear()
+            shared[name] = max(shared.get(name, 0), size)
+
+    for owner, name, value in [
+        (triton.JITFunction, "_do_compile", only_compile),
+        (hardware, "capability", lambda device: capability),
+        (hardware, "multiprocessors", lambda device: MULTIPROCESSORS[capability]),
+        (torch.Tensor, "is_cuda", True),
+        (torch.Tensor, "cpu", lambda tensor: tensor),
+        (RandomWeights, "__init__", lambda weights, device: setattr(weights, "_device", device)),
+        (registry, "choose_device", lambda settings, gpu: META),
+        (RandomWeights, "_draw", lambda _, name, shape, dtype, *rest: torch.empty(shape, dtype=dtype, device=META)),
+        # Loading asks only whether a matrix's scales lie close together, as released ones do.
+        (torch.Tensor, "max", lambda tensor, *axes: largest(tensor, *axes) if axes else 0),
+    ]:
+        stack.enter_context(mock.patch.object(owner, name, value))
+
+
+def _run(model, sizes):
+    runner = DirectRunner(model, META, sequences=1, max_length=1 << 16)
+    for tokens in sizes:
+        for drafting in ((), (0,))[: 2 if tokens <= 8 else 1]:
+            logits = model.forward(runner.batch({0: (40_000, [1] * tokens)}, drafting), runner.cache)
+    if model.drafter:
+        runner.draft({0: 1})
+    integers = torch.empty(len(logits), model.vocab_size // 32, dtype=torch.int32, device=META)
+    draw(logits, integers, SamplingTables(1, model.vocab_size, META), integers, integers)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("capability", type=lambda text: tuple(map(int, text.split("."))))
+    parser.add_argument("tokens", type=int, nargs="+")
+    parser.add_argument("--quick", action="store_true", help="make no machine code")
+    arguments, shared = parser.parse_args(), {}
+    config, ranks = MODELS[arguments.model]()
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        write_config(Path(folder), config)
+        _pretend(stack, arguments.capability, shared)
+        if arguments.quick:
+            _stop_before_llvm(stack)
+        settings = ModelConfig(name=folder, weights="random", max_length=1 << 16, dtype="bfloat16")
+        _run(registry.load_model(settings, SpeculationConfig(), ranks=ranks).model, arguments.tokens)
+    print(json.dumps(shared))
+
+
+if __name__ == "__main__":
+    main()

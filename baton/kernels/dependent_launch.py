@@ -19,3 +19,22 @@ def await_inputs(USE_PDL: tl.constexpr) -> None:
     if USE_PDL:
         gdc_wait()
         gdc_launch_dependents()
+
+
+_PREFETCH = tl.constexpr("""{
+.reg .pred first;
+mov.u32 $0, %tid.x;
+setp.eq.u32 first, $0, 0;
+@first cp.async.bulk.prefetch.L2.global [$1], $2;
+}""")
+
+
+@triton.jit
+def prefetch(start: tl.tensor, runs: tl.tensor, STRIDE: tl.constexpr, BYTES: tl.constexpr) -> None:
+    """Starts runs of weights on their way to the L2 cache, which keeps memory busy while `await_inputs` waits.
+
+    It needs a device with PDL. Addresses and BYTES are multiples of 16.
+    """
+    for run in range(runs):
+        address = (start + run * STRIDE).to(tl.int64)
+        tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [address, tl.full((), BYTES, tl.int32)], tl.int32, False, 1)

@@ -1,0 +1,70 @@
+"""The types and constants that the reference and the kernels share."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from baton.kernels.gemm.packed.layout import Code, Encoding, Quantized, dequantize, pack, unpack
+from baton.kernels.moe.swiglu import Swiglu
+from baton.kernels.sizes import cdiv
+
+LEAST_CHANNELS = 64  # of a tile: Hopper's tensor cores take 64 rows on the left
+
+
+@dataclass(frozen=True)
+class PackedStack:
+    codes: Tensor  # these three are `pack`'s results, with a leading axis of matrices
+    scales: Tensor
+    factors: Tensor
+    encoding: Encoding
+    depth: int
+    arrivals: Tensor  # int32, for each tile: how many splits of K have ended. Zero between launches
+    bias: Tensor | None = None  # float32 [E, N]
+
+    @classmethod
+    def pack(
+        cls,
+        count: int,
+        read: Callable[[int], Quantized],
+        code: Code,
+        dtype: torch.dtype,
+        *,
+        byte_scales: bool = False,
+        bias: Tensor | None = None,
+    ) -> Self:
+        """Packs the matrices one by one, so that the device never holds a layer unpacked."""
+        for index in range(count):
+            matrix = read(index)
+            encoding = Encoding(code, matrix.group, byte_scales and matrix.group > 0)
+            parts = pack(matrix, encoding, dtype)
+            if index == 0:
+                codes, scales, factors = (part.new_empty(count, *part.shape) for part in parts)
+            codes[index], scales[index], factors[index] = parts
+        rows, depth = matrix.codes.shape
+        return cls(codes, scales, factors, encoding, depth, codes.new_zeros(cdiv(rows, LEAST_CHANNELS)), bias)
+
+    @property
+    def rows(self) -> int:
+        return self.factors.shape[1]
+
+    def dequantised(self, index: int) -> Tensor:
+        """Float32 [N, K]. Cached on a CPU, where every step needs it."""
+        return self._dequantise(index) if self.codes.is_cuda else self._all_dequantised[index]
+
+    @functools.cached_property
+    def _all_dequantised(self) -> list[Tensor]:
+        return [self._dequantise(index) for index in range(len(self.codes))]
+
+    def _dequantise(self, index: int) -> Tensor:
+        matrix = unpack(self.codes[index], self.scales[index], self.factors[index], self.encoding, self.depth)
+        return dequantize(matrix, self.encoding.code)
+
+
+class PackedExperts(NamedTuple):
+    up: PackedStack  # rows in the order of `pair_rows`
+    down: PackedStack
+    activation: Swiglu

@@ -1,0 +1,26 @@
+"""The reference in plain torch, which also serves on a CPU."""
+
+from torch import Tensor
+from torch.nn.functional import linear
+
+from baton.kernels.gemm.packed.operands import PackedExperts, PackedStack
+from baton.kernels.moe.fp4.operands import RUN
+from baton.kernels.moe.pair_sorting import pairs_by_expert
+from baton.kernels.moe.swiglu import swiglu_torch
+
+
+def packed_linear_torch(x: Tensor, matrix: PackedStack) -> Tensor:
+    return _multiply(x, matrix, 0).to(x.dtype)
+
+
+def packed_moe_torch(x: Tensor, chosen: Tensor, weights: Tensor, experts: PackedExperts) -> Tensor:
+    out = x.new_empty(chosen.numel(), x.shape[1])
+    for expert, pairs in pairs_by_expert(chosen, len(experts.up.codes)):
+        both = _multiply(x[pairs // chosen.shape[1]], experts.up, expert).unflatten(1, (-1, 2, RUN.value))
+        middle = swiglu_torch(both[:, :, 0], both[:, :, 1], experts.activation).flatten(1).to(x.dtype)
+        out[pairs] = (_multiply(middle, experts.down, expert) * weights.flatten()[pairs, None]).to(x.dtype)
+    return out.unflatten(0, chosen.shape)
+
+
+def _multiply(x: Tensor, stack: PackedStack, index: int) -> Tensor:
+    return linear(x.float(), stack.dequantised(index), None if stack.bias is None else stack.bias[index])

@@ -19,6 +19,7 @@ from baton.kernels import hardware
 from baton.models.base import Model, ModelSource
 from baton.models.loading.memory_estimate import WeightEstimate, room_for_weights
 from baton.models.loading.weights import Checkpoint, Progress, RandomWeights, Weights
+from baton.models.quantization.config import with_modelopt_file
 from baton.models.settings import check_model_settings, check_speculation_settings
 
 # model_type -> the package under baton.models with `sharding.plan`, `model.honoured_settings` and `model.build`
@@ -80,7 +81,7 @@ def load_model(
     dtype = _choose_dtype(settings, device)
     from_checkpoint = settings.weights == "checkpoint"
     folder = model_folder(settings.name, with_weights=from_checkpoint)
-    config = read_json(folder / "config.json")
+    config = with_modelopt_file(read_json(folder / "config.json"), folder)
     family = FAMILIES.get(str(config.get("model_type")))
     if family is None:
         raise CheckpointError(
@@ -92,6 +93,7 @@ def load_model(
     check_model_settings(settings, config["model_type"], module.honoured_settings(source))
     hardware.warn_if_hopper_kernels_are_off(device)
     plan: ShardingPlan = importlib.import_module(f"baton.models.{family}.sharding").plan(source)
+    plan.unused.update(source.quantization.unused)
     plan.check(ranks)
     if isinstance(weights, Checkpoint):
         WeightEstimate(plan, weights.stored, dtype).check(ranks, room_for_weights(device, memory_fraction or GPU_SHARE))

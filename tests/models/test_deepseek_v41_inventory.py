@@ -49,6 +49,9 @@ class Shapes:
     def is_plain(self, name):
         return False
 
+    def names(self):
+        return []
+
     def size(self):
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.asked.values())
 

@@ -40,6 +40,9 @@ class StoredMatrices:
     def is_plain(self, name):
         return False
 
+    def names(self):
+        return []
+
     def _draw(self, name, shape, dtype, mean, std):
         if name.endswith(".weight_scale"):
             return self._integers(127, shape).view(dtype)

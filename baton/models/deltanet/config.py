@@ -66,18 +66,12 @@ def text_section(raw: dict[str, Any]) -> dict[str, Any]:
     text = raw.get("text_config") or raw
     if not isinstance(text, dict):
         raise CheckpointError("config.json: text_config must be an object")
-    outer = {key: raw.get(key) for key in ("model_type", "tie_word_embeddings", "quantization_config")}
+    outer = {key: raw.get(key) for key in ("model_type", "tie_word_embeddings")}
     given = {key: value for part in (text, outer) for key, value in part.items() if value is not None}
     return {"partial_rotary_factor": 0.25} | given
 
 
 def read_config(text: dict[str, Any]) -> HybridConfig:
-    if quantisation := text.get("quantization_config"):
-        method = quantisation.get("quant_method") if isinstance(quantisation, dict) else quantisation
-        raise CheckpointError(
-            f"config.json: quantization_config {method!r} is not supported; "
-            "this family's weights must be one of bfloat16, float16, float32"
-        )
     config = convert(text, HybridConfig, "config.json")
     layers, interval = config.num_hidden_layers, config.full_attention_interval
     config.layer_types = config.layer_types or tuple(

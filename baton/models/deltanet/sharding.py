@@ -34,8 +34,8 @@ def _linear_attention_rules(config: HybridConfig) -> list[Rule]:
     heads = config.heads
     values, qkv = Heads.of("linear_num_value_heads", heads.value_count), channel_split(heads).sections
     return [
-        Rule(r".+\.(in_proj_([abz]|ba)\.weight|A_log|dt_bias)", (values,)),
-        Rule(r".+\.(in_proj_qkv|conv1d)\.weight", (Heads("linear_num_key_heads", qkv, copied=True),)),
-        Rule(r".+\.in_proj_qkvz\.weight", (Heads("linear_num_key_heads", (*qkv, qkv[-1]), copied=True),)),
-        Rule(r".+\.out_proj\.weight", (None, values)),
+        Rule(r".+\.(in_proj_([abz]|ba)\..+|A_log|dt_bias)", (values,)),
+        Rule(r".+\.(in_proj_qkv|conv1d)\..+", (Heads("linear_num_key_heads", qkv, copied=True),)),
+        Rule(r".+\.in_proj_qkvz\..+", (Heads("linear_num_key_heads", (*qkv, qkv[-1]), copied=True),)),
+        Rule(r".+\.out_proj\..+", (None, values)),
     ]

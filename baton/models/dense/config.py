@@ -71,8 +71,6 @@ def convert(raw: dict[str, Any], kind: type[T], where: str) -> T:
 
 
 def read_config(raw: dict[str, Any], kind: type[Config]) -> Config:
-    if raw.get("quantization_config") and kind is DenseConfig:
-        raise CheckpointError("config.json: quantization_config is set, but dense models need unquantised weights")
     if raw.get("rope_interleaved"):
         raise CheckpointError("config.json: rope_interleaved is not supported")
     config = convert(raw, kind, "config.json")

@@ -24,8 +24,8 @@ def decoder_rules(vocabulary: int, heads: int, kv_heads: int) -> list[Rule]:
     """For the embedding, the head and grouped-query attention."""
     queries = Heads.of("num_attention_heads", heads)
     return [
-        Rule(r"(.+\.embed_tokens|lm_head)\.weight", (Tokens(vocabulary),)),
+        Rule(r"(.+\.embed_tokens|lm_head)\..+", (Tokens(vocabulary),)),
         Rule(r".+\.(q_proj\..+|sinks)", (queries,)),
         Rule(r".+\.[kv]_proj\..+", (Heads.of("num_key_value_heads", kv_heads, copied=True),)),
-        Rule(r".+\.o_proj\.weight", (None, queries)),
+        Rule(r".+\.o_proj\..+", (None, queries)),
     ]

@@ -77,7 +77,7 @@ def load_softmax_router(
 ) -> SoftmaxRouter:
     """`name` and `shared_gate` are the prefixes of the tensors."""
     rows = {name: experts, shared_gate: 1} if shared_gate else {name: experts}
-    weight = torch.cat([_read_matrix(source, each, count, hidden) for each, count in rows.items()])
+    weight = torch.cat([source.quantization.read_floats(each, count, hidden) for each, count in rows.items()])
     width = -(-(experts + 1) // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
     offset = source.weights.read(f"{name}.bias", (experts,), torch.float32, std=0.1) if bias else None
     routing = Routing(experts, top_k, 0, normalise)
@@ -98,15 +98,11 @@ def load_v4_router(
 ) -> BiasedRouter:
     """With `hashed_ids`, the size of the vocabulary, text is routed by a table."""
     read, name = source.weights.read, f"{prefix}.gate"
-    weight = _read_matrix(source, name, experts, hidden)
+    weight = source.quantization.read_floats(name, experts, hidden)
     bias = torch.zeros(experts, device=source.device) if hashed_ids else read(f"{name}.bias", (experts,), torch.float32)
     image_bias = read(f"{name}.bias_vl", (experts,), torch.float32) if routes_images else None
     table = _read_table(source, f"{name}.tid2eid", hashed_ids, top_k, experts) if hashed_ids else None
     return BiasedRouter(Gate(weight, bias, top_k, scaling, normalise, image_bias, table))
-
-
-def _read_matrix(source: ModelSource, name: str, outputs: int, inputs: int) -> Tensor:
-    return source.weights.read(f"{name}.weight", (outputs, inputs), source.dtype, std=inputs**-0.5)
 
 
 def _read_table(source: ModelSource, name: str, ids: int, top_k: int, experts: int) -> Tensor:

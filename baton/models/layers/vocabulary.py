@@ -17,9 +17,7 @@ class Vocabulary:
     def __init__(self, source: ModelSource, name: str, size: int, width: int, *, std: float | None = None) -> None:
         self._process_group, self._size = source.ranks.tensor, size
         own = vocabulary_range(size, self._process_group)
-        rows = source.weights.read(
-            f"{name}.weight", (size, width), source.dtype, std=std or width**-0.5, shard={0: [own]}
-        )
+        rows = source.quantization.read_floats(name, size, width, rows=own, std=std)
         missing = -(-size // self._process_group.size) - len(own)
         self._first, self._rows = own.start, pad(rows, (0, 0, 0, missing)) if missing else rows
 

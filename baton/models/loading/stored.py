@@ -23,6 +23,7 @@ _TYPES = {
     "F8_E8M0": torch.float8_e8m0fnu,
     "I8": torch.int8,
     "U8": torch.uint8,
+    "I32": torch.int32,
     "I64": torch.int64,
 }
 PLAIN_FLOATS = (torch.float32, torch.bfloat16, torch.float16)

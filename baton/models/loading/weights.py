@@ -49,9 +49,9 @@ class Weights(Protocol):
     ) -> Tensor:
         """One tensor of `shape`, or a shard of it, on the model's device.
 
-        Plain floats convert to `dtype`; any other type must match.
+        Plain floats and E8M0 convert to a `dtype` of plain floats; any other type must match.
         `mean` and `std` are for random weights, which are drawn from them, and checkpoints ignore them.
-        A random int8 tensor is pairs of uniformly drawn FP4 codes, and an E8M0 one is `mean` rounded to a power of two.
+        Random integers are `mean`, or any bits without one. A random E8M0 tensor is `mean` rounded to a power of two.
         """
 
     def locate(
@@ -106,7 +106,7 @@ class Checkpoint:
         shard: Shard | None = None,
     ) -> Tensor:
         stored, whole = self._find(name, shape), is_whole(shard, shape)
-        if stored.dtype != dtype and not (stored.dtype in PLAIN_FLOATS and dtype in PLAIN_FLOATS):
+        if stored.dtype != dtype and not (stored.dtype in (*PLAIN_FLOATS, torch.float8_e8m0fnu) and dtype in PLAIN_FLOATS):
             raise CheckpointError(f"tensor {name} is {stored.dtype or stored.kind}; expected {dtype}")
         tensor = self._file(stored.path).get_tensor(name).view(shape) if whole else stored.read_shard(shard or {})
         self._record(name, tensor, whole)
@@ -168,9 +168,9 @@ class Checkpoint:
         if self.lacks(name):
             raise CheckpointError(f"tensor {name} is missing from the checkpoint")
         stored = self.stored[name]
-        if (stored.shape or (1,)) != (shape or (1,)):  # a scalar is saved either way
+        if _without_trailing_ones(stored.shape) != _without_trailing_ones(shape):  # scales are saved either way
             raise CheckpointError(f"tensor {name} has shape {list(stored.shape)}; config.json implies {list(shape)}")
-        return stored
+        return stored._replace(shape=shape)
 
     def _record(self, name: str, tensor: Tensor, whole: bool) -> None:
         if name not in self._digests:  # for progress, an expert also counts for those that the other groups read
@@ -208,6 +208,10 @@ def _find_files(folder: Path) -> tuple[list[Path], dict[str, Path]]:
     return paths, weight_map
 
 
+def _without_trailing_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return _without_trailing_ones(shape[:-1]) if shape[-1:] == (1,) else shape
+
+
 def _first_of(names: list[str]) -> str:
     return f"{names[0]} (and {len(names) - 1} more)" if len(names) > 1 else names[0]
 
@@ -233,8 +237,9 @@ class RandomWeights:
 
     def _draw(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, mean: float, std: float) -> Tensor:
         generator = self._generator.manual_seed(zlib.crc32(name.encode()))
-        if dtype == torch.int8:
-            return torch.randint(-128, 128, shape, dtype=dtype, device=self._device, generator=generator)
+        if not dtype.is_floating_point:
+            low, end = (int(mean), int(mean) + 1) if mean else (torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1)
+            return torch.randint(low, end, shape, dtype=dtype, device=self._device, generator=generator)
         if dtype == torch.float8_e8m0fnu:
             exponent = int(torch.tensor(mean).log2().round()) + 127
             return torch.full(shape, exponent, dtype=torch.uint8, device=self._device).view(dtype)

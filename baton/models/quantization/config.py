@@ -1,39 +1,115 @@
-"""Chooses a checkpoint's quantisation method from its config.json."""
+"""Gives each of a checkpoint's matrices its quantisation method, or refuses the checkpoint."""
 
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from baton.errors import CheckpointError
+from baton.hub import read_json
 from baton.models.loading.weights import Weights
-from baton.models.quantization.deepseek import DeepSeekFp8Fp4
-from baton.models.quantization.fp8 import Fp8
-from baton.models.quantization.method import Mlp, QuantMethod
+from baton.models.quantization import schemes
+from baton.models.quantization.fp4 import StackedMxfp4
+from baton.models.quantization.method import Mlp, QuantMethod, Region
 from baton.models.quantization.unquantized import Unquantized
+
+_READERS: dict[str, Callable[[dict[str, Any], Weights, torch.dtype], list[schemes.Scheme]]] = {
+    "awq": schemes.awq,
+    "compressed-tensors": schemes.compressed_tensors,
+    "fp8": schemes.fp8,
+    "modelopt": schemes.modelopt,
+    "mxfp4": schemes.mxfp4,
+}
+_EXCLUSIONS = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
+_STACKED_EXPERTS = re.compile(r".+\.experts\.(gate_up|down)_proj[._](?!bias$).+")
+_UNUSED = {
+    r".+\.(input_scale|input_global_scale|input_zero_point|activation_scale)": (
+        "activations stay unrounded, or get a scale for each token"
+    ),
+    r".+\.([qkv]|kv|prob)_(scale|zero_point)": "the cache is stored without scales",
+    r".+\.weight_shape": "config.json gives the shape",
+}
+
+
+def find_section(config_json: dict[str, Any]) -> Any:
+    """The `quantization_config`, at the top level or in the language model's section."""
+    text = config_json.get("text_config")
+    parts = [config_json, text] if isinstance(text, dict) else [config_json]
+    found = (part.get(key) for part in parts for key in ("quantization_config", "compression_config"))
+    return next(filter(None, found), None)
+
+
+def with_modelopt_file(config_json: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Older releases of ModelOpt keep their settings only in a file beside config.json."""
+    path = folder / "hf_quant_config.json"
+    if find_section(config_json) or not path.exists():
+        return config_json
+    return config_json | {"quantization_config": {"quant_method": "modelopt"} | read_json(path)}
 
 
 class Quantization:
     def __init__(self, config_json: dict[str, Any], weights: Weights, dtype: torch.dtype) -> None:
-        self.plain = Unquantized(weights, dtype)
-        self._method = _choose_method(config_json, weights, dtype) or self.plain
+        self.plain, self._weights, self._dtype = Unquantized(weights, dtype), weights, dtype
+        self._schemes, self._excluded = _read_section(config_json, weights, dtype)
+        names = weights.names()
+        self._is_random = not names
+        self._stacked = next((method for _, method in self._schemes if isinstance(method, StackedMxfp4)), None)
+        if not self._stacked and (stacked := next(filter(_STACKED_EXPERTS.fullmatch, names), None)):
+            raise CheckpointError(f"tensor {stacked}: experts that share a tensor can be quantised only as mxfp4")
+
+    @property
+    def unused(self) -> dict[str, str]:
+        """For `ShardingPlan.unused`."""
+        return _UNUSED if self._schemes else {}
 
     def unit(self, width: int) -> int:
         """Ranks may cut a matrix of `width` inputs at multiples of this, whether or not it is quantised."""
-        return self._method.unit(width)
+        return math.lcm(self.plain.unit(width), *(method.unit(width) for _, method in self._schemes))
 
     def of_matrix(self, name: str) -> QuantMethod:
-        return self._method if self._method.stores(name) else self.plain
+        """The stored tensors decide whether a matrix is quantised, because the lists in config.json are often wrong."""
+        method = next((method for targets, method in self._schemes if targets.match(name)), None)
+        if method and (not self._excluded.match(name) if self._is_random else method.stores(name)):
+            return method
+        return self.plain
 
     def of_experts(self, prefix: str, mlp: Mlp) -> QuantMethod:
-        return self.plain if self.plain.stores_stacked(prefix) else self.of_matrix(f"{prefix}.0.{mlp.names[0]}")
+        if self.plain.stores_stacked(prefix):
+            return self.plain
+        if mlp.interleaved:
+            return self._stacked or self.plain
+        return self.of_matrix(f"{prefix}.0.{mlp.names[0]}")
+
+    def read_floats(
+        self, name: str, outputs: int, inputs: int, *, rows: range | None = None, std: float | None = None
+    ) -> Tensor:
+        """A matrix that is seldom stored quantised and never used so, such as a router's. Random ones have `std`."""
+        region = Region(name, outputs, inputs, [range(outputs) if rows is None else rows], range(inputs))
+        if not self._is_random and (method := self.of_matrix(name)) is not self.plain:
+            return method.dequantize(method.read(region))
+        std = std or inputs**-0.5
+        return self._weights.read(f"{name}.weight", region.shape, self._dtype, std=std, shard=region.shard())
 
 
-def _choose_method(config_json: dict[str, Any], weights: Weights, dtype: torch.dtype) -> QuantMethod | None:
-    given = config_json.get("quantization_config")
-    if not given:
-        return None
-    if given.get("quant_method") != "fp8":
-        raise CheckpointError(f"config.json: quantization_config has quant_method {given.get('quant_method')}")
-    if given.get("expert_dtype", config_json.get("expert_dtype")) == "fp4":
-        return DeepSeekFp8Fp4(weights, dtype, given["weight_block_size"][0])
-    return Fp8(weights, dtype)
+def _read_section(
+    config_json: dict[str, Any], weights: Weights, dtype: torch.dtype
+) -> tuple[list[schemes.Scheme], re.Pattern[str]]:
+    """The schemes in the order in which they are tried, and the modules that are said to be left out."""
+    given = find_section(config_json)
+    if given is None:
+        return [], schemes.modules([])
+    if not isinstance(given, dict):
+        raise CheckpointError("config.json: quantization_config must be an object")
+    if isinstance(nested := given.get("quantization"), dict):  # as in ModelOpt's own file
+        given = given | nested
+    method = given.get("quant_method", "modelopt" if "quant_algo" in given else None)
+    if not isinstance(method, str) or method not in _READERS:
+        raise CheckpointError(f"quantization_config: quant_method {method!r} is not one of {', '.join(_READERS)}")
+    given = {key: value for key, value in given.items() if value is not None}
+    lists = schemes.convert({key: given.get(key, []) for key in _EXCLUSIONS}, dict[str, list[str]])
+    found = _READERS[method]({"expert_dtype": config_json.get("expert_dtype")} | given, weights, dtype)
+    return found, schemes.modules([each for names in lists.values() for each in names])

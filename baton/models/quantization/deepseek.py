@@ -13,12 +13,12 @@ from baton.kernels.gemm.fp8 import Fp8Matrix
 from baton.kernels.moe.fp4 import Fp4Experts, fp4_moe, pair_rows
 from baton.kernels.moe.fp4.weights import NVFP4_BLOCK, Fp4Stack
 from baton.models.loading.weights import Weights
+from baton.models.quantization.fp4 import RANDOM_RMS
 from baton.models.quantization.fp8 import Fp8Product, random_scale, read_e4m3, warn_unfolded
 from baton.models.quantization.method import Matrix, Mlp, QuantMethod, Region, RoutedExperts
 
 logger = logging.getLogger(__name__)
 
-_RANDOM_FP4_RMS = 2.9  # of uniformly drawn codes
 
 
 class FoldedFp4Experts(RoutedExperts):
@@ -44,7 +44,8 @@ class DeepSeekFp8Fp4(QuantMethod):
         return SCALE_BLOCK
 
     def read(self, region: Region) -> Matrix:
-        tile, columns, values = self._tile, region.columns, read_e4m3(self._weights, region, SCALE_BLOCK)
+        region.require_whole_blocks(SCALE_BLOCK)
+        tile, columns, values = self._tile, region.columns, read_e4m3(self._weights, region)
         exponents = self._read_tiles(region, "scale", torch.float8_e8m0fnu, (tile, tile), random_scale(region.inputs))
         by_block = exponents.repeat_interleave(tile // SCALE_BLOCK, 1)
         return values, by_block.narrow(1, columns.start % tile // SCALE_BLOCK, len(columns) // SCALE_BLOCK)
@@ -74,7 +75,7 @@ class DeepSeekFp8Fp4(QuantMethod):
         return FoldedFp4Experts(Fp4Experts(up, down, math.inf if mlp.limit is None else mlp.limit))
 
     def _read_mxfp4(self, region: Region) -> Matrix:
-        mean = region.inputs**-0.5 / _RANDOM_FP4_RMS
+        mean = region.inputs**-0.5 / RANDOM_RMS
         pairs = self._read_columns(region, "weight", torch.int8, 2)
         return pairs, self._read_columns(region, "scale", torch.float8_e8m0fnu, SCALE_BLOCK, mean)
 

@@ -1,4 +1,4 @@
-"""E4M3 matrices with a float scale for each 128 x 128 tile."""
+"""E4M3 matrices with a float scale for the whole, for each row, or for each tile."""
 
 import logging
 import math
@@ -7,17 +7,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from baton.errors import CheckpointError
+from baton.distributed.shards import covering
 from baton.kernels.gemm.activations import Rows, quantise
 from baton.kernels.gemm.block_fp8 import BlockStack, block_linear, block_moe
 from baton.kernels.gemm.block_scales import SCALE_BLOCK
 from baton.kernels.gemm.fp8 import Fp8Matrix, fp8_linear
+from baton.kernels.gemm.packed.layout import Quantized
+from baton.kernels.sizes import cdiv
 from baton.models.loading.weights import Weights
-from baton.models.quantization.method import Matrix, Mlp, Product, QuantMethod, Region, RoutedExperts
+from baton.models.quantization.method import Matrix, Mlp, Product, Region, RoutedExperts
+from baton.models.quantization.packed import Packed
 
 logger = logging.getLogger(__name__)
 
 TILE = 128
+PER_TENSOR, PER_ROW = (0, 0), (1, 0)  # as tiles
 _RANDOM_STD = 64  # of random E4M3 values, which overflow past 448
 
 
@@ -61,52 +65,71 @@ class BlockExperts(RoutedExperts):
         return block_moe(x.values, chosen, weights, self.up, self.down, self.limit, among)
 
 
-class Fp8(QuantMethod):
-    """A matrix is read as E4M3 bytes [N, K] and float32 scales [N, K / 128]."""
+class Fp8(Packed):
+    """Activations are rounded to E4M3 where the checkpoint is meant for that, and a kernel has its scales.
 
-    scale_names = ("weight_scale_inv",)
+    Otherwise the weights are widened, which decodes as fast but takes longer over a prompt.
+    """
 
-    def unit(self, width: int) -> int:
-        return TILE if width > TILE else SCALE_BLOCK
+    code = "e4m3"
+    scale_names = ("weight_scale_inv", "weight_scale")
 
-    def read(self, region: Region) -> Matrix:
-        values = read_e4m3(self._weights, region, self.unit(region.inputs))
-        mean = random_scale(region.inputs)
-        return values, self._read_tiles(region, "weight_scale_inv", torch.float32, (TILE, TILE), mean)
+    def __init__(
+        self, weights: Weights, dtype: torch.dtype, tile: tuple[int, int], *, rounds_inputs: bool = True, ue8m0: bool = False
+    ) -> None:
+        """A side of 0 makes the `tile` as long as the matrix. With `ue8m0`, random scales are powers of two."""
+        super().__init__(weights, dtype, tile[1])
+        self._height, self._rounds_inputs, self._ue8m0 = tile[0], rounds_inputs, ue8m0
 
-    def dequantize(self, matrix: Matrix) -> Tensor:
-        values, scales = matrix
-        return BlockStack(values.view(torch.float8_e4m3fn)[None], scales[None], 1).dequantised(0).to(self._dtype)
+    def read(self, region: Region) -> Quantized:
+        values, mean = read_e4m3(self._weights, region), random_scale(region.inputs) * (1 if self._ue8m0 else 0.9)
+        name = "weight_scale" if self._weights.lacks(f"{region.name}.weight_scale_inv") else "weight_scale_inv"
+        tile = self._height or region.outputs, self._width(region)
+        return self._assemble(region, values, self._read_tiles(region, name, torch.float32, tile, mean))
 
     def product(self, name: str, matrix: Matrix, groups: int) -> Product:
-        values, scales = matrix
-        bits = scales.view(torch.int32)
-        if ((bits & 0x7FFFFF == 0) & (bits > 0)).all():  # powers of two, which fold into the values
-            exponents = (bits >> 23).to(torch.uint8).repeat_interleave(TILE // SCALE_BLOCK, 1)
-            return Fp8Product.fold(name, values, exponents[:, : values.shape[1] // SCALE_BLOCK], groups, self._dtype)
-        assert groups == 1, "only the DeepSeek-V4 families have grouped products, and they refuse this format"
-        return _BlockProduct(_block_stack(name, values[None], scales[None]))
+        values, scales, *_ = matrix
+        if self._rounds(values.shape[1], scales.shape[1]):
+            bits = scales.view(torch.int32)
+            if ((bits & 0x7FFFFF == 0) & (bits > 0)).all():  # powers of two, which fold into the values
+                blocks = values.shape[1] // SCALE_BLOCK
+                exponents = (bits >> 23).to(torch.uint8).repeat_interleave(blocks // scales.shape[1], 1)
+                return Fp8Product.fold(name, values, exponents, groups, self._dtype)
+            if scales.shape[1] == 1 and self._dtype != torch.float32:
+                return Fp8Product(Fp8Matrix(values.view(torch.float8_e4m3fn), scales.flatten(), groups))
+            if groups == 1 and (stack := _block_stack(values[None], scales[None])):
+                return _BlockProduct(stack)
+        return super().product(name, matrix, groups)
 
     def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> RoutedExperts:
-        up, down = (_block_stack(prefix, *stack) for stack in self._read_stacks(prefix, mlp, held, own))
-        return BlockExperts(up, down, math.inf if mlp.limit is None else mlp.limit)
+        if self._height == self._group == TILE and self._fits_tiles(range(mlp.hidden)) and self._fits_tiles(own):
+            up, down = (_block_stack(*stack[:2]) for stack in self._read_stacks(prefix, mlp, held, own))
+            assert up and down
+            return BlockExperts(up, down, mlp.activation.limit)
+        return super().experts(prefix, mlp, held, count, own)
+
+    def _rounds(self, depth: int, scales: int) -> bool:
+        """Whether an FP8 kernel takes rows of `depth` weights that have so many scales."""
+        return self._rounds_inputs and depth % SCALE_BLOCK == 0 and (scales == 1 or depth == scales * TILE)
+
+    def _fits_tiles(self, columns: range) -> bool:
+        return self._rounds(len(columns), len(covering(columns, TILE)))
 
 
-def _block_stack(name: str, values: Tensor, scales: Tensor) -> BlockStack:
+def _block_stack(values: Tensor, scales: Tensor) -> BlockStack | None:
     """Keeps one scale for each band of rows. Bands are as tall as the tiles, unless joins or cuts have split those."""
 
     def is_banded(height: int) -> bool:
         return torch.equal(scales[:, ::height].repeat_interleave(height, 1)[:, : scales.shape[1]], scales)
 
-    height = next(filter(is_banded, (TILE, 64, 32)), None)
-    if height is None:  # the kernel gives one scale to a whole block of outputs
-        raise CheckpointError(f"{name}: FP8 matrices can be joined or sharded only at multiples of 32 rows")
+    height = next(filter(is_banded, (TILE, 64, 32)), None)  # the kernel gives one scale to a whole block of outputs
+    if height is None or scales.shape[2] != cdiv(values.shape[2], TILE):
+        return None
     return BlockStack(values.view(torch.float8_e4m3fn), scales[:, ::height].contiguous(), height)
 
 
-def read_e4m3(weights: Weights, region: Region, unit: int) -> Tensor:
+def read_e4m3(weights: Weights, region: Region) -> Tensor:
     """The region's E4M3 values as uint8, because many torch operations lack the 8-bit float types."""
-    region.require_whole_blocks(unit)
     name, dtype = f"{region.name}.weight", torch.float8_e4m3fn
     return weights.read(name, region.shape, dtype, std=_RANDOM_STD, shard=region.shard()).view(torch.uint8)
 

@@ -102,7 +102,7 @@ class QuantMethod(ABC):
         self._weights, self._dtype = weights, dtype
 
     def stores(self, name: str) -> bool:
-        """False for a matrix that the checkpoint leaves unquantised. The lists in config.json are often wrong."""
+        """False for a matrix that the checkpoint leaves unquantised."""
         has_scales = not all(self._weights.lacks(f"{name}.{scale}") for scale in self.scale_names)
         return has_scales or not self._weights.is_plain(f"{name}.weight")
 

@@ -1,0 +1,86 @@
+"""E2M1 weights: NVFP4, with an E4M3 scale for each 16 and a factor for the matrix, and MXFP4, with E8M0 for each 32."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from baton.distributed.shards import covering
+from baton.kernels.gemm.block_scales import SCALE_BLOCK, powers_of_two
+from baton.kernels.gemm.packed import PackedExperts
+from baton.kernels.gemm.packed.layout import Quantized
+from baton.kernels.moe.fp4 import pair_rows
+from baton.kernels.moe.fp4.weights import NVFP4_BLOCK
+from baton.models.loading.weights import Weights
+from baton.models.quantization.method import Mlp, Region, RoutedExperts
+from baton.models.quantization.packed import Packed, PackedRoutedExperts, nibbles
+
+RANDOM_RMS = 2.9  # of uniformly drawn codes
+
+
+class Nvfp4(Packed):
+    """ModelOpt stores the matrix's factor. compressed-tensors stores its `inverse`, under other names."""
+
+    code, byte_scales = "e2m1", True
+    scale_names = ("weight_scale",)
+
+    def __init__(self, weights: Weights, dtype: torch.dtype, *, inverse: bool) -> None:
+        super().__init__(weights, dtype, NVFP4_BLOCK)
+        self._inverse = inverse
+
+    def read(self, region: Region) -> Quantized:
+        values, whole = ("weight_packed", "weight_global_scale") if self._inverse else ("weight", "weight_scale_2")
+        codes, mean = nibbles(self._read_columns(region, values, torch.uint8, 2)), region.inputs**-0.5 / RANDOM_RMS
+        scales = self._read_columns(region, "weight_scale", torch.float8_e4m3fn, NVFP4_BLOCK, 1)
+        factor = self._weights.read(f"{region.name}.{whole}", (), torch.float32, mean=mean ** (1 - 2 * self._inverse))
+        factor = 1 / factor if self._inverse else factor
+        return self._assemble(region, codes, scales.view(torch.float8_e4m3fn).float(), factor=factor)
+
+
+class Mxfp4(Packed):
+    """As compressed-tensors stores it."""
+
+    code, byte_scales = "e2m1", True
+    scale_names = ("weight_scale",)
+
+    def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
+        super().__init__(weights, dtype, SCALE_BLOCK)
+
+    def read(self, region: Region) -> Quantized:
+        pairs = self._read_columns(region, "weight_packed", torch.uint8, 2)
+        exponents = self._read_columns(region, "weight_scale", torch.uint8, SCALE_BLOCK, _random_exponent(region.inputs))
+        return self._assemble(region, nibbles(pairs), powers_of_two(exponents))
+
+
+class StackedMxfp4(Mxfp4):
+    """As gpt-oss stores it: only experts are quantised, a tensor holds all of them, and gate and up rows alternate."""
+
+    def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> RoutedExperts:
+        both = range(2 * own.start, 2 * own.stop)
+        up = Region(f"{prefix}.gate_up_proj", 2 * mlp.inner, mlp.hidden, [both], range(mlp.hidden))
+        down = Region(f"{prefix}.down_proj", mlp.hidden, mlp.inner, [range(mlp.hidden)], own)
+        ups, downs = (self._read_stack(region, held, count) for region in (up, down))
+
+        def matrix(region: Region, pairs: Tensor, exponents: Tensor) -> Quantized:
+            return self._assemble(region, nibbles(pairs.flatten(1)), powers_of_two(exponents))
+
+        def read_up(index: int) -> Quantized:
+            return matrix(up, *(pair_rows(each[index, ::2], each[index, 1::2]) for each in ups))
+
+        up_bias, down_bias = self._read_expert_biases(prefix, mlp, held, count, own) or (None, None)
+        up_bias = None if up_bias is None else pair_rows(*up_bias.T.chunk(2)).T.contiguous()
+        up_stack = self._pack(len(held), read_up, up_bias)
+        down_stack = self._pack(len(held), lambda index: matrix(down, *(each[index] for each in downs)), down_bias)
+        return PackedRoutedExperts(PackedExperts(up_stack, down_stack, mlp.activation))
+
+    def _read_stack(self, region: Region, held: range, count: int) -> tuple[Tensor, Tensor]:
+        """Pairs of codes [experts, rows, blocks, 16], and E8M0 bytes [experts, rows, blocks]."""
+        region.require_whole_blocks(SCALE_BLOCK)
+        shape, mean = (count, region.outputs, region.inputs // SCALE_BLOCK), _random_exponent(region.inputs)
+        read, shard = self._weights.read, {0: [held], 1: region.rows, 2: [covering(region.columns, SCALE_BLOCK)]}
+        pairs = read(f"{region.name}_blocks", (*shape, SCALE_BLOCK // 2), torch.uint8, shard=shard)
+        return pairs, read(f"{region.name}_scales", shape, torch.uint8, mean=mean, shard=shard)
+
+
+def _random_exponent(inputs: int) -> int:
+    return 127 + round(math.log2(inputs**-0.5 / RANDOM_RMS))

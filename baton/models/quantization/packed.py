@@ -1,0 +1,119 @@
+"""What the formats share whose weights stay packed on the device, and meet unrounded activations."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from baton.errors import CheckpointError
+from baton.kernels.gemm.activations import Rows
+from baton.kernels.gemm.packed import PackedExperts, PackedStack, packed_linear, packed_moe
+from baton.kernels.gemm.packed.layout import LEAST_GROUP, Code, Quantized, dequantize
+from baton.kernels.moe.fp4 import pair_rows
+from baton.kernels.moe.fp4.operands import RUN
+from baton.models.loading.weights import Weights
+from baton.models.quantization.method import Matrix, Mlp, Product, QuantMethod, Region, RoutedExperts
+
+_LEAST_UNIT = 32
+
+
+@dataclass(frozen=True)
+class PackedProduct(Product):
+    matrix: PackedStack
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return packed_linear(x, self.matrix)
+
+
+@dataclass(frozen=True)
+class _GroupedProduct(Product):
+    matrices: list[PackedStack]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return torch.cat(list(map(packed_linear, x.chunk(len(self.matrices), 1), self.matrices)), 1)
+
+
+@dataclass(frozen=True)
+class PackedRoutedExperts(RoutedExperts):
+    stacks: PackedExperts
+
+    def __call__(self, x: Rows, chosen: Tensor, weights: Tensor, among: int | None) -> Tensor:
+        return packed_moe(x.values, chosen, weights, self.stacks, among)
+
+
+class Packed(QuantMethod):
+    """A matrix is read as `Quantized`."""
+
+    code: Code
+    byte_scales = False
+
+    def __init__(self, weights: Weights, dtype: torch.dtype, group: int) -> None:
+        """`group` weights of a row share a scale, and 0 is the whole row."""
+        super().__init__(weights, dtype)
+        if group % LEAST_GROUP:
+            raise CheckpointError(f"quantization_config: a group of {group} weights is no multiple of {LEAST_GROUP}")
+        self._group = group
+
+    def unit(self, width: int) -> int:
+        unit = math.lcm(self._group or 1, _LEAST_UNIT)
+        return unit if width > unit else _LEAST_UNIT
+
+    @abstractmethod
+    def read(self, region: Region) -> Quantized: ...
+
+    def dequantize(self, matrix: Matrix) -> Tensor:
+        return dequantize(Quantized(*matrix), self.code).to(self._dtype)
+
+    def product(self, name: str, matrix: Matrix, groups: int) -> Product:
+        if groups == 1:
+            return PackedProduct(self._pack_one(matrix))
+        slices = zip(*(each.chunk(groups) for each in matrix), strict=True)
+        return _GroupedProduct(list(map(self._pack_one, slices)))
+
+    def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> RoutedExperts:
+        regions = [mlp.regions(f"{prefix}.{expert}", own) for expert in held]
+        regions[0][2].require_whole_blocks(RUN.value)
+        up = self._pack(len(held), lambda index: Quantized(*map(pair_rows, *map(self.read, regions[index][:2]))))
+        down = self._pack(len(held), lambda index: self.read(regions[index][2]))
+        return PackedRoutedExperts(PackedExperts(up, down, mlp.activation))
+
+    def _pack(self, count: int, read: Callable[[int], Quantized], bias: Tensor | None = None) -> PackedStack:
+        return PackedStack.pack(count, read, self.code, self._dtype, byte_scales=self.byte_scales, bias=bias)
+
+    def _pack_one(self, matrix: Matrix) -> PackedStack:
+        return self._pack(1, lambda _: Quantized(*matrix))
+
+    def _width(self, region: Region) -> int:
+        """Of a group."""
+        return self._group or region.inputs
+
+    def _assemble(
+        self, region: Region, codes: Tensor, scales: Tensor, zeros: Tensor | int = 0, factor: Tensor | float = 1.0
+    ) -> Quantized:
+        """`scales` and `zeros` are of the groups that the region touches.
+
+        Groups are divided until they are a power of two wide, and the first starts with the region.
+        """
+        if not isinstance(zeros, Tensor):
+            zeros = torch.full_like(scales, zeros, dtype=torch.uint8)
+        group, start = self._group, region.columns.start
+        if scales.shape[1] > 1 and (fine := math.gcd(group & -group, start)) < group:
+            if fine < LEAST_GROUP:
+                raise CheckpointError(f"{region.name}: its inputs can be sharded only at multiples of {LEAST_GROUP}")
+            groups = [column // group - start // group for column in region.columns[::fine]]
+            scales, zeros = scales[:, groups], zeros[:, groups]
+        return Quantized(codes, scales, zeros, factor * scales.new_ones(len(codes)))
+
+
+def nibbles(packed: Tensor) -> Tensor:
+    """The four-bit values along the last axis as uint8, those of the low bits first."""
+    pairs = packed.contiguous().view(torch.uint8)
+    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+
+
+def within(values: Tensor, run: range, tile: int) -> Tensor:
+    """The columns `run` of a tensor that holds only the tiles which cover it."""
+    return values.narrow(1, run.start % tile, len(run))

@@ -6,7 +6,14 @@ from typing import Any
 
 from baton.errors import CheckpointError
 
-_SMALL_FILES = ["config.json", "hf_quant_config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja"]
+_SMALL_FILES = [
+    "config.json",
+    "hf_quant_config.json",
+    "generation_config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "*.jinja",
+]
 _WEIGHT_FILES = ["model*.safetensors", "model.safetensors.index.json"]
 
 

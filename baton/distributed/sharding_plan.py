@@ -20,11 +20,10 @@ class Heads:
     key: str  # in config.json
     sections: tuple[tuple[int, int], ...]  # as in `Split`
     copied: bool = False  # there may be more ranks than heads
-    unit: int = 1  # the weight format allows cuts at multiples of this
 
     @classmethod
-    def of(cls, key: str, count: int, width: int = 1, *, copied: bool = False, unit: int = 1) -> "Heads":
-        return cls(key, ((count, width),), copied, unit)
+    def of(cls, key: str, count: int, width: int = 1, *, copied: bool = False) -> "Heads":
+        return cls(key, ((count, width),), copied)
 
     @property
     def size(self) -> int:
@@ -34,11 +33,9 @@ class Heads:
         return Split(0, self.sections).held(ranks.tensor.rank, ranks.tensor.size)
 
     def problem(self, ranks: Ranks) -> str | None:
-        (count, width), size = self.sections[0], ranks.tensor.size
+        (count, _), size = self.sections[0], ranks.tensor.size
         if count % size and (size % count or not self.copied):
             return f"tp must divide{' or be a multiple of' * self.copied} {self.key}, which is {count}"
-        if size > 1 and count // size * width % self.unit:
-            return f"a rank's share of {self.key} is {count // size * width} wide, not a multiple of {self.unit}"
         return None
 
 

@@ -17,6 +17,7 @@ from baton.models.deepseek_v32 import config as v32_config
 from baton.models.loading.weights import RandomWeights
 from benchmarks import v4_slice, v4_vision_slice, v32_slice
 from tests.support.deepseek_checkpoints import FP8, SMALLEST_V4, SMALLEST_V32, write_v4, write_v32
+from tests.support.dense_checkpoints import edit_config
 from tests.support.direct import DirectRunner
 from tests.support.v41_tiny import load_exact
 
@@ -27,11 +28,6 @@ DRAFTING = SpeculationConfig()
 def write(family, folder, **overrides):
     writer, sizes = (write_v4, SMALLEST_V4) if family == "v4" else (write_v32, SMALLEST_V32)
     return writer(folder, **sizes | overrides)
-
-
-def edit_config(folder, **keys):
-    config = json.loads((folder / "config.json").read_text()) | keys
-    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
 
 
 @pytest.mark.parametrize(
@@ -59,20 +55,12 @@ def test_a_bad_tensor_is_named(family, name, replacement, problem, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "keys", "given"),
-    [
-        ("v4", {"expert_dtype": "int4"}, "expert_dtype int4"),
-        ("v4", {"quantization_config": FP8}, "scale_fmt None"),
-        ("v4", {"quantization_config": {"quant_method": "awq"}}, "quant_method awq"),
-        ("v3.2", {"quantization_config": {"quant_method": "gptq"}}, "quant_method gptq"),
-        ("v3.2", {"quantization_config": FP8 | {"weight_block_size": [64, 64]}}, "weight_block_size [64, 64]"),
-    ],
+    ("keys", "given"),
+    [({"expert_dtype": "int4"}, "expert_dtype int4"), ({"quantization_config": FP8}, "scale_fmt None")],
 )
-def test_another_quantisation_is_refused_with_the_supported_ones(family, keys, given, tmp_path):
-    edit_config(write(family, tmp_path), **keys)
-    with pytest.raises(
-        CheckpointError, match=re.escape(given) + r"; supported are no quantisation, or .*fp8.*128, 128"
-    ):
+def test_v4_refuses_fp8_other_than_its_own(keys, given, tmp_path):
+    edit_config(write("v4", tmp_path), **keys)
+    with pytest.raises(CheckpointError, match=given + "; with quant_method fp8, it must be"):
         load_exact(tmp_path, CPU)
 
 

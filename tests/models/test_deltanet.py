@@ -78,7 +78,6 @@ def test_snapshots_hold_only_what_the_settings_need(tmp_path, device):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"quantization_config": {"quant_method": "fp8"}}, "'fp8' is not supported.*bfloat16, float16, float32"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"attention_bias": True}, "attention_bias"),
         ({"layer_types": ["full_attention", "linear_attention"]}, "layer_types must have 4"),

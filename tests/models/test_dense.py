@@ -132,7 +132,6 @@ def test_redundant_tensors_and_null_keys_change_nothing(tmp_path, device):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"layer_types": ["full_attention"]}, "layer_types must have 2"),
         ({"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),

@@ -46,12 +46,6 @@ def test_a_refusal_names_the_cause_and_what_would_work(name, layout, problem, ad
         load(Ranks(ProcessGroup(0, tp), *rest), WRITERS[name](tmp_path), CPU)
 
 
-def test_heads_that_would_cut_a_tile_of_scales_are_refused(tmp_path, no_reads):
-    folder = WRITERS["v3.2"](tmp_path, v_head_dim=96)
-    with pytest.raises(ConfigError, match="share of num_attention_heads is 192 wide, not a multiple of 128"):
-        load(Ranks(ProcessGroup(0, 2)), folder, CPU)
-
-
 def test_weights_that_fit_no_layout_are_refused(tmp_path, monkeypatch, no_reads):
     monkeypatch.setattr(registry, "room_for_weights", lambda device, fraction: 1000)
     with pytest.raises(ConfigError, match=r"does not fit: with tp=1 ep=1, weights take .* No layout"):

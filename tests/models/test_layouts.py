@@ -11,7 +11,9 @@ from safetensors.torch import load_file, save_file
 from baton.distributed.process_group import ONE_RANK, SPARE_BYTES
 from baton.errors import CheckpointError
 from tests.support import sharded_models
+from tests.support.format_writers import FIXTURES, expected_logits
 from tests.support.matrices import worst_row_error
+from tests.support.quantized_checkpoints import quantize
 from tests.support.rank_pool import RankPool
 from tests.support.sharded_models import WRITERS, report
 
@@ -88,6 +90,32 @@ def test_ranks_compute_and_cache_what_one_does_from_their_shards(name, layout, p
         assert {key for key in whole.fingerprint if key.endswith("(a sample)")} <= own.fingerprint.keys()
         if not attention_dp:
             assert all(map(np.array_equal, own.outputs, reports[0].outputs))
+
+
+@pytest.mark.parametrize(
+    ("name", "weight_format", "layout"),
+    [
+        ("llama", "w4a16", TP2),
+        ("qwen2", "awq", (3, 1, False)),
+        ("qwen3-moe", "nvfp4", TP2),
+        ("qwen3-moe", "fp8-by-row", EP2),
+        ("qwen3-next", "awq", TP2),
+        ("qwen3.5-moe", "block-fp8", TP2),
+        ("v3", "w4a16", TP2),
+    ],
+    ids=str,
+)
+def test_ranks_cut_quantised_weights_within_groups(name, weight_format, layout, pool, folder_of, tmp_path, device):
+    packed, plain = quantize(folder_of(name), tmp_path, weight_format)
+    whole = report(ONE_RANK, plain, device)
+    for rank, own in enumerate(pool.run(layout, report, packed, device)):
+        assert_same_model(own, whole, rank, layout)
+
+
+@pytest.mark.parametrize("layout", [TP2, EP2])
+def test_ranks_cut_stacked_mxfp4_experts(layout, pool, device):
+    for own in pool.run(layout, sharded_models.fixture_logits, FIXTURES / "mxfp4", device):
+        np.testing.assert_allclose(own, expected_logits("mxfp4"), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "v3.2", "v4-mtp"])

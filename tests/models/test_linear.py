@@ -5,7 +5,6 @@ import torch
 from safetensors.torch import save_file
 
 from baton.config.schema import ModelConfig
-from baton.errors import CheckpointError
 from baton.models.base import ModelSource
 from baton.models.layers.linear import Linear, Part
 from baton.models.loading.weights import Checkpoint
@@ -33,17 +32,13 @@ def stored(tmp_path, device):
 
 
 @pytest.mark.parametrize("names", ["ac", "abc"])
-@pytest.mark.parametrize("columns", [range(128), range(128, 256)])
-def test_a_shard_of_joined_matrices(stored, device, triton_path, names, columns):
+@pytest.mark.parametrize("columns", [range(128), range(128, 256), range(80, 208)])
+@pytest.mark.parametrize("rows", [range(96, 160), range(120, 136)])
+def test_a_shard_of_joined_matrices(stored, device, triton_path, names, columns, rows):
     source, matrices = stored
-    linear = Linear(source, INPUTS, *(Part(name, 256, range(96, 160)) for name in names), columns=columns, bias=True)
+    linear = Linear(source, INPUTS, *(Part(name, 256, rows) for name in names), columns=columns, bias=True)
     x = torch.randn(3, len(columns), generator=torch.Generator().manual_seed(1)).to(device)
     terms = [
-        x @ matrix[96:160, columns].T + bias[96:160] * (columns.start == 0) for matrix, bias in map(matrices.get, names)
+        x @ matrix[rows][:, columns].T + bias[rows] * (columns.start == 0) for matrix, bias in map(matrices.get, names)
     ]
     torch.testing.assert_close(linear(x), torch.cat(terms, 1), atol=1e-4, rtol=1e-5)
-
-
-def test_a_join_that_the_fp8_kernel_cannot_scale_is_refused(stored):
-    with pytest.raises(CheckpointError, match=r"a, c: .*multiples of 32 rows"):
-        Linear(stored[0], INPUTS, Part("a", 256, range(16)), Part("c", 256))

@@ -121,3 +121,9 @@ def _draw_tensors(config, seed):
     if not config["tie_word_embeddings"]:
         linear("lm_head", config["vocab_size"], hidden)
     return tensors
+
+
+def edit_config(folder, **keys):
+    """None drops a key."""
+    config = json.loads((folder / "config.json").read_text()) | keys
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not None}))

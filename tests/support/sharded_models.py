@@ -19,6 +19,7 @@ from tests.support.deepseek_checkpoints import SMALLEST_V4, write_glm5, write_v4
 from tests.support.dense_checkpoints import write_dense
 from tests.support.direct import DirectRunner
 from tests.support.families import V41_TINY
+from tests.support.format_writers import TOKENS
 from tests.support.hybrid_checkpoints import write_hybrid
 from tests.support.matrices import V41_FORMAT, v41_moe
 from tests.support.nvfp4 import convert_to_nvfp4
@@ -101,6 +102,11 @@ def report(ranks, folder, device, settings=(), script=None, encoder_only=False):
         sum({call.args[1]: call.args[2].nbytes for call in reads.call_args_list}.values()),
         checks.call_args and checks.call_args.args[0].of_rank(ranks).read,
     )
+
+
+def fixture_logits(ranks, folder, device):
+    runner = DirectRunner(load(ranks, folder, device).model, device, 1, ranks=ranks.tensor.size)
+    return runner.step({0: TOKENS}).cpu().numpy()
 
 
 def logits_with_images(ranks, folder, device):

@@ -26,6 +26,12 @@ class RopeScaling(Struct, frozen=True):
     type: Literal["yarn"] = "yarn"  # its older name
     mscale: float = 1
     mscale_all_dim: float = 0
+    attention_factor: float | None = None
+    truncate: bool = True
+
+    def __post_init__(self) -> None:
+        if self.attention_factor not in (None, 1) or not self.truncate:
+            raise ValueError("attention_factor is supported only as 1, and truncate only as true")
 
 
 class StreamConfig(Struct, frozen=True, kw_only=True):
@@ -48,6 +54,7 @@ class StreamConfig(Struct, frozen=True, kw_only=True):
     o_lora_rank: Width
     o_groups: Count
     attention_bias: bool = False
+    mlp_bias: bool = False
     sliding_window: Count
     rope_theta: Positive
     compress_rope_theta: Positive
@@ -93,7 +100,7 @@ class StreamConfig(Struct, frozen=True, kw_only=True):
         return f"mtp.{layer - self.num_hidden_layers}" if self.is_draft_stage(layer) else f"layers.{layer}"
 
     def problems(self) -> Iterator[Problem]:
-        for key in ("tie_word_embeddings", "attention_bias"):
+        for key in ("tie_word_embeddings", "attention_bias", "mlp_bias"):
             if getattr(self, key):
                 yield key, "is supported only when false"
         if self.num_attention_heads % self.o_groups:
@@ -126,12 +133,3 @@ def refuse(problems: Iterable[Problem], section: str = "") -> None:
 
 def not_powers_of_two(config: object, *keys: str) -> Iterator[Problem]:
     return ((key, "is supported only as a power of two") for key in keys if getattr(config, key).bit_count() != 1)
-
-
-def quantisation_problems(quantisation: dict[str, Any] | None, supported: dict[str, Any]) -> Iterator[Problem]:
-    """Besides `supported`, an unquantised checkpoint is accepted."""
-    given = {"activation_scheme": "dynamic", "fmt": "e4m3"} | (quantisation or {})
-    listed = ", ".join(f"{key} {value}" for key, value in supported.items())
-    for key, value in supported.items():
-        if quantisation is not None and given.get(key) != value:
-            yield "quantization_config", f"has {key} {given.get(key)}; supported are no quantisation, or {listed}"

@@ -29,7 +29,7 @@ def draft_count(config: StreamConfig, source: ModelSource) -> int:
     if source.speculation.method != "auto" or source.encoder_only:
         return 0
     # Some conversions drop the draft tensors and keep the config as it was.
-    if not config.draft_stages or source.weights.lacks("mtp.0.main_proj.weight"):
+    if not config.draft_stages or source.weights.lacks("mtp.0.main_norm.weight"):
         return 0
     count = source.speculation.drafts(config.dspark_block_size)
     if count > config.dspark_block_size:
@@ -69,7 +69,7 @@ class DSpark:
         # The Markov head's matrices are replicated on every rank: they are narrow, and shards would cost two
         # collectives for each draft.
         self._markov_embedding, self._markov_head = (
-            read(f"{last}.markov_head.{name}.weight", (config.vocab_size, rank), source.dtype, std=std)
+            source.quantization.read_floats(f"{last}.markov_head.{name}", config.vocab_size, rank, std=std)
             for name, std in zip(markov_names, (1, rank**-0.5), strict=True)
         )
         shape = 1, hidden + rank

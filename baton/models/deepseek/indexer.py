@@ -18,9 +18,7 @@ class Indexer:
         self._rotary, self._search = rotary, search
         prefix, heads, hidden = f"layers.{layer}.attn.indexer", config.index_n_heads, config.hidden_size
         self._query = Linear(source, config.q_lora_rank, Part(f"{prefix}.wq_b", heads * config.index_head_dim))
-        self._head_weights = source.weights.read(
-            f"{prefix}.weights_proj.weight", (heads, hidden), source.dtype, std=hidden**-0.5
-        )
+        self._head_weights = source.quantization.read_floats(f"{prefix}.weights_proj", heads, hidden)
 
     def __call__(
         self, x: Tensor, latent: Tensor, keys: Rows, pages: Pages, batch: Batch, pool: Tensor | None = None

@@ -15,12 +15,10 @@ from baton.models.deepseek.config import (
     Width,
     convert,
     not_powers_of_two,
-    quantisation_problems,
     refuse,
 )
 
 INNER_NORM_EPS = 1e-6  # of the latents' and the index keys' norms, which no config gives
-_QUANTISATION = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 Config = TypeVar("Config", bound="V32Config")
 
 
@@ -30,7 +28,6 @@ class V32Config(Struct, frozen=True, kw_only=True):
     index_rotates_adjacent_pairs: ClassVar[bool] = False  # otherwise it pairs the two halves of the rotated channels
 
     model_type: str
-    quantization_config: dict[str, Any] | None = None
     root: str = "model"  # the prefix of the decoder's tensors, which config.json does not give
     vocab_size: Count
     hidden_size: Count
@@ -97,7 +94,6 @@ class V32Config(Struct, frozen=True, kw_only=True):
         return layer >= min(self.first_k_dense_replace, self.num_hidden_layers)
 
     def problems(self) -> Iterator[Problem]:
-        yield from quantisation_problems(self.quantization_config, _QUANTISATION)
         yield from not_powers_of_two(self, "kv_lora_rank", "index_head_dim", "index_n_heads", "n_group")
         if self.qk_rope_head_dim:
             yield from not_powers_of_two(self, "qk_rope_head_dim")

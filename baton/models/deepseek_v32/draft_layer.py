@@ -14,7 +14,7 @@ from baton.models.cache_tensors import CacheTensors
 from baton.models.deepseek_v32.attention import Attention
 from baton.models.deepseek_v32.config import V32Config
 from baton.models.deepseek_v32.layer import Layer, read_gain
-from baton.models.layers.vocabulary import Vocabulary
+from baton.models.layers.vocabulary import Vocabulary, has_own_values
 
 
 def loads_mtp(config: V32Config, source: ModelSource) -> bool:
@@ -28,15 +28,15 @@ class MtpLayer:
     ) -> None:
         prefix, hidden = config.layer_name(config.num_hidden_layers), config.hidden_size
         self._embedding, self._head, self._eps = embedding, head, config.rms_norm_eps
-        if source.weights.differs(f"{prefix}.embed_tokens.weight", f"{config.root}.embed_tokens.weight"):
+        if has_own_values(source, f"{prefix}.embed_tokens", f"{config.root}.embed_tokens"):
             self._embedding = Vocabulary(source, f"{prefix}.embed_tokens", config.vocab_size, hidden)
-        if source.weights.differs(f"{prefix}.shared_head.head.weight", "lm_head.weight"):
+        if has_own_values(source, f"{prefix}.shared_head.head", "lm_head"):
             self._head = Vocabulary(source, f"{prefix}.shared_head.head", config.vocab_size, hidden)
         self._embedding_gain, self._hidden_gain, self._final_gain = (
             read_gain(config, source, f"{prefix}.{name}") for name in ("enorm", "hnorm", "shared_head.norm")
         )
         shape = hidden, 2 * hidden
-        self._join = source.weights.read(f"{prefix}.eh_proj.weight", shape, source.dtype, std=shape[1] ** -0.5)
+        self._join = source.quantization.read_floats(f"{prefix}.eh_proj", *shape)
         self.layer = Layer(config, source, config.num_hidden_layers, attention)
         self._reselects = not config.index_share_for_mtp_iteration
 

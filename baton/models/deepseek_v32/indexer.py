@@ -42,7 +42,7 @@ class Indexer(ABC):
             self._gain, self._bias = self._gain[order], self._bias[order]
             order = (torch.arange(heads, device=order.device)[:, None] * width + order).flatten()
         self._query = Linear(source, config.q_lora_rank, Part(f"{prefix}.wq_b", heads * width, order=order))
-        self._head_weights = read(f"{prefix}.weights_proj.weight", (heads, hidden), source.dtype, std=hidden**-0.5)
+        self._head_weights = source.quantization.read_floats(f"{prefix}.weights_proj", heads, hidden)
 
     @abstractmethod
     def store(self, x: Tensor, keys: Tensor, batch: Batch, cache: CacheTensors) -> None:

@@ -44,7 +44,7 @@ def read_gain(config: V32Config, source: ModelSource, name: str) -> Tensor:
 def _load_gate(config: V32Config, source: ModelSource, name: str) -> Gate:
     read, experts, hidden = source.weights.read, config.n_routed_experts, config.hidden_size
     return Gate(
-        weight=read(f"{name}.weight", (experts, hidden), source.dtype, std=hidden**-0.5),
+        weight=source.quantization.read_floats(name, experts, hidden),
         bias=read(f"{name}.e_score_correction_bias", (experts,), torch.float32),
         top_k=config.num_experts_per_tok,
         scaling=config.routed_scaling_factor,

@@ -3,7 +3,6 @@
 import re
 
 from baton.distributed.sharding_plan import Experts, Heads, Rule, ShardingPlan, Tokens, swiglu_rules
-from baton.kernels.gemm.block_scales import SCALE_BLOCK
 from baton.models.base import ModelSource
 from baton.models.deepseek_v32.config import V32Config, parse_config
 from baton.models.deepseek_v32.draft_layer import loads_mtp
@@ -29,21 +28,16 @@ def latent_plan(source: ModelSource, config: V32Config) -> ShardingPlan:
 
 
 def _rules(source: ModelSource, config: V32Config) -> list[Rule]:
-    count = config.num_attention_heads
-
-    def heads(width: int, unit: int) -> Heads:
-        return Heads.of("num_attention_heads", count, width, unit=unit if config.quantization_config else 1)
-
+    heads = Heads.of("num_attention_heads", config.num_attention_heads)
     experts, inner = Experts("n_routed_experts", config.n_routed_experts), config.moe_intermediate_size
     has_dense_layers = not all(map(config.has_experts, range(config.num_hidden_layers)))
     return [
         *routed_expert_rules(source, experts, inner),
-        Rule(r".+\.q_b_proj\..+", (heads(config.qk_nope_head_dim + config.qk_rope_head_dim, SCALE_BLOCK),)),
-        Rule(r".+\.kv_b_proj\..+", (heads(config.qk_nope_head_dim + config.v_head_dim, SCALE_BLOCK),)),
-        Rule(r".+\.o_proj\..+", (None, heads(config.v_head_dim, source.quantization.unit(count * config.v_head_dim)))),
+        Rule(r".+\.(q|kv)_b_proj\..+", (heads,)),
+        Rule(r".+\.o_proj\..+", (None, heads)),
         *swiglu_rules(
             r".+\.shared_experts", inner_width(source, "moe_intermediate_size", config.n_shared_experts * inner)
         ),
         *(dense_mlp_rules(source, config.intermediate_size) if has_dense_layers else ()),
-        Rule(r"(.+\.embed_tokens|lm_head|.+\.shared_head\.head)\.weight", (Tokens(config.vocab_size),)),
+        Rule(r"(.+\.embed_tokens|lm_head|.+\.shared_head\.head)\..+", (Tokens(config.vocab_size),)),
     ]

@@ -27,8 +27,8 @@ class Compressor:
         widths = {prefix: rows.width for prefix, rows in zip(prefixes, self.outputs, strict=False)}
         matrices, biases = [], []
         for prefix, width in widths.items():
-            names, shape = (f"{prefix}.wkv.weight", f"{prefix}.wgate.weight"), (halves * width, hidden)
-            both = torch.cat([read(name, shape, source.dtype, std=hidden**-0.5) for name in names])
+            names = f"{prefix}.wkv", f"{prefix}.wgate"
+            both = torch.cat([source.quantization.read_floats(name, halves * width, hidden) for name in names])
             matrices.append(both.unflatten(0, (-1, width)))
             biases.append(read(f"{prefix}.ape", (self._ratio, halves * width), torch.float32).unflatten(1, (-1, width)))
         self._projection, self._gate_bias = torch.cat(matrices, 1).flatten(0, 1), torch.cat(biases, 2).flatten(1)

@@ -1,6 +1,6 @@
 """DeepSeek-V4's config.json, typed and checked."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar
 
@@ -15,21 +15,14 @@ from baton.models.deepseek.config import (
     StreamConfig,
     convert,
     not_powers_of_two,
-    quantisation_problems,
     refuse,
 )
+from baton.models.deepseek_v4.saved_config import with_released_keys
 from baton.models.layers.vision import TowerConfig
 
 INDEXED_RATIO = 4  # its groups overlap, and an indexer selects among its rows. Larger ratios attend to all of theirs.
 _RATIOS = (0, INDEXED_RATIO, 8, 16, 32, 64, 128)
-_QUANTISATION = {
-    "quant_method": "fp8",
-    "fmt": "e4m3",
-    "activation_scheme": "dynamic",
-    "weight_block_size": [128, 128],
-    "scale_fmt": "ue8m0",
-    "expert_dtype": "fp4",
-}
+_OWN_FP8 = {"weight_block_size": [128, 128], "scale_fmt": "ue8m0", "expert_dtype": "fp4"}
 
 
 class V4Config(StreamConfig, frozen=True, kw_only=True):
@@ -58,7 +51,8 @@ class _VisionKeys(Struct):
     vision_rope_theta: Positive = 10000
 
 
-def parse_config(config_json: dict[str, Any]) -> V4Config:
+def parse_config(config_json: dict[str, Any], tensors: Sequence[str] = ()) -> V4Config:
+    config_json = with_released_keys(config_json, tensors)
     config = replace(convert(config_json, V4Config), vision=None)
     refuse(_problems(config))
     return replace(config, vision=_tower(convert(config_json, _VisionKeys))) if config.vision_n_layers else config
@@ -79,8 +73,10 @@ def _tower(keys: _VisionKeys) -> TowerConfig:
 
 
 def _problems(config: V4Config) -> Iterator[Problem]:
-    given = config.quantization_config
-    yield from quantisation_problems(given and {"expert_dtype": config.expert_dtype} | given, _QUANTISATION)
+    given = {"expert_dtype": config.expert_dtype} | (config.quantization_config or {})
+    for key, value in _OWN_FP8.items():
+        if given.get("quant_method") == "fp8" and given.get(key) != value:
+            yield "quantization_config", f"has {key} {given.get(key)}; with quant_method fp8, it must be {value}"
     yield from config.problems()
     yield from not_powers_of_two(config, "head_dim", "index_head_dim", "index_n_heads")
     if not set(config.compress_ratios) <= set(_RATIOS):

@@ -28,7 +28,7 @@ def honoured_settings(source: ModelSource) -> set[str]:
 
 
 def build(source: ModelSource) -> Model:
-    return V4Model(parse_config(source.config), source)
+    return V4Model(parse_config(source.config, source.weights.names()), source)
 
 
 class V4Model(Model):

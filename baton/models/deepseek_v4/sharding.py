@@ -9,7 +9,7 @@ from baton.models.deepseek_v4.draft_layer import loads_mtp
 
 
 def plan(source: ModelSource) -> ShardingPlan:
-    config = parse_config(source.config)
+    config = parse_config(source.config, source.weights.names())
     biases = (rf"layers\.{layer}\.ffn\.gate\.bias" for layer in range(config.num_hash_layers))
     unused = dict.fromkeys(biases, "its layer routes text by a table of token ids")
     drafts = draft_count(config, source) > 0 or loads_mtp(config, source)

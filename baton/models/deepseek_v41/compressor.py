@@ -22,8 +22,7 @@ class Compressor:
         self._openers = cache_layout.pair_openers(config, layer).name
 
         def matrix(name: str, rows: int, columns: int) -> Tensor:
-            name = f"layers.{layer}.attn.{name}.weight"
-            return source.weights.read(name, (rows, columns), source.dtype, std=columns**-0.5)
+            return source.quantization.read_floats(f"layers.{layer}.attn.{name}", rows, columns)
 
         def gain(name: str, width: int) -> Tensor:
             return source.weights.read(f"layers.{layer}.attn.{name}.weight", (width,), source.dtype, mean=1)

@@ -55,6 +55,10 @@ class _Quantization(Struct):
     group_size: Literal[16] | None = None
 
 
+class _AnyQuantizedFile(Struct):
+    quantization_config: dict[str, Any]
+
+
 class _QuantizedFile(Struct):
     quantization_config: _Quantization
 
@@ -67,7 +71,8 @@ class _SectionedFile(Struct):
 def parse_config(config_json: dict[str, Any]) -> V41Config:
     """The text decoder keeps its keys at the top level; conditional generation has a section for each part."""
     flat = config_json.get("model_type") == "deepseek_v41_text"
-    convert(config_json, _QuantizedFile)
+    if convert(config_json, _AnyQuantizedFile).quantization_config.get("quant_method") == "fp8":
+        convert(config_json, _QuantizedFile)
     file = _SectionedFile(convert(config_json, V41Config)) if flat else convert(config_json, _SectionedFile)
     config = msgspec.structs.replace(file.text_config, vision=file.vision_config)
     for problems in (V41Config.problems, _size_problems, _layer_plan_problems, _draft_problems):

@@ -45,15 +45,21 @@ def load_embedding_and_head(
     if tied and source.weights.lacks(f"{embedding_name}.weight") and not source.weights.lacks("lm_head.weight"):
         embedding_name = "lm_head"  # safetensors keeps either name of a shared tensor
     embedding = Vocabulary(source, embedding_name, size, width)
-    if tied and not source.weights.differs("lm_head.weight", f"{embedding_name}.weight"):
+    if tied and not has_own_values(source, "lm_head", embedding_name):
         return embedding, embedding
     if tied:
         logger.warning("config.json sets tie_word_embeddings, but the stored lm_head differs; using the stored one")
     return embedding, Vocabulary(source, "lm_head", size, width)
 
 
+def has_own_values(source: ModelSource, name: str, original: str) -> bool:
+    """Whether the matrix `name` is stored, and either quantised or no exact copy of `original`."""
+    is_quantized = any(each.startswith(f"{name}.") and each != f"{name}.weight" for each in source.weights.names())
+    return is_quantized or source.weights.differs(f"{name}.weight", f"{original}.weight")
+
+
 def unused_copy(source: ModelSource, name: str, original: str) -> dict[str, str]:
     """The entry of `ShardingPlan.unused` for the matrix `name`, unless it differs from `original`."""
-    if source.weights.differs(f"{name}.weight", f"{original}.weight"):
+    if has_own_values(source, name, original):
         return {}
     return {re.escape(f"{name}.weight"): f"it is an exact copy of {original}.weight"}

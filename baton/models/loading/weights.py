@@ -106,7 +106,9 @@ class Checkpoint:
         shard: Shard | None = None,
     ) -> Tensor:
         stored, whole = self._find(name, shape), is_whole(shard, shape)
-        if stored.dtype != dtype and not (stored.dtype in (*PLAIN_FLOATS, torch.float8_e8m0fnu) and dtype in PLAIN_FLOATS):
+        if stored.dtype != dtype and not (
+            stored.dtype in (*PLAIN_FLOATS, torch.float8_e8m0fnu) and dtype in PLAIN_FLOATS
+        ):
             raise CheckpointError(f"tensor {name} is {stored.dtype or stored.kind}; expected {dtype}")
         tensor = self._file(stored.path).get_tensor(name).view(shape) if whole else stored.read_shard(shard or {})
         self._record(name, tensor, whole)

@@ -20,7 +20,6 @@ from baton.models.quantization.method import Matrix, Mlp, QuantMethod, Region, R
 logger = logging.getLogger(__name__)
 
 
-
 class FoldedFp4Experts(RoutedExperts):
     overlaps_shared_expert = True
 

@@ -48,7 +48,9 @@ class Mxfp4(Packed):
 
     def read(self, region: Region) -> Quantized:
         pairs = self._read_columns(region, "weight_packed", torch.uint8, 2)
-        exponents = self._read_columns(region, "weight_scale", torch.uint8, SCALE_BLOCK, _random_exponent(region.inputs))
+        exponents = self._read_columns(
+            region, "weight_scale", torch.uint8, SCALE_BLOCK, _random_exponent(region.inputs)
+        )
         return self._assemble(region, nibbles(pairs), powers_of_two(exponents))
 
 
@@ -62,7 +64,7 @@ class StackedMxfp4(Mxfp4):
         ups, downs = (self._read_stack(region, held, count) for region in (up, down))
 
         def matrix(region: Region, pairs: Tensor, exponents: Tensor) -> Quantized:
-            return self._assemble(region, nibbles(pairs.flatten(1)), powers_of_two(exponents))
+            return self._assemble(region, nibbles(pairs), powers_of_two(exponents))
 
         def read_up(index: int) -> Quantized:
             return matrix(up, *(pair_rows(each[index, ::2], each[index, 1::2]) for each in ups))

@@ -72,10 +72,16 @@ class Fp8(Packed):
     """
 
     code = "e4m3"
-    scale_names = ("weight_scale_inv", "weight_scale")
+    scale_names: tuple[str, ...] = ("weight_scale",)
 
     def __init__(
-        self, weights: Weights, dtype: torch.dtype, tile: tuple[int, int], *, rounds_inputs: bool = True, ue8m0: bool = False
+        self,
+        weights: Weights,
+        dtype: torch.dtype,
+        tile: tuple[int, int],
+        *,
+        rounds_inputs: bool = True,
+        ue8m0: bool = False,
     ) -> None:
         """A side of 0 makes the `tile` as long as the matrix. With `ue8m0`, random scales are powers of two."""
         super().__init__(weights, dtype, tile[1])
@@ -83,7 +89,8 @@ class Fp8(Packed):
 
     def read(self, region: Region) -> Quantized:
         values, mean = read_e4m3(self._weights, region), random_scale(region.inputs) * (1 if self._ue8m0 else 0.9)
-        name = "weight_scale" if self._weights.lacks(f"{region.name}.weight_scale_inv") else "weight_scale_inv"
+        stored = (name for name in self.scale_names if not self._weights.lacks(f"{region.name}.{name}"))
+        name = next(stored, self.scale_names[0])
         tile = self._height or region.outputs, self._width(region)
         return self._assemble(region, values, self._read_tiles(region, name, torch.float32, tile, mean))
 
@@ -114,6 +121,12 @@ class Fp8(Packed):
 
     def _fits_tiles(self, columns: range) -> bool:
         return self._rounds(len(columns), len(covering(columns, TILE)))
+
+
+class TransformersFp8(Fp8):
+    """`quant_method: fp8`, whose scales go by either name."""
+
+    scale_names = ("weight_scale_inv", "weight_scale")
 
 
 def _block_stack(values: Tensor, scales: Tensor) -> BlockStack | None:

@@ -53,7 +53,9 @@ class Awq(Packed):
         """[rows, entries] of a tensor that has an entry for each `width` inputs."""
         shape = cdiv(region.inputs, width), cdiv(region.outputs, _PER_WORD)
         runs = [covering(run, _PER_WORD) for run in region.rows]
-        words = self._weights.read(f"{region.name}.{name}", shape, torch.int32, shard={0: region.shard(width)[1], 1: runs})
+        words = self._weights.read(
+            f"{region.name}.{name}", shape, torch.int32, shard={0: region.shard(width)[1], 1: runs}
+        )
         values = nibbles(words).unflatten(1, (-1, _PER_WORD))[:, :, _AWQ_ORDER].split(list(map(len, runs)), 1)
         pieces = [within(piece.flatten(1), run, _PER_WORD) for piece, run in zip(values, region.rows, strict=True)]
         return torch.cat(pieces, 1).T.contiguous()

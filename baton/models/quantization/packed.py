@@ -109,9 +109,9 @@ class Packed(QuantMethod):
 
 
 def nibbles(packed: Tensor) -> Tensor:
-    """The four-bit values along the last axis as uint8, those of the low bits first."""
-    pairs = packed.contiguous().view(torch.uint8)
-    return torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+    """The four-bit values of each row as uint8, those of the low bits first."""
+    pairs = packed.flatten().view(torch.uint8)
+    return torch.stack([pairs & 15, pairs >> 4], 1).view(len(packed), -1)
 
 
 def within(values: Tensor, run: range, tile: int) -> Tensor:

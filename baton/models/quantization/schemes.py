@@ -13,7 +13,7 @@ from baton.errors import CheckpointError
 from baton.models.loading.weights import Weights
 from baton.models.quantization.deepseek import DeepSeekFp8Fp4
 from baton.models.quantization.fp4 import Mxfp4, Nvfp4, StackedMxfp4
-from baton.models.quantization.fp8 import PER_ROW, PER_TENSOR, Fp8
+from baton.models.quantization.fp8 import PER_ROW, PER_TENSOR, Fp8, TransformersFp8
 from baton.models.quantization.int4 import Awq, PackedInt4
 from baton.models.quantization.method import QuantMethod
 
@@ -60,7 +60,8 @@ def fp8(given: dict[str, Any], weights: Weights, dtype: torch.dtype) -> list[Sch
     config = convert(given, _Fp8)
     if config.expert_dtype == "fp4":
         return [Scheme(_EVERY_MODULE, DeepSeekFp8Fp4(weights, dtype, config.weight_block_size[0]))]
-    return [Scheme(_EVERY_MODULE, Fp8(weights, dtype, config.weight_block_size, ue8m0=config.scale_fmt == "ue8m0"))]
+    method = TransformersFp8(weights, dtype, config.weight_block_size, ue8m0=config.scale_fmt == "ue8m0")
+    return [Scheme(_EVERY_MODULE, method)]
 
 
 def mxfp4(given: dict[str, Any], weights: Weights, dtype: torch.dtype) -> list[Scheme]:
@@ -144,7 +145,9 @@ def compressed_tensors(given: dict[str, Any], weights: Weights, dtype: torch.dty
         method = _compressed_method(layout, group.weights, group.input_activations is not None, weights, dtype)
         if method is None:
             described = ", ".join(f"{name} {value}" for name, value in msgspec.structs.asdict(group.weights).items())
-            raise CheckpointError(f"quantization_config.config_groups.{key}: {layout} with {described} is not supported")
+            raise CheckpointError(
+                f"quantization_config.config_groups.{key}: {layout} with {described} is not supported"
+            )
         by_name.append(Scheme(modules(group.targets), method))
         if "Linear" in group.targets:
             by_class.append(Scheme(_EVERY_MODULE, method))

@@ -122,7 +122,7 @@ def test_a_rows_bits_do_not_depend_on_the_rows_around_it(kind, rows, device):
 @pytest.mark.parametrize(("kind", "tokens", "among"), [("mxfp4", 1, 4), ("mxfp4", 19, 3), ("uint4", 6, 4)])
 def test_experts_with_biases_and_some_held_elsewhere(kind, tokens, among, dtype, device, either_path):
     experts, output = draw_experts(kind, 3, 160, 40, dtype, device)
-    x, (chosen, weights) = normal(device, tokens, 160).to(dtype), draw_routes(tokens, 3, among, 3, device)
+    x, (chosen, weights) = normal(device, tokens, 160).to(dtype), draw_routes(tokens, among, among, 3, device)
     served = (chosen < 3).nonzero().tolist()
     assert served and (len(served) < chosen.numel()) == (among > 3)
     expected = torch.stack([output(chosen[token, rank], x[token]) * weights[token, rank] for token, rank in served])

@@ -2,7 +2,7 @@
 
 A row is cut into steps of 16 words of codes. A thread loads four consecutive words, which hold exactly the weights that
 it gives the tensor core. Two neighbouring weights lie alike in the halves of a word, so each instruction works on both.
-A mask and a shift turn a code into a bfloat16, without any conversion: it is the code's value times a tiny power of two.
+A mask and a shift turn a code into a bfloat16, with no conversion. It is the code's value times a tiny power of two.
 
 A row's largest scale is taken out, to be applied after the sum. The others are stored relative to it and times 2^126,
 which undoes most of that power. A scale is a word: a float32, with the zero point in its lowest four bits. Or it is a
@@ -10,6 +10,7 @@ byte: five bits of exponent and three of mantissa, which hold the scales of MXFP
 """
 
 import functools
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -24,12 +25,17 @@ WORDS = tl.constexpr(16)
 LEAST_GROUP = 16  # of weights that share a scale
 _LIFT = 2.0**126
 LIFT_BITS = tl.constexpr(0x7E800000)
-_WIDENED = {"int4": 2.0**-7, "uint4": 2.0**-7, "e2m1": 1.0, "e4m3": 2.0**6}  # a code as a bfloat16, times the lift, over its value
+_WIDENED = {
+    "int4": 2.0**-7,
+    "uint4": 2.0**-7,
+    "e2m1": 1.0,
+    "e4m3": 2.0**6,
+}  # a code as a bfloat16, times the lift, over its value
 BYTE_SCALE_TOP = tl.constexpr(0x700)  # the bits of a float32 above those that a scale byte keeps
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _NIBBLES = [range(first, first + 4) for first in range(0, 16, 4)]
 # For each of the weights in half a word: the place of each bit of its code, from the lowest.
-_BIT_PLACES = {
+_BIT_PLACES: dict[Code, Sequence[Sequence[int]]] = {
     "int4": _NIBBLES,
     "uint4": _NIBBLES,
     "e2m1": [[6, 7, 8, 15], [3, 4, 5, 12], [0, 1, 2, 13], [9, 10, 11, 14]],
@@ -90,7 +96,7 @@ def pack(matrix: Quantized, encoding: Encoding, dtype: torch.dtype) -> tuple[Ten
     (rows, depth), step, places = matrix.codes.shape, encoding.step, _BIT_PLACES[encoding.code]
     codes = pad(matrix.codes, (0, -depth % step)).view(rows, -1, 4, len(places), 4, 2)  # word, pair, thread, half
     spread = _spread_codes(encoding.code, codes.device)
-    halves = sum(table[codes[:, :, :, pair].int()] for pair, table in enumerate(spread))
+    halves = _union(table[codes[:, :, :, pair].int()] for pair, table in enumerate(spread))
     words = halves.permute(1, 0, 3, 2, 4).contiguous().view(torch.int32).view(-1, rows, WORDS.value)
 
     taken, scales = matrix.scales, torch.ones_like(matrix.scales)  # so a row's only scale is never rounded
@@ -103,7 +109,7 @@ def pack(matrix: Quantized, encoding: Encoding, dtype: torch.dtype) -> tuple[Ten
     groups //= encoding.group or depth
     if encoding.byte_scales:  # a scale below 2^-29 of its row's largest is raised to that
         stored = ((scales.view(torch.int32) >> 20) - BYTE_SCALE_TOP.value).clamp(min=0).to(torch.uint8)
-        stored = stored[:, groups].contiguous().view(torch.int32)
+        stored = stored[:, groups].flatten().view(torch.int32)
     else:
         rounded = scales.to(dtype).float() if dtype == torch.bfloat16 else scales
         stored = ((rounded.view(torch.int32) + 8) & ~15 | matrix.zeros)[:, groups]
@@ -115,17 +121,21 @@ def unpack(words: Tensor, stored: Tensor, factors: Tensor, encoding: Encoding, d
     """Undoes `pack`. A group is at most a step long."""
     halves = words.view(torch.int16).unflatten(2, (4, 4, 2)).permute(1, 0, 3, 2, 4)
     pairs = [
-        sum((halves >> place & 1) << bit for bit, place in enumerate(places)) for places in _BIT_PLACES[encoding.code]
+        _union((halves >> at & 1) << bit for bit, at in enumerate(places)) for places in _BIT_PLACES[encoding.code]
     ]
     codes = torch.stack(pairs, 3).flatten(1)[:, :depth].to(torch.uint8)
-    stored = stored.permute(2, 0, 1).contiguous().flatten(1)
+    stored = stored.permute(2, 0, 1).flatten(1)
     if encoding.byte_scales:
-        stored = (stored.view(torch.uint8).int() + BYTE_SCALE_TOP.value) << 20
+        stored = (stored.flatten().view(torch.uint8).view(len(codes), -1).int() + BYTE_SCALE_TOP.value) << 20
     elif not encoding.scale_words:
         stored = stored.new_full((len(codes), len(words)), LIFT_BITS.value)
     stored = stored[:, : cdiv(depth, encoding.step_group)]
     scales = (stored & ~15).view(torch.float32) / _LIFT
     return Quantized(codes, scales, (stored & 15).byte(), factors * _WIDENED[encoding.code])
+
+
+def _union(bits: Iterable[Tensor]) -> Tensor:
+    return functools.reduce(torch.bitwise_or, bits)
 
 
 @functools.cache

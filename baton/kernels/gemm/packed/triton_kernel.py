@@ -219,4 +219,6 @@ def _product_kernel(
         gate, up = total.reshape(CHANNELS // 16, 2, RUN, TOKENS).permute(0, 2, 3, 1).split()
         middle = swiglu(gate, up, LIMIT, SLOPE, UP_OFFSET).reshape(CHANNELS // 2, TOKENS)
         halved = run * (CHANNELS // 2) + tl.arange(0, CHANNELS // 2)[:, None]
-        tl.store(out + pairs.to(tl.int64)[None, :] * (ROWS // 2) + halved, middle, present[None, :] & (halved < ROWS // 2))
+        tl.store(
+            out + pairs.to(tl.int64)[None, :] * (ROWS // 2) + halved, middle, present[None, :] & (halved < ROWS // 2)
+        )

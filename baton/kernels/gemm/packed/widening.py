@@ -21,7 +21,7 @@ def widen(
     BYTE_SCALES: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """One step's weights [rows, step], without their rows' factors. Each row's first word of `scales` is at `offsets`."""
+    """One step's weights [rows, step], without their factors. A row's first word of `scales` is at its offset."""
     count: tl.constexpr = words.shape[0]
     PAIRS: tl.constexpr = 2 if CODE == "e4m3" else 4
     even, odd = words.to(tl.uint32).reshape(count, 4, 2, 2).split()

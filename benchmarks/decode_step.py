@@ -53,11 +53,11 @@ def decode(engine: Engine, steps: int) -> None:
     run_until(engine, lambda: len(newest.tokens) >= length)
 
 
-def gaps(engine: Engine) -> tuple[list[float], float]:
+def gaps(run: Callable[[], None]) -> tuple[list[float], float]:
     """The stretches in which no kernel or copy was under way, and the whole time profiled, in microseconds."""
     for _ in range(2):  # the profiler's first use stalls the host
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-            decode(engine, PROFILED_STEPS)
+            run()
     ranges = (each.time_range for each in profiler.events() if each.device_type == DeviceType.CUDA)
     spans = sorted((each.start, each.end) for each in ranges)
     reached = list(accumulate((end for _, end in spans), max))
@@ -113,7 +113,7 @@ def main() -> None:
         visited = statistics.fmean(counts)
         read = f"{decode_step_bytes(batch, visited) / 1e9:.1f} GB where the floor has {assumed_bytes / 1e9:.1f}"
         print(f"batch {batch}: {visited:.2f} experts a layer and at least {min(counts)}, so {read}")
-        idle, whole = gaps(engine)
+        idle, whole = gaps(lambda: decode(engine, PROFILED_STEPS))
         shares = (
             f"{sum(idle) / whole:.1%} of {whole / 1e3:.0f} ms, and {sum(nlargest(3, idle)) / whole:.1%} in three gaps"
         )

@@ -81,7 +81,7 @@ class Engine:
         if not self._planned or self._would_block(self._planned):
             return False
         plan, self._planned = self._planned, None
-        self._launch(plan, StepShape.of(plan))
+        self._launch(plan)
         return True
 
     def _would_block(self, plan: Plan) -> bool:
@@ -90,8 +90,8 @@ class Engine:
         is_behind_prompt = self.launched and self.launched[0].plan.needs.prompts
         return bool(is_behind_prompt and buckets.has_graphs and not buckets.choose(plan.needs, plan.width))
 
-    def _launch(self, plan: Plan, shape: StepShape) -> None:
-        bucket = self.scheduler.buckets.choose(plan.needs, plan.width)
+    def _launch(self, plan: Plan) -> None:
+        shape, bucket = StepShape.of(plan), self.scheduler.buckets.choose(plan.needs, plan.width)
         padding = bucket.tokens - shape.tokens - shape.decodes - shape.drafts if bucket else 0
         began = self._clock()
         self.launched.append(Launched(plan, self.runner.launch(plan), shape, padding))

@@ -1,5 +1,6 @@
 """Attention DP: each rank schedules its own requests, but all take every step together, since they share experts."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -10,7 +11,6 @@ from baton.engine.scheduler.buckets import Needs
 from baton.engine.scheduler.plan import Plan
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.speculation.draft_budget import DraftBudget
-from baton.engine.step_time import StepShape
 
 _IDLE = Plan([], [], 0, [], [], Needs())
 
@@ -20,15 +20,13 @@ class Proposal(Struct, tag=True, array_like=True):
 
     rank: int
     needs: Needs
-    shape: StepShape
     width: int | None  # the drafts that it would like; None if its streams have no room for any
 
 
 class LockstepEngine(Engine):
     """A rank with work proposes a step, and the others answer. All then pad their own to the most that any needs.
 
-    That is the step's only wait between hosts. It lasts as long as its largest part, so that is the shape under which
-    every rank times it: a sibling's prompt never counts as slow decoding.
+    That is a step's only wait between hosts.
     """
 
     def __init__(
@@ -41,8 +39,9 @@ class LockstepEngine(Engine):
         tell: Callable[[Proposal], None],
         *,
         overlap: bool,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        super().__init__(scheduler, runner, draft_budget, overlap=overlap)
+        super().__init__(scheduler, runner, draft_budget, overlap=overlap, clock=clock)
         self._rank = rank
         self._tell = tell
         self._proposals: list[deque[Proposal]] = [deque() for _ in range(ranks)]
@@ -60,7 +59,7 @@ class LockstepEngine(Engine):
             self._planned = self.scheduler.plan(self.draft_budget.widest)
             if self._planned or any(self._proposals):
                 own = self._planned or _IDLE
-                proposal = Proposal(self._rank, own.needs, StepShape.of(own), self._width() if own.width else None)
+                proposal = Proposal(self._rank, own.needs, self._width() if own.width else None)
                 self.hear(proposal)
                 self._tell(proposal)
         if not all(self._proposals):
@@ -75,7 +74,6 @@ class LockstepEngine(Engine):
             return False
         for each in self._proposals:
             each.popleft()
-        shape = StepShape(*map(max, zip(*(each.shape for each in proposals), strict=True)))
-        self._launch(plan, shape._replace(drafts=shape.decodes * width))
+        self._launch(plan)
         self._planned = None
         return True

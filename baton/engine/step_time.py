@@ -4,7 +4,7 @@ import math
 from operator import mul
 from typing import NamedTuple, Self
 
-from baton.engine.scheduler.plan import Plan, count_tail
+from baton.engine.scheduler.plan import Plan
 from baton.messages import Pace
 
 _STEPS_REMEMBERED = 64
@@ -27,15 +27,10 @@ class StepShape(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
-        decodes, context = len(plan.streams), sum(chunk.start for chunk in plan.streams)
-        samples, tokens, pairs, tail_tokens = decodes, 0, 0, 0
-        for chunk in plan.prompts:
-            count = len(chunk.tokens)
-            samples += chunk.samples
-            tokens += count
-            pairs += count * (chunk.start + count // 2)
-            tail_tokens += count_tail(chunk.start, count, chunk.sequence.replay_floor)
-        return cls(decodes, context, len(plan.prompts), tokens, pairs, tail_tokens, samples, decodes * plan.width)
+        """Under attention DP a step lasts as long as its largest part, so a sibling's prompt counts as this rank's."""
+        needs, decodes = plan.needs, plan.needs.streams
+        prompts = needs.prompts, needs.tokens, needs.pairs, needs.tail
+        return cls(decodes, needs.stream_context, *prompts, decodes + needs.outputs, decodes * plan.width)
 
 
 class StepTimeModel:

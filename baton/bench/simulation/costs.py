@@ -32,6 +32,8 @@ class Costs(Struct, frozen=True, kw_only=True):
     graphs: list[tuple[int, int]] = []  # for steps with a prompt: the tokens and tail tokens that each is padded to
     drafts: int = 0  # the most that a stream had verified in a step
     draft_reach: int = 0  # how many positions a round of drafting may write
+    ranks: int = 1  # of the worker. The timings and the block counts are those of one
+    attention_dp: bool = False
 
     def write(self, path: Path) -> None:
         lines = [

@@ -23,6 +23,8 @@ class Needs(NamedTuple):
     outputs: int = 0  # those of the prompts that sample
     context: int = 0  # every position is below this
     is_irregular: bool = False  # it has images or scores a prompt, which no graph does
+    stream_context: int = 0  # summed over the streams
+    pairs: int = 0  # of a prompt token and an earlier position
 
 
 class Bucket(NamedTuple):

@@ -48,6 +48,8 @@ def needs_of(streams: list[Chunk], prompts: list[Chunk]) -> Needs:
         outputs=sum(chunk.samples for chunk in prompts),
         context=max((chunk.start + chunk.reach for chunk in streams + prompts), default=0),
         is_irregular=any(chunk.scored or images_in(chunk) for chunk in prompts),
+        stream_context=sum(chunk.start for chunk in streams),
+        pairs=sum(len(chunk.tokens) * (chunk.start + len(chunk.tokens) // 2) for chunk in prompts),
     )
 
 

@@ -143,6 +143,8 @@ class Checkpoint:
     def finish(self, why_unused: Callable[[str], str | None]) -> None:
         self._open = None
         self._by_rank = self._ranks.all.exchange(self._digests, dict[str, TensorDigest])
+        if len(self._by_rank) < self._ranks.all.size:  # the others are emulated, and have read nothing
+            return
         by_reason: defaultdict[str | None, list[str]] = defaultdict(list)
         for name in sorted(set(self.stored).difference(*self._by_rank)):
             by_reason[why_unused(name)].append(name)

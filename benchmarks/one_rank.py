@@ -47,8 +47,8 @@ class Timer:
 
     def decode(self) -> str:
         lines = []
-        for batch in BATCHES:
-            self._start_streams(-(-batch // self._caches))
+        for batch in sorted({max(each, self._caches) for each in BATCHES}):
+            self._start_streams(batch // self._caches)
             began = time.perf_counter()
             decode(self._engine, DECODE_STEPS)
             step_s = (time.perf_counter() - began) / DECODE_STEPS

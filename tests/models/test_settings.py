@@ -24,11 +24,12 @@ def load(family, folder, *settings):
 @pytest.mark.parametrize(
     ("family", "settings", "ignored"),
     [
-        ("llama", "model.attention_rows=fp8 model.index_rows=fp4 model.state_dtype=bfloat16", 3),
+        ("llama", "model.attention_rows=fp4 model.index_rows=fp4 model.state_dtype=bfloat16", 3),
+        ("llama", "model.attention_rows=fp8 model.kv_cache=unrounded", 1),
         ("llama", "speculation.draft_tokens=2 speculation.shorten=false model.lookup_tables=mapped", 3),
         ("llama", "speculation.draft_tokens=2 speculation.method=ngram model.kv_cache=unrounded", 0),
         ("llama", "speculation.draft_tokens=2 speculation.method=none", 1),
-        ("qwen3.5-moe", "model.attention_rows=fp8 model.state_dtype=bfloat16 speculation.draft_tokens=2", 1),
+        ("qwen3.5-moe", "model.index_rows=fp8 model.attention_rows=fp8 model.state_dtype=bfloat16", 1),
         ("deepseek-v3.2", "model.state_dtype=float16 model.attention_rows=bf16 model.index_rows=fp4", 1),
         ("deepseek-v4-mtp", "model.attention_rows=bf16 model.index_rows=fp8 model.kv_cache=unrounded", 2),
         ("deepseek-v4.1", "model.attention_rows=bf16 model.lookup_tables=mapped model.encoder_replay=true", 1),

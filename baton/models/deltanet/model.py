@@ -15,6 +15,7 @@ from baton.models.deltanet.layer import Layer
 from baton.models.deltanet.linear_attention import LinearAttention
 from baton.models.deltanet.loading import Loader
 from baton.models.dense.attention import Places
+from baton.models.dense.cached_heads import honoured_row_settings
 from baton.models.dense.rotary import Rotary
 from baton.models.layers.mtp import LastHiddenStates, MtpDrafter
 from baton.models.layers.vocabulary import load_embedding_and_head
@@ -26,7 +27,7 @@ _DEFAULT_BLOCK_TOKENS = 256
 
 
 def honoured_settings(source: ModelSource) -> set[str]:
-    return {"state_dtype"}
+    return {"state_dtype"} | honoured_row_settings(source)
 
 
 def build(source: ModelSource) -> Model:

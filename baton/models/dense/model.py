@@ -13,6 +13,7 @@ from baton.models.base import Model, ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.dense.attention import Attention, Places, read_norm
+from baton.models.dense.cached_heads import honoured_row_settings
 from baton.models.dense.config import DenseConfig, read_config
 from baton.models.dense.rotary import Rotary
 from baton.models.layers.feed_forward import FeedForward
@@ -26,7 +27,7 @@ _DEFAULT_BLOCK_TOKENS = 16
 
 
 def honoured_settings(source: ModelSource) -> set[str]:
-    return set()
+    return honoured_row_settings(source)
 
 
 def build(source: ModelSource) -> Model:

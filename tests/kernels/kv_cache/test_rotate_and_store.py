@@ -25,3 +25,15 @@ def test_kernel_matches_reference_and_writes_only_its_slots(device, dtype, norme
         assert torch.equal(cache[1].flatten(0, 1)[slots].flatten(1), qkv[:, -kv_heads * head_dim :])
         assert torch.equal(qkv, original)
     torch.testing.assert_close(*results, equal_nan=True)
+
+
+@pytest.mark.parametrize("run", [rotate_and_store_triton, rotate_and_store_torch])
+def test_an_fp8_cache_gets_the_nearest_values_and_saturates(device, run):
+    torch.manual_seed(0)
+    qkv, slots = torch.randn(3, 4 * 64, device=device), torch.tensor([5, 0, 2], dtype=torch.int32, device=device)
+    qkv[0] *= 1000
+    turns = torch.full((3, 32), 1j, device=device)
+    exact, rounded = (torch.zeros(2, 1, 8, 1, 64, device=device).to(each) for each in (qkv.dtype, torch.float8_e4m3fn))
+    assert torch.equal(run(qkv, turns, None, *rounded, slots), run(qkv, turns, None, *exact, slots))
+    assert exact.abs().amax((1, 2, 3, 4)).min() > 1000
+    assert torch.equal(rounded.float(), exact.clamp(-448, 448).to(rounded.dtype).float())

@@ -16,6 +16,7 @@ def paged_attention(
     """Attend from `queries` [T, heads, head_dim] to every position up to each one's own, scaled by head_dim ** -0.5.
 
     The caches are contiguous [blocks, block_tokens, kv_heads, head_dim], and already hold this step's tokens.
+    They are in the queries' dtype, or in E4M3.
     `sinks`, float32 [heads], are unscaled logits that join each head's softmax and have no value.
     """
     run = paged_attention_triton if dispatch.runs_triton(queries) else paged_attention_torch

@@ -24,8 +24,8 @@ def paged_attention_torch(
     for tokens, slots, bias in sequences.gathers:
         count = len(slots)
         q = queries.index_select(0, tokens)
-        k = keys.index_select(0, slots.view(-1)).view(count, -1, kv_heads, head_dim).transpose(1, 2)
-        v = values.index_select(0, slots.view(-1)).view(count, -1, kv_heads, head_dim).transpose(1, 2)
+        k = keys.index_select(0, slots.view(-1)).to(q.dtype).view(count, -1, kv_heads, head_dim).transpose(1, 2)
+        v = values.index_select(0, slots.view(-1)).to(q.dtype).view(count, -1, kv_heads, head_dim).transpose(1, 2)
         if len(tokens) == count:
             # A group's heads stand in as queries of one head, so each key is read once.
             mixed = _attend(q.view(count, kv_heads, -1, head_dim), k, v, bias, sinks).flatten(1, 2)

@@ -16,7 +16,7 @@ def rotate_and_store(
     """Write each token's key and value to its slot, and return the queries [T, heads, head_dim].
 
     `qkv` is [T, (heads + 2 * kv_heads) * head_dim], where rows may be strided and heads may be 0.
-    The caches are [blocks, block_tokens, kv_heads, head_dim].
+    The caches are [blocks, block_tokens, kv_heads, head_dim], in the dtype of `qkv` or in E4M3, which saturates.
     `turns` is complex64 [T, head_dim / 2]: entry i multiplies a head's (x[i], x[i + head_dim / 2]).
     """
     run = rotate_and_store_triton if dispatch.runs_triton(qkv) else rotate_and_store_torch

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from baton.kernels.gemm.activations.operands import E4M3_MAX
 from baton.kernels.kv_cache.rotate_and_store.operands import HeadNorms
 
 
@@ -18,7 +19,9 @@ def rotate_and_store_torch(
         rotary[:, :-kv_heads] *= norms.query
         rotary[:, -kv_heads:] *= norms.key
     turned = torch.complex(*rotary.chunk(2, dim=2)).mul_(turns[:, None])
-    rotary = torch.cat([turned.real, turned.imag], dim=2).to(qkv.dtype)
-    keys.flatten(0, 1)[slots] = rotary[:, -kv_heads:]
-    values.flatten(0, 1)[slots] = heads[:, -kv_heads:]
-    return rotary[:, :-kv_heads]
+    rotary = torch.cat([turned.real, turned.imag], dim=2)
+    for cache, rows in ((keys, rotary[:, -kv_heads:]), (values, heads[:, -kv_heads:])):
+        if cache.dtype == torch.float8_e4m3fn:
+            rows = rows.clamp(-E4M3_MAX.value, E4M3_MAX.value)
+        cache.flatten(0, 1)[slots] = rows.to(cache.dtype)
+    return rotary[:, :-kv_heads].to(qkv.dtype)

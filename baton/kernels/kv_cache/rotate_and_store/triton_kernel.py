@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.gemm.activations.operands import E4M3_MAX
+from baton.kernels.gemm.activations.triton_kernel import to_e4m3
 from baton.kernels.kv_cache.rotate_and_store.operands import HeadNorms
 from baton.kernels.sizes import next_power_of_2
 
@@ -74,6 +76,11 @@ def _rotate_and_store_kernel(
     sin = tl.load(turns + (token * HALF + lanes) * 2 + 1, in_head, 0)
     cached = (tl.load(slots + token).to(tl.int64) * KV_HEADS + kv_head) * (2 * HALF)
     in_queries = queries + (token * GROUP * KV_HEADS + heads) * (2 * HALF)
-    target = tl.where(is_query, in_queries, tl.where(is_key, keys + cached, values + cached)) + lanes
-    tl.store(target, tl.where(is_value, raw_low, low * cos - high * sin), mask)
-    tl.store(target + HALF, tl.where(is_value, raw_high, high * cos + low * sin), mask)
+    in_cache = tl.where(is_key, keys + cached, values + cached)
+    turned = tl.where(is_value, raw_low, low * cos - high * sin), tl.where(is_value, raw_high, high * cos + low * sin)
+    for half in tl.static_range(2):
+        result, channels = turned[half], half * HALF + lanes
+        tl.store(in_queries + channels, result, mask & is_query)
+        if keys.dtype.element_ty == tl.float8e4nv:
+            result = to_e4m3(tl.clamp(result, -E4M3_MAX, E4M3_MAX))
+        tl.store(in_cache + channels, result, mask & ~is_query)

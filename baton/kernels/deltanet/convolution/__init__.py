@@ -14,6 +14,7 @@ __all__ = ["Convolution", "convolve"]
 def convolve(projected: Tensor, weights: Convolution, recent: Tensor, step: Step) -> tuple[Tensor, Tensor]:
     """By row: queries, keys and values [rows, channels], and float32 strengths and log decays [rows, 2, value heads].
 
+    Without `weights.decay_rate`, the second result is the inputs after the channels, unchanged and with strided rows.
     `projected` is [T, inputs], and its rows may be strided. `recent` is the inputs' part of the snapshots,
     [blocks, taps - 1 + max_drafts, inputs]. This writes it, and `step.reached`.
     """

@@ -14,5 +14,6 @@ NORM_EPS = tl.constexpr(1e-6)
 class Convolution(NamedTuple):
     heads: Heads
     taps: Tensor  # [taps, channels], oldest first
-    decay_rate: Tensor  # float32 [value heads]; a head's log decay is -decay_rate * softplus(input + decay_bias)
-    decay_bias: Tensor
+    # Float32 [value heads]. A head's log decay is -decay_rate * softplus(input + decay_bias). KDA has neither.
+    decay_rate: Tensor | None = None
+    decay_bias: Tensor | None = None

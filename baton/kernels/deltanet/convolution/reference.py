@@ -29,7 +29,7 @@ def convolve_torch(projected: Tensor, weights: Convolution, recent: Tensor, step
                 step.reached[block] = reached
 
     windows = torch.tensor(rows, device=stream.device)
-    channels, raw_gates = stream.float().split([heads.channels, 2 * heads.value_count], 1)
+    channels, raw_gates = stream.float().tensor_split([heads.channels], 1)
     total = channels.new_zeros(step.row_count, heads.channels)
     for offset, tap in enumerate(weights.taps):
         total[: len(rows)].addcmul_(channels.index_select(0, windows + offset), tap)
@@ -37,6 +37,9 @@ def convolve_torch(projected: Tensor, weights: Convolution, recent: Tensor, step
     directions = mixed[:, : 2 * heads.key_count * heads.key_dim].unflatten(1, (-1, heads.key_dim))
     directions *= torch.rsqrt(directions.square().sum(2, keepdim=True) + NORM_EPS.value)
     directions[:, : heads.key_count] *= heads.key_dim**-0.5
-    strength, decay = raw_gates.index_select(0, windows + lookback).chunk(2, 1)
+    raw_gates = raw_gates.index_select(0, windows + lookback)
+    if weights.decay_rate is None or weights.decay_bias is None:
+        return mixed.to(projected.dtype), raw_gates.to(projected.dtype)
+    strength, decay = raw_gates.chunk(2, 1)
     gates = torch.stack([strength.sigmoid(), -weights.decay_rate * F.softplus(decay + weights.decay_bias)], 1)
     return mixed.to(projected.dtype), gates

@@ -9,7 +9,7 @@ from baton.kernels import dependent_launch
 from baton.kernels.deltanet.convolution.operands import NORM_EPS, Convolution
 from baton.kernels.deltanet.step import Step, load_span
 from baton.kernels.dependent_launch import await_inputs
-from baton.kernels.sizes import next_power_of_2
+from baton.kernels.sizes import cdiv, next_power_of_2
 
 _LONG_TILE = 32
 
@@ -17,15 +17,19 @@ _LONG_TILE = 32
 def convolve_triton(projected: Tensor, weights: Convolution, recent: Tensor, step: Step) -> tuple[Tensor, Tensor]:
     heads, early = weights.heads, dependent_launch.supported(projected.device)
     mixed = projected.new_empty(step.row_count, heads.channels)
-    gates = projected.new_empty(step.row_count, 2, heads.value_count, dtype=torch.float32)
+    gate_inputs = projected.shape[1] - heads.channels
+    if weights.decay_rate is None:  # the rows are aligned for the product that reads them
+        gates = projected.new_empty(step.row_count, cdiv(gate_inputs, 16) * 16)[:, :gate_inputs]
+    else:
+        gates = projected.new_empty(step.row_count, 2, heads.value_count, dtype=torch.float32)
     tile = next_power_of_2(2 * step.max_drafts + 1) if step.is_decode else _LONG_TILE
     tiles = None if step.is_decode else step.even_tiles(tile).places
     _convolve_kernel[(len(step.spans if tiles is None else tiles) * (2 * heads.key_count + heads.value_count + 1),)](
         projected, weights.taps, weights.decay_rate, weights.decay_bias, recent, step.reached, mixed, gates,
         step.spans, tiles, step.block_table, step.block_table.stride(0), projected.stride(0),
-        0 if step.reached is None else step.reached.stride(0), *heads, next_power_of_2(2 * heads.value_count),
-        len(weights.taps), step.max_drafts, next_power_of_2(recent.shape[1]), step.block_tokens, tile, early,
-        num_warps=max(1, tile // 8), launch_pdl=early,
+        0 if step.reached is None else step.reached.stride(0), *heads, gate_inputs, gates.stride(0),
+        next_power_of_2(gate_inputs), len(weights.taps), step.max_drafts, next_power_of_2(recent.shape[1]),
+        step.block_tokens, tile, early, num_warps=max(1, tile // 8), launch_pdl=early,
     )  # fmt: skip
     return mixed, gates
 
@@ -51,7 +55,7 @@ def _activate(
 
 
 @triton.jit
-def _softplus(z: tl.tensor) -> tl.tensor:
+def softplus(z: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(z))
     # log(1 + small) loses its digits as small vanishes, which is where heads with long memories work.
     series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
@@ -78,6 +82,8 @@ def _convolve_kernel(
     VALUE_HEADS: tl.constexpr,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,
+    GATE_INPUTS: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
     GATE_LANES: tl.constexpr,
     TAPS: tl.constexpr,
     DRAFTS: tl.constexpr,
@@ -89,7 +95,7 @@ def _convolve_kernel(
     """One tile of tokens and one part of the columns: a query, key or value head, or all the gates."""
     parts: tl.constexpr = 2 * KEY_HEADS + VALUE_HEADS + 1
     channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
-    inputs: tl.constexpr = channels + 2 * VALUE_HEADS
+    inputs: tl.constexpr = channels + GATE_INPUTS
     block_size: tl.constexpr = (TAPS - 1 + DRAFTS) * inputs
     sequence, part, tile = tl.program_id(0) // parts, tl.program_id(0) % parts, 0
     await_inputs(USE_PDL)
@@ -121,13 +127,13 @@ def _convolve_kernel(
         _keep(value_columns, origins, keeping, None, 0, inputs, TAPS, DRAFTS, KEPT_ROWS, BLOCK_TOKENS, TILE)
     else:
         lanes = tl.arange(0, GATE_LANES)
-        real = present & (lanes < 2 * VALUE_HEADS)[None, :]
+        real = present & (lanes < GATE_INPUTS)[None, :]
         raw = _inputs_at(positions, channels + lanes, real, origins).to(tl.float32)
-        rate, bias = tl.load(decay_rate + lanes % VALUE_HEADS), tl.load(decay_bias + lanes % VALUE_HEADS)
-        both = tl.where(
-            (lanes < VALUE_HEADS)[None, :], tl.sigmoid(raw), -rate[None, :] * _softplus(raw + bias[None, :])
-        )
-        tl.store(gates + rows * (2 * VALUE_HEADS) + lanes[None, :], both, real)
+        if decay_rate is not None:
+            rate, bias = tl.load(decay_rate + lanes % VALUE_HEADS), tl.load(decay_bias + lanes % VALUE_HEADS)
+            log_decay = -rate[None, :] * softplus(raw + bias[None, :])
+            raw = tl.where((lanes < VALUE_HEADS)[None, :], tl.sigmoid(raw), log_decay)
+        tl.store(gates + rows * GATE_STRIDE + lanes[None, :], raw, real)
         _keep(
             channels + lanes, origins, keeping, reached, REACHED_STRIDE, inputs, TAPS, DRAFTS, KEPT_ROWS, BLOCK_TOKENS,
             TILE,

@@ -3,14 +3,15 @@
 from torch import Tensor
 
 from baton.kernels import dispatch
+from baton.kernels.deltanet.rule.operands import ChannelGates
 from baton.kernels.deltanet.rule.reference import delta_rule_torch
 from baton.kernels.deltanet.rule.triton_kernel import delta_rule_triton
 from baton.kernels.deltanet.step import Heads, Step
 
-__all__ = ["delta_rule"]
+__all__ = ["ChannelGates", "delta_rule"]
 
 
-def delta_rule(mixed: Tensor, gates: Tensor, heads: Heads, states: Tensor, step: Step) -> Tensor:
+def delta_rule(mixed: Tensor, gates: Tensor | ChannelGates, heads: Heads, states: Tensor, step: Step) -> Tensor:
     """What each token's query reads, [T, value heads, value_dim], given the results of `convolve`.
 
     For each token, S *= decay, then S += strength * k (v - S' k)', and it reads S' q. `states` is the snapshots' S,

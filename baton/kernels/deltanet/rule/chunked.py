@@ -9,6 +9,7 @@ kernel makes them for all chunks at once, and a second walks each sequence.
 import triton
 import triton.language as tl
 
+from baton.kernels.deltanet.rule.channel_decay import decayed_products, log_decays
 from baton.kernels.deltanet.step import load_span
 
 
@@ -31,8 +32,12 @@ def _invert(lower: tl.tensor, OPERAND: tl.constexpr) -> tl.tensor:
 def solve_kernel(
     mixed: tl.tensor,
     gates: tl.tensor,
+    by_channel: tl.tuple,
+    FLOOR: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
     matrices: tl.tensor,
     decays: tl.tensor,
+    decayed: tl.tensor,
     spans: tl.tensor,
     tiles: tl.tensor,
     KEY_HEADS: tl.constexpr,
@@ -43,7 +48,10 @@ def solve_kernel(
     CHUNK: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One chunk and value head: W and R to `matrices`, and d and D[-1] to `decays`."""
+    """One chunk and value head: W and R to `matrices`, and d and D[-1] to `decays`.
+
+    With KDA's decays `by_channel`, `decayed_products` fills `decays` and `decayed`.
+    """
     channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
     chunk, head = tl.program_id(0) // VALUE_HEADS, tl.program_id(0) % VALUE_HEADS
     sequence, index = tl.load(tiles + 2 * chunk), tl.load(tiles + 2 * chunk + 1)
@@ -58,21 +66,31 @@ def solve_kernel(
     cells = steps[:, None] * channels + tl.arange(0, KEY_DIM)[None, :]
     query = tl.load(mixed + cells, present[:, None], 0)
     key = tl.load(mixed + KEY_HEADS * KEY_DIM + cells, present[:, None], 0)
-    gates += (row + steps) * 2 * VALUE_HEADS + head
-    strength = tl.load(gates, present, 0)
-    log_decay = tl.cumsum(tl.load(gates + VALUE_HEADS, present, 0), 0)
-    whole = tl.sum(tl.where(steps == TILE - 1, log_decay, 0))
-    decays += tl.program_id(0).to(tl.int64) * 2 * TILE + steps
-    tl.store(decays, tl.exp(log_decay))
-    tl.store(decays + TILE, tl.exp(whole - log_decay))
-
-    between = tl.exp(tl.where(steps[:, None] >= steps[None, :], log_decay[:, None] - log_decay[None, :], float("-inf")))
-    matrices += tl.program_id(0).to(tl.int64) * 2 * TILE * TILE + steps[:, None] * TILE + steps[None, :]
-    tl.store(matrices + TILE * TILE, tl.dot(query, key.T, input_precision="ieee") * between)
-    overlaps = tl.dot(key, key.T, input_precision="ieee") * between * strength[:, None]
+    gates += (row + steps) * GATE_STRIDE + head
+    strength, item = tl.load(gates, present, 0), tl.program_id(0).to(tl.int64)
     # The inverse's entries are at most 1 in size, so float16 holds them, with three more bits than bfloat16.
     operand: tl.constexpr = tl.float32 if key.dtype == tl.float32 else tl.float16
-    inverse = _invert(tl.where(steps[:, None] > steps[None, :], overlaps, 0), operand)
+    if len(by_channel):
+        lanes = head * KEY_DIM + tl.arange(0, KEY_DIM)[None, :]
+        inputs = tl.load(by_channel[0] + (row + steps[:, None]) * (VALUE_HEADS * KEY_DIM) + lanes, present[:, None], 0)
+        log_decay = log_decays(inputs, tl.load(by_channel[1] + head), tl.load(by_channel[2] + lanes), FLOOR)
+        strength, log_decay = tl.where(present, tl.sigmoid(strength.to(tl.float32)), 0), log_decay * present[:, None]
+        scores, overlaps = decayed_products(
+            query, key, log_decay, decayed + item * 3 * TILE * KEY_DIM, decays + item * KEY_DIM, operand
+        )
+    else:
+        log_decay = tl.cumsum(tl.load(gates + VALUE_HEADS, present, 0), 0)
+        whole = tl.sum(tl.where(steps == TILE - 1, log_decay, 0))
+        tl.store(decays + item * 2 * TILE + steps, tl.exp(log_decay))
+        tl.store(decays + (item * 2 + 1) * TILE + steps, tl.exp(whole - log_decay))
+        gaps = tl.where(steps[:, None] >= steps[None, :], log_decay[:, None] - log_decay[None, :], float("-inf"))
+        between = tl.exp(gaps)
+        scores = tl.dot(query, key.T, input_precision="ieee") * between
+        overlaps = tl.dot(key, key.T, input_precision="ieee") * between
+
+    matrices += item * 2 * TILE * TILE + steps[:, None] * TILE + steps[None, :]
+    tl.store(matrices + TILE * TILE, scores)
+    inverse = _invert(tl.where(steps[:, None] > steps[None, :], overlaps * strength[:, None], 0), operand)
     tl.store(matrices, inverse.to(tl.float32) * strength[None, :])
 
 
@@ -81,6 +99,7 @@ def scan_kernel(
     mixed: tl.tensor,
     matrices: tl.tensor,
     decays: tl.tensor,
+    decayed: tl.tensor,
     states: tl.tensor,
     out: tl.tensor,
     spans: tl.tensor,
@@ -131,17 +150,27 @@ def scan_kernel(
             present = ((steps >= start - replayed - first) & (steps < end - first))[:, None]
             row = (token + (sequence + 1) * DRAFTS + (first - start)) * channels
             solved = (first_chunk + index) * VALUE_HEADS + head
-            query = tl.load(queries + row + key_cells, present, 0)
-            key = tl.load(queries + KEY_HEADS * KEY_DIM + row + key_cells, present, 0)
+            if decayed is None:
+                query = tl.load(queries + row + key_cells, present, 0)
+                key = tl.load(queries + KEY_HEADS * KEY_DIM + row + key_cells, present, 0)
+                recalling = key
+                decay = tl.load(decays + solved * 2 * TILE + steps)[None, :]
+                remaining = tl.load(decays + (solved * 2 + 1) * TILE + steps)[None, :]
+                whole = tl.load(decays + solved * 2 * TILE + TILE - 1)
+            else:  # the decays are already in the queries and keys
+                cells = decayed + solved * 3 * TILE * KEY_DIM + (steps[:, None] * KEY_DIM + lanes[None, :])
+                query, recalling, key = (
+                    tl.load(cells),
+                    tl.load(cells + TILE * KEY_DIM),
+                    tl.load(cells + 2 * TILE * KEY_DIM),
+                )
+                decay, remaining, whole = 1.0, 1.0, tl.load(decays + solved * KEY_DIM + lanes)[None, :]
             value = tl.load(values + row + (steps[:, None] * channels + columns[None, :]), present, 0)
             writes = tl.load(matrices + solved * 2 * TILE * TILE + square)
             reads = tl.load(matrices + (solved * 2 + 1) * TILE * TILE + square)
-            decay = tl.load(decays + solved * 2 * TILE + steps)[None, :]
-            remaining = tl.load(decays + (solved * 2 + 1) * TILE + steps)[None, :]
-            whole = tl.load(decays + solved * 2 * TILE + TILE - 1)
 
             rounded = state.to(operand)
-            recalled = (tl.dot(rounded, key.T, input_precision="ieee") * -decay).to(operand)
+            recalled = (tl.dot(rounded, recalling.T, input_precision="ieee") * -decay).to(operand)
             read = tl.dot(rounded, query.T, input_precision="ieee") * decay
             # Values get a product of their own, because only operands are fetched ahead through shared memory.
             written = tl.dot(value.T, writes.T, input_precision="ieee")

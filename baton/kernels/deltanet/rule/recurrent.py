@@ -3,20 +3,28 @@
 import triton
 import triton.language as tl
 
+from baton.kernels.deltanet.rule.channel_decay import log_decays
 from baton.kernels.deltanet.step import load_span
 from baton.kernels.dependent_launch import await_inputs
 
 
 @triton.jit
 def _advance(
-    state: tl.tensor, row: tl.tensor, places: tl.tuple, CHANNELS: tl.constexpr, HEADS: tl.constexpr
-) -> tl.tuple:
+    state: tl.tensor, row: tl.tensor, places: tl.tuple, CHANNELS: tl.constexpr, HEADS: tl.constexpr,
+    GATE_STRIDE: tl.constexpr, FLOOR: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
     """One token: the next state, and what its query reads there."""
-    queries, keys, values, gates = places
+    queries, keys, values, gates, by_channel = places
     # All the loads come first: a change of shape passes a barrier, which a later load would wait behind.
     query, key = tl.load(queries + row * CHANNELS), tl.load(keys + row * CHANNELS)
     value = tl.load(values + row * CHANNELS)
-    strength, log_decay = tl.load(gates + row * 2 * HEADS), tl.load(gates + row * 2 * HEADS + HEADS)
+    strength = tl.load(gates + row * GATE_STRIDE)
+    if len(by_channel):
+        inputs = tl.load(by_channel[0] + row * (HEADS * state.shape[0]))
+        strength = tl.sigmoid(strength.to(tl.float32))
+        log_decay = log_decays(inputs, by_channel[1], by_channel[2], FLOOR)[:, None]
+    else:
+        log_decay = tl.load(gates + row * GATE_STRIDE + HEADS)
     query, key = query.to(tl.float32)[:, None], key.to(tl.float32)[:, None]
     state *= tl.exp(log_decay)
     state = tl.fma(key, (strength * (value.to(tl.float32) - tl.sum(state * key, 0)))[None, :], state)
@@ -27,6 +35,9 @@ def _advance(
 def recurrent_kernel(
     mixed: tl.tensor,
     gates: tl.tensor,
+    by_channel: tl.tuple,  # for KDA: the decays' inputs, rates and biases
+    FLOOR: tl.constexpr,
+    GATE_STRIDE: tl.constexpr,
     states: tl.tensor,
     out: tl.tensor,
     spans: tl.tensor,
@@ -57,14 +68,18 @@ def recurrent_kernel(
     state = tl.load(states + source * block_size + cells, source >= 0, 0).to(tl.float32)
     queries = mixed + head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + lanes
     values = mixed + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns
-    places = (queries, queries + KEY_HEADS * KEY_DIM, values, gates + head)
+    own_decays: tl.tuple = ()
+    if len(by_channel):
+        own = head * KEY_DIM + lanes
+        own_decays = (by_channel[0] + own, tl.load(by_channel[1] + head), tl.load(by_channel[2] + own))
+    places = (queries, queries + KEY_HEADS * KEY_DIM, values, gates + head, own_decays)
     row = token + (sequence + 1) * DRAFTS
     out += (token * VALUE_HEADS + head) * VALUE_DIM + columns
 
     if DRAFTS > 0:
         for offset in range(-replayed, 0):
-            state = _advance(state, row + offset, places, channels, VALUE_HEADS)[0]
-    state, read = _advance(state, row, places, channels, VALUE_HEADS)
+            state = _advance(state, row + offset, places, channels, VALUE_HEADS, GATE_STRIDE, FLOOR)[0]
+    state, read = _advance(state, row, places, channels, VALUE_HEADS, GATE_STRIDE, FLOOR)
     tl.store(states + target * block_size + cells, state)
     tl.store(out, read)
     if DRAFTS > 0:
@@ -72,5 +87,5 @@ def recurrent_kernel(
             following = tl.load(block_table + table_row * table_stride + (stop - 1) // BLOCK_TOKENS).to(tl.int64)
             tl.store(states + following * block_size + cells, state)
         for offset in range(1, stop - start):
-            state, read = _advance(state, row + offset, places, channels, VALUE_HEADS)
+            state, read = _advance(state, row + offset, places, channels, VALUE_HEADS, GATE_STRIDE, FLOOR)
             tl.store(out + offset * VALUE_HEADS * VALUE_DIM, read)

@@ -6,15 +6,18 @@ Each sequence is cut wherever it leaves a snapshot, and round r runs every seque
 import itertools
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from baton.kernels.deltanet.rule.operands import ChannelGates
 from baton.kernels.deltanet.step import Heads, Span, Step
 
 _LONGEST_PIECE = 32  # in longer pieces, the summed log decays of a fast-decaying head lose too much precision
 
 
-def delta_rule_torch(mixed: Tensor, gates: Tensor, heads: Heads, states: Tensor, step: Step) -> Tensor:
+def delta_rule_torch(mixed: Tensor, gates: Tensor | ChannelGates, heads: Heads, states: Tensor, step: Step) -> Tensor:
     spans, size, device = step.host_spans, step.block_tokens, mixed.device
+    gates = _activate(gates) if isinstance(gates, ChannelGates) else gates.mT
     out = mixed.new_zeros(len(step.positions), heads.value_count, heads.value_dim)
     pieces = {sequence: _cut(span, size) for sequence, span in enumerate(spans) if span.stop > span.start}
     # Longest first, so that finished sequences drop off the end.
@@ -49,6 +52,13 @@ def delta_rule_torch(mixed: Tensor, gates: Tensor, heads: Heads, states: Tensor,
     return out
 
 
+def _activate(gates: ChannelGates) -> Tensor:
+    """[rows, heads, 1 + key_dim]: a strength, then the log decays."""
+    rate, shifted = gates.rate[:, None], (gates.decay_inputs + gates.bias).unflatten(1, (len(gates.rate), -1))
+    log_decays = -rate * F.softplus(shifted) if gates.floor is None else gates.floor * (rate * shifted).sigmoid()
+    return torch.cat([gates.strength_inputs.float().sigmoid()[:, :, None], log_decays], 2)
+
+
 def _cut(span: Span, block_tokens: int) -> list[range]:
     size = min(block_tokens, _LONGEST_PIECE)
     inner = range((span.start // size + 1) * size, span.certain, size)
@@ -63,14 +73,20 @@ def _run_piece(mixed: Tensor, gates: Tensor, heads: Heads, state: Tensor) -> Ten
     directions = directions.repeat_interleave(heads.value_count // heads.key_count, 1)  # queries, then keys
     key = directions[:, :, mixed.shape[1] :]
     value = mixed[..., 2 * key_width :].unflatten(2, (heads.value_count, -1)).transpose(1, 2)
-    strength, log_decay = gates.permute(2, 0, 3, 1)[..., None]
+    strength, log_decay = gates.transpose(1, 2).tensor_split([1], 3)  # one decay for a head, or one for each channel
     log_decay = log_decay.cumsum(2)
-    decay, between = log_decay.exp(), (log_decay - log_decay.mT).tril().exp().tril()
-    read, recalled = (directions @ state).chunk(2, 2)
-    scores, overlaps = (directions @ key.mT).chunk(2, 2)
-    written = strength * (value - decay * recalled)
+    decay = log_decay.exp()
+    between = (log_decay[:, :, :, None] - log_decay[:, :, None]).clamp(max=0).exp()  # [S, heads, i, j, 1 or key_dim]
+    paired = directions.unflatten(2, (2, -1))
+    read, recalled = ((paired * decay[:, :, None]).flatten(2, 3) @ state).chunk(2, 2)
+    if between.shape[4] == 1:
+        products = paired @ key[:, :, None].mT * between[:, :, None, :, :, 0]
+    else:
+        products = torch.einsum("shpic,shijc->shpij", paired, between * key[:, :, None])
+    scores, overlaps = products.tril().unbind(2)
+    written = strength * (value - recalled)
     if mixed.shape[1] > 1:
-        written = torch.linalg.solve_triangular(strength * between * overlaps, written, upper=False, unitriangular=True)
-    state *= decay[:, :, -1:]
-    state.flatten(0, 1).baddbmm_((key.mT * between[:, :, -1:]).flatten(0, 1), written.flatten(0, 1))
-    return (decay * read + (between * scores) @ written).transpose(1, 2)
+        written = torch.linalg.solve_triangular(strength * overlaps, written, upper=False, unitriangular=True)
+    state *= decay[:, :, -1:].mT
+    state.flatten(0, 1).baddbmm_((key * between[:, :, -1]).mT.flatten(0, 1), written.flatten(0, 1))
+    return (read + scores @ written).transpose(1, 2)

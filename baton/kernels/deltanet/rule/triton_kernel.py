@@ -7,6 +7,7 @@ from torch import Tensor
 
 from baton.kernels import dependent_launch, hardware
 from baton.kernels.deltanet.rule.chunked import scan_kernel, solve_kernel
+from baton.kernels.deltanet.rule.operands import ChannelGates
 from baton.kernels.deltanet.rule.recurrent import recurrent_kernel
 from baton.kernels.deltanet.step import Heads, Step
 
@@ -22,43 +23,50 @@ class Tiling(NamedTuple):
 RECURRENT_TILING = Tiling(64, 4)
 
 
-def scan_tiling(dtype: torch.dtype, device: torch.device) -> Tiling:
+def scan_tiling(dtype: torch.dtype, device: torch.device, by_channel: bool = False) -> Tiling:
     if dtype == torch.float32:
         return Tiling(32, 8)
-    return Tiling(64, 4, 3 if hardware.is_hopper(device) else 1)
+    stages = 2 if by_channel else 3  # KDA has a third tile of keys to hold in shared memory
+    return Tiling(64, 4, stages if hardware.is_hopper(device) else 1)
 
 
 def delta_rule_triton(
     mixed: Tensor,
-    gates: Tensor,
+    gates: Tensor | ChannelGates,
     heads: Heads,
     states: Tensor,
     step: Step,
     *,
     recurrent: Tiling = RECURRENT_TILING,
     scan: Tiling | None = None,
-    solve_warps: int = 4,
+    solve_warps: int | None = None,
 ) -> Tensor:
     out = mixed.new_empty(len(step.positions), heads.value_count, heads.value_dim)
     table, early = (step.block_table, step.block_table.stride(0)), dependent_launch.supported(mixed.device)
+    by_channel = isinstance(gates, ChannelGates)
+    if isinstance(gates, ChannelGates):
+        gating = gates.strength_inputs, tuple(gates[1:4]), gates.floor, gates.strength_inputs.stride(0)
+    else:
+        gating = gates, (), None, gates.stride(0)
     columns = min(recurrent.columns, heads.value_dim)
     recurrent_kernel[(len(step.spans) * heads.value_count * heads.value_dim // columns,)](
-        mixed, gates, states, out, step.spans, *table, *heads, step.max_drafts, step.block_tokens, columns, early,
+        mixed, *gating, states, out, step.spans, *table, *heads, step.max_drafts, step.block_tokens, columns, early,
         num_warps=recurrent.warps, launch_pdl=early,
     )  # fmt: skip
     if step.is_decode:
         return out
 
-    chunks, scan = step.chunks, scan or scan_tiling(mixed.dtype, mixed.device)
+    chunks, scan = step.chunks, scan or scan_tiling(mixed.dtype, mixed.device, by_channel)
     tile, count = max(16, chunks.positions), len(chunks.tiles.places) * heads.value_count
     shape = (*heads, step.max_drafts, chunks.positions, tile)
-    matrices, decays = mixed.new_empty(count, 2, tile, tile), gates.new_empty(count, 2, tile)
-    solve_kernel[(count,)](
-        mixed, gates, matrices, decays, step.spans, chunks.tiles.places, *shape, num_warps=solve_warps
-    )
+    matrices = mixed.new_empty(count, 2, tile, tile)
+    decays = mixed.new_empty(count, heads.key_dim if by_channel else 2 * tile, dtype=torch.float32)
+    solved = matrices, decays, mixed.new_empty(count, 3, tile, heads.key_dim) if by_channel else None
+    warps = solve_warps or (8 if by_channel else 4)
+    solve_kernel[(count,)](mixed, *gating, *solved, step.spans, chunks.tiles.places, *shape, num_warps=warps)
     columns = min(scan.columns, heads.value_dim)
     scan_kernel[heads.value_count * heads.value_dim // columns, min(len(step.spans), _SCAN_SHARES)](
-        mixed, matrices, decays, states, out, step.spans, chunks.tiles.firsts, chunks.sequences, chunks.sequence_count,
+        mixed, *solved, states, out, step.spans, chunks.tiles.firsts, chunks.sequences, chunks.sequence_count,
         *table, *shape, step.block_tokens, columns, scan.stages, num_warps=scan.warps,
     )  # fmt: skip
     return out

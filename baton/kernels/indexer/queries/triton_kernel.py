@@ -10,11 +10,13 @@ from baton.kernels.kv_cache.row_formats import Rows
 from baton.kernels.kv_cache.tail_rotation import rotate_lead, rotate_tail
 
 
-def index_queries_triton(queries: Tensor, rotary: Tensor, positions: Tensor, keys: Rows, lead: bool = False) -> Tensor:
+def index_queries_triton(
+    queries: Tensor, rotary: Tensor | None, positions: Tensor, keys: Rows, lead: bool = False
+) -> Tensor:
     tokens, heads, width = queries.shape
-    prepared = queries.new_empty(queries.shape)
+    prepared, rotated = queries.new_empty(queries.shape), 0 if rotary is None else rotary.shape[1]
     _index_queries_kernel[(tokens,)](
-        queries, rotary, positions, prepared, heads, width, rotary.shape[1], lead, keys.codec, enable_fp_fusion=False
+        queries, rotary, positions, prepared, heads, width, rotated, lead, keys.codec, enable_fp_fusion=False
     )
     return prepared
 
@@ -34,7 +36,10 @@ def _index_queries_kernel(
     token = tl.program_id(0).to(tl.int64)
     offsets = (token * HEADS + tl.arange(0, HEADS)[:, None]) * WIDTH + tl.arange(0, WIDTH)
     rows, position = tl.load(queries + offsets).to(tl.float32), tl.load(positions + token)
-    rows = rotate_lead(rows, rotary, position, ROTATED) if LEAD else rotate_tail(rows, rotary, position, ROTATED, False)
+    if rotary is not None and LEAD:
+        rows = rotate_lead(rows, rotary, position, ROTATED)
+    elif rotary is not None:
+        rows = rotate_tail(rows, rotary, position, ROTATED, False)
     if CODEC[5]:
         rows = hadamard(rows)
     if CODEC[0] != 0:

@@ -8,7 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels.kv_cache.slot_lists.operands import Pages
-from baton.kernels.sizes import next_power_of_2
+from baton.kernels.sizes import cdiv, next_power_of_2
+
+_POOLED_LANES = 512
 
 
 def window_slots_triton(pages: Pages, window: int, floors: Tensor | None) -> Tensor:
@@ -30,6 +32,16 @@ def selected_slots_triton(
         *(pages.block_rows, 0 if pool is None else pool.shape[1], pool_block, count, next_power_of_2(count)),
     )
     return indices, slots
+
+
+def pooled_slots_triton(pages: Pages, groups: Tensor, ratio: int, first: int) -> Tensor:
+    tokens, count = groups.shape
+    slots = groups.new_empty(tokens, (count + 1) * ratio)
+    _pooled_slots_kernel[tokens, cdiv(slots.shape[1], _POOLED_LANES)](
+        *(pages.table, pages.table.stride(0), pages.sequences, pages.positions, groups, slots),
+        *(pages.block_rows, count, ratio, first, _POOLED_LANES),
+    )
+    return slots
 
 
 @triton.jit
@@ -85,3 +97,28 @@ def _selected_slots_kernel(
     blocks = table + tl.load(sequences + token).to(tl.int64) * table_stride
     tl.store(indices + token * COUNT + lanes, chosen, lanes < COUNT)
     tl.store(slots + token * COUNT + lanes, look_up_slots(blocks, chosen, wanted, BLOCK_ROWS), lanes < COUNT)
+
+
+@triton.jit(do_not_specialize=["table", "table_stride", "sequences", "positions"])
+def _pooled_slots_kernel(
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    sequences: tl.tensor,
+    positions: tl.tensor,
+    groups: tl.tensor,
+    slots: tl.tensor,
+    BLOCK_ROWS: tl.constexpr,
+    COUNT: tl.constexpr,
+    RATIO: tl.constexpr,
+    FIRST: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = (COUNT + 1) * RATIO
+    token, lanes = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
+    position, places = tl.load(positions + token), lanes // RATIO
+    finished = (position + 1) // RATIO
+    chosen = tl.load(groups + token * COUNT + places, places < COUNT, -1)
+    indices = tl.where(places == tl.minimum(finished, COUNT), finished, chosen) * RATIO + lanes % RATIO
+    blocks = table + tl.load(sequences + token).to(tl.int64) * table_stride
+    wanted = (indices >= FIRST) & (indices <= position)
+    tl.store(slots + token * WIDTH + lanes, look_up_slots(blocks, indices, wanted, BLOCK_ROWS), lanes < WIDTH)

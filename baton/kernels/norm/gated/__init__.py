@@ -1,4 +1,4 @@
-"""RMS normalisation of each head, times the SiLU of a gate. Computed in float32 and rounded once."""
+"""RMS normalisation of each head, times the SiLU or the sigmoid of a gate. Computed in float32 and rounded once."""
 
 from torch import Tensor
 
@@ -9,6 +9,6 @@ from baton.kernels.norm.gated.triton_kernel import gated_norm_triton
 __all__ = ["gated_norm"]
 
 
-def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, sigmoid: bool = False) -> Tensor:
     """[T, heads * width] from x [T, heads, width] and `gate`, whose rows may be strided. The width is a power of 2."""
-    return (gated_norm_triton if dispatch.runs_triton(x) else gated_norm_torch)(x, gate, weight, eps)
+    return (gated_norm_triton if dispatch.runs_triton(x) else gated_norm_torch)(x, gate, weight, eps, sigmoid)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def gated_norm_torch(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+def gated_norm_torch(x: Tensor, gate: Tensor, weight: Tensor, eps: float, sigmoid: bool = False) -> Tensor:
     values = x.float()
     normed = values * torch.rsqrt(values.square().mean(2, keepdim=True) + eps) * weight
-    return (normed.flatten(1) * F.silu(gate.float())).to(x.dtype)
+    return (normed.flatten(1) * (torch.sigmoid if sigmoid else F.silu)(gate.float())).to(x.dtype)

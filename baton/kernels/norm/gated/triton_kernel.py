@@ -11,11 +11,11 @@ from baton.kernels.sizes import cdiv
 _TILE_HEADS = 8
 
 
-def gated_norm_triton(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+def gated_norm_triton(x: Tensor, gate: Tensor, weight: Tensor, eps: float, sigmoid: bool = False) -> Tensor:
     (tokens, heads, width), early = x.shape, dependent_launch.supported(x.device)
     out = x.new_empty(tokens, heads * width)
     _gated_norm_kernel[(tokens * cdiv(heads, _TILE_HEADS),)](
-        x.contiguous(), gate, weight, out, eps, gate.stride(0), heads, width, _TILE_HEADS, early,
+        x.contiguous(), gate, weight, out, eps, sigmoid, gate.stride(0), heads, width, _TILE_HEADS, early,
         num_warps=2, launch_pdl=early,
     )  # fmt: skip
     return out
@@ -28,6 +28,7 @@ def _gated_norm_kernel(
     weight: tl.tensor,
     out: tl.tensor,
     eps: tl.tensor,
+    SIGMOID: tl.constexpr,
     GATE_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -43,4 +44,6 @@ def _gated_norm_kernel(
     values = tl.load(x + token * HEADS * WIDTH + columns, heads < HEADS, 0).to(tl.float32)
     opening = tl.load(gate + token * GATE_STRIDE + columns, heads < HEADS, 0).to(tl.float32)
     normed = values * tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / WIDTH + eps) * gain
-    tl.store(out + token * HEADS * WIDTH + columns, normed * opening * tl.sigmoid(opening), heads < HEADS)
+    if not SIGMOID:
+        normed *= opening
+    tl.store(out + token * HEADS * WIDTH + columns, normed * tl.sigmoid(opening), heads < HEADS)

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from baton.chat.conversation import ReplyForm
+from baton.chat.lark import Lark, check_property_count
 
 
 class Constraints(Struct, frozen=True, kw_only=True):
@@ -32,3 +33,14 @@ class Constraints(Struct, frozen=True, kw_only=True):
     def needs_grammar(self, form: ReplyForm) -> bool:
         limits_thinking = self.thinking_budget is not None and form.reasoning != "none"
         return self.shapes_content or limits_thinking or (form.call_format is not None and self.binds_calls)
+
+    def content_grammar(self, lark: Lark) -> str:
+        """For constraints that shape the content."""
+        if self.schema is not None:
+            check_property_count(self.schema)
+            return lark.json(self.schema, strict=True)
+        if self.regex is not None:
+            return lark.regex(self.regex)
+        if self.grammar is not None:
+            return lark.foreign(self.grammar)
+        return lark.one_text_of(self.choice)

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from baton.chat.calls.formats import CallFormat
+from baton.chat.harmony.tokens import STAND_INS
 from baton.chat.prompt_encoder import PromptEncoder
 from baton.errors import RequestError
 
@@ -114,15 +115,18 @@ class ReplyForm(Struct, frozen=True):
     call_format: CallFormat | None = None  # None without tools
     functions: dict[str, Function] = {}
     padded: bool = False  # newlines around the reasoning tags belong to the format
+    has_channels: bool = False  # the reply is a series of Harmony's messages
 
     @property
     def has_markup(self) -> bool:
-        return self.reasoning != "none" or self.call_format is not None
+        return self.reasoning != "none" or self.call_format is not None or self.has_channels
 
     @property
     def markers(self) -> tuple[str, ...]:
         """Tags that the parser must see, even if the tokenizer marks them as special."""
-        return self.call_format.opening if self.call_format else ()
+        if self.has_channels:
+            return tuple(STAND_INS)
+        return self.call_format.markers if self.call_format else ()
 
 
 class ChatFormat(Protocol):

@@ -1,4 +1,7 @@
-"""What the parser makes of a reply. Reasoning comes first, calls never interleave, and no event's text is empty."""
+"""What the parser makes of a reply. Calls never interleave, and no event's text is empty.
+
+Reasoning comes first, except in Harmony, where a model may return to it.
+"""
 
 from collections.abc import Iterable
 from itertools import groupby

@@ -11,6 +11,8 @@ from baton.chat.conversation import ChatFormat
 from baton.chat.deepseek.base import DeepSeekFormat
 from baton.chat.deepseek.formats import V4Format, V32Format, V41Format
 from baton.chat.deepseek.images import image_layout
+from baton.chat.harmony.format import HarmonyFormat
+from baton.chat.harmony.tokens import CHANNEL, REPLY_ENDS
 from baton.chat.image_layout import ImageLayout
 from baton.chat.sampling_defaults import read_sampling_defaults
 from baton.chat.template import TemplateFormat
@@ -54,8 +56,11 @@ def load_model_text(folder: Path, *, with_chat: bool = True) -> ModelText:
     coded_format = _CODED_FORMATS.get(str(config.get("model_type")))
     vocabulary = Vocabulary(folder / "tokenizer.json", settings)
     tokenizer = Tokenizer(vocabulary, (coded_format or TemplateFormat).markers)
-    if "eos_token" in named_tokens and (token := tokenizer.pipeline.token_to_id(named_tokens["eos_token"])) is not None:
-        eos.add(token)
+    templates = None if coded_format else _find_templates(folder, settings)
+    is_harmony = templates is not None and CHANNEL in templates[0]["default"]
+    # gpt-oss's config.json does not list the token that ends a call.
+    ends = filter(None, [named_tokens.get("eos_token"), *(REPLY_ENDS if is_harmony else ())])
+    eos |= {token for token in map(tokenizer.pipeline.token_to_id, ends) if token is not None}
 
     chat_format: ChatFormat | None = None
     layout = None
@@ -65,8 +70,8 @@ def load_model_text(folder: Path, *, with_chat: bool = True) -> ModelText:
             layout = image_layout(config, tokenizer)
         except ValueError as error:
             raise CheckpointError(f"{folder / 'config.json'}: in the vision settings: {error}") from error
-    elif with_chat and (templates := _find_templates(folder, settings)):
-        chat_format = TemplateFormat(*templates, vocabulary, named_tokens)
+    elif with_chat and templates:
+        chat_format = (HarmonyFormat if is_harmony else TemplateFormat)(*templates, vocabulary, named_tokens)
     return ModelText(frozenset(eos), tokenizer, chat_format, layout, defaults)
 
 

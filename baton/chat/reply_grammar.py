@@ -7,7 +7,8 @@ from baton.chat.calls.formats import CallFormat
 from baton.chat.calls.grammar import call_grammar
 from baton.chat.constraints import Constraints
 from baton.chat.conversation import THINK_CLOSE, THINK_OPEN, ReplyForm
-from baton.chat.lark import ANYTHING, Lark, any_of, check_property_count
+from baton.chat.harmony.grammar import channel_grammar
+from baton.chat.lark import ANYTHING, Lark, any_of
 
 _GAP = r'"\n\n"?'
 
@@ -17,6 +18,8 @@ def reply_grammar(
 ) -> str:
     """Not yet checked by llguidance. Raises GrammarError."""
     lark = Lark(special_tokens)
+    if form.has_channels:
+        return lark.grammar(channel_grammar(lark, form, constraints))
     reasoning = _reasoning(lark, form, constraints, eos_token_ids)
     if constraints.shapes_content or (form.call_format and constraints.binds_calls):
         answer = _answer(lark, form, constraints)
@@ -46,7 +49,7 @@ def _reasoning(lark: Lark, form: ReplyForm, constraints: Constraints, eos_token_
 def _answer(lark: Lark, form: ReplyForm, constraints: Constraints) -> str:
     call_format, answers = form.call_format, []
     if constraints.shapes_content:
-        answers.append(_content(lark, constraints))
+        answers.append(constraints.content_grammar(lark))
     if call_format is None:
         return any_of(answers)
     opening, calls = call_format.opening[0], _calls(lark, form, call_format, constraints)
@@ -60,17 +63,6 @@ def _answer(lark: Lark, form: ReplyForm, constraints: Constraints) -> str:
     return any_of(answers)
 
 
-def _content(lark: Lark, constraints: Constraints) -> str:
-    if constraints.schema is not None:
-        check_property_count(constraints.schema)
-        return lark.json(constraints.schema, strict=True)
-    if constraints.regex is not None:
-        return lark.regex(constraints.regex)
-    if constraints.grammar is not None:
-        return lark.foreign(constraints.grammar)
-    return lark.one_text_of(constraints.choice)
-
-
 def _calls(lark: Lark, form: ReplyForm, call_format: CallFormat, constraints: Constraints) -> str:
     """Everything after the first opening."""
     names, strict = sorted(constraints.allowed_tools) or form.functions, constraints.strict_tools
@@ -78,8 +70,8 @@ def _calls(lark: Lark, form: ReplyForm, call_format: CallFormat, constraints: Co
     call = lark.rule(any_of(each))
     if call_format.is_bare:
         return call
-    closing = lark.markup(f"\n{call_format.closing[0]}")
-    reopening = lark.markup(f"\n{call_format.opening[0]}")
+    closing = lark.markup(call_format.elements.separator + call_format.closing[0])
+    reopening = lark.markup(call_format.elements.separator + call_format.opening[0])
     if constraints.one_call:
         return f"{call} {closing}"
     return f"{call}+ {closing}" if call_format.shared_wrapper else f"{call} {closing} ({reopening} {call} {closing})*"

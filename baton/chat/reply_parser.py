@@ -4,6 +4,7 @@ from baton.chat.calls.finder import CallFinder
 from baton.chat.constraints import Constraints
 from baton.chat.conversation import THINK_CLOSE, THINK_OPEN, ReplyForm
 from baton.chat.events import ContentText, Event, ReasoningText
+from baton.chat.harmony.parser import ChannelParser
 from baton.chat.markers import MarkerWatch
 
 _MAX_LEADING_SPACE = 4  # characters before the tag that opens reasoning
@@ -14,6 +15,23 @@ class ReplyParser:
 
     def __init__(self, form: ReplyForm, constraints: Constraints) -> None:
         """`constraints` are those that the reply's grammar enforces."""
+        self._parser = (ChannelParser if form.has_channels else TagParser)(form, constraints)
+        self.feed, self.finish = self._parser.feed, self._parser.finish
+
+    @property
+    def calls(self) -> int:
+        return self._parser.calls
+
+    @property
+    def reasoning_tokens(self) -> int:
+        """If each feed is a token. The tags are not counted."""
+        return self._parser.reasoning_tokens
+
+
+class TagParser:
+    """For a reply that is one text, with tags around its reasoning and its calls."""
+
+    def __init__(self, form: ReplyForm, constraints: Constraints) -> None:
         self._padded = form.padded
         self._reasoning = self._content = None
         if form.call_format:
@@ -26,7 +44,7 @@ class ReplyParser:
         self._in_padding = form.padded and self._is_reasoning
         self._is_answering = form.reasoning == "none"  # whether reasoning and its padding are behind
         self._reasoning_feeds = 0
-        self.reasoning_tokens = 0  # if each feed is a token; the tags are not counted
+        self.reasoning_tokens = 0
 
     @property
     def calls(self) -> int:

@@ -63,7 +63,7 @@ class TemplateFormat:
         *earlier, final = messages
         if not final.content:
             prompt = self._render(earlier, tools, options)
-            opening = {"open": "", "optional": f"{THINK_OPEN}\n"}.get(self._reasoning_after(prompt))
+            opening = self._reasoning_opening(prompt)
             return prompt if opening is None else prompt + opening + final.reasoning_content
         marked = [*earlier, replace(final, content=final.content + _END_OF_PREFILL)]
         prompt, mark, _ = self._render(marked, tools, options | {"add_generation_prompt": False}).rpartition(
@@ -78,6 +78,10 @@ class TemplateFormat:
         call_format = self._abilities.call_format if conversation.tools else None
         return ReplyForm(reasoning, call_format, conversation.functions, padded=True)
 
+    def _reasoning_opening(self, prompt: str) -> str | None:
+        """What must follow the prompt before reasoning can. None if none can."""
+        return {"open": "", "optional": f"{THINK_OPEN}\n"}.get(self._reasoning_after(prompt))
+
     def _reasoning_after(self, prompt: str) -> Reasoning:
         end = prompt[-256:].rstrip()
         if not self._may_think or end.endswith(THINK_CLOSE):
@@ -86,12 +90,21 @@ class TemplateFormat:
 
     def _render(self, messages: list[Message], functions: list[Function], options: dict[str, Any]) -> str:
         tools = [{"type": "function", "function": function} for function in functions] or None
-        variables = self._fixed | options | {"messages": list(map(_as_template_data, messages)), "tools": tools}
+        variables = self._fixed | options | {"messages": list(map(self._as_template_data, messages)), "tools": tools}
         try:
             return (self._tool_template if tools else self._template).render(variables)
         except Exception as error:  # a template is a program, and may fail in any way on input it did not expect
             reason = self.encoder.unshield(str(error))
             raise RequestError("messages", f"the model's chat template refused them: {reason}") from error
+
+    def _as_template_data(self, message: Message) -> dict[str, Any]:
+        data = msgspec.to_builtins(message)
+        if message.tool_calls:
+            data["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in message.tool_calls
+            ]
+        return data
 
     def _options(self, conversation: Conversation) -> dict[str, Any]:
         """The template's variables that the request sets."""
@@ -121,13 +134,3 @@ def _check(message: Message, field: str) -> None:
     for name, used in ("role", message.role == "latest_reminder"), ("tools", message.tools), ("task", message.task):
         if used:
             raise RequestError(f"{field}.{name}", "this model's chat format does not support it")
-
-
-def _as_template_data(message: Message) -> dict[str, Any]:
-    data = msgspec.to_builtins(message)
-    if message.tool_calls:
-        data["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in message.tool_calls
-        ]
-    return data

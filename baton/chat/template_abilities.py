@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-from baton.chat.calls.formats import JSON_CALLS, LLAMA3_CALLS, XML_CALLS, CallFormat
+from baton.chat.calls.formats import GLM_CALLS, HARMONY_CALLS, JSON_CALLS, LLAMA3_CALLS, XML_CALLS, CallFormat
 from baton.chat.conversation import Function, Message, Speaker, ToolCall
 from baton.chat.history import fold_system_messages, join_repeated_roles, keep_results_with_calls, one_call_a_turn
 from baton.errors import RequestError
@@ -17,6 +17,8 @@ _WRITTEN_CALLS = {
     '<tool_call>{"name":"probe","arguments":{"word":"@1"}}</tool_call>': JSON_CALLS,
     '<tool_call>{"arguments":{"word":"@1"},"name":"probe"}</tool_call>': JSON_CALLS,
     '{"name":"probe","parameters":{"word":"@1"}}': LLAMA3_CALLS,
+    "<tool_call>probe<arg_key>word</arg_key><arg_value>@1</arg_value></tool_call>": GLM_CALLS,
+    '<|message|>{"word":"@1"}<|call|>': HARMONY_CALLS,
 }
 
 

@@ -4,6 +4,7 @@ import re
 from array import array
 from collections.abc import Callable, Collection, Sequence
 
+from baton.chat.harmony.tokens import STAND_INS
 from baton.chat.long_text import TooManyTokensError, check_count, encode_chunks
 from baton.chat.pipeline import Pipeline
 from baton.chat.vocabulary import Vocabulary
@@ -93,11 +94,20 @@ class Tokenizer:
         return self.pipeline.decode(list(tokens))
 
     def reply_bytes(self, shown: tuple[str, ...] = ()) -> ByteTable:
-        """Like `bytes_of`, but special tokens are empty, except for the markers and those in `shown`."""
+        """Like `bytes_of`, but special tokens are empty, except for the markers and those in `shown`.
+
+        One in `shown` that has a stand-in is written as that.
+        """
         if shown not in self._reply_tables:
             kept = {*self.marker_ids, *shown}
-            hidden = {token for token, added in self.added.items() if added.special and added.content not in kept}
-            self._reply_tables[shown] = ByteTable(lambda token: b"" if token in hidden else self.bytes_of[token])
+            written = {token: "" for token, added in self.added.items() if added.special and added.content not in kept}
+            replaced = STAND_INS.keys() & shown
+            written |= {
+                token: STAND_INS[each.content] for token, each in self.added.items() if each.content in replaced
+            }
+            self._reply_tables[shown] = ByteTable(
+                lambda token: written[token].encode() if token in written else self.bytes_of[token]
+            )
         return self._reply_tables[shown]
 
     def _spell(self, token: int) -> bytes:

@@ -20,6 +20,8 @@ XML_CALL = """<function={{ call.name }}>
 </parameter>
 {% endfor %}</function>
 """
+GLM_CALL = """{{ call.name }}{% for name, value in call.arguments.items() %}<arg_key>{{ name }}</arg_key><arg_value>
+{{- value if value is string else value | tojson }}</arg_value>{% endfor %}"""
 _TOOL_TEMPLATE = """{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}
 {% for message in messages %}[{{ message.role }}]{{ message.content }}
 {%- for call in message.tool_calls | map(attribute='function') %}{{ '\\n' }}<tool_call>
@@ -53,7 +55,10 @@ def deepseek_folder(folder, version):
 def tool_folder(folder, call, *, added=(), special=False):
     """A thinking model whose template writes each call as `call` does. `added` become single tokens."""
     declared = {str(512 + rank): {"content": content, "special": special} for rank, content in enumerate(added)}
-    return small_folder(folder, chat_template=_TOOL_TEMPLATE.replace("CALL", call), added_tokens_decoder=declared)
+    template = _TOOL_TEMPLATE.replace("CALL", call)
+    if call is GLM_CALL:
+        template = template.replace("{{ '\\n' }}<tool_call>\n", "<tool_call>")
+    return small_folder(folder, chat_template=template, added_tokens_decoder=declared)
 
 
 def sentencepiece_folder(folder, **settings):

@@ -22,7 +22,7 @@ def test_role_tokens_that_are_not_marked_special(tmp_path):
     assert forged in prompt
 
 
-@pytest.mark.parametrize("name", ["json-calls", "xml-calls"])
+@pytest.mark.parametrize("name", ["json-calls", "xml-calls", "glm"])
 def test_every_part_of_a_conversation(tmp_path, name):
     text = load_model_text(case_folder(tmp_path, name))
 

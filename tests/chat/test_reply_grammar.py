@@ -12,11 +12,12 @@ from baton.chat.grammar import compile_grammar, grammar_tokenizer
 from baton.chat.lark import GrammarError
 from baton.chat.loading import load_model_text
 from baton.chat.reply_grammar import reply_grammar
-from tests.chat.folders import JSON_CALL, XML_CALL, deepseek_folder, tool_folder
+from tests.chat.folders import GLM_CALL, JSON_CALL, XML_CALL, deepseek_folder, tool_folder
 from tests.chat.replies import parse
 
 EOS, VOCAB = 1, 544
 TAGS = ["<tool_call>", "</tool_call>"]
+ARGUMENT_TAGS = ["<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"]
 
 
 class Place(BaseModel):
@@ -54,6 +55,8 @@ FOLDERS = {
     "json as text": lambda folder: tool_folder(folder, JSON_CALL),
     "json": lambda folder: tool_folder(folder, JSON_CALL, added=TAGS, special=True),
     "xml": lambda folder: tool_folder(folder, XML_CALL, added=TAGS),
+    "glm": lambda folder: tool_folder(folder, GLM_CALL, added=TAGS + ARGUMENT_TAGS, special=True),
+    "glm as text": lambda folder: tool_folder(folder, GLM_CALL),
 }
 
 
@@ -91,7 +94,7 @@ class Model:
             tokens += step
             assert len(tokens) < 5000
         assert not matcher.is_error()
-        text = b"".join(self.text.tokenizer.reply_bytes()[token] for token in tokens).decode()
+        text = b"".join(self.text.tokenizer.reply_bytes(self.form.markers)[token] for token in tokens).decode()
         return parse([text], self.form, constraints=self.constraints)
 
 
@@ -103,7 +106,16 @@ def model(request, tmp_path_factory):
 @pytest.mark.parametrize("thinking", [False, True])
 def test_whatever_a_forced_call_s_grammar_allows_is_a_valid_call(model, thinking):
     model.constrain(Constraints(must_call=True, strict_tools=STRICT), thinking=thinking)
-    endings = ["</think>", "\n</parameter>", "</｜DSML｜ parameter>", "</｜DSML｜", '"', "}", "｜DSML｜"]
+    endings = [
+        "</think>",
+        "\n</parameter>",
+        "</｜DSML｜ parameter>",
+        "</｜DSML｜",
+        '"',
+        "}",
+        "｜DSML｜",
+        "</arg_value>",
+    ]
     rng, names = random.Random(0), set()
     for _ in range(15):
         parsed = model.babble(rng, endings)

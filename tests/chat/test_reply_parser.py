@@ -89,6 +89,8 @@ def test_a_call_that_prose_quotes_is_prose(name, layout):
         ("json", '{"name": "now", "arguments": {}}\nwould be the call.'),
         ("v4.1", "<｜DSML｜ calls>\n</｜DSML｜ calls>"),
         ("v4", "The <｜DSML｜invoke tag takes a name."),
+        ("glm", "Use <tool_call> and </tool_call>, with <arg_key> inside."),
+        ("glm", "<tool_call>{function-name}<arg_key>{key}</arg_key></tool_call>"),
         ("llama3", '{"name": "ship"}'),
         ("llama3", '{"name": "Harbour", "parameters": {"depth": 4}}'),
         ("llama3", 'Send {"name": "now", "parameters": {}}'),
@@ -129,6 +131,8 @@ def test_prose_keeps_flowing_after_a_mention(prose):
         ("llama3", ' {"type": "function", "name": "now", "parameters": {}}'),
         ("llama3", '<|python_tag|>{"name": "now", "arguments": {}};'),
         ("llama3", "<function=now>{}</function>"),
+        ("glm", "<tool_call>\nnow\n</tool_call>"),
+        ("glm", "<tool_call>now{}</tool_call>"),
     ],
 )
 def test_a_call_with_a_faulty_wrapper_counts(name, reply):

@@ -2,12 +2,19 @@
 
 import json
 
-from baton.chat.calls.formats import JSON_CALLS, LLAMA3_CALLS, XML_CALLS
+from baton.chat.calls.formats import GLM_CALLS, JSON_CALLS, LLAMA3_CALLS, XML_CALLS
 from baton.chat.conversation import ReplyForm, ToolCall
 from baton.chat.deepseek.dsml import write_calls
 from baton.chat.deepseek.formats import V4Format, V41Format
 
-FORMATS = {"json": JSON_CALLS, "xml": XML_CALLS, "llama3": LLAMA3_CALLS, "v4": V4Format.dsml, "v4.1": V41Format.dsml}
+FORMATS = {
+    "json": JSON_CALLS,
+    "xml": XML_CALLS,
+    "llama3": LLAMA3_CALLS,
+    "v4": V4Format.dsml,
+    "v4.1": V41Format.dsml,
+    "glm": GLM_CALLS,
+}
 
 _SHIP = {
     "city": {"type": "string"},
@@ -29,6 +36,8 @@ def write(name, *calls):
         return "; ".join(_json({"name": tool, "parameters": arguments}) for tool, arguments in calls)
     if name in ("json", "xml"):
         return "\n".join(f"<tool_call>\n{_body(name, *call)}\n</tool_call>" for call in calls)
+    if name == "glm":
+        return "".join(f"<tool_call>{_body(name, *call)}</tool_call>" for call in calls)
     return write_calls(FORMATS[name], [ToolCall(*call) for call in calls])
 
 
@@ -36,6 +45,8 @@ def _body(name, tool, arguments):
     if name == "json":
         return _json({"name": tool, "arguments": arguments})
     texts = {key: value if isinstance(value, str) else _json(value) for key, value in arguments.items()}
+    if name == "glm":
+        return tool + "".join(f"<arg_key>{key}</arg_key><arg_value>{text}</arg_value>" for key, text in texts.items())
     return f"<function={tool}>\n{''.join(_ELEMENT.format(*item) for item in texts.items())}</function>"
 
 

@@ -101,7 +101,14 @@ class BodyReader:
         scanner = self._scanner
         if not (yield from scanner.accept(*self._elements.parameter)):
             return None
-        found = _NAME_AND_MARK.fullmatch((yield from scanner.take_run(_ATTRIBUTES, _MAX_ATTRIBUTES)))
+        attributes = yield from scanner.take_run(_ATTRIBUTES, _MAX_ATTRIBUTES)
+        if tags := self._elements.between_key_and_value:
+            for tag in tags:
+                yield from scanner.skip_space()
+                if not (yield from scanner.accept(tag)):
+                    return None
+            return attributes.strip(), None
+        found = _NAME_AND_MARK.fullmatch(attributes)
         if not found or not (yield from scanner.accept(">")):
             return None
         return found[1] or found[2] or found[3] or "", found[4] == "true" if found[4] else None

@@ -110,6 +110,7 @@ class CallFinder:
         if is_opened := start in call_format.opening:
             scanner.take(len(start))
             is_placed |= "\n" in (yield from scanner.skip_space()) or call_format.is_bare
+            is_placed |= not call_format.elements.separator  # such a format starts no line for a call
             if is_fenced := bool((yield from scanner.accept("```json"))):
                 yield from scanner.skip_space()
             if (yield from scanner.accept("[")):  # a list of calls

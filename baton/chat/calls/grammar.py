@@ -35,7 +35,10 @@ def call_grammar(lark: Lark, call_format: CallFormat, function: Function, strict
             bodies.append(lark.rule(body))
     if not bodies:
         raise GrammarError(f"{name}: no arguments satisfy its schema")
-    head, end = lark.markup(f"\n{elements.call_tag(name)}\n"), lark.markup(elements.call_end[0])
+    head = lark.markup(f"{elements.separator}{elements.call_tag(name)}{elements.separator}")
+    if not elements.call:
+        return f"{head} {any_of(bodies)}"
+    end = lark.markup(elements.call_end[0])
     blank_line = "" if elements.newline else r'"\n"?'  # DSML has one in a call without arguments
     return " ".join([head, any_of(bodies), blank_line, end])
 
@@ -62,7 +65,7 @@ def _body(lark: Lark, elements: Elements, branch: Branch, root: Schema, strict: 
 def _element(lark: Lark, elements: Elements, name: str, values: Values, root: Schema, strict: bool) -> str:
     def opening(is_string: bool) -> str:
         before, any_name, after = elements.parameter_tag(name, is_string).partition(_ANY_NAME)
-        return f"{lark.markup(before)} /\\w+/ {lark.text(after)}" if any_name else lark.markup(before)
+        return f"{lark.markup(before)} /\\w+/ {lark.markup(after)}" if any_name else lark.markup(before)
 
     closing = elements.newline + elements.parameter_end[0]
     is_free = [] in values.text_rules
@@ -73,7 +76,7 @@ def _element(lark: Lark, elements: Elements, name: str, values: Values, root: Sc
     options = [f"{opening(True)} {any_of(texts)}"] if texts else []
     if values.json and (elements.marks_strings or not is_free):  # unmarked free text covers every other value
         options.append(f"{opening(False)} {lark.json(_standalone(values.json, root), strict)} {lark.markup(closing)}")
-    return f'({any_of(options)} "\\n")'
+    return f"({any_of(options)} {lark.text(elements.separator)})"
 
 
 def _standalone(alternatives: list[Schema], root: Schema) -> Schema:

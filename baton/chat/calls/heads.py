@@ -29,9 +29,12 @@ def read_head(scanner: Scanner, call_format: CallFormat, names: Collection[str] 
     elements = call_format.elements
     if (yield from scanner.accept("{")):
         return (yield from _read_json_head(scanner, names))
-    if not (yield from scanner.accept(*elements.call)) or not (yield from scanner.accept("=", " name=")):
+    if not elements.call:
+        name = yield from scanner.take_run(_NAME, _MAX_NAME)
+    elif (yield from scanner.accept(*elements.call)) and (yield from scanner.accept("=", " name=")):
+        name = yield from _read_name(scanner, names, (yield from scanner.accept(*QUOTES)), ">")
+    else:
         return None
-    name = yield from _read_name(scanner, names, (yield from scanner.accept(*QUOTES)), ">")
     yield from scanner.skip_space()
     if name and (yield from scanner.next_is("{", *elements.parameter, *elements.call_end, *call_format.closing)):
         return Head(name, is_json=False)

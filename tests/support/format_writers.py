@@ -10,11 +10,13 @@ need none of these libraries.
 
 import argparse
 import json
+import os
 import shutil
 import tempfile
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 import transformers
@@ -143,9 +145,10 @@ def awq(source, folder, group):
     from auto_round import AutoRound
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    rounding = AutoRound(_load(source), tokenizer, group_size=group, sym=False, iters=0, disable_opt_rtn=True)
-    model = _with_weights_of(rounding.quantize()[0], source)
-    rounding.save_quantized(str(folder), format="auto_awq")
+    with tempfile.TemporaryDirectory() as scratch, mock.patch.dict(os.environ, AR_WORK_SPACE=scratch):
+        rounding = AutoRound(_load(source), tokenizer, group_size=group, sym=False, iters=0, disable_opt_rtn=True)
+        model = _with_weights_of(rounding.quantize()[0], source)
+        rounding.save_quantized(str(folder), format="auto_awq")
     return model
 
 
@@ -191,7 +194,7 @@ def main():
         return
     source = model_folder(given.model, with_weights=True)
     shutil.copytree(source, given.out, ignore=shutil.ignore_patterns("*.safetensors*"), copy_function=shutil.copyfile)
-    WRITERS[given.formats[0]][0](source, given.out, given.group)
+    WRITERS[given.formats[0]][0](source, given.out, given.group).save_pretrained(given.out / "dequantised")
 
 
 if __name__ == "__main__":

@@ -7,12 +7,11 @@ from torch import Tensor
 
 from baton.distributed.shards import covering
 from baton.kernels.gemm.block_scales import SCALE_BLOCK, powers_of_two
-from baton.kernels.gemm.packed import PackedExperts
+from baton.kernels.gemm.packed import PackedExperts, PackedStack
 from baton.kernels.gemm.packed.layout import Quantized
-from baton.kernels.moe.fp4 import pair_rows
 from baton.kernels.moe.fp4.weights import NVFP4_BLOCK
 from baton.models.loading.weights import Weights
-from baton.models.quantization.method import Mlp, Region, RoutedExperts
+from baton.models.quantization.method import Mlp, Region, RoutedExperts, gate_first
 from baton.models.quantization.packed import Packed, PackedRoutedExperts, nibbles
 
 RANDOM_RMS = 2.9  # of uniformly drawn codes
@@ -61,19 +60,11 @@ class StackedMxfp4(Mxfp4):
         both = range(2 * own.start, 2 * own.stop)
         up = Region(f"{prefix}.gate_up_proj", 2 * mlp.inner, mlp.hidden, [both], range(mlp.hidden))
         down = Region(f"{prefix}.down_proj", mlp.hidden, mlp.inner, [range(mlp.hidden)], own)
-        ups, downs = (self._read_stack(region, held, count) for region in (up, down))
-
-        def matrix(region: Region, pairs: Tensor, exponents: Tensor) -> Quantized:
-            return self._assemble(region, nibbles(pairs), powers_of_two(exponents))
-
-        def read_up(index: int) -> Quantized:
-            return matrix(up, *(pair_rows(each[index, ::2], each[index, 1::2]) for each in ups))
-
         up_bias, down_bias = self._read_expert_biases(prefix, mlp, held, count, own) or (None, None)
-        up_bias = None if up_bias is None else pair_rows(*up_bias.T.chunk(2)).T.contiguous()
-        up_stack = self._pack(len(held), read_up, up_bias)
-        down_stack = self._pack(len(held), lambda index: matrix(down, *(each[index] for each in downs)), down_bias)
-        return PackedRoutedExperts(PackedExperts(up_stack, down_stack, mlp.activation))
+        pairs, exponents = map(gate_first, self._read_stack(up, held, count))
+        up_stack = self._pack_stack(up, pairs, exponents, up_bias)
+        down_stack = self._pack_stack(down, *self._read_stack(down, held, count), down_bias)
+        return PackedRoutedExperts(PackedExperts(up_stack.gated(mlp.activation), down_stack))
 
     def _read_stack(self, region: Region, held: range, count: int) -> tuple[Tensor, Tensor]:
         """Pairs of codes [experts, rows, blocks, 16], and E8M0 bytes [experts, rows, blocks]."""
@@ -82,6 +73,12 @@ class StackedMxfp4(Mxfp4):
         read, shard = self._weights.read, {0: [held], 1: region.rows, 2: [covering(region.columns, SCALE_BLOCK)]}
         pairs = read(f"{region.name}_blocks", (*shape, SCALE_BLOCK // 2), torch.uint8, shard=shard)
         return pairs, read(f"{region.name}_scales", shape, torch.uint8, mean=mean, shard=shard)
+
+    def _pack_stack(self, region: Region, pairs: Tensor, exponents: Tensor, bias: Tensor | None) -> PackedStack:
+        def matrix(index: int) -> Quantized:
+            return self._assemble(region, nibbles(pairs[index]), powers_of_two(exponents[index]))
+
+        return self._pack(len(pairs), matrix, bias)
 
 
 def _random_exponent(inputs: int) -> int:

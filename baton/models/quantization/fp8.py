@@ -21,6 +21,7 @@ from baton.models.quantization.packed import Packed
 logger = logging.getLogger(__name__)
 
 TILE = 128
+_LEAST_BAND = 64
 PER_TENSOR, PER_ROW = (0, 0), (1, 0)  # as tiles
 _RANDOM_STD = 64  # of random E4M3 values, which overflow past 448
 
@@ -120,7 +121,8 @@ class Fp8(Packed):
         return self._rounds_inputs and depth % SCALE_BLOCK == 0 and (scales == 1 or depth == scales * TILE)
 
     def _fits_tiles(self, columns: range) -> bool:
-        return self._rounds(len(columns), len(covering(columns, TILE)))
+        is_banded = columns.start % _LEAST_BAND == columns.stop % _LEAST_BAND == 0
+        return is_banded and self._rounds(len(columns), len(covering(columns, TILE)))
 
 
 class TransformersFp8(Fp8):
@@ -135,7 +137,9 @@ def _block_stack(values: Tensor, scales: Tensor) -> BlockStack | None:
     def is_banded(height: int) -> bool:
         return torch.equal(scales[:, ::height].repeat_interleave(height, 1)[:, : scales.shape[1]], scales)
 
-    height = next(filter(is_banded, (TILE, 64, 32)), None)  # the kernel gives one scale to a whole block of outputs
+    height = next(
+        filter(is_banded, (TILE, _LEAST_BAND)), None
+    )  # the kernel gives one scale to a whole block of outputs
     if height is None or scales.shape[2] != cdiv(values.shape[2], TILE):
         return None
     return BlockStack(values.view(torch.float8_e4m3fn), scales[:, ::height].contiguous(), height)

@@ -12,10 +12,10 @@ from baton.errors import CheckpointError
 from baton.kernels.gemm.activations import Rows
 from baton.kernels.gemm.packed import PackedExperts, PackedStack, packed_linear, packed_moe
 from baton.kernels.gemm.packed.layout import LEAST_GROUP, Code, Quantized, dequantize
-from baton.kernels.moe.fp4 import pair_rows
 from baton.kernels.moe.fp4.operands import RUN
+from baton.kernels.moe.swiglu import Swiglu
 from baton.models.loading.weights import Weights
-from baton.models.quantization.method import Matrix, Mlp, Product, QuantMethod, Region, RoutedExperts
+from baton.models.quantization.method import Matrix, Mlp, Product, QuantMethod, Region, RoutedExperts, join
 
 _LEAST_UNIT = 32
 
@@ -26,6 +26,9 @@ class PackedProduct(Product):
 
     def __call__(self, x: Tensor) -> Tensor:
         return packed_linear(x, self.matrix)
+
+    def with_gated_silu(self) -> Product | None:
+        return None if self.matrix.rows % (2 * RUN.value) else PackedProduct(self.matrix.gated(Swiglu()))
 
 
 @dataclass(frozen=True)
@@ -76,9 +79,9 @@ class Packed(QuantMethod):
     def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> RoutedExperts:
         regions = [mlp.regions(f"{prefix}.{expert}", own) for expert in held]
         regions[0][2].require_whole_blocks(RUN.value)
-        up = self._pack(len(held), lambda index: Quantized(*map(pair_rows, *map(self.read, regions[index][:2]))))
+        up = self._pack(len(held), lambda index: Quantized(*join(list(map(self.read, regions[index][:2])))))
         down = self._pack(len(held), lambda index: self.read(regions[index][2]))
-        return PackedRoutedExperts(PackedExperts(up, down, mlp.activation))
+        return PackedRoutedExperts(PackedExperts(up.gated(mlp.activation), down))
 
     def _pack(self, count: int, read: Callable[[int], Quantized], bias: Tensor | None = None) -> PackedStack:
         return PackedStack.pack(count, read, self.code, self._dtype, byte_scales=self.byte_scales, bias=bias)

@@ -37,7 +37,7 @@ def test_each_128_channels_are_rounded_with_their_own_scale(device, width):
     ("dtype", "tokens", "rows", "columns", "scale_rows"),
     [
         (torch.float32, 3, 160, 256, 128),
-        (torch.float16, 3, 160, 96, 32),
+        (torch.float16, 3, 160, 96, 64),
         (torch.float16, 70, 160, 256, 128),
         *(on_gpu(torch.bfloat16, tokens, 2240, 7168, 128) for tokens in (1, 64, 1000)),
     ],
@@ -80,3 +80,21 @@ def test_experts_follow_their_definition(device, request, dtype, tokens, hidden,
     assert worst_row_error(block_moe(*operands), expected * weights[..., None]) < bound
     request.getfixturevalue("triton_path")
     assert worst_row_error(block_moe(*operands), expected * weights[..., None]) < bound
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scale_rows", [64, 128])
+def test_a_rows_bits_do_not_depend_on_the_rows_around_it(device, scale_rows):
+    torch.manual_seed(0)
+    x, matrix = torch.randn(300, 1024).to(device, torch.bfloat16), random_stack(1, 576, 1024, scale_rows, device)
+    up, down = random_stack(4, 512, 1024, scale_rows, device), random_stack(4, 1024, 256, scale_rows, device)
+    weights, chosen = torch.rand(300, 4, device=device).topk(2)
+
+    def both(rows):
+        return block_linear(x[rows], matrix), block_moe(x[rows], chosen[rows].int(), weights[rows], up, down, LIMIT)
+
+    whole = both(slice(None))
+    for tokens in (1, 16, 17, 32, 33, 64, 65):
+        assert all(
+            torch.equal(part, each[-tokens:]) for part, each in zip(both(slice(-tokens, None)), whole, strict=True)
+        )

@@ -6,7 +6,6 @@ import torch
 from baton.kernels.gemm.packed import PackedExperts, PackedStack, packed_linear, packed_moe
 from baton.kernels.gemm.packed.layout import Quantized
 from baton.kernels.gemm.packed.triton_kernel import default_splits, packed_linear_triton
-from baton.kernels.moe.fp4 import pair_rows
 from baton.kernels.moe.swiglu import Swiglu
 from tests.support.matrices import E2M1, worst_row_error
 
@@ -64,8 +63,8 @@ def draw_experts(kind, count, hidden, inner, dtype, device):
     shapes = (inner, hidden), (inner, hidden), (hidden, inner)
     drawn = [[draw(kind, *shape, device, 3 * e + i) for i, shape in enumerate(shapes)] for e in range(count)]
     biases = [normal(device, count, rows, seed=seed) for seed, (rows, _) in enumerate(shapes)]
-    paired = [Quantized(*map(pair_rows, gate[0], up[0])) for gate, up, _ in drawn]
-    up = stack(kind, paired, dtype, pair_rows(biases[0].T, biases[1].T).T.contiguous())
+    joined = [Quantized(*map(torch.cat, zip(gate[0], up[0], strict=True))) for gate, up, _ in drawn]
+    up = stack(kind, joined, dtype, torch.cat(biases[:2], 1)).gated(Swiglu(2.0, 1.702, 1.0))
     down = stack(kind, [each[2][0] for each in drawn], dtype, biases[2])
 
     def output(expert, x):
@@ -73,7 +72,7 @@ def draw_experts(kind, count, hidden, inner, dtype, device):
         gate = gate.clamp(max=2)
         return drawn[expert][2][1] @ (gate * (1.702 * gate).sigmoid() * (up.clamp(-2, 2) + 1)) + biases[2][expert]
 
-    return PackedExperts(up, down, Swiglu(2.0, 1.702, 1.0)), output
+    return PackedExperts(up, down), output
 
 
 def draw_routes(tokens, top_k, among, held, device):
@@ -104,6 +103,13 @@ def test_splits_of_unequal_length_add_up_alike_together_and_in_turn(device):
     assert worst_row_error(in_turn, x.double() @ values.T) < TOLERANCES[torch.float32]
     for _ in range(2):  # the first launch must leave its counters at zero
         assert torch.equal(packed_linear_triton(x[:16], packed, splits=3), in_turn[:16])
+
+
+def test_a_gated_matrix_applies_its_activation_to_the_sum_of_its_splits(device):
+    (matrix, values), x = draw("int4", 80, 256, device), normal(device, 3, 256)
+    gate, up = (x.double() @ values.T).chunk(2, 1)
+    actual = packed_linear_triton(x, stack("int4", [matrix], torch.float32).gated(Swiglu()), splits=2)
+    assert worst_row_error(actual, gate * gate.sigmoid() * up) < TOLERANCES[torch.float32]
 
 
 @pytest.mark.gpu

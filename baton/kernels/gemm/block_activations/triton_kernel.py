@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels import dependent_launch
+from baton.kernels.dependent_launch import await_inputs
 from baton.kernels.gemm.activations import Rows
 from baton.kernels.gemm.activations.operands import E4M3_MAX, LEAST_PEAK
 from baton.kernels.gemm.activations.triton_kernel import clamped_swiglu, to_e4m3
@@ -19,7 +21,8 @@ def quantise_blocks_triton(x: Tensor, swiglu_limit: float | None = None) -> Rows
     values = x.new_empty(len(x), width, dtype=torch.float8_e4m3fn)
     scales = x.new_empty(len(x), cdiv(width, BLOCK.value), dtype=torch.float32)
     grid = len(x), cdiv(scales.shape[1], _PROGRAM_BLOCKS)
-    _blocks_kernel[grid](x, x.stride(0), values, scales, swiglu_limit, width, scales.shape[1], _PROGRAM_BLOCKS)
+    early, sizes = dependent_launch.supported(x.device), (width, scales.shape[1], _PROGRAM_BLOCKS)
+    _blocks_kernel[grid](x, x.stride(0), values, scales, swiglu_limit, *sizes, early, launch_pdl=early)
     return Rows(values, scales, x.dtype)
 
 
@@ -33,11 +36,13 @@ def _blocks_kernel(
     WIDTH: tl.constexpr,
     BLOCKS: tl.constexpr,
     PROGRAM_BLOCKS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     blocks = tl.program_id(1) * PROGRAM_BLOCKS + tl.arange(0, PROGRAM_BLOCKS)[:, None]
     columns = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     source += token * source_stride + columns
+    await_inputs(USE_PDL)
     x = tl.load(source, columns < WIDTH, 0).to(tl.float32)
     if swiglu_limit is not None:
         x = clamped_swiglu(x, tl.load(source + WIDTH, columns < WIDTH, 0).to(tl.float32), swiglu_limit)

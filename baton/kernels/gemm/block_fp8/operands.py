@@ -13,7 +13,7 @@ from baton.kernels.gemm.block_activations.operands import BLOCK
 class BlockStack:
     values: Tensor  # E4M3 [E, N, K]
     scales: Tensor  # float32 [E, N / scale_rows, K / 128], both rounded up
-    scale_rows: int = BLOCK.value
+    scale_rows: int = BLOCK.value  # or half of it
 
     def dequantised(self, index: int) -> Tensor:
         """Float32 [N, K]. Cached on a CPU, where every step needs it."""

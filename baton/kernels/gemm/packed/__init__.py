@@ -15,7 +15,7 @@ __all__ = ["PackedExperts", "PackedStack", "packed_linear", "packed_moe"]
 
 
 def packed_linear(x: Tensor, matrix: PackedStack) -> Tensor:
-    """[T, K] -> [T, N], for a stack of one."""
+    """[T, K] -> [T, N], or to N / 2 if it is gated, for a stack of one."""
     return (packed_linear_triton if dispatch.runs_triton(x) else packed_linear_torch)(x, matrix)
 
 

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from baton.kernels.gemm.packed.layout import Code, Encoding, Quantized, dequantize, pack, unpack
+from baton.kernels.moe.fp4.operands import pair_rows
 from baton.kernels.moe.swiglu import Swiglu
 from baton.kernels.sizes import cdiv
 
@@ -24,6 +25,7 @@ class PackedStack:
     depth: int
     arrivals: Tensor  # int32, for each tile: how many splits of K have ended. Zero between launches
     bias: Tensor | None = None  # float32 [E, N]
+    activation: Swiglu | None = None  # if set, rows are gates and ups in the order of `pair_rows`
 
     @classmethod
     def pack(
@@ -51,6 +53,15 @@ class PackedStack:
     def rows(self) -> int:
         return self.factors.shape[1]
 
+    def gated(self, activation: Swiglu) -> Self:
+        """For gate rows followed by up rows: the stack whose product is their SwiGLU."""
+        order = pair_rows(*torch.arange(self.rows, device=self.codes.device).chunk(2))
+        codes, scales, bias = self.codes[:, :, order], self.scales[..., order], self.bias
+        bias = None if bias is None else bias[:, order]
+        return replace(
+            self, codes=codes, scales=scales, factors=self.factors[:, order], bias=bias, activation=activation
+        )
+
     def dequantised(self, index: int) -> Tensor:
         """Float32 [N, K]. Cached on a CPU, where every step needs it."""
         return self._dequantise(index) if self.codes.is_cuda else self._all_dequantised[index]
@@ -65,6 +76,5 @@ class PackedStack:
 
 
 class PackedExperts(NamedTuple):
-    up: PackedStack  # rows in the order of `pair_rows`
+    up: PackedStack  # gated
     down: PackedStack
-    activation: Swiglu

@@ -16,11 +16,14 @@ def packed_linear_torch(x: Tensor, matrix: PackedStack) -> Tensor:
 def packed_moe_torch(x: Tensor, chosen: Tensor, weights: Tensor, experts: PackedExperts) -> Tensor:
     out = x.new_empty(chosen.numel(), x.shape[1])
     for expert, pairs in pairs_by_expert(chosen, len(experts.up.codes)):
-        both = _multiply(x[pairs // chosen.shape[1]], experts.up, expert).unflatten(1, (-1, 2, RUN.value))
-        middle = swiglu_torch(both[:, :, 0], both[:, :, 1], experts.activation).flatten(1).to(x.dtype)
+        middle = _multiply(x[pairs // chosen.shape[1]], experts.up, expert).to(x.dtype)
         out[pairs] = (_multiply(middle, experts.down, expert) * weights.flatten()[pairs, None]).to(x.dtype)
     return out.unflatten(0, chosen.shape)
 
 
 def _multiply(x: Tensor, stack: PackedStack, index: int) -> Tensor:
-    return linear(x.float(), stack.dequantised(index), None if stack.bias is None else stack.bias[index])
+    total = linear(x.float(), stack.dequantised(index), None if stack.bias is None else stack.bias[index])
+    if stack.activation is None:
+        return total
+    gate, up = total.unflatten(1, (-1, 2, RUN.value)).unbind(2)
+    return swiglu_torch(gate, up, stack.activation).flatten(1)

@@ -19,7 +19,7 @@ from baton.kernels.gemm.packed.operands import LEAST_CHANNELS, PackedExperts, Pa
 from baton.kernels.gemm.packed.widening import widen
 from baton.kernels.moe.fp4.operands import RUN
 from baton.kernels.moe.pair_sorting import sort_pairs
-from baton.kernels.moe.swiglu import Swiglu, swiglu
+from baton.kernels.moe.swiglu import swiglu
 from baton.kernels.sizes import cdiv, next_power_of_2
 
 _WANTED_PROGRAMS = 384  # three on each multiprocessor, so that one widens weights while another's products run
@@ -81,17 +81,14 @@ def packed_moe_triton(
     tiling = tiling or default_tiling(next_power_of_2(len(x)) * top_k / (among or count), x, 1)
     # One token's pairs all have different experts, so sorting them would only cost a launch.
     order, tiles = (None, chosen.flatten()) if len(x) <= 1 else sort_pairs(chosen, count, tiling.tokens)
-    middle = _multiply(x, experts.up, _Routes(order, tiles, top_k), tiling, activation=experts.activation)
-    return _multiply(middle, experts.down, _Routes(order, tiles, 1, weights.contiguous()), tiling).unflatten(
-        0, chosen.shape
-    )
+    middle = _multiply(x, experts.up, _Routes(order, tiles, top_k), tiling)
+    out = _multiply(middle, experts.down, _Routes(order, tiles, 1, weights.contiguous()), tiling)
+    return out.unflatten(0, chosen.shape)
 
 
-def _multiply(
-    x: Tensor, stack: PackedStack, routes: _Routes, tiling: Tiling, splits: int = 1, activation: Swiglu | None = None
-) -> Tensor:
+def _multiply(x: Tensor, stack: PackedStack, routes: _Routes, tiling: Tiling, splits: int = 1) -> Tensor:
     count, steps, encoding = len(x) * routes.visits, stack.codes.shape[1], stack.encoding
-    out = x.new_empty(count, stack.rows // 2 if activation else stack.rows)
+    out = x.new_empty(count, stack.rows // 2 if stack.activation else stack.rows)
     if not count:
         return out
     token_tiles = cdiv(count, tiling.tokens) if routes.tiles is None else len(routes.tiles)
@@ -100,13 +97,17 @@ def _multiply(
     partials = x.new_empty(apart, count, stack.rows, dtype=torch.float32) if apart > 1 else None
     scales, early = stack.scales if encoding.scale_words else None, dependent_launch.supported(x.device)
     ahead = min(split_steps, tiling.prefetched_bytes // (apart * stack.rows * 4 * WORDS.value))
+    stage_bytes = tiling.tokens * encoding.step * x.itemsize + tiling.channels * 4 * (
+        WORDS.value + encoding.scale_words
+    )
+    stages = hardware.stages_that_fit(x.device, tiling.stages, stage_bytes)
     _product_kernel[token_tiles * runs, apart](
         x.contiguous(), stack.codes, scales, stack.factors, stack.bias, out, partials, stack.arrivals,
         routes.order, routes.tiles, routes.weights, count, len(stack.codes), stack.rows, stack.depth,
         encoding.code, encoding.step_group, encoding.byte_scales, encoding.step, encoding.scale_words, split_steps,
-        routes.visits, *(activation or (None, None, None)), tiling.tokens, tiling.channels,
+        routes.visits, *(stack.activation or (None, None, None)), tiling.tokens, tiling.channels,
         ahead if early and stack.rows >= tiling.channels else 0, hardware.is_hopper(x.device), early,
-        num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=early,
+        num_warps=tiling.warps, num_stages=stages, launch_pdl=early,
     )  # fmt: skip
     return out
 

@@ -11,5 +11,7 @@ RUN --mount=target=/source,readwrite pip install --no-cache-dir torch==2.11.0 '/
 RUN useradd --uid 1000 --create-home baton
 USER 1000
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and tells neither the loader nor Triton's linker.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 LIBRARY_PATH=/usr/local/nvidia/lib64
 EXPOSE 8000 50051 7410
 ENTRYPOINT ["baton"]

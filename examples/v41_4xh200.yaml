@@ -17,6 +17,7 @@ transfer:
 prefill:
   tp: 4
   ep: 4
+  attention_cp: true  # which gives the same bits as attention_dp, at the same tp and ep
   threads: 4
 decode:
   tp: 4

@@ -17,6 +17,7 @@ transfer:
 prefill:
   tp: 8
   ep: 8
+  attention_cp: true  # which gives the same bits as attention_dp, at the same tp and ep
   threads: 4
 decode:
   tp: 8

@@ -7,7 +7,7 @@ image:
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct  # a hub name, or a folder under /mnt/models
-  volume: {}  # any volume source, mounted read-only at /mnt/models
+  volume: {}  # any volume source, mounted read-only at /mnt/models; every node must be able to mount it at once
   cacheVolume: {}  # any volume source, for hub downloads and compiled kernels; an emptyDir without one
   hubTokenSecret: ""  # a Secret whose key `token` is a hub token
 
@@ -38,7 +38,10 @@ prefill:
   replicas: 1  # workers, each of settings.prefill.nodes pods
   gpuResource: nvidia.com/gpu  # a pod takes one for each of its ranks; empty serves on the CPU
   rdmaResource: ""  # such as rdma/hca_shared_devices_a
-  startupSeconds: 1800  # to fetch and load the model
+  networks: []  # Multus attachments, which bring a RoCE card's network device into the pod
+  hostNetwork: false  # or share the node's devices; then no network policy protects these pods
+  runAsRoot: false  # with IPC_LOCK alone, for RDMA where the container runtime limits locked memory
+  startupSeconds: 7200  # to fetch and load the model: 510 GB take 85 minutes at 100 MB/s
   resources:  # of each pod
     requests: {cpu: "4", memory: 16Gi}
   env: []
@@ -51,7 +54,10 @@ decode:
   replicas: 2
   gpuResource: nvidia.com/gpu
   rdmaResource: ""
-  startupSeconds: 1800
+  networks: []
+  hostNetwork: false
+  runAsRoot: false
+  startupSeconds: 7200
   resources:
     requests: {cpu: "4", memory: 16Gi}
   env: []
@@ -67,6 +73,7 @@ disruptionBudget:
 networkPolicy:
   enabled: true
   clients: []  # NetworkPolicy peers that may call the API, Prometheus included; empty admits all
+  nodeCidrs: []  # the addresses of nodes whose workers use hostNetwork
 
 serviceMonitor:
   enabled: false

@@ -23,10 +23,10 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- if not (or .Values.tlsSecret .Values.allowInsecure) }}
 {{- fail "set tlsSecret to a kubernetes.io/tls Secret, or allowInsecure to do without TLS" }}
 {{- end }}
-{{- $hasRdma := or .Values.prefill.rdmaResource .Values.decode.rdmaResource }}
+{{- $hasOtherDevices := or .Values.prefill.rdmaResource .Values.decode.rdmaResource .Values.prefill.hostNetwork .Values.decode.hostNetwork }}
 {{- $defaults := dict
   "router" (dict "host" "0.0.0.0" "worker_host" "0.0.0.0" "port" 8000 "grpc_port" 50051 "worker_port" 7410 "drain_s" 30)
-  "transfer" (dict "interfaces" (ternary "all" "eth0" (not (empty $hasRdma))))
+  "transfer" (dict "interfaces" (ternary "all" "eth0" (not (empty $hasOtherDevices))))
   "prefill" (dict "stall_s" 120 "tp" 1 "ep" 1 "nodes" 1)
   "decode" (dict "stall_s" 120 "tp" 1 "ep" 1 "nodes" 1)
 }}

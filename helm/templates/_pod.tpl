@@ -11,6 +11,9 @@ labels:
 annotations:
   checksum/settings: {{ include "baton.settings" .root | sha256sum | quote }}
   checksum/secrets: {{ toJson .root.Values.secrets | sha256sum | quote }}
+  {{- with (get .root.Values .role).networks }}
+  k8s.v1.cni.cncf.io/networks: {{ join "," . | quote }}
+  {{- end }}
   {{- with (get .root.Values .role).podAnnotations }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
@@ -22,9 +25,13 @@ annotations:
 terminationGracePeriodSeconds: {{ add (ceil $settings.router.drain_s) 15 }}
 automountServiceAccountToken: false
 enableServiceLinks: false
+{{- if $pool.hostNetwork }}
+hostNetwork: true
+dnsPolicy: ClusterFirstWithHostNet
+{{- end }}
 securityContext:
-  runAsNonRoot: true
-  runAsUser: 1000
+  runAsNonRoot: {{ not $pool.runAsRoot }}
+  runAsUser: {{ if $pool.runAsRoot }}0{{ else }}1000{{ end }}
   runAsGroup: 1000
   fsGroup: 1000
   fsGroupChangePolicy: OnRootMismatch
@@ -55,7 +62,7 @@ securityContext:
   allowPrivilegeEscalation: false
   capabilities:
     drop: [ALL]
-    {{- if $pool.rdmaResource }}
+    {{- if $pool.runAsRoot }}{{/* Kubernetes gives added capabilities to no other user. */}}
     add: [IPC_LOCK]
     {{- end }}
 env:

@@ -21,6 +21,10 @@ spec:
         - --set={{ .role }}.node=$(POD_INDEX)
         - --set={{ .role }}.first_node={{ .firstNode }}
         {{- end }}
+      {{- if and .worker $pool.hostNetwork }}
+      ports:  # declared, so that two workers which meet at this port never share a node
+        - {name: ranks, containerPort: {{ $settings.rank_port | default 7411 }}}
+      {{- end }}
       startupProbe:
         exec:
           command: [test, -f, {{ $settings.heartbeat_file }}]

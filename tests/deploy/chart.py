@@ -30,7 +30,12 @@ MOST = {
         "decode": {"tp": 8, "ep": 8, "attention_dp": True, "nodes": 2},
     },
     "router": {"serviceType": "LoadBalancer", "podAnnotations": {"note": "a: b"}},
-    "prefill": {"rdmaResource": "rdma/hca", "env": [{"name": "UCX_TLS", "value": "rc,cuda"}]},
+    "prefill": {
+        "rdmaResource": "rdma/hca",
+        "networks": ["roce-0", "fabric/roce-1"],
+        "runAsRoot": True,
+        "env": [{"name": "UCX_TLS", "value": "rc,cuda"}],
+    },
     "decode": {
         "replicas": 5,
         "rdmaResource": "rdma/hca",
@@ -42,6 +47,10 @@ MOST = {
     "networkPolicy": {"clients": [{"namespaceSelector": {"matchLabels": {"team": "search"}}}]},
     "serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}, "tlsConfig": {"serverName": "baton"}},
     "dashboard": {"enabled": True},
+}
+ON_HOSTS = MOST | {
+    "decode": MOST["decode"] | {"hostNetwork": True},
+    "networkPolicy": {"nodeCidrs": ["10.1.0.0/16"]},
 }
 
 

@@ -10,12 +10,16 @@ import yaml
 from msgspec.structs import replace
 
 from baton.config.load import load_config
-from tests.deploy.chart import CHART, LEAST, MOST, SECRETS, helm, make_certificate, pods_of, render, selects
+from tests.deploy.chart import CHART, LEAST, MOST, ON_HOSTS, SECRETS, helm, make_certificate, pods_of, render, selects
 from tests.deploy.hosts import ROOT, Hosts
 from tests.support.needs import need_program
 from tests.support.served import wait_until
 
 API = "https://127.0.0.1:6443"
+CLAIM_FOR_ONE_NODE = {
+    "metadata": {"name": "models"},
+    "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Ti"}}},
+}
 SERVICE_MONITORS = {  # with no schema: only the Prometheus operator knows its fields
     "apiVersion": "apiextensions.k8s.io/v1",
     "kind": "CustomResourceDefinition",
@@ -52,6 +56,7 @@ def test_it_lints(values):
         (LEAST | {"secrets": SECRETS | {"apiKeys": ["two,keys"]}}, "apiKeys"),
         (LEAST | {"decode": {"replica": 2}}, "replica"),
         (LEAST | {"decode": {"replicas": 0}}, "replicas"),
+        (LEAST | {"decode": {"hostNetwork": True}}, "networkPolicy.nodeCidrs"),
         (LEAST | {"settings": {"policy": {"type": "always_local"}}}, "policy"),
         (LEAST | {"settings": {"decode": {"workers": 4}}}, "workers"),
         (LEAST | {"settings": {"decode": {"first_node": "a"}}}, "first_node"),
@@ -88,6 +93,31 @@ def test_the_example_has_the_layout_of_its_ray_twin(tmp_path):
     for role in ("prefill", "decode"):
         assert replace(config.worker(role), heartbeat_file="") == twin.worker(role)
         assert pods_of(manifests)[role]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 8
+
+
+@pytest.mark.parametrize("name", ["v41_8xh100", "v41_4xh200"])
+def test_an_examples_roles_add_in_the_same_order(name):
+    config = load_config(ROOT / f"examples/{name}.yaml")
+    assert (config.prefill.tp, config.prefill.ep) == (config.decode.tp, config.decode.ep)
+    assert config.prefill.attention_cp and config.decode.attention_dp
+
+
+def test_only_root_is_given_the_capability_to_lock_memory():
+    for name, pod in pods_of(render(MOST)).items():
+        user, added = pod["spec"]["securityContext"], pod["spec"]["containers"][0]["securityContext"]["capabilities"]
+        expected = (0, False, ["IPC_LOCK"]) if name == "prefill" else (1000, True, None)
+        assert (user["runAsUser"], user["runAsNonRoot"], added.get("add")) == expected
+
+
+def test_a_pod_gets_a_roce_device_by_multus_or_from_its_node():
+    manifests = render(ON_HOSTS)
+    pods = pods_of(manifests)
+    assert pods["prefill"]["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"] == "roce-0,fabric/roce-1"
+    assert {name for name, pod in pods.items() if not pod["spec"].get("hostNetwork")} == {"router", "prefill"}
+    assert pods["decode-0-0"]["spec"]["dnsPolicy"] == "ClusterFirstWithHostNet"  # or it could not find the routers
+    for name in ("router", "workers"):
+        rule = manifests["NetworkPolicy", f"baton-{name}"]["spec"]["ingress"][-1]
+        assert {"ipBlock": {"cidr": "10.1.0.0/16"}} in rule["from"]
 
 
 def test_each_worker_of_several_pods_starts_them_together_and_meets_at_its_own_first():
@@ -188,10 +218,13 @@ def test_an_api_server_accepts_it(namespaces, tmp_path):
         wait_until(lambda: answers("/apis/monitoring.coreos.com/v1/servicemonitors"))
         restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
         longest_name = "baton".ljust(53, "x")
-        for namespace, values, labels, count in (("least", LEAST, restricted, 3), ("most", MOST, {}, 7)):
+        for namespace, values, labels, count in (("least", LEAST, restricted, 3), ("most", ON_HOSTS, {}, 7)):
             call("/api/v1/namespaces", {"metadata": {"name": namespace, "labels": labels}})
             install = ["helm", "install", longest_name, CHART, f"--namespace={namespace}", "--values=-"]
-            assert "STATUS: deployed" in hosts.run("control", *install, input=json.dumps(values))
+            call(f"/api/v1/namespaces/{namespace}/persistentvolumeclaims", CLAIM_FOR_ONE_NODE)
+            printed = hosts.run("control", *install, input=json.dumps(values))
+            assert "STATUS: deployed" in printed
+            assert ("The claim models is ReadWriteOnce" in printed) == (namespace == "most")
             lists = (call(f"/apis/apps/v1/namespaces/{namespace}/{kind}") for kind in ("deployments", "statefulsets"))
             owners = [owner for listed in lists for owner in json.loads(listed)["items"]]
             assert len(owners) == count

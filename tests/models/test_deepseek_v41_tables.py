@@ -17,17 +17,18 @@ import torch
 from baton.config.schema import ModelConfig
 from baton.errors import ConfigError
 from baton.models.base import ModelSource
+from baton.models.deepseek_v41.layer import Layer
 from baton.models.layers.lookup_table import LookupTable, choose_placement
-from baton.models.layers.shared_memory import shared_memory
+from baton.models.layers.shared_memory import HUGE_PAGE_SETTING, shared_memory
 from baton.models.loading.weights import Checkpoint, RandomWeights
 from tests.support.direct import DirectRunner
-from tests.support.v41_tiny import EXACT_TOLERANCE, GOLDEN, TEXT_CASES, TINY, feed, load_exact
+from tests.support.v41_tiny import EXACT_TOLERANCE, GOLDEN, TEXT_CASES, TINY, feed, load_exact, tiny_model
 
 CPU = torch.device("cpu")
 # Holds shared bytes until it is killed. If it is the one to fill them, it does so with a line of its input.
 HOLDER = """
 import sys
-from baton.models.layers.shared_memory import shared_memory
+from baton.models.layers.shared_memory import HUGE_PAGE_SETTING, shared_memory
 def fill(memory):
     print("filling", flush=True)
     memory.write(input().encode())
@@ -119,6 +120,28 @@ def test_a_copy_lasts_as_long_as_any_holder_and_no_longer(start):
     kill(second)
     kill(third)
     assert shared_memory(key, 4, lambda memory: memory.write(b"anew"))[:] == b"anew"
+
+
+@pytest.mark.skipif(not HUGE_PAGE_SETTING.exists(), reason="the kernel has no huge pages")
+def test_huge_pages_are_asked_for_before_the_first_write(caplog):
+    def fill(memory):
+        address = torch.frombuffer(memory, dtype=torch.uint8).data_ptr()
+        entry = Path("/proc/self/smaps").read_text().partition(f"\n{address:x}-")[2]
+        flags.extend(entry.partition("VmFlags:")[2].splitlines()[0].split())
+
+    flags = []
+    with caplog.at_level(logging.INFO):
+        shared_memory(uuid.uuid4().hex, 8 << 20, fill)
+    assert "hg" in flags and "0% of a table of 0.00839 GB is in huge pages" in caplog.text
+
+
+def test_every_look_up_starts_before_the_first_layer(monkeypatch, device):
+    order = []
+    for owner, method in ((LookupTable, "__call__"), (Layer, "before_attention")):
+        real = getattr(owner, method)
+        monkeypatch.setattr(owner, method, lambda own, *rest, real=real: order.append(type(own)) or real(own, *rest))
+    DirectRunner(tiny_model(device), device).step({0: [5, 6, 7]})
+    assert order[:3] == [LookupTable, LookupTable, Layer]
 
 
 def test_a_table_larger_than_memory_is_mapped_and_not_read(tmp_path, caplog):

@@ -37,10 +37,11 @@ class Encoder:
         embeddings = self.embedding.embed(split.whole.tokens)
         whole_in_image = place_images(embeddings, split.whole)
         addresses = self._addresses(split, cache, whole_in_image)
+        rows = {index: engram.look_up(addresses[index], embeddings.dtype) for index, engram in self._engrams.items()}
         batch, in_image = split.own, split.take_any(whole_in_image)
 
         def remember(streams: Streams, index: int) -> Streams:
-            return self._engrams[index](streams, addresses[index], in_image) if index in self._engrams else streams
+            return self._engrams[index](streams, rows.pop(index), in_image) if index in self._engrams else streams
 
         streams, state = start_streams(split.take(embeddings)), AttentionState(split=split)
         for index, layer in enumerate(self._layers):

@@ -1,5 +1,7 @@
 """Engram: a memory of n-grams, looked up by hash and added to the residual streams."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from baton.models.deepseek_v41.config import V41Config
 from baton.models.deepseek_v41.engram_hash import hash_constants, made_up_token_map, read_token_map
 from baton.models.layers.linear import Linear, Part
 from baton.models.layers.lookup_table import LookupTable, Placement
+from baton.models.layers.side_stream import on_side_stream
 from baton.models.layers.token_split import TokenSplit
 
 
@@ -53,9 +56,13 @@ class Engram:
         self._gain = query_gain * key_gain
         self._eps = config.rms_norm_eps
 
-    def __call__(self, streams: Streams, addresses: Tensor, in_image: Tensor | None) -> Streams:
+    def look_up(self, addresses: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
+        """Addresses depend on the tokens alone, so rows can cross from the host while the earlier layers run."""
+        return on_side_stream("engram", addresses.device, lambda: self._table(addresses, dtype))
+
+    def __call__(self, streams: Streams, rows: Callable[[], Tensor], in_image: Tensor | None) -> Streams:
         values, _ = mix_streams(streams)
-        keys_value = self._keys_value(self._table(addresses, values.dtype))
+        keys_value = self._keys_value(rows())
         if in_image is not None:
             keys_value.masked_fill_(in_image[:, None], 0)
         return Streams(add_gated_value(values, keys_value, self._gain, self._eps), streams.gates)

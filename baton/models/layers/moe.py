@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from baton.distributed.sharding_plan import Experts, Rule, swiglu_rules
@@ -15,6 +14,7 @@ from baton.models.base import ModelSource
 from baton.models.layers.expert_shard import ExpertShard
 from baton.models.layers.feed_forward import FeedForward, inner_width
 from baton.models.layers.routers import Router, Routes, SoftmaxRouter
+from baton.models.layers.side_stream import on_side_stream
 from baton.models.quantization.method import Mlp, RoutedExperts
 from baton.models.quantization.unquantized import PlainExperts
 
@@ -68,7 +68,8 @@ class MoE:
             if experts.takes_rounded_rows:
                 rounded()  # quantise before forking the side stream, because both streams read the result
             for_shared = rounded() if shared.takes_rounded_rows else Rows.unrounded(x)
-            await_shared = _on_side_stream(x.device, lambda: shared.partial_output_of_rows(for_shared))
+            # Routing is a chain of small kernels. The shared expert keeps memory busy meanwhile.
+            await_shared = on_side_stream("shared expert", x.device, lambda: shared.partial_output_of_rows(for_shared))
         routes = self.route(x, in_image, ids)
         for_routed = rounded() if experts.takes_rounded_rows else Rows.unrounded(x)
         tokens = RoutedTokens(for_routed, routes.chosen, routes.weights)
@@ -92,28 +93,3 @@ def routed_expert_rules(source: ModelSource, experts: Experts, size: int) -> lis
         Rule(r".+\.experts\.down_proj", (experts, None, inner)),
         *swiglu_rules(r".+\.experts\.\d+", inner, experts),
     ]
-
-
-def _on_side_stream(device: torch.device, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
-    """Starts `compute`, and returns a function that awaits its result. Keep its inputs alive until then.
-
-    Routing is a chain of small kernels. On a stream of its own, the shared expert keeps memory busy meanwhile.
-    """
-    if device.type != "cuda":
-        result = compute()
-        return lambda: result
-    side = _side_stream(device)
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        result = compute()
-
-    def await_result() -> Tensor:
-        torch.cuda.current_stream().wait_stream(side)
-        return result
-
-    return await_result
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)

@@ -7,16 +7,23 @@ has a path, and the kernel frees both when the last holder ends, however it ends
 
 import contextlib
 import errno
+import logging
 import mmap
 import os
+import re
 import socket
 import struct
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from baton.errors import BatonError
 
+logger = logging.getLogger(__name__)
+
+HUGE_PAGE_SETTING = Path("/sys/kernel/mm/transparent_hugepage/shmem_enabled")
+_NEEDS_HUGE_PAGES = 1 << 30
 _RETRY_S = 0.05
 _CREDENTIALS = struct.Struct("iII")  # process, user, group
 
@@ -27,7 +34,41 @@ def shared_memory(key: str, size: int, fill: Callable[[mmap.mmap], None]) -> mma
     while (held := _create(address, size, fill) or _join(address)) is None:
         time.sleep(_RETRY_S)  # the creator is not listening yet, or has just died
     threading.Thread(target=_hand_out, args=held, name="shared-memory", daemon=True).start()
-    return mmap.mmap(held[1], size)
+    return _map(held[1], size)
+
+
+def huge_page_setting() -> str:
+    """Whether the kernel gives shared memory huge pages: `never`, `advise`, `always` and so on."""
+    with contextlib.suppress(OSError):
+        return HUGE_PAGE_SETTING.read_text().partition("[")[2].partition("]")[0]
+    return "never"
+
+
+def _map(file: int, size: int) -> mmap.mmap:
+    memory = mmap.mmap(file, size)
+    with contextlib.suppress(OSError):  # the kernel has no huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def _huge_bytes() -> int:
+    """Of the shared memory that this process has mapped."""
+    with contextlib.suppress(OSError):
+        return 1024 * sum(map(int, re.findall(r"ShmemPmdMapped: *(\d+)", Path("/proc/self/smaps_rollup").read_text())))
+    return 0
+
+
+def _fill(memory: mmap.mmap, fill: Callable[[mmap.mmap], None]) -> None:
+    before = _huge_bytes()
+    fill(memory)
+    share = (_huge_bytes() - before) / len(memory)
+    if share < 0.5 and len(memory) > _NEEDS_HUGE_PAGES:
+        logger.warning(
+            "only %.0f%% of a table of %.3g GB is in huge pages, which slows look-ups: %s is %s, and should be advise",
+            *(100 * share, len(memory) / 1e9, HUGE_PAGE_SETTING, huge_page_setting()),
+        )
+    else:
+        logger.info("%.0f%% of a table of %.3g GB is in huge pages", 100 * share, len(memory) / 1e9)
 
 
 def _create(address: str, size: int, fill: Callable[[mmap.mmap], None]) -> tuple[socket.socket, int] | None:
@@ -43,7 +84,7 @@ def _create(address: str, size: int, fill: Callable[[mmap.mmap], None]) -> tuple
         file = os.memfd_create("baton-shared")
         on_failure.callback(os.close, file)
         os.ftruncate(file, size)
-        fill(mmap.mmap(file, size))
+        _fill(_map(file, size), fill)
         on_failure.pop_all()
     return listener, file
 

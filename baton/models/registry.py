@@ -96,7 +96,8 @@ def load_model(
     plan.unused.update(source.quantization.unused)
     plan.check(ranks)
     if isinstance(weights, Checkpoint):
-        WeightEstimate(plan, weights.stored, dtype).check(ranks, room_for_weights(device, memory_fraction or GPU_SHARE))
+        estimate = WeightEstimate(plan, weights.stored, dtype, on_cpu=device.type == "cpu")
+        estimate.check(ranks, room_for_weights(device, memory_fraction or GPU_SHARE))
     model: Model = module.build(source)
     weights.finish(plan.why_unused)
     _check_sizes(settings, model)

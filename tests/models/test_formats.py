@@ -11,9 +11,11 @@ from safetensors.torch import load_file, save_file
 from baton.config.schema import ModelConfig
 from baton.distributed.process_group import ONE_RANK
 from baton.errors import CheckpointError
+from baton.kernels.gemm.packed import packed_linear
+from baton.models.loading.memory_estimate import WeightEstimate
 from baton.models.loading.weights import Checkpoint, RandomWeights
 from baton.models.registry import load_model
-from tests.support.dense_checkpoints import edit_config
+from tests.support.dense_checkpoints import edit_config, write_dense
 from tests.support.direct import DirectRunner
 from tests.support.format_writers import FIXTURES, TOKENS, WRITERS, expected_logits
 from tests.support.matrices import worst_row_error
@@ -96,6 +98,23 @@ def test_every_family_reads_every_format(family, name, folder_of, tmp_path, devi
     assert packed.read_bytes < plain.read_bytes
     for actual, expected in zip(packed.outputs, plain.outputs, strict=True):
         torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["awq", "nvfp4"])
+def test_the_estimate_of_memory_is_near_what_packed_weights_take(name, tmp_path, device):
+    sizes = {"hidden_size": 384, "intermediate_size": 768, "num_hidden_layers": 1, "vocab_size": 8}
+    folder, _ = quantize(write_dense(tmp_path / "source", "llama", **sizes), tmp_path, name)
+    with (
+        mock.patch.object(WeightEstimate, "check", autospec=True) as check,
+        mock.patch("baton.models.quantization.packed.packed_linear", side_effect=packed_linear) as products,
+    ):
+        model = load_model(ModelConfig(name=str(folder))).model
+        DirectRunner(model, device).step({0: [1]})
+    stacks = [call.args[1] for call in products.call_args_list]
+    held = sum(
+        each.codes.nbytes + each.scales.nbytes + each.dequantised(0).nbytes * each.codes.is_cpu for each in stacks
+    )
+    assert check.call_args.args[0].most_held(ONE_RANK) == pytest.approx(held, rel=0.02)
 
 
 @pytest.mark.parametrize(

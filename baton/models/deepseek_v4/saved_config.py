@@ -48,6 +48,8 @@ def with_released_keys(config_json: dict[str, Any], tensors: Sequence[str]) -> d
     )
     if "moe" in saved.mlp_layer_types[:hashed]:
         refuse([("mlp_layer_types", "is supported only with every hash_moe layer first")])
+    if ropes.compress.get("attention_factor") != 1:  # without it, transformers scales the rotation
+        refuse([("rope_parameters.compress.attention_factor", "is supported only as 1")])
     stages = len({stage[0] for stage in map(_DRAFT_STAGE.match, tensors) if stage}) or saved.num_nextn_predict_layers
     return config_json | {
         "compress_ratios": [getattr(rates, kind, 0) for kind in saved.layer_types] + [0] * stages,

@@ -19,6 +19,9 @@ from baton.models.loading.stored import PLAIN_FLOATS, Stored
 logger = logging.getLogger(__name__)
 
 _WHOLE = Rule(".*", ())
+_SCALES = (".scales", ".weight_scale")  # float ones are held as float32, each with its zero point
+_CODES = (".weight", ".weight_packed", ".qweight", "_blocks")
+_WEIGHTS_PER_ITEM = {"F8_E4M3": 1, "I8": 2, "U8": 2, "I32": 8}
 
 
 class Footprint(NamedTuple):
@@ -27,9 +30,9 @@ class Footprint(NamedTuple):
 
 
 class WeightEstimate:
-    def __init__(self, plan: ShardingPlan, stored: dict[str, Stored], dtype: torch.dtype) -> None:
-        self._plan, self._dtype, self.host_bytes = plan, dtype, 0
-        self._kinds: Counter[tuple[Rule, tuple[int, ...], int, bool]] = Counter()
+    def __init__(self, plan: ShardingPlan, stored: dict[str, Stored], dtype: torch.dtype, on_cpu: bool = False) -> None:
+        self._plan, self.host_bytes = plan, 0
+        self._kinds: Counter[tuple[Rule, tuple[int, ...], int, int]] = Counter()
         patterns = [(re.compile(rule.pattern), rule) for rule in (*plan.rules, _WHOLE)]
         for name, tensor in stored.items():
             if plan.why_unused(name) or not tensor.size:
@@ -38,11 +41,16 @@ class WeightEstimate:
                 self.host_bytes += tensor.size
                 continue
             rule = next(rule for pattern, rule in patterns if pattern.fullmatch(name))
-            self._kinds[rule, tensor.shape, tensor.size // math.prod(tensor.shape), tensor.dtype in PLAIN_FLOATS] += 1
+            read = held = tensor.size // math.prod(tensor.shape)
+            if tensor.dtype in PLAIN_FLOATS:
+                held = 4 if name.endswith(_SCALES) else dtype.itemsize
+            elif on_cpu and name.endswith(_CODES):  # a CPU multiplies by a float32 copy
+                held += 4 * _WEIGHTS_PER_ITEM.get(tensor.kind, 0)
+            self._kinds[rule, tensor.shape, read, held] += 1
 
     def of_rank(self, ranks: Ranks) -> Footprint:
         read = held = 0
-        for (rule, shape, item_bytes, converted), count in self._kinds.items():
+        for (rule, shape, item_bytes, held_bytes), count in self._kinds.items():
             if rule.experts:
                 count = count * len(rule.experts.held(ranks)[0]) // rule.experts.size
             lengths, padding = list(shape), 1.0
@@ -53,7 +61,7 @@ class WeightEstimate:
                     padding = 1 + -len(runs[0]) % rule.padded / max(1, len(runs[0]))
             items = count * math.prod(lengths)
             read += items * item_bytes
-            held += items * self._dtype.itemsize if converted else round(items * item_bytes * padding)
+            held += round(items * held_bytes * (padding if item_bytes == 1 else 1))
         return Footprint(read, held)
 
     def most_held(self, layout: Ranks) -> int:

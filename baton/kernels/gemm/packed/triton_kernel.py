@@ -50,13 +50,13 @@ def default_splits(matrix: PackedStack) -> int:
 
 
 def default_tiling(load: float, x: Tensor, splits: int) -> Tiling:
-    """`load`, the rows that meet one matrix, comes from a power of two, so warming those up compiles every variant."""
+    """`load`, the rows that a matrix may meet, comes from a power of two, so warming those up compiles all variants."""
     if x.dtype == torch.float32:
         return Tiling(16, 64, 4, 1)
     if load <= 64:
         return Tiling(max(16, next_power_of_2(int(load))), 64, 4, 4, _PREFETCHED_BYTES)
     if load <= 256 or not hardware.is_hopper(x.device):
-        return Tiling(64, 128, 4, 3)
+        return Tiling(64, 128, 8, 3)
     return Tiling(128 if splits > 1 else 256, 128, 8, 3)
 
 
@@ -78,7 +78,7 @@ def packed_moe_triton(
     tiling: Tiling | None = None,
 ) -> Tensor:
     count, top_k = len(experts.up.codes), chosen.shape[1]
-    tiling = tiling or default_tiling(next_power_of_2(len(x)) * top_k / (among or count), x, 1)
+    tiling = tiling or default_tiling(2 * next_power_of_2(len(x)) * top_k / (among or count), x, 1)
     # One token's pairs all have different experts, so sorting them would only cost a launch.
     order, tiles = (None, chosen.flatten()) if len(x) <= 1 else sort_pairs(chosen, count, tiling.tokens)
     middle = _multiply(x, experts.up, _Routes(order, tiles, top_k), tiling)

@@ -30,7 +30,7 @@ _UNUSED = {
     r".+\.(input_scale|input_global_scale|input_zero_point|activation_scale)": (
         "activations stay unrounded, or get a scale for each token"
     ),
-    r".+\.([qkv]|kv|prob)_(scale|zero_point)": "the cache is stored without scales",
+    r".+\.([qkv]|kv|prob|[kv]_proj\.output)_(scale|zero_point)": "the cache is stored without scales",
     r".+\.weight_shape": "config.json gives the shape",
 }
 

@@ -101,8 +101,8 @@ def test_splits_of_unequal_length_add_up_alike_together_and_in_turn(device):
     packed = stack("uint4", [matrix], torch.float32)
     in_turn = packed_linear_triton(x, packed, splits=3)
     assert worst_row_error(in_turn, x.double() @ values.T) < TOLERANCES[torch.float32]
-    for _ in range(2):  # the first launch must leave its counters at zero
-        assert torch.equal(packed_linear_triton(x[:16], packed, splits=3), in_turn[:16])
+    assert torch.equal(packed_linear_triton(x[:16], packed, splits=3), in_turn[:16])
+    assert not packed.arrivals.any()
 
 
 def test_a_gated_matrix_applies_its_activation_to_the_sum_of_its_splits(device):

@@ -13,12 +13,25 @@ def supported(device: torch.device) -> bool:
     return hardware.capability(device) >= (9, 0)
 
 
+def options(device: torch.device) -> dict[str, bool]:
+    """Both, as a launch's keywords."""
+    return dict.fromkeys(("USE_PDL", "launch_pdl"), supported(device))
+
+
 @triton.jit
 def await_inputs(USE_PDL: tl.constexpr) -> None:
     """Every program calls this before it touches anything but weights."""
     if USE_PDL:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def release_then_await(USE_PDL: tl.constexpr) -> None:
+    """`await_inputs` for a kernel that is over in a moment. The next one starts sooner, and can fetch its weights."""
+    if USE_PDL:
+        gdc_launch_dependents()
+        gdc_wait()
 
 
 _PREFETCH = tl.constexpr("""{

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from baton.errors import ConfigError
+from baton.kernels.gemm.dense import DenseMatrix, dense_linear
 from baton.kernels.kv_cache.slot_lists import window_slots
 from baton.kernels.mhc import Streams
 from baton.kernels.norm.rms import rms_norm
@@ -17,7 +18,6 @@ from baton.models.deepseek.attention import AttentionState, WindowAttention
 from baton.models.deepseek.cached_rows import pages
 from baton.models.deepseek.config import StreamConfig
 from baton.models.deepseek.layer import StreamLayer
-from baton.models.layers.head import project_logits
 from baton.models.layers.linear import Linear, Part
 from baton.models.layers.mhc import start_streams
 from baton.models.layers.token_split import TokenSplit
@@ -89,7 +89,8 @@ class DSpark:
         chain, links = [anchors.tokens], []
         for depth in range(self.tokens):
             links.append(self._markov_embedding.index_select(0, chain[-1]))
-            chain.append(choose(project_logits(links[-1], self._markov_head).add_(logits[:, depth]), depth))
+            markov = dense_linear(links[-1], DenseMatrix(self._markov_head), float32=True)
+            chain.append(choose(markov.add_(logits[:, depth]), depth))
         confidence = (torch.cat([hidden, torch.stack(links, 1)], 2) * self._confidence).sum(2)
         return torch.stack(chain[1:], 1), confidence.sigmoid()
 

@@ -1,8 +1,8 @@
 """Chooses the compressed rows that each token attends to."""
 
 from torch import Tensor
-from torch.nn.functional import linear
 
+from baton.kernels.gemm.dense import DenseMatrix, dense_linear
 from baton.kernels.indexer.queries import index_queries
 from baton.kernels.kv_cache.row_formats import Rows
 from baton.kernels.kv_cache.slot_lists import Pages
@@ -18,12 +18,13 @@ class Indexer:
         self._rotary, self._search = rotary, search
         prefix, heads, hidden = f"layers.{layer}.attn.indexer", config.index_n_heads, config.hidden_size
         self._query = Linear(source, config.q_lora_rank, Part(f"{prefix}.wq_b", heads * config.index_head_dim))
-        self._head_weights = source.quantization.read_floats(f"{prefix}.weights_proj", heads, hidden)
+        self._head_weights = DenseMatrix(source.quantization.read_floats(f"{prefix}.weights_proj", heads, hidden))
 
     def __call__(
         self, x: Tensor, latent: Tensor, keys: Rows, pages: Pages, batch: Batch, pool: Tensor | None = None
     ) -> Selection:
         """Select for the normed input x and its query latent."""
-        queries = self._query(latent).unflatten(1, (len(self._head_weights), -1))
+        weights = dense_linear(x, self._head_weights)
+        queries = self._query(latent).unflatten(1, (weights.shape[1], -1))
         queries = index_queries(queries, self._rotary, batch.positions, keys)
-        return select_rows(self._search, queries, linear(x, self._head_weights), keys, pages, batch, pool)
+        return select_rows(self._search, queries, weights, keys, pages, batch, pool)

@@ -2,12 +2,12 @@
 
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from baton.distributed.shards import head_range
 from baton.kernels.attention.attended_rows import Listed, Paged
 from baton.kernels.attention.latent import Queries, latent_attention
+from baton.kernels.gemm.dense import DenseMatrix, dense_linear
 from baton.kernels.kv_cache.row_formats import FP8_FLOAT
 from baton.kernels.kv_cache.store_rows import store_rows
 from baton.kernels.norm.rms import rms_norm
@@ -47,7 +47,8 @@ class Attention:
         self._query = Linear(source, rank, Part(f"{prefix}.q_b_proj", heads * query, own(query)))
         expansion = read_dequantized(source, width, Part(f"{prefix}.kv_b_proj", heads * expanded, own(expanded)))
         by_head = expansion.unflatten(0, (-1, expanded))
-        self._into_latent, self._from_latent = by_head[:, :unrotated], by_head[:, unrotated:].mT
+        self._into_latent = DenseMatrix(by_head[:, :unrotated].mT.contiguous().flatten(0, 1))
+        self._from_latent = DenseMatrix(by_head[:, unrotated:].contiguous().flatten(0, 1))
         self._output = Linear(source, heads * values, Part(f"{prefix}.o_proj", config.hidden_size), columns=own(values))
 
     def store(self, x: Tensor, batch: Batch, cache: CacheTensors) -> Tensor:
@@ -73,16 +74,9 @@ class Attention:
             seen = Paged(rows, pages(batch, cache, HISTORY), 1, batch.max_context, first=int(self._skips_first))
         else:
             seen = Listed(rows, selection)
-        heads = self._query(latent).unflatten(1, (len(self._into_latent), -1))
+        heads = self._query(latent).unflatten(1, (-1, config.qk_nope_head_dim + config.qk_rope_head_dim))
         unrotated, turning = heads.split([config.qk_nope_head_dim, config.qk_rope_head_dim], 2)
-        absorbed = _by_head(unrotated, self._into_latent)
+        absorbed = dense_linear(unrotated, self._into_latent).unflatten(1, (-1, config.kv_lora_rank))
         queries = Queries(absorbed, turning, self._rotary, batch.positions, config.softmax_scale)
         outputs = latent_attention(queries, seen, self._rotated_keys.rows(cache).values)
-        return self._process_group.all_reduce(self._output(_by_head(outputs, self._from_latent).flatten(1))), selection
-
-
-def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """[T, heads, K] times [heads, K, N], as contiguous [T, heads, N]."""
-    out = x.new_empty(len(x), len(matrices), matrices.shape[2])
-    torch.bmm(x.transpose(0, 1), matrices, out=out.transpose(0, 1))
-    return out
+        return self._process_group.all_reduce(self._output(dense_linear(outputs, self._from_latent))), selection

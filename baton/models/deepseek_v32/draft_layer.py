@@ -5,8 +5,8 @@ It shares the backbone's embedding and head, unless it stores others.
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
+from baton.kernels.gemm.dense import DenseMatrix, dense_linear
 from baton.kernels.norm.rms import rms_norm
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
@@ -57,5 +57,6 @@ class MtpLayer:
     def _enter(self, tokens: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
         """The attention's input, and the residual stream."""
         embedded = rms_norm(self._embedding.embed(tokens), self._embedding_gain, self._eps)
-        residual = linear(torch.cat([embedded, rms_norm(previous, self._hidden_gain, self._eps)], 1), self._join)
+        joined = torch.cat([embedded, rms_norm(previous, self._hidden_gain, self._eps)], 1)
+        residual = dense_linear(joined, DenseMatrix(self._join))
         return rms_norm(residual, self.layer.input_gain, self._eps), residual

@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm, linear
+from torch.nn.functional import layer_norm
 
+from baton.kernels.gemm.dense import DenseMatrix, dense_linear
 from baton.kernels.indexer.queries import index_queries
 from baton.kernels.kv_cache.row_formats import FP4_HADAMARD, FP8_HADAMARD
 from baton.kernels.kv_cache.store_rows import store_rows
@@ -42,7 +43,7 @@ class Indexer(ABC):
             self._gain, self._bias = self._gain[order], self._bias[order]
             order = (torch.arange(heads, device=order.device)[:, None] * width + order).flatten()
         self._query = Linear(source, config.q_lora_rank, Part(f"{prefix}.wq_b", heads * width, order=order))
-        self._head_weights = source.quantization.read_floats(f"{prefix}.weights_proj", heads, hidden)
+        self._head_weights = DenseMatrix(source.quantization.read_floats(f"{prefix}.weights_proj", heads, hidden))
 
     @abstractmethod
     def store(self, x: Tensor, keys: Tensor, batch: Batch, cache: CacheTensors) -> None:
@@ -56,10 +57,11 @@ class Indexer(ABC):
         return layer_norm(keys, self._gain.shape, self._gain, self._bias, INNER_NORM_EPS)
 
     def _select(self, x: Tensor, latent: Tensor, rotary: Tensor, batch: Batch, cache: CacheTensors) -> Selection:
-        keys, queries = self.keys.rows(cache), self._query(latent).unflatten(1, (len(self._head_weights), -1))
+        keys, weights = self.keys.rows(cache), dense_linear(x, self._head_weights)
+        queries = self._query(latent).unflatten(1, (weights.shape[1], -1))
         queries = index_queries(queries, rotary, batch.positions, keys, lead=True)
         own = pages(batch, cache, HISTORY, self._search.ratio)
-        return select_rows(self._search, queries, linear(x, self._head_weights), keys, own, batch)
+        return select_rows(self._search, queries, weights, keys, own, batch)
 
 
 class TokenIndexer(Indexer):

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from baton.kernels.gemm.dense import DenseMatrix, dense_linear
 from baton.kernels.kv_cache.pool_groups import pool_groups
 from baton.kernels.kv_cache.store_rows import store_rows
 from baton.models.base import ModelSource
@@ -11,7 +12,6 @@ from baton.models.cache_tensors import CacheTensors
 from baton.models.deepseek.cached_rows import pages
 from baton.models.deepseek_v4 import cache_layout
 from baton.models.deepseek_v4.config import INDEXED_RATIO, V4Config
-from baton.models.layers.head import project_logits
 
 
 class Compressor:
@@ -37,7 +37,7 @@ class Compressor:
     def __call__(self, x: Tensor, batch: Batch, cache: CacheTensors) -> None:
         group = cache_layout.pending_group(self._ratio)
         pending = pages(batch, cache, group), batch.slots[group], cache[self._pending].flatten(0, 1)
-        inputs = project_logits(x, self._projection)  # not logits: this product is used for its float32 result
+        inputs = dense_linear(x, DenseMatrix(self._projection), float32=True)
         pooled = pool_groups(inputs, self._gate_bias, self._halves, *pending)
         place = self._rotary, batch.positions, batch.slots[cache_layout.HISTORY], self._ratio
         parts = pooled.split([rows.width for rows in self.outputs], 1)

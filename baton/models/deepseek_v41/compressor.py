@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
+from baton.kernels.gemm.dense import DenseMatrix, dense_linear
 from baton.kernels.kv_cache.compress_pairs import compress_pairs
 from baton.kernels.kv_cache.store_rows import store_rows
 from baton.kernels.norm.rms import rms_norm
@@ -28,24 +28,22 @@ class Compressor:
             return source.weights.read(f"layers.{layer}.attn.{name}.weight", (width,), source.dtype, mean=1)
 
         names = ("compressor.wkv", "compressor.wgate")[: self._ratio]
-        self._projection = torch.cat([matrix(name, config.head_dim, config.hidden_size) for name in names])
+        self._projection = DenseMatrix(torch.cat([matrix(name, config.head_dim, config.hidden_size) for name in names]))
         self._gain = gain("compressor.norm", config.head_dim)
-        self._key_projection = matrix("indexer.wk", config.index_head_dim, config.head_dim)
+        self._key_projection = DenseMatrix(matrix("indexer.wk", config.index_head_dim, config.head_dim))
         self._key_gain = gain("indexer.k_norm", config.index_head_dim)
 
     def __call__(self, x: Tensor, split: TokenSplit, cache: CacheTensors) -> None:
         batch, latents = split.whole, self._latents(x, split, cache)
         place = self._rotary, batch.positions, batch.slots[cache_layout.HISTORY], self._ratio
         store_rows(latents, None, self._eps, *place, self._rows.rows(cache))
-        store_rows(linear(latents, self._key_projection), self._key_gain, self._eps, *place, self._keys.rows(cache))
+        keys = dense_linear(latents, self._key_projection)
+        store_rows(keys, self._key_gain, self._eps, *place, self._keys.rows(cache))
 
     def _latents(self, x: Tensor, split: TokenSplit, cache: CacheTensors) -> Tensor:
         if self._ratio == 1:
-            return split.gather(rms_norm(linear(x, self._projection), self._gain, self._eps))
-        if x.is_cuda and x.dtype != torch.float32:
-            inputs = torch.mm(x, self._projection.T, out_dtype=torch.float32)
-        else:
-            inputs = linear(x.float(), self._projection.float())
+            return split.gather(rms_norm(dense_linear(x, self._projection), self._gain, self._eps))
+        inputs = dense_linear(x, self._projection, float32=True)
         batch, inputs = split.whole, split.gather(inputs)  # a pair may straddle two ranks
         slots, openers = batch.slots[cache_layout.COMPRESSOR], cache[self._openers].flatten(0, 1)
         return compress_pairs(inputs, self._gain, self._eps, batch.positions, batch.rows, slots, openers)

@@ -57,6 +57,8 @@ class Decoder(Model):
         )
         self._layers = [Layer(source, config, index, load_mlp) for index in range(config.num_hidden_layers)]
         self._final_norm = read_norm(source, "model.norm", config.hidden_size)
+        # Only the tokens that have outputs need the last MLP, but ranks that share experts must bring equally many.
+        self._skips_last_mlp = not source.ranks.attention_dp
         self.vocab_size, self.max_length = config.vocab_size, self._rotary.max_length
 
         # A cache needs a history. If every layer slides, their rows are kept as one.
@@ -77,6 +79,8 @@ class Decoder(Model):
         next_norms = [layer.attention_norm for layer in self._layers[1:]] + [self._final_norm]
         for layer, next_norm in zip(self._layers, next_norms, strict=True):
             attended = layer.attention(hidden, places[layer.window], cache)
+            if layer is self._layers[-1] and self._skips_last_mlp:
+                attended, residual = (each.index_select(0, batch.outputs) for each in (attended, residual))
             hidden, residual = add_rms_norm(attended, residual, layer.mlp_norm, self._eps)
             hidden, residual = add_rms_norm(layer.mlp(hidden), residual, next_norm, self._eps)
-        return self._head.logits(hidden.index_select(0, batch.outputs))
+        return self._head.logits(hidden if self._skips_last_mlp else hidden.index_select(0, batch.outputs))

@@ -18,7 +18,9 @@ class FeedForward:
         self._process_group, self._limit = source.ranks.tensor, mlp.limit
         own = shard_range(mlp.inner, source.quantization.unit(mlp.inner), self._process_group)
         gate, up, down = (f"{prefix}.{name}" for name in mlp.names)
-        self._up = Linear(source, mlp.hidden, Part(gate, mlp.inner, own), Part(up, mlp.inner, own), bias=bias).product
+        both = Linear(source, mlp.hidden, Part(gate, mlp.inner, own), Part(up, mlp.inner, own), bias=bias).product
+        gated = both.with_gated_silu() if mlp.limit is None else None
+        self._up, self._is_gated = gated or both, gated is not None
         self._down = Linear(source, mlp.inner, Part(down, mlp.hidden), columns=own, bias=bias).product
         self.takes_rounded_rows = self._up.takes_rounded_rows
 
@@ -28,6 +30,8 @@ class FeedForward:
     def partial_output(self, x: Tensor) -> Tensor:
         """This rank's output, before the all-reduce."""
         both = self._up(x)
+        if self._is_gated:
+            return self._down(both)
         return self._down(gated_silu(both) if self._limit is None else swiglu(both, self._limit, rounded=False).values)
 
     def partial_output_of_rows(self, x: Rows) -> Tensor:
@@ -35,6 +39,8 @@ class FeedForward:
 
         The SwiGLU quantises its result in the same kernel.
         """
+        if self._is_gated:
+            return self._down(self._up.of_rows(x))
         limit = math.inf if self._limit is None else self._limit
         return self._down.of_rows(swiglu(self._up.of_rows(x), limit, rounded=self._down.takes_rounded_rows))
 

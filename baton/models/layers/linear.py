@@ -10,7 +10,7 @@ from torch import Tensor
 
 from baton.models.base import ModelSource
 from baton.models.quantization.method import Matrix, Product, QuantMethod, Region, join
-from baton.models.quantization.unquantized import PlainProduct
+from baton.models.quantization.unquantized import plain_product
 
 
 class Part(NamedTuple):
@@ -51,8 +51,8 @@ class Linear:
             matrix = join([_read(method, part, inputs, columns) for part in run])
             offset = torch.cat([_read_bias(source, part) for part in run]) if bias else None
             offset = None if columns and columns.start else offset
-            if method is quantization.plain and groups == 1:  # cuBLAS adds the bias at no cost
-                product: Product = PlainProduct(matrix[0], offset)
+            if method is quantization.plain:  # its kernel adds the bias
+                product = plain_product(matrix[0], offset, groups)
             else:
                 product = method.product(", ".join(part.name for part in run), matrix, groups)
                 product = product if offset is None else _Biased(product, offset)

@@ -10,6 +10,7 @@ from baton.distributed.sharding_plan import Experts, Rule, swiglu_rules
 from baton.distributed.shards import shard_range
 from baton.kernels.gemm.activations import Rows, quantise
 from baton.kernels.moe.exchange import RoutedTokens
+from baton.kernels.moe.routing import combine
 from baton.models.base import ModelSource
 from baton.models.layers.expert_shard import ExpertShard
 from baton.models.layers.feed_forward import FeedForward, inner_width
@@ -81,7 +82,7 @@ class MoE:
             return term if routes.shared_logits is None else term.mul_(routes.shared_logits.sigmoid())
 
         if self._has_pieces:
-            return self._process_group.all_reduce(experts(*tokens, None).sum(1))
+            return self._process_group.all_reduce(combine(experts(*tokens, None), None))
         return self._shard.mix(tokens, rows, experts, shared_term)
 
 

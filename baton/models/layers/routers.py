@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from baton.errors import CheckpointError
+from baton.kernels.gemm.dense import DenseMatrix, dense_linear
 from baton.kernels.moe.routing import Gate, route
 from baton.kernels.moe.softmax_routing import Routing, choose_experts
 from baton.models.base import ModelSource
-from baton.models.layers.head import project_logits
 
-_ROW_ALIGNMENT = 16  # of a router's logits; cuBLAS has only slow kernels for odd widths
+_ROW_ALIGNMENT = 16  # of a router's logits, so that they are stored in whole vectors
 
 
 class Routes(NamedTuple):
@@ -54,7 +54,7 @@ class SoftmaxRouter:
         return SoftmaxRouter(self.weight, self.routing._replace(shared=pieces), False, self.bias)
 
     def __call__(self, x: Tensor, in_image: Tensor | None, ids: Tensor | None) -> Routes:
-        logits = project_logits(x, self.weight)
+        logits = dense_linear(x, DenseMatrix(self.weight), float32=True)
         return Routes(
             *choose_experts(logits, self.routing, self.bias),
             logits[:, self.experts, None] if self.gates_shared else None,

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from baton.distributed.shards import vocabulary_range
+from baton.kernels.gemm.dense import DenseMatrix, dense_linear
 from baton.models.base import ModelSource
-from baton.models.layers.head import project_logits
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class Vocabulary:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 [O, size], the same on every rank."""
-        own = project_logits(hidden, self._rows)
+        own = dense_linear(hidden, DenseMatrix(self._rows), float32=True)  # rounded to bfloat16, logits would often tie
         if not self._process_group.communicates:
             return own
         return self._process_group.all_gather(own).transpose(0, 1).flatten(1)[:, : self._size].contiguous()

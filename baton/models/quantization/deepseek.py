@@ -10,7 +10,8 @@ from torch import Tensor
 from baton.kernels.gemm.activations import Rows
 from baton.kernels.gemm.block_scales import SCALE_BLOCK
 from baton.kernels.gemm.fp8 import Fp8Matrix
-from baton.kernels.moe.fp4 import Fp4Experts, fp4_moe, pair_rows
+from baton.kernels.gemm.paired_rows import pair_rows
+from baton.kernels.moe.fp4 import Fp4Experts, fp4_moe
 from baton.kernels.moe.fp4.weights import NVFP4_BLOCK, Fp4Stack
 from baton.models.loading.weights import Weights
 from baton.models.quantization.fp4 import RANDOM_RMS

@@ -82,6 +82,10 @@ class Product(ABC):
         """The same product of `Rows`, which must be quantised if and only if `takes_rounded_rows`."""
         return self(x.values)
 
+    def with_gated_silu(self) -> "Product | None":
+        """For gate rows followed by up rows: the product that gives silu(gate) * up, if one kernel can."""
+        return None
+
 
 class RoutedExperts(ABC):
     """A stack of SwiGLUs in the layout of its kernel."""

@@ -12,7 +12,7 @@ from baton.errors import CheckpointError
 from baton.kernels.gemm.activations import Rows
 from baton.kernels.gemm.packed import PackedExperts, PackedStack, packed_linear, packed_moe
 from baton.kernels.gemm.packed.layout import LEAST_GROUP, Code, Quantized, dequantize
-from baton.kernels.moe.fp4.operands import RUN
+from baton.kernels.gemm.paired_rows import RUN
 from baton.kernels.moe.swiglu import Swiglu
 from baton.models.loading.weights import Weights
 from baton.models.quantization.method import Matrix, Mlp, Product, QuantMethod, Region, RoutedExperts, join

@@ -2,33 +2,49 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.nn import functional
 
+from baton.kernels import dispatch
 from baton.kernels.gemm import onednn
 from baton.kernels.gemm.activations import Rows
+from baton.kernels.gemm.dense import DenseMatrix, dense_linear
+from baton.kernels.gemm.paired_rows import RUN, pair_rows
 from baton.kernels.moe.plain import Experts, plain_moe
 from baton.models.quantization.method import Matrix, Mlp, Product, QuantMethod, Region, RoutedExperts, gate_first
 
 _UNIT = 16  # tensor cores are slow on rows that are not aligned
 
 
+@dataclass(frozen=True)
 class PlainProduct(Product):
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self._prepacked = onednn.takes(weight)
-        self._weight, self._bias = onednn.prepack(weight) if self._prepacked else weight, bias
+    matrix: DenseMatrix
+    groups: int = 1
 
     def __call__(self, x: Tensor) -> Tensor:
-        return (onednn.linear if self._prepacked else functional.linear)(x, self._weight, self._bias)
+        return dense_linear(x if self.groups == 1 else x.unflatten(1, (self.groups, -1)), self.matrix)
+
+    def with_gated_silu(self) -> Product | None:
+        values, bias, _ = self.matrix
+        if len(values) % (2 * RUN.value):
+            return None
+        paired_bias = None if bias is None else pair_rows(*bias.chunk(2))
+        return PlainProduct(DenseMatrix(pair_rows(*values.chunk(2)), paired_bias, gated=True))
 
 
 @dataclass(frozen=True)
-class _GroupedProduct(Product):
-    weights: Tensor  # [groups, outputs of each, inputs]
+class _PrepackedProduct(Product):
+    weight: Tensor
+    bias: Tensor | None
 
     def __call__(self, x: Tensor) -> Tensor:
-        return torch.einsum("tgk,gnk->tgn", x.unflatten(1, (len(self.weights), -1)), self.weights).flatten(1)
+        return onednn.linear(x, self.weight, self.bias)
+
+
+def plain_product(weight: Tensor, bias: Tensor | None, groups: int) -> Product:
+    if groups == 1 and onednn.takes(weight) and not dispatch.runs_triton(weight):
+        return _PrepackedProduct(onednn.prepack(weight), bias)
+    return PlainProduct(DenseMatrix(weight.contiguous(), bias), groups)
 
 
 @dataclass(frozen=True)
@@ -51,7 +67,7 @@ class Unquantized(QuantMethod):
         return matrix[0]
 
     def product(self, name: str, matrix: Matrix, groups: int) -> Product:
-        return PlainProduct(matrix[0]) if groups == 1 else _GroupedProduct(matrix[0].unflatten(0, (groups, -1)))
+        return plain_product(matrix[0], None, groups)
 
     def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> RoutedExperts:
         return PlainExperts(self.read_experts(prefix, mlp, held, count, own))

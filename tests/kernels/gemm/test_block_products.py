@@ -5,6 +5,7 @@ from torch.nn.functional import silu
 from baton.kernels.gemm.block_activations.reference import quantise_blocks_torch
 from baton.kernels.gemm.block_activations.triton_kernel import quantise_blocks_triton
 from baton.kernels.gemm.block_fp8 import BlockStack, block_linear, block_moe
+from tests.support.same_bits import assert_rows_independent
 
 LIMIT = 1.5
 
@@ -83,18 +84,15 @@ def test_experts_follow_their_definition(device, request, dtype, tokens, hidden,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("scale_rows", [64, 128])
-def test_a_rows_bits_do_not_depend_on_the_rows_around_it(device, scale_rows):
+def test_a_tokens_bits_do_not_depend_on_the_others(device):
     torch.manual_seed(0)
-    x, matrix = torch.randn(300, 1024).to(device, torch.bfloat16), random_stack(1, 576, 1024, scale_rows, device)
-    up, down = random_stack(4, 512, 1024, scale_rows, device), random_stack(4, 1024, 256, scale_rows, device)
-    weights, chosen = torch.rand(300, 4, device=device).topk(2)
+    x = torch.randn(2100, 7168, device=device).bfloat16()
+    matrix, up, down = (
+        random_stack(*shape, 128, device) for shape in ((1, 2240, 7168), (16, 4096, 7168), (16, 7168, 2048))
+    )
+    weights, chosen = torch.rand(2100, 16, device=device).topk(8)
 
-    def both(rows):
+    def multiply(rows):
         return block_linear(x[rows], matrix), block_moe(x[rows], chosen[rows].int(), weights[rows], up, down, LIMIT)
 
-    whole = both(slice(None))
-    for tokens in (1, 16, 17, 32, 33, 64, 65):
-        assert all(
-            torch.equal(part, each[-tokens:]) for part, each in zip(both(slice(-tokens, None)), whole, strict=True)
-        )
+    assert_rows_independent(multiply, len(x))

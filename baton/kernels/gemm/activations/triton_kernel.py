@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dependent_launch
-from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.dependent_launch import release_then_await
 from baton.kernels.gemm.activations.operands import E4M3_MAX, LEAST_PEAK, Rows
 from baton.kernels.hardware import COMPILED
 from baton.kernels.sizes import next_power_of_2
@@ -73,7 +73,7 @@ def _rows_kernel(
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     source += token * source_stride + group * WIDTH + columns
-    await_inputs(USE_PDL)
+    release_then_await(USE_PDL)
     if count is not None:  # noqa: SIM102, as only this test is decided at compile time
         if token >= tl.load(count):
             return

@@ -13,6 +13,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from baton.kernels import dependent_launch, hardware
 from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.gemm import hopper
 from baton.kernels.gemm.activations import Rows
 from baton.kernels.gemm.block_scales import power_of_two
 from baton.kernels.gemm.fp8.operands import Fp8Matrix
@@ -75,6 +76,9 @@ def fp8_linear_triton(x: Rows, matrix: Fp8Matrix) -> Tensor:
     tokens, (outputs, depth), groups = len(x.values), matrix.values.shape, matrix.groups
     out = x.values.new_empty(tokens, outputs, dtype=x.dtype)
     if not tokens:
+        return out
+    if x.scales is not None and hopper.takes(matrix.values) and hardware.runs_gluon(out.device):
+        hopper.multiply(x.values.unflatten(1, (groups, depth)), matrix.values, out, scales=(x.scales, matrix.scales))
         return out
     tile, width, early = _tiling(tokens, matrix), outputs // groups, dependent_launch.supported(out.device)
     token_tiles, channel_tiles = cdiv(tokens, tile.tokens), cdiv(width, tile.channels)

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels import dependent_launch
+from baton.kernels.dependent_launch import release_then_await
 from baton.kernels.sizes import cdiv
 
 _TILE = 1024
@@ -12,12 +14,17 @@ _TILE = 1024
 def gated_silu_triton(gate_up: Tensor) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
-    _gated_silu_kernel[(tokens * cdiv(width, _TILE),)](gate_up.contiguous(), out, WIDTH=width, TILE=_TILE)
+    _gated_silu_kernel[(tokens * cdiv(width, _TILE),)](
+        gate_up.contiguous(), out, WIDTH=width, TILE=_TILE, **dependent_launch.options(out.device)
+    )
     return out
 
 
 @triton.jit
-def _gated_silu_kernel(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
+def _gated_silu_kernel(
+    gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, USE_PDL: tl.constexpr
+) -> None:
+    release_then_await(USE_PDL)
     tiles = (WIDTH + TILE - 1) // TILE
     token = (tl.program_id(0) // tiles).to(tl.int64)
     columns = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)

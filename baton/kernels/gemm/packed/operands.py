@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.gemm.packed.layout import Code, Encoding, Quantized, dequantize, pack, unpack
-from baton.kernels.moe.fp4.operands import pair_rows
+from baton.kernels.gemm.paired_rows import pair_rows
 from baton.kernels.moe.swiglu import Swiglu
 from baton.kernels.sizes import cdiv
 

@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from baton.kernels.gemm.packed.operands import PackedExperts, PackedStack
-from baton.kernels.moe.fp4.operands import RUN
+from baton.kernels.gemm.paired_rows import RUN
 from baton.kernels.moe.pair_sorting import pairs_by_expert
 from baton.kernels.moe.swiglu import swiglu_torch
 

@@ -17,7 +17,7 @@ from baton.kernels.dependent_launch import await_inputs, prefetch
 from baton.kernels.gemm.packed.layout import WORDS
 from baton.kernels.gemm.packed.operands import LEAST_CHANNELS, PackedExperts, PackedStack
 from baton.kernels.gemm.packed.widening import widen
-from baton.kernels.moe.fp4.operands import RUN
+from baton.kernels.gemm.paired_rows import RUN
 from baton.kernels.moe.pair_sorting import sort_pairs
 from baton.kernels.moe.swiglu import swiglu
 from baton.kernels.sizes import cdiv, next_power_of_2

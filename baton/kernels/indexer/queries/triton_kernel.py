@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels import dependent_launch
+from baton.kernels.dependent_launch import release_then_await
 from baton.kernels.kv_cache.hadamard import hadamard
 from baton.kernels.kv_cache.row_codecs import decode_rows, encode_rows
 from baton.kernels.kv_cache.row_formats import Rows
@@ -16,7 +18,9 @@ def index_queries_triton(
     tokens, heads, width = queries.shape
     prepared, rotated = queries.new_empty(queries.shape), 0 if rotary is None else rotary.shape[1]
     _index_queries_kernel[(tokens,)](
-        queries, rotary, positions, prepared, heads, width, rotated, lead, keys.codec, enable_fp_fusion=False
+        *(queries, rotary, positions, prepared, heads, width, rotated, lead, keys.codec),
+        enable_fp_fusion=False,
+        **dependent_launch.options(queries.device),
     )
     return prepared
 
@@ -32,7 +36,9 @@ def _index_queries_kernel(
     ROTATED: tl.constexpr,
     LEAD: tl.constexpr,
     CODEC: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
+    release_then_await(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     offsets = (token * HEADS + tl.arange(0, HEADS)[:, None]) * WIDTH + tl.arange(0, WIDTH)
     rows, position = tl.load(queries + offsets).to(tl.float32), tl.load(positions + token)

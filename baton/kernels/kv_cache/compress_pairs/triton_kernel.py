@@ -4,12 +4,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels import dependent_launch
+from baton.kernels.dependent_launch import release_then_await
+
 
 def compress_pairs_triton(
     inputs: Tensor, gain: Tensor, eps: float, positions: Tensor, sequences: Tensor, slots: Tensor, openers: Tensor
 ) -> Tensor:
     latents = gain.new_empty(len(inputs), len(gain))
-    _compress_pairs_kernel[(len(inputs),)](inputs, gain, eps, positions, sequences, slots, openers, latents, len(gain))
+    _compress_pairs_kernel[(len(inputs),)](
+        inputs,
+        gain,
+        eps,
+        positions,
+        sequences,
+        slots,
+        openers,
+        latents,
+        len(gain),
+        **dependent_launch.options(gain.device),
+    )
     return latents
 
 
@@ -24,7 +38,9 @@ def _compress_pairs_kernel(
     openers: tl.tensor,
     latents: tl.tensor,
     WIDTH: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
+    release_then_await(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, WIDTH)
     own = inputs + token * 2 * WIDTH

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels import dependent_launch
+from baton.kernels.dependent_launch import release_then_await
 from baton.kernels.gemm.activations.operands import E4M3_MAX
 from baton.kernels.gemm.activations.triton_kernel import to_e4m3
 from baton.kernels.kv_cache.rotate_and_store.operands import HeadNorms
@@ -32,6 +34,7 @@ def rotate_and_store_triton(
         ROWS=next_power_of_2(group + 2),
         LANES=next_power_of_2(head_dim // 2),
         num_warps=2,
+        **dependent_launch.options(qkv.device),
     )
     return queries
 
@@ -53,8 +56,10 @@ def _rotate_and_store_kernel(
     HALF: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """One token and KV head. The tile's rows are the group's queries, then the key, then the value."""
+    release_then_await(USE_PDL)
     token = (tl.program_id(0) // KV_HEADS).to(tl.int64)
     kv_head = tl.program_id(0) % KV_HEADS
     rows = tl.arange(0, ROWS)[:, None]

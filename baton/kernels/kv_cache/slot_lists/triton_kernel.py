@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels import dependent_launch
+from baton.kernels.dependent_launch import release_then_await
 from baton.kernels.kv_cache.slot_lists.operands import Pages
 from baton.kernels.sizes import cdiv, next_power_of_2
 
@@ -18,6 +20,7 @@ def window_slots_triton(pages: Pages, window: int, floors: Tensor | None) -> Ten
     _window_slots_kernel[(len(slots),)](
         *(pages.table, pages.table.stride(0), pages.sequences, pages.positions, floors, slots),
         *(pages.block_rows, window, next_power_of_2(window)),
+        **dependent_launch.options(slots.device),
     )
     return slots
 
@@ -30,6 +33,7 @@ def selected_slots_triton(
     _selected_slots_kernel[(tokens,)](
         *(pages.table, pages.table.stride(0), pages.sequences, selection, pool, indices, slots),
         *(pages.block_rows, 0 if pool is None else pool.shape[1], pool_block, count, next_power_of_2(count)),
+        **dependent_launch.options(slots.device),
     )
     return indices, slots
 
@@ -61,7 +65,9 @@ def _window_slots_kernel(
     BLOCK_ROWS: tl.constexpr,
     WINDOW: tl.constexpr,
     LANES: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
+    release_then_await(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     lanes = tl.arange(0, LANES)
     indices = tl.load(positions + token) + 1 - WINDOW + lanes
@@ -86,7 +92,9 @@ def _selected_slots_kernel(
     POOL_BLOCK: tl.constexpr,
     COUNT: tl.constexpr,
     LANES: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
+    release_then_await(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     lanes = tl.arange(0, LANES)
     chosen = tl.load(selection + token * COUNT + lanes, lanes < COUNT, -1)

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels import dependent_launch
+from baton.kernels.dependent_launch import release_then_await
 from baton.kernels.kv_cache.hadamard import hadamard
 from baton.kernels.kv_cache.row_codecs import write_row
 from baton.kernels.kv_cache.row_formats import Rows
@@ -29,6 +31,7 @@ def store_rows_triton(
         *(width, 0 if rotary is None else rotary.shape[1], lead, ratio, spacing, rows.codec),
         num_warps=max(1, width // 256),
         enable_fp_fusion=False,  # a fused multiply-add would now and then round to another code than the reference
+        **dependent_launch.options(x.device),
     )
 
 
@@ -49,7 +52,9 @@ def _store_rows_kernel(
     RATIO: tl.constexpr,
     SPACING: tl.constexpr,
     CODEC: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
+    release_then_await(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, WIDTH)[None, :]
     position = tl.load(positions + token)

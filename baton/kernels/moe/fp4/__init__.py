@@ -12,11 +12,11 @@ from torch import Tensor
 
 from baton.kernels import dispatch
 from baton.kernels.gemm.activations import Rows
-from baton.kernels.moe.fp4.operands import Fp4Experts, pair_rows
+from baton.kernels.moe.fp4.operands import Fp4Experts
 from baton.kernels.moe.fp4.reference import fp4_moe_torch
 from baton.kernels.moe.fp4.triton_kernel import fp4_moe_triton
 
-__all__ = ["Fp4Experts", "fp4_moe", "pair_rows"]
+__all__ = ["Fp4Experts", "fp4_moe"]
 
 
 def fp4_moe(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts, among: int | None = None) -> Tensor:

@@ -4,7 +4,8 @@ from torch import Tensor
 
 from baton.kernels.gemm.activations import Rows
 from baton.kernels.gemm.activations.reference import quantise_torch, swiglu_torch
-from baton.kernels.moe.fp4.operands import RUN, Fp4Experts
+from baton.kernels.gemm.paired_rows import RUN
+from baton.kernels.moe.fp4.operands import Fp4Experts
 
 
 def fp4_moe_torch(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts) -> Tensor:

@@ -11,9 +11,10 @@ from baton.kernels import dependent_launch, hardware
 from baton.kernels.dependent_launch import await_inputs
 from baton.kernels.gemm.activations import Rows
 from baton.kernels.gemm.activations.triton_kernel import clamped_swiglu, quantise_triton
+from baton.kernels.gemm.paired_rows import RUN
 from baton.kernels.moe.fp4.compact_tiles import compact_tiles
 from baton.kernels.moe.fp4.hopper import pipelined_product_kernel
-from baton.kernels.moe.fp4.operands import RUN, Fp4Experts
+from baton.kernels.moe.fp4.operands import Fp4Experts
 from baton.kernels.moe.fp4.weights import STEP, Fp4Stack, load_e4m3, load_float32, load_nvfp4
 from baton.kernels.moe.pair_sorting import sort_pairs
 from baton.kernels.sizes import cdiv, next_power_of_2

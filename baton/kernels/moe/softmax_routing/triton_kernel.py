@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dependent_launch
-from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.dependent_launch import release_then_await
 from baton.kernels.moe.softmax_routing.operands import Routing
 from baton.kernels.sizes import next_power_of_2
 
@@ -38,7 +38,7 @@ def _choose_kernel(
     USE_PDL: tl.constexpr,
 ) -> None:
     token, experts, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.arange(0, RANKS)
-    await_inputs(USE_PDL)
+    release_then_await(USE_PDL)
     scores = tl.load(logits + token * STRIDE + experts, experts < EXPERTS, 0)
     if bias is not None:
         scores += tl.load(bias + experts, experts < EXPERTS, 0)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dependent_launch
-from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.dependent_launch import release_then_await
 from baton.kernels.sizes import cdiv
 
 _TILE_HEADS = 8
@@ -39,7 +39,7 @@ def _gated_norm_kernel(
     token = (tl.program_id(0) // tiles).to(tl.int64)
     heads, lanes = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)[:, None], tl.arange(0, WIDTH)[None, :]
     gain = tl.load(weight + lanes).to(tl.float32)
-    await_inputs(USE_PDL)
+    release_then_await(USE_PDL)
     columns = heads * WIDTH + lanes
     values = tl.load(x + token * HEADS * WIDTH + columns, heads < HEADS, 0).to(tl.float32)
     opening = tl.load(gate + token * GATE_STRIDE + columns, heads < HEADS, 0).to(tl.float32)

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dependent_launch
-from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.dependent_launch import release_then_await
 from baton.kernels.sizes import next_power_of_2
 
 
@@ -54,7 +54,7 @@ def _rms_norm_kernel(
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gain = tl.load(weight + columns, inside).to(tl.float32)
-    await_inputs(USE_PDL)
+    release_then_await(USE_PDL)
     values = tl.load(x + token * x_stride + columns, inside, 0.0).to(tl.float32)
     if residual is not None:
         values += tl.load(residual + token * residual_stride + columns, inside, 0.0).to(tl.float32)

@@ -1,0 +1,57 @@
+"""Chooses the tiles of `hopper`'s products."""
+
+import functools
+from typing import NamedTuple
+
+from baton.kernels.sizes import cdiv, next_power_of_2
+
+ROW_BYTES = 128  # a stage is made of slabs this deep
+STORED_TOKENS = 64  # a tile is transposed through shared memory this many tokens at a time
+_SHARED_BYTES = 218 * 1024
+_STAGE_BYTES = 20 * 1024  # with smaller stages, barriers take longer than products
+_TILES = [(count, 64) for count in (8, 16, 32, 64, 128)] + [(count, 128) for count in (64, 96, 128, 160, 192, 256)]
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    channels: int  # that a product takes
+    rows: int  # of the matrix; fewer than `channels` if that spreads it over more multiprocessors
+    slabs: int  # to a stage
+    stages: int
+
+    @property
+    def runs(self) -> tuple[int, ...]:
+        """A tensor's sides are powers of two, so other counts of tokens take two products."""
+        head = 1 << (self.tokens.bit_length() - 1)
+        return (head, self.tokens - head) if head < self.tokens else (head,)
+
+
+def tiling(tokens: int, groups: int, width: int, depth: int, row_unit: int, room: int) -> Tiling:
+    """`depth` is in bytes, a tile's rows are a multiple of `row_unit`, and `room` counts multiprocessors.
+
+    Counts of tokens are rounded up, so that the sizes which a worker warms up and captures compile every variant.
+    """
+    rounded = next_power_of_2(tokens) if tokens <= 128 or tokens > 4096 else cdiv(tokens, 64) * 64
+    return _tiling(max(8, rounded), groups, width, depth, row_unit, room)
+
+
+@functools.cache
+def _tiling(tokens: int, groups: int, width: int, depth: int, row_unit: int, room: int) -> Tiling:
+    def rounds(count: int, rows: int) -> int:
+        return cdiv(cdiv(tokens, count) * cdiv(width, rows) * groups, room)
+
+    def cycles(tile: tuple[int, int]) -> float:
+        """For one slab. A multiprocessor is bound by its products, or by the 56 bytes a cycle that it can load."""
+        return rounds(*tile) * max(tile[0] * tile[1] / 32 + 40, sum(tile) * ROW_BYTES / 56)
+
+    count, channels = min((tile for tile in _TILES if tile[0] <= tokens), key=cycles)
+    rows = channels
+    if channels == 64:
+        # Programs that start early crowd into a few clusters of multiprocessors, which then run out of bandwidth. So
+        # every multiprocessor should get a tile.
+        even = (each for each in range(row_unit, 64, row_unit) if width % each == 0)
+        rows = next((each for each in even if rounds(count, each) == rounds(count, 64)), 64)
+    slab_bytes = (count + next_power_of_2(rows)) * ROW_BYTES
+    slabs = min(next_power_of_2(cdiv(_STAGE_BYTES, slab_bytes) + 1) // 2, 8, next_power_of_2(depth // ROW_BYTES))
+    spare = (channels - next_power_of_2(rows)) * ROW_BYTES
+    return Tiling(count, channels, rows, slabs, (_SHARED_BYTES - spare) // (slabs * slab_bytes))

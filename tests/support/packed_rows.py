@@ -1,7 +1,12 @@
 """Poisoned stores of cached rows, for testing the kernels that read and write them."""
 
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
 import torch
 
+from baton.kernels.attention import tile_softmax
 from baton.kernels.kv_cache.row_formats import Rows
 from baton.kernels.kv_cache.slot_lists import Pages
 from baton.kernels.kv_cache.tail_rotation import rotation_table
@@ -37,3 +42,12 @@ def scattered_pages(spans, block_rows, ratio, device):
     used = torch.cat([every[row, : span.stop // ratio] for row, span in enumerate(spans)])
     pages = Pages(table.to(device), sequences.to(device), positions.to(device), block_rows)
     return pages, used.to(device), (table.numel() + 1) * block_rows
+
+
+@contextmanager
+def split_among(splits, queries):
+    """Let up to so many programs share each token's rows, as they would on a GPU of the right size."""
+    programs = len(queries) * -(-queries.shape[1] // tile_softmax.tiling_for(queries).heads)
+    device = SimpleNamespace(multiprocessors=lambda device: splits * programs)
+    with patch.multiple(tile_softmax, hardware=device, _FEWEST_SPLITS=2):
+        yield

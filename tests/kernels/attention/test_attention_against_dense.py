@@ -12,7 +12,7 @@ from baton.kernels.attention.sparse.triton_kernel import sparse_attention_triton
 from baton.kernels.kv_cache.row_formats import FP4_E8M0, FP8_FLOAT, FP8_WITH_TAIL
 from baton.kernels.kv_cache.slot_lists import Pages, span_slots
 from baton.kernels.kv_cache.slot_lists.triton_kernel import window_slots_triton
-from tests.support.packed_rows import random_rows, rotary
+from tests.support.packed_rows import random_rows, rotary, split_among
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}  # relative, for each token
 WINDOW, LIST_WIDTH, SELECTED = 128, 512, 70
@@ -94,7 +94,8 @@ def check_sparse(device, dtype, ratio, block, descending, listed, heads, width, 
     expected = turn(shares @ rows[sequences], table, positions, -1)
     operands = queries, sinks, table, positions, window, history
     assert_near(sparse_attention_torch(*operands, query_eps=0.5), expected)
-    assert_near(sparse_attention_triton(*operands, splits, query_eps=0.5), expected)
+    with split_among(splits, queries):
+        assert_near(sparse_attention_triton(*operands, query_eps=0.5), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, on_gpu(torch.bfloat16)])
@@ -143,7 +144,7 @@ def test_sparse_attention_at_released_widths(device, ratio, history_format, list
     [
         (torch.float32, 3, 128, FP8_FLOAT, SELECTED, 2),
         (torch.float16, 3, 128, None, SELECTED, 1),
-        (torch.float16, 3, 256, FP8_FLOAT, 0, 2),
+        *((torch.float16, 3, 256, FP8_FLOAT, 0, splits) for splits in (1, 2)),
         *(on_gpu(torch.bfloat16, 128, 512, FP8_FLOAT, 2048, splits) for splits in (1, 3, 16)),
         on_gpu(torch.bfloat16, 16, 512, FP8_FLOAT, 2048, 3),  # one of eight ranks
         on_gpu(torch.bfloat16, 128, 512, None, 2048, 1),
@@ -178,4 +179,5 @@ def check_latent(device, dtype, heads, width, row_format, selected, splits, toke
     expected = logits.softmax(2).nan_to_num() @ rows[..., :width]
     queries = Queries(whole[..., :width].contiguous(), whole[..., width:], table, positions, 0.06)
     assert_near(latent_attention_torch(queries, seen, keys.values), expected)
-    assert_near(latent_attention_triton(queries, seen, keys.values, splits), expected)
+    with split_among(splits, queries.latent):
+        assert_near(latent_attention_triton(queries, seen, keys.values), expected)

@@ -90,7 +90,7 @@ def test_chunks_around_tile_edges(device, attend):
     case.check(attend(*case.inputs()))
 
 
-@pytest.mark.parametrize("attend", [paged_attention_torch], ids=["torch"])
+@both_forms
 @pytest.mark.parametrize(("window", "sinks"), [(0, True), (1, False), (21, False), (128, True)])
 def test_windows_and_sinks(device, attend, window, sinks):
     spans = [(0, 1), (0, 9), (0, 140), (20, 1), (127, 1), (128, 1), (300, 1), (30, 0), (126, 3), (250, 40)]
@@ -98,10 +98,17 @@ def test_windows_and_sinks(device, attend, window, sinks):
     case.check(attend(*case.inputs(), case.sinks))
 
 
-@pytest.mark.parametrize("splits", [1, 2, 3, 64])
-def test_any_split_count(device, splits):
-    case = Case([(127, 1), (128, 1), (2200, 1)], device, torch.float16, heads=3, kv_heads=1)
-    case.check(paged_attention_triton(*case.inputs(), splits=splits))
+@pytest.mark.parametrize("window", [0, 600])
+def test_contexts_around_the_edges_of_segments(device, window):
+    spans = [(511, 1), (512, 1), (2200, 1), (1000, 30), (2040, 9)]
+    case = Case(spans, device, torch.float16, heads=3, kv_heads=1, window=window, sinks=bool(window))
+    case.check(paged_attention_triton(*case.inputs(), case.sinks))
+
+
+@both_forms
+def test_a_context_whose_segments_have_grown(device, attend):
+    case = Case([(9300, 1), (9214, 3)], device, torch.float16, heads=1, kv_heads=1, block_tokens=256)
+    case.check(attend(*case.inputs()))
 
 
 @pytest.mark.parametrize("heads", [3, 9], ids=["split", "too wide to split"])
@@ -134,10 +141,40 @@ def test_reference_batches_decodes_of_very_different_lengths(device):
     case.check(paged_attention_torch(*case.inputs()))
 
 
-def test_fixed_splits_make_results_independent_of_the_batch(device):
-    case = Case([(5, 7), (140, 1), (20, 13)], device, heads=3, kv_heads=1)
-    alone = [paged_attention_triton(*case.inputs([row]), splits=2) for row in range(3)]
-    assert torch.equal(paged_attention_triton(*case.inputs(), splits=2), torch.cat(alone))
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "window", "cache_dtype"),
+    [
+        (32, 8, 128, 0, torch.bfloat16),
+        (16, 2, 256, 0, torch.bfloat16),
+        (64, 8, 64, 0, torch.bfloat16),
+        (64, 8, 64, 128, torch.bfloat16),
+        (14, 2, 96, 0, torch.bfloat16),
+        (32, 8, 128, 0, torch.float8_e4m3fn),
+    ],
+    ids=str,
+)
+def test_a_tokens_bits_are_the_same_in_prefill_decode_and_drafts(
+    device, heads, kv_heads, head_dim, window, cache_dtype
+):
+    torch.manual_seed(0)
+    length, ints = 17_000, {"dtype": torch.int32, "device": device}
+    keys, values = torch.randn(2, length // 8, 8, kv_heads, head_dim, device=device).to(cache_dtype)
+    queries, table = torch.randn(length, heads, head_dim, device=device).bfloat16(), torch.randperm(length // 8, **ints)
+    sinks = torch.randn(heads, device=device) if head_dim == 64 else None
+
+    def attend(starts, count, max_drafts=0):
+        positions = (torch.tensor(starts, **ints)[:, None] + torch.arange(count, **ints)).flatten()
+        places = positions * 0, positions, torch.arange(len(starts) + 1, **ints) * count
+        sequences = PagedSequences(table[None], *places, count, max_drafts, window=window)
+        return positions, paged_attention_triton(queries[positions], keys, values, sequences, sinks)
+
+    _, whole = attend([0], length)
+    edges = [0, 126, 510, 1023, 8190, 9214, 16_382]
+    steps = [([edge], 1) for edge in edges] + [([*range(0, length, 67)], 1), (edges, 4, 3), (edges, 2), (edges, 333)]
+    for step in steps:
+        positions, outputs = attend(*step)
+        assert torch.equal(outputs, whole[positions]), step[1:]
 
 
 def test_store_and_attention_reach_past_two_billion_elements(device, tmp_path):
@@ -197,7 +234,7 @@ def test_a_captured_decode_follows_later_positions(device):
     *tensors, sequences = case.inputs()
     positions = sequences.positions.clone()
     sequences.positions.zero_()
-    paged_attention_triton(*tensors, sequences)
+    paged_attention_triton(*tensors, replace(sequences))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = paged_attention_triton(*tensors, sequences)

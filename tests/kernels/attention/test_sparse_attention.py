@@ -5,7 +5,7 @@ from baton.kernels.attention.attended_rows import Listed
 from baton.kernels.attention.sparse.reference import sparse_attention_torch
 from baton.kernels.attention.sparse.triton_kernel import sparse_attention_triton
 from baton.kernels.kv_cache.row_formats import FP4_E4M3, FP8_E8M0, Rows
-from tests.support.packed_rows import random_rows, rotary
+from tests.support.packed_rows import random_rows, rotary, split_among
 
 # Relative error of a token's output. Kernel and reference round at different points.
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -30,6 +30,11 @@ def operands_for(tokens, heads, width, counts, packed, dtype, device):
     return queries, sinks, rotary(1000, min(64, width // 4), device), positions, window, history
 
 
+def attend(operands, splits):
+    with split_among(splits, operands[0]):
+        return sparse_attention_triton(*operands)
+
+
 def assert_near_reference(outputs, operands):
     expected = sparse_attention_torch(*operands).float().flatten(1)
     errors = (outputs.float().flatten(1) - expected).norm(dim=1)
@@ -49,7 +54,7 @@ def assert_near_reference(outputs, operands):
 )
 def test_small_shapes_equal_the_reference(device, counts, packed, dtype, splits):
     operands = operands_for(4, 8, 128, counts, packed, dtype, device)
-    assert_near_reference(sparse_attention_triton(*operands, splits), operands)
+    assert_near_reference(attend(operands, splits), operands)
 
 
 @pytest.mark.gpu
@@ -66,9 +71,9 @@ def test_small_shapes_equal_the_reference(device, counts, packed, dtype, splits)
 )
 def test_released_shapes_equal_the_reference(device, heads, counts, packed, dtype, splits):
     operands = operands_for(300, heads, 512, counts, packed, dtype, device)
-    outputs = sparse_attention_triton(*operands, splits)
+    outputs = attend(operands, splits)
     assert_near_reference(outputs, operands)
-    assert torch.equal(outputs, sparse_attention_triton(*operands, splits))
+    assert torch.equal(outputs, attend(operands, 1))
 
 
 @pytest.mark.gpu
@@ -76,7 +81,7 @@ def test_released_shapes_equal_the_reference(device, heads, counts, packed, dtyp
 def test_later_rows_may_score_far_higher(device, splits):
     queries, *others = operands_for(300, 64, 512, (128, 512), True, torch.bfloat16, device)
     operands = 16 * queries, *others
-    assert_near_reference(sparse_attention_triton(*operands, splits), operands)
+    assert_near_reference(attend(operands, splits), operands)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,4 @@
-"""The Triton kernels and their launches."""
-
-import math
+"""The Triton kernels and their launches. A list takes `tile_softmax`, and a whole context takes `segments`."""
 
 import torch
 import triton
@@ -10,48 +8,63 @@ from torch import Tensor
 from baton.kernels import hardware
 from baton.kernels.attention.attended_rows import Listed, Paged
 from baton.kernels.attention.latent.operands import Queries
-from baton.kernels.attention.running_softmax import (
+from baton.kernels.attention.segments import (
+    LOG2_E,
     absorb,
-    merge_splits,
-    most_splits,
-    paged_slots,
-    split_buffers,
-    tile_shape,
+    empty_state,
+    merge,
+    merge_stored,
+    segment_count,
+    segment_start,
+    segment_storage,
+    store_state,
 )
 from baton.kernels.attention.sparse import hopper, hopper_tiles
+from baton.kernels.attention.tile_softmax import (
+    add_stored_tiles,
+    initial_state,
+    inverse_total,
+    paged_slots,
+    split_count,
+    take_tile,
+    tile_storage,
+    tiling_for,
+)
+from baton.kernels.exact_sum import in_plain_order
 from baton.kernels.kv_cache.row_codecs import load_rows
 from baton.kernels.kv_cache.row_formats import FP8_FLOAT
 from baton.kernels.kv_cache.tail_rotation import rotate_tail
 from baton.kernels.sizes import cdiv
 
 
-def latent_attention_triton(
-    queries: Queries, latents: Listed | Paged, keys: Tensor, splits: int | None = None
-) -> Tensor:
-    """`splits` caps the programs that share a token's rows. Fix it to make results independent of the batch."""
+def latent_attention_triton(queries: Queries, latents: Listed | Paged, keys: Tensor) -> Tensor:
     latent, turning, rotary, positions, scale = queries
-    (tokens, heads, width), (tile_heads, tile_rows, warps) = latent.shape, tile_shape(latent)
-    head_tiles = cdiv(heads, tile_heads)
-    splits = min(most_splits(tokens * head_tiles, splits), cdiv(latents.longest, tile_rows))
-    outputs = torch.empty_like(latent)
-    parts, log_sums = split_buffers(outputs, splits)
-    grid, rows = (tokens, splits, head_tiles), latents.rows
-    operands = (
-        *(latent, turning, turning.stride(0), turning.stride(1), rotary, positions, scale * math.log2(math.e)),
-        *(parts, log_sums, rows.values, rows.scales, keys, heads, rows.codec),
-    )
-    shape = width, keys.shape[1], tile_heads, tile_rows
+    (tokens, heads, width), tiling, outputs = latent.shape, tiling_for(latent), torch.empty_like(latent)
+    if isinstance(latents, Listed) and _suits_hopper_kernel(latent, latents, keys):
+        hopper.attend(latent, rotary, positions, scale, latents, None, outputs, apart=(turning, keys))
+        return outputs
+    pieces = segment_count(latents.longest) if isinstance(latents, Paged) else cdiv(latents.longest, tiling.rows)
+    splits, rows = split_count(latent, tiling, pieces), latents.rows
+
+    def launch(stored: tuple[Tensor, ...], *source: object) -> None:
+        _attend_kernel[tokens, splits, cdiv(heads, tiling.heads)](
+            *(latent, turning, *turning.stride()[:2], rotary, positions, scale * LOG2_E.value, outputs, stored, pieces),
+            *(rows.values, rows.scales, keys, heads, rows.codec, *source, width, keys.shape[1], *tiling[:2]),
+            num_warps=tiling.warps,
+            num_stages=1,
+            enable_fp_fusion=False,
+        )
+
     if isinstance(latents, Paged):
-        pages = latents.pages
-        source = pages.table, pages.table.stride(0), pages.sequences, 0, latents.layout
-        _attend_kernel[grid](*operands, *source, *shape, num_warps=warps, num_stages=1)
-    elif _suits_hopper_kernel(latent, latents, keys):
-        hopper.attend(latent, rotary, positions, scale, latents, None, parts, log_sums, apart=(turning, keys))
+        pages, states = latents.pages, segment_storage(latent, tokens, pieces) if splits > 1 else ()
+        launch(states, pages.table, pages.table.stride(0), pages.sequences, 0, latents.layout)
+        if states:
+            _merge_kernel[tokens, heads](states, pieces, positions, outputs, heads, width, enable_fp_fusion=False)
     else:
-        listed = latents.slots, None, None, latents.longest, None
-        _attend_kernel[grid](*operands, *listed, *shape, num_warps=warps, num_stages=1)
-    if log_sums is not None:
-        merge_splits(parts, log_sums, None, positions, outputs)
+        tiles = tile_storage(latent, tiling, pieces) if splits > 1 else None
+        launch(tuple(tiles or ()), latents.slots, None, None, latents.longest, None)
+        if tiles:
+            add_stored_tiles(tiles, tiling, None, None, positions, outputs)
     return outputs
 
 
@@ -64,7 +77,20 @@ def _suits_hopper_kernel(latent: Tensor, latents: Listed, keys: Tensor) -> bool:
     )
 
 
-@triton.jit(do_not_specialize=["positions", "table_stride", "sequences"])
+@triton.jit
+def _logits(
+    queries: tl.tuple, values: tl.tensor, scales: tl.tensor, keys: tl.tensor, slots: tl.tensor, CODEC: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's logits, and its rows."""
+    query, turned = queries
+    ROTATED: tl.constexpr = turned.shape[1]
+    rows = in_plain_order(load_rows(values, scales, slots, query.shape[1], CODEC, query.dtype))
+    key = tl.load(keys + slots.to(tl.int64)[:, None] * ROTATED + tl.arange(0, ROTATED), (slots >= 0)[:, None], 0.0)
+    logits = tl.dot(query, tl.trans(rows), input_precision="ieee")
+    return tl.dot(turned, tl.trans(key.to(query.dtype)), logits, input_precision="ieee"), rows
+
+
+@triton.jit(do_not_specialize=["positions", "pieces", "table_stride", "sequences"])
 def _attend_kernel(
     queries: tl.tensor,
     turning: tl.tensor,
@@ -73,8 +99,9 @@ def _attend_kernel(
     rotary: tl.tensor,
     positions: tl.tensor,
     scale: tl.tensor,
-    parts: tl.tensor,
-    log_sums: tl.tensor,
+    outputs: tl.tensor,
+    stored: tl.tuple,
+    pieces: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
     keys: tl.tensor,
@@ -98,30 +125,48 @@ def _attend_kernel(
     query = tl.load(queries + token * HEADS * WIDTH + offsets, inside[:, None], 0.0)
     turned = tl.load(turning + token * token_stride + heads[:, None] * head_stride + channels, inside[:, None], 0.0)
     turned = rotate_tail(turned.to(tl.float32), rotary, position, ROTATED, False).to(query.dtype)
+    state = initial_state(None, heads, HEADS, WIDTH)
     if sequences is None:
-        count, own = tl.minimum(position + 1, COUNT), lists + token * COUNT
+        count = tl.minimum(position + 1, COUNT)
+        tiles = tl.cdiv(count, TILE_ROWS)
+        share, head_scales = tl.cdiv(tiles, tl.num_programs(1)), tl.full((TILE_HEADS,), scale, tl.float32)
+        for tile in range(split * share, tl.minimum((split + 1) * share, tiles)):
+            entries = tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
+            slots = tl.load(lists + token * COUNT + entries, entries < count, -1)
+            logits, rows = _logits((query, turned), values, scales, keys, slots, CODEC)
+            state = take_tile(state, logits, head_scales, rows, slots, stored, token * pieces + tile, heads, HEADS)
+        if len(stored):
+            tl.store(stored[3] + token, tiles)
     else:
-        count, own = position + 1, lists + tl.load(sequences + token).to(tl.int64) * table_stride
+        blocks, segment = lists + tl.load(sequences + token).to(tl.int64) * table_stride, split
+        while segment_start(segment) <= position:
+            own = empty_state(TILE_HEADS, WIDTH)
+            for start in range(segment_start(segment), tl.minimum(segment_start(segment + 1), position + 1), TILE_ROWS):
+                slots = paged_slots(blocks, start + tl.arange(0, TILE_ROWS), position + 1, PAGED)
+                logits, rows = _logits((query, turned), values, scales, keys, slots, CODEC)
+                own = absorb(own, tl.where(slots >= 0, logits, -float("inf")), scale, rows)
+            if len(stored):
+                store_state(stored, (token * pieces + segment) * HEADS + heads, own, inside, WIDTH)
+            else:
+                state = merge(state, own)
+            segment += tl.num_programs(1)
+    if len(stored) == 0:
+        tl.store(
+            outputs + token * HEADS * WIDTH + offsets, state[2] * inverse_total(state[1])[:, None], inside[:, None]
+        )
 
-    # A finite floor keeps a split without rows free of NaN.
-    peak = tl.full((TILE_HEADS,), -1e30, tl.float32)
-    state = peak, tl.zeros((TILE_HEADS,), tl.float32), tl.zeros((TILE_HEADS, WIDTH), tl.float32)
-    share = tl.cdiv(count, TILE_ROWS * tl.num_programs(1)) * TILE_ROWS
-    for start in range(split * share, tl.minimum((split + 1) * share, count), TILE_ROWS):
-        entries = start + tl.arange(0, TILE_ROWS)
-        if sequences is None:
-            slots = tl.load(own + entries, entries < count, -1)
-        else:
-            slots = paged_slots(own, entries, count, PAGED)
-        rows = load_rows(values, scales, slots, WIDTH, CODEC, query.dtype)
-        key = tl.load(keys + slots.to(tl.int64)[:, None] * ROTATED + channels, (slots >= 0)[:, None], 0.0)
-        logits = tl.dot(query, tl.trans(rows), input_precision="ieee")
-        logits = tl.dot(turned, tl.trans(key.to(query.dtype)), logits, input_precision="ieee")
-        state = absorb(state, logits * scale, rows, slots)
 
-    peak, total, output = state
-    total = tl.maximum(total, 1e-30)
-    part = token * tl.num_programs(1) + split
-    if log_sums is not None:
-        tl.store(log_sums + part * HEADS + heads, peak + tl.log2(total), inside)
-    tl.store(parts + part * HEADS * WIDTH + offsets, output * (1 / total)[:, None], inside[:, None])
+@triton.jit(do_not_specialize=["segments", "positions"])
+def _merge_kernel(
+    stored: tl.tuple,
+    segments: tl.tensor,
+    positions: tl.tensor,
+    outputs: tl.tensor,
+    HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    token, head = tl.program_id(0).to(tl.int64), tl.program_id(1) + tl.arange(0, 1)
+    places, position = token * segments * HEADS + head, tl.load(positions + token)
+    state = merge_stored(empty_state(1, WIDTH), stored, places, 0, position, HEADS, WIDTH)
+    outputs += (token * HEADS + head[:, None]) * WIDTH + tl.arange(0, WIDTH)
+    tl.store(outputs, state[2] * inverse_total(state[1])[:, None])

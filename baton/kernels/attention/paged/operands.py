@@ -27,6 +27,7 @@ class PagedSequences:
     skips_first: bool = False  # later positions do not see position 0; for steps of one query each
     window: int = 0  # if set, a query sees this many positions, its own included. Earlier blocks must not be read
     gathers: list[Gather] | None = field(default=None, init=False)  # planned by the reference, at the first layer
+    tasks: Tensor | None = field(default=None, init=False)  # likewise, by the Hopper decode kernel
 
     def __post_init__(self) -> None:
         if self.skips_first and self.max_query > 1:

@@ -1,72 +1,95 @@
 """The Triton kernels. Sequences of at most QUERIES tokens go to decode and merge, and the others to prefill.
 
-Scores are in base 2: SCALE includes log2(e).
+A token gets the same bits either way: see `segments`.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.attention.segments import (
+    LOG2_E,
+    absorb,
+    empty_state,
+    merge,
+    merge_stored,
+    segment_start,
+    store_state,
+)
+from baton.kernels.dependent_launch import await_inputs, release_then_await
+from baton.kernels.exact_sum import in_plain_order
 
 PER_STEP = ["block_table", "table_stride", "table_rows", "positions", "query_starts"]
+
+
+class Shape(NamedTuple):
+    scale: float  # includes log2(e)
+    kv_heads: int
+    group: int
+    head_dim: int
+    lanes: int  # `head_dim` as a power of two
+    block_tokens: int
+    keys: int  # to a tile
+    window: int
+    skips_first: bool
+
+
+@triton.jit
+def first_visible(position: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    if SHAPE.window:
+        first = tl.maximum(position - (SHAPE.window - 1), 0)
+    else:
+        first = tl.minimum(position, 1 if SHAPE.skips_first else 0)
+    return first
+
+
+@triton.jit
+def _widen(rows: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return rows if rows.dtype == DTYPE else in_plain_order(rows.to(DTYPE))
 
 
 @triton.jit
 def _attend(
     q: tl.tensor,
     state: tl.tuple,
-    keys: tl.tensor,
-    values: tl.tensor,
-    blocks: tl.tensor,
+    cache: tl.tuple,
     start: tl.tensor,
     stop: tl.tensor,
-    last_visible: tl.tensor,
-    SCALE: tl.constexpr,
-    SLOT_STRIDE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    KEYS: tl.constexpr,
-    first_visible: tl.tensor = None,
+    own: tl.tensor,
+    SHAPE: tl.constexpr,
 ) -> tl.tuple:
-    """Fold positions [start, stop) into the running softmax, whose state is (weighted values, peak, total weight).
-
-    `last_visible` is each row's last position, or None if the range is whole tiles that every row sees.
-    """
-    mixed, peak, total = state
-    lanes = tl.arange(0, q.shape[1])[None, :]
-    for first in range(start, stop, KEYS):
+    """Add the keys [start, stop) to a segment. `own` is each row's position, or None for whole tiles that all see."""
+    keys, values, blocks = cache
+    lanes = tl.arange(0, SHAPE.lanes)[None, :]
+    KEYS: tl.constexpr = SHAPE.keys
+    for first in range(start // KEYS * KEYS, stop, KEYS):
         places = tl.multiple_of(first, KEYS) + tl.arange(0, KEYS)
-        # Places past the end repeat the last one, so unwritten memory is never read.
-        read = (places if last_visible is None else tl.minimum(places, stop - 1)).to(tl.uint32)
-        slots = tl.load(blocks + read // BLOCK_TOKENS) * BLOCK_TOKENS + read % BLOCK_TOKENS
-        offsets = slots.to(tl.int64)[:, None] * SLOT_STRIDE + lanes
-        k = tl.load(keys + offsets, lanes < HEAD_DIM, 0)
+        # Places outside the range repeat its ends, so unwritten or expired memory is never read.
+        read = (places if own is None else tl.minimum(tl.maximum(places, start), stop - 1)).to(tl.uint32)
+        slots = tl.load(blocks + read // SHAPE.block_tokens) * SHAPE.block_tokens + read % SHAPE.block_tokens
+        offsets = slots.to(tl.int64)[:, None] * (SHAPE.kv_heads * SHAPE.head_dim) + lanes
+        k = _widen(tl.load(keys + offsets, lanes < SHAPE.head_dim, 0.0), q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if last_visible is not None:
-            scores = tl.where(places[None, :] <= last_visible, scores, float("-inf"))
-        if first_visible is not None:
-            scores = tl.where(places[None, :] >= first_visible, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights = tl.exp2(scores * SCALE - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        v = tl.load(values + offsets, lanes < HEAD_DIM, 0)
-        mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
-        total = total * decay + tl.sum(weights, 1)
-        peak = new_peak
-    return mixed, peak, total
+        if own is not None:
+            scores = tl.where(places[None, :] <= own, scores, float("-inf"))
+            if SHAPE.window or SHAPE.skips_first:
+                scores = tl.where(places[None, :] >= first_visible(own, SHAPE), scores, float("-inf"))
+        v = _widen(tl.load(values + offsets, lanes < SHAPE.head_dim, 0.0), q.dtype)
+        state = absorb(state, scores, SHAPE.scale, v)
+    return state
 
 
 @triton.jit
-def _empty_state(ROWS: tl.constexpr, LANES: tl.constexpr) -> tl.tuple:
-    return tl.zeros([ROWS, LANES], tl.float32), tl.full([ROWS], float("-inf"), tl.float32), tl.zeros([ROWS], tl.float32)
+def _initial_state(sinks: tl.tensor, heads: tl.tensor, SHAPE: tl.constexpr) -> tl.tuple:
+    """What the first segment is merged into."""
+    peak, total, mixed = empty_state(heads.shape[0], SHAPE.lanes)
+    if sinks is not None:
+        peak, total = tl.load(sinks + heads) * LOG2_E, total + 1
+    return peak, total, mixed
 
 
-@triton.jit
-def _split_keys(length: tl.tensor, splits: tl.tensor, MIN_SPLIT_KEYS: tl.constexpr) -> tl.tensor:
-    return tl.cdiv(length, splits * MIN_SPLIT_KEYS) * MIN_SPLIT_KEYS
-
-
-@triton.jit(do_not_specialize=PER_STEP)
+@triton.jit(do_not_specialize=[*PER_STEP, "segments"])
 def decode_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
@@ -76,98 +99,70 @@ def decode_kernel(
     table_rows: tl.tensor,
     positions: tl.tensor,
     query_starts: tl.tensor,
-    parts: tl.tensor,
-    log_weights: tl.tensor,
-    SCALE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    LANES: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    MIN_SPLIT_KEYS: tl.constexpr,
+    stored: tl.tuple,
+    segments: tl.tensor,
+    SHAPE: tl.constexpr,
     QUERIES: tl.constexpr,
-    SKIPS_FIRST: tl.constexpr,
     ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """One sequence, KV head and split. A short sequence leaves its later splits idle."""
+    """One sequence and KV head, and a share of its segments, whose states it writes."""
     await_inputs(USE_PDL)
-    tl.static_assert(MIN_SPLIT_KEYS % KEYS == 0)
-    sequence, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    split, splits = tl.program_id(1), tl.num_programs(1)
+    sequence, kv_head = tl.program_id(0) // SHAPE.kv_heads, tl.program_id(0) % SHAPE.kv_heads
     token = tl.load(query_starts + sequence)
     query_count = tl.load(query_starts + sequence + 1) - token
     if (query_count == 0) | (query_count > QUERIES):
         return
     first_position = tl.load(positions + token)
-    length = first_position + query_count
     blocks = block_table + tl.load(table_rows + token).to(tl.int64) * table_stride
-    split_keys = _split_keys(length, splits, MIN_SPLIT_KEYS)
-    start = split * split_keys
-    if start >= length:
+    length, segment = first_position + query_count, tl.program_id(1)
+    if segment_start(segment) >= length:
         return
-    stop = tl.minimum(start + split_keys, length)
-    rows = tl.arange(0, ROWS)
-    lanes = tl.arange(0, LANES)[None, :]
-    real = rows < query_count * GROUP
-    mask = real[:, None] & (lanes < HEAD_DIM)
-    heads = ((token + rows // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + rows % GROUP
-    q = tl.load(queries + heads[:, None] * HEAD_DIM + lanes, mask, 0)
-    keys += kv_head * HEAD_DIM
-    values += kv_head * HEAD_DIM
-    stride: tl.constexpr = KV_HEADS * HEAD_DIM
-    # A query that lies before this split sees one key of it, to stay finite. The merge leaves that part out.
-    last = (
-        stop - 1 if QUERIES == 1 else tl.minimum(tl.maximum(first_position + rows // GROUP, start), stop - 1)[:, None]
-    )
-    mixed, peak, total = _attend(
-        q, _empty_state(ROWS, LANES), keys, values, blocks, start, stop, last, SCALE, stride, HEAD_DIM, BLOCK_TOKENS,
-        KEYS, tl.minimum(first_position, 1) if SKIPS_FIRST else None,
-    )  # fmt: skip
-    query = (sequence * QUERIES + rows // GROUP).to(tl.int64)
-    places = ((query * KV_HEADS + kv_head) * GROUP + rows % GROUP) * splits + split
-    tl.store(parts + places[:, None] * HEAD_DIM + lanes, mixed / total[:, None], mask)
-    tl.store(log_weights + places, peak + tl.log2(total), real)
+    rows, lanes = tl.arange(0, ROWS), tl.arange(0, SHAPE.lanes)[None, :]
+    index, head = rows // SHAPE.group, kv_head * SHAPE.group + rows % SHAPE.group
+    heads: tl.constexpr = SHAPE.kv_heads * SHAPE.group
+    real = index < query_count
+    mask = real[:, None] & (lanes < SHAPE.head_dim)
+    q = tl.load(queries + ((token + index).to(tl.int64) * heads + head)[:, None] * SHAPE.head_dim + lanes, mask, 0)
+    cache = (keys + kv_head * SHAPE.head_dim, values + kv_head * SHAPE.head_dim, blocks)
+    own = first_position if QUERIES == 1 else (first_position + index)[:, None]
+    while segment_start(segment) < length:
+        start = tl.maximum(segment_start(segment), first_visible(first_position, SHAPE))
+        stop = tl.minimum(segment_start(segment + 1), length)
+        if start < stop:
+            state = _attend(q, empty_state(ROWS, SHAPE.lanes), cache, start, stop, own, SHAPE)
+            places = ((sequence * QUERIES + index).to(tl.int64) * segments + segment) * heads + head
+            store_state(stored, places, state, real, SHAPE.head_dim)
+        segment += tl.num_programs(1)
 
 
-@triton.jit(do_not_specialize=["positions", "query_starts", "splits"])
+@triton.jit(do_not_specialize=["positions", "query_starts", "segments"])
 def merge_kernel(
-    parts: tl.tensor,
-    log_weights: tl.tensor,
+    stored: tl.tuple,
+    sinks: tl.tensor,
     positions: tl.tensor,
     query_starts: tl.tensor,
     out: tl.tensor,
-    splits: tl.tensor,
-    HEAD_DIM: tl.constexpr,
-    LANES: tl.constexpr,
-    MIN_SPLIT_KEYS: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
+    segments: tl.tensor,
+    SHAPE: tl.constexpr,
     QUERIES: tl.constexpr,
+    HEADS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """One query and head: the weighted mean of its splits."""
-    await_inputs(USE_PDL)
-    query, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    """One query, and HEADS of its heads."""
+    release_then_await(USE_PDL)
     sequence, index = tl.program_id(0) // QUERIES, tl.program_id(0) % QUERIES
     first_token = tl.load(query_starts + sequence)
     query_count = tl.load(query_starts + sequence + 1) - first_token
     if (index >= query_count) | (query_count > QUERIES):
         return
-    token, first_position = first_token + index, tl.load(positions + first_token)
-    used = tl.cdiv(first_position + index + 1, _split_keys(first_position + query_count, splits, MIN_SPLIT_KEYS))
-    log_weights += (query * heads + head) * splits
-    parts += (query * heads + head) * splits * HEAD_DIM
-    logs = tl.load(log_weights + tl.arange(0, MAX_SPLITS), tl.arange(0, MAX_SPLITS) < used, float("-inf"))
-    peak = tl.max(logs, 0)
-    lanes = tl.arange(0, LANES)
-    sums = tl.zeros([16, LANES], tl.float32)
-    for first in range(0, used, 16):
-        indices = first + tl.arange(0, 16)[:, None]
-        weights = tl.exp2(tl.load(log_weights + indices, indices < used, float("-inf")) - peak)
-        sums += weights * tl.load(parts + indices * HEAD_DIM + lanes, (indices < used) & (lanes < HEAD_DIM), 0)
-    mean = tl.sum(sums, 0) / tl.sum(tl.exp2(logs - peak), 0)
-    tl.store(out + (token.to(tl.int64) * heads + head) * HEAD_DIM + lanes, mean, lanes < HEAD_DIM)
+    position = tl.load(positions + first_token) + index
+    heads: tl.constexpr = SHAPE.kv_heads * SHAPE.group
+    head, lanes = tl.program_id(1) * HEADS + tl.arange(0, HEADS), tl.arange(0, SHAPE.lanes)[None, :]
+    places, state = tl.program_id(0).to(tl.int64) * segments * heads + head, _initial_state(sinks, head, SHAPE)
+    state = merge_stored(state, stored, places, first_visible(position, SHAPE), position, heads, SHAPE.head_dim)
+    out += ((first_token + index).to(tl.int64) * heads + head[:, None]) * SHAPE.head_dim + lanes
+    tl.store(out, state[2] * (1 / state[1])[:, None], lanes < SHAPE.head_dim)
 
 
 @triton.jit
@@ -205,38 +200,39 @@ def prefill_kernel(
     table_rows: tl.tensor,
     positions: tl.tensor,
     query_starts: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     sequence_count: tl.tensor,
     split_queries: tl.tensor,
-    SCALE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    LANES: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
+    SHAPE: tl.constexpr,
     ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
 ) -> None:
     """One KV head and ROWS of a sequence's (token, head in group) pairs, so that any group size fills the tile."""
-    kv_head, first_token, query_count, first_pair = locate_tile(query_starts, sequence_count, KV_HEADS, GROUP, ROWS)
+    GROUP: tl.constexpr = SHAPE.group
+    kv_head, first_token, query_count, first_pair = locate_tile(
+        query_starts, sequence_count, SHAPE.kv_heads, GROUP, ROWS
+    )
     if (query_count <= split_queries) | (first_pair >= query_count * GROUP):
         return
     first_position = tl.load(positions + first_token)
     blocks = block_table + tl.load(table_rows + first_token).to(tl.int64) * table_stride
-    pairs = first_pair + tl.arange(0, ROWS)[:, None]
-    lanes = tl.arange(0, LANES)[None, :]
-    mask = (pairs < query_count * GROUP) & (lanes < HEAD_DIM)
-    heads = ((first_token + pairs // GROUP).to(tl.int64) * KV_HEADS + kv_head) * GROUP + pairs % GROUP
-    q = tl.load(queries + heads * HEAD_DIM + lanes, mask, 0)
-    keys += kv_head * HEAD_DIM
-    values += kv_head * HEAD_DIM
-    stride: tl.constexpr = KV_HEADS * HEAD_DIM
-    edge = (first_position + first_pair // GROUP) // KEYS * KEYS  # every row sees the keys below this
-    stop = first_position + tl.minimum((first_pair + ROWS - 1) // GROUP + 1, query_count)
-    own = first_position + pairs // GROUP
-    state = _empty_state(ROWS, LANES)
-    state = _attend(q, state, keys, values, blocks, 0, edge, None, SCALE, stride, HEAD_DIM, BLOCK_TOKENS, KEYS)
-    narrow: tl.constexpr = min(KEYS, 64)  # less is wasted past the diagonal, and the mask needs fewer registers
-    state = _attend(q, state, keys, values, blocks, edge, stop, own, SCALE, stride, HEAD_DIM, BLOCK_TOKENS, narrow)
-    mixed, _, total = state
-    tl.store(out + heads * HEAD_DIM + lanes, mixed / total[:, None], mask)
+    pairs, lanes = first_pair + tl.arange(0, ROWS), tl.arange(0, SHAPE.lanes)[None, :]
+    mask = (pairs < query_count * GROUP)[:, None] & (lanes < SHAPE.head_dim)
+    head = kv_head * GROUP + pairs % GROUP
+    offsets = ((first_token + pairs // GROUP).to(tl.int64) * (SHAPE.kv_heads * GROUP) + head)[:, None] * SHAPE.head_dim
+    q = tl.load(queries + offsets + lanes, mask, 0)
+    cache = (keys + kv_head * SHAPE.head_dim, values + kv_head * SHAPE.head_dim, blocks)
+    earliest, own = first_position + first_pair // GROUP, (first_position + pairs // GROUP)[:, None]
+    length = first_position + tl.minimum((first_pair + ROWS - 1) // GROUP + 1, query_count)
+    merged, segment = _initial_state(sinks, head, SHAPE), 0
+    while segment_start(segment) < length:
+        start = tl.maximum(segment_start(segment), first_visible(earliest, SHAPE))
+        stop = tl.minimum(segment_start(segment + 1), length)
+        if start < stop:
+            state = empty_state(ROWS, SHAPE.lanes)
+            if not SHAPE.window:
+                edge = tl.minimum(tl.maximum(earliest // SHAPE.keys * SHAPE.keys, start), stop)
+                state, start = _attend(q, state, cache, start, edge, None, SHAPE), edge
+            merged = merge(merged, _attend(q, state, cache, start, stop, own, SHAPE))
+        segment += 1
+    tl.store(out + offsets + lanes, merged[2] * (1 / merged[1])[:, None], mask)

@@ -1,4 +1,4 @@
-"""The warp group of `sparse_attention_hopper` that fetches listed rows and unpacks them into the ring.
+"""The warp group of `hopper` that fetches listed rows and unpacks them into the ring.
 
 Packed rows pass through shared memory, 256 bytes of each at a time, and the next part is in flight while one is
 unpacked. Loads into registers cannot run ahead like that: ptxas makes the use of one wait for all of them.
@@ -17,7 +17,6 @@ from baton.kernels.attention.sparse.hopper_tiles import (
     WIDTH,
     Ring,
     Work,
-    has_full_tails,
     place,
     span,
 )
@@ -59,7 +58,7 @@ def gather(
     turn = 0
     for item in range(gl.program_id(0), work.items, gl.num_programs(0)):
         token, split, _ = place(work, item, SHAPE)
-        first, stop, window_count, history_count = span(work, token, split, SHAPE)
+        first, stop, window_count, history_count, _ = span(work, token, split, SHAPE)
         lists: gl.tuple = ((work.window_slots + token * SHAPE.window_count, window_count),)
         if sequences is not None:
             lists += ((history_slots + gl.load(sequences + token).to(gl.int64) * table_stride, history_count),)
@@ -142,7 +141,7 @@ def _fill(
             _unpack_fp8(packed, rows, part, CODEC)
         else:
             _unpack_fp4(packed, rows, CODEC)
-    if has_full_tails(SHAPE) and not CODEC[4]:
+    if SHAPE.has_full_tails and not CODEC[4]:
         tail = rows.slice(WIDTH - ROTATED, ROTATED, 1)
         tail.store(tail.load(_by_row(32)) * gl.full([], ROW_FACTOR, gl.bfloat16))
     fence_async_shared()

@@ -1,4 +1,4 @@
-"""What the warp groups of `sparse_attention_hopper` share: their pieces of work, and a ring of two tiles of rows.
+"""What the warp groups of `hopper` share: their pieces of work, and a ring of two tiles of rows.
 
 Unpacked rows are 2^-8 of their value: that lets one product apply both a block's scale and the change of exponent bias.
 It limits an FP4 block's values to 3,072 and an FP8 block's to 1.4e7, far above those of normalised rows.
@@ -24,6 +24,7 @@ class Ring(NamedTuple):
     masks: gl.shared_memory_descriptor  # by stage: minus infinity for an absent row, or else zero
     weights: gl.shared_memory_descriptor  # one buffer or, where a tile's keys lie in it first, one a stage
     decays: gl.shared_memory_descriptor  # what each head's output is multiplied by before the tile is added
+    norms: gl.shared_memory_descriptor  # and after an item's last
     filled: gl.shared_memory_descriptor  # barriers by stage: the rows are unpacked
     scored: gl.shared_memory_descriptor  # barrier: weights and decays are written
     added: gl.shared_memory_descriptor  # barrier: they have been used
@@ -48,6 +49,7 @@ class Shape(NamedTuple):
     paged: tuple[int, int, int, int] | None  # `Paged.layout`
     ended_lanes: int  # if the window's list is `ended`, its length as a power of two
     causal: bool  # a token at position p reads only the first p + 1 entries of the window's list
+    has_full_tails: bool  # either format has a bfloat16 tail
 
 
 @gluon.jit
@@ -60,7 +62,7 @@ def place(work: Work, item: gl.tensor, SHAPE: gl.constexpr) -> tuple[gl.tensor, 
 
 @gluon.jit
 def span(work: Work, token: gl.tensor, split: gl.tensor, SHAPE: gl.constexpr) -> tuple[gl.tensor, ...]:
-    """A split's first tile and its end, then the token's counts of window and history rows. It always runs one tile."""
+    """A split's first tile and its end, then the token's window rows, history rows and tiles. No split is empty."""
     window_count, history_count = SHAPE.window_count, SHAPE.history_count
     if SHAPE.ended_lanes:
         WARPS: gl.constexpr = gl.num_warps()
@@ -74,12 +76,7 @@ def span(work: Work, token: gl.tensor, split: gl.tensor, SHAPE: gl.constexpr) ->
     tiles = gl.cdiv(window_count, TILE) + gl.cdiv(history_count, TILE)
     share = gl.cdiv(tiles, work.splits)
     first = split * share
-    return first, gl.maximum(gl.minimum(first + share, tiles), first + 1), window_count, history_count
-
-
-@gluon.constexpr_function
-def has_full_tails(shape: Shape) -> bool:
-    return bool(shape.window_codec[4] or shape.history_codec[4])
+    return first, gl.maximum(gl.minimum(first + share, tiles), first + 1), window_count, history_count, tiles
 
 
 @gluon.constexpr_function

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dependent_launch
-from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.dependent_launch import await_inputs, release_then_await
 from baton.kernels.mhc.operands import MhcWeights, Streams
 from baton.kernels.sizes import cdiv, next_power_of_2
 
@@ -23,16 +23,18 @@ _READ_SQUARES = tl.constexpr(GATES + 1)
 
 _BLOCK_COLUMNS = 64
 _FEW_TOKENS = 256
+# Every block of columns has a sum of its own, and each run of this many is added in order. With few tokens, a program
+# takes one block to fill the GPU, and the second kernel adds the runs. With many, it takes a run. The bits are equal.
+_RUN = 4
 
 
 def mix_streams_triton(streams: Streams) -> tuple[Tensor, Tensor]:
-    values, read, _ = _launch_mix(streams, None, None)
+    values, read, _ = _launch_mix(streams, None)
     return values, read
 
 
-def enter_sublayer_triton(streams: Streams, weights: MhcWeights, splits: int | None = None) -> tuple[Tensor, Streams]:
-    """`splits` caps how many programs share a token's columns. By default it follows the number of tokens."""
-    values, read, sums = _launch_mix(streams, weights.projection, splits, reads=not weights.reads_own_gates)
+def enter_sublayer_triton(streams: Streams, weights: MhcWeights) -> tuple[Tensor, Streams]:
+    values, read, sums = _launch_mix(streams, weights.projection, reads=not weights.reads_own_gates)
     tokens, width = read.shape
     gates = torch.empty_like(streams.gates)
     if tokens:
@@ -49,30 +51,27 @@ def enter_sublayer_triton(streams: Streams, weights: MhcWeights, splits: int | N
             ROUNDS=weights.sinkhorn_rounds,
             WIDTH=width,
             BLOCK_WIDTH=next_power_of_2(width),
-            SPLITS=sums.shape[1],
-            BLOCK_SPLITS=next_power_of_2(sums.shape[1]),
+            RUNS=sums.shape[1],
+            BLOCK_RUNS=next_power_of_2(sums.shape[1]),
+            PIECES=sums.shape[2],
             USE_PDL=dependent_launch.supported(read.device),
             launch_pdl=dependent_launch.supported(read.device),
             num_warps=8 if weights.reads_own_gates else 4,
+            enable_fp_fusion=False,
         )
     return read, Streams(values, gates)
 
 
-def _launch_mix(
-    streams: Streams, projection: Tensor | None, splits: int | None, reads: bool = True
-) -> tuple[Tensor, Tensor, Tensor]:
+def _launch_mix(streams: Streams, projection: Tensor | None, reads: bool = True) -> tuple[Tensor, Tensor, Tensor]:
     values, gates, pending = streams
     tokens, _, width = values.shape
-    # A few tokens need many programs to fill the GPU. Many tokens need fewer partial sums and projection reads.
-    block_tokens, default_splits = (16, 80) if tokens <= _FEW_TOKENS else (32, 20)
-    column_blocks = cdiv(width, _BLOCK_COLUMNS)
-    steps = cdiv(column_blocks, splits or default_splits)
-    splits = cdiv(column_blocks, steps)
+    block_tokens, pieces = (16, _RUN) if tokens <= _FEW_TOKENS else (32, 1)
+    runs = cdiv(width, _RUN * _BLOCK_COLUMNS)
     mixed = values if pending is None else torch.empty_like(values)
     read = values.new_empty(tokens, width)
-    sums = gates.new_empty(tokens, splits, _SUMS.value)
+    sums = gates.new_empty(tokens, runs, pieces, _SUMS.value)
     if tokens:
-        _mix_kernel[(splits, cdiv(tokens, block_tokens))](
+        _mix_kernel[(runs * pieces, cdiv(tokens, block_tokens))](
             values,
             gates,
             pending,
@@ -83,13 +82,14 @@ def _launch_mix(
             tokens,
             WIDTH=width,
             PARTS=1 if projection is None else len(projection),
-            STEPS=steps,
+            STEPS=_RUN // pieces,
             BLOCK_TOKENS=block_tokens,
             BLOCK_COLUMNS=_BLOCK_COLUMNS,
             USE_PDL=dependent_launch.supported(read.device),
             launch_pdl=dependent_launch.supported(read.device),
             num_warps=4,
             num_stages=1,
+            enable_fp_fusion=False,  # the compiler would fuse differently for each tiling
         )
     return mixed, read, sums
 
@@ -116,10 +116,12 @@ def _mix_kernel(
     token = (tl.program_id(1).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
     live = token < tokens
     gate = gates + tl.minimum(token, tokens - 1) * _GATES
+    # The parts of one gate's row lie eight apart, where one thread holds both of their products.
     padded_row = tl.arange(0, PARTS * _SUMS)[:, None]
-    matrix_row = padded_row // _SUMS * _GATES + padded_row % _SUMS
+    gate_row = padded_row // (8 * PARTS) * 8 + padded_row % 8
+    matrix_row = padded_row // 8 % PARTS * _GATES + gate_row
 
-    projected = tl.zeros((PARTS * _SUMS, BLOCK_TOKENS), tl.float32)
+    projected = tl.zeros((_SUMS, BLOCK_TOKENS), tl.float32)
     stream_squares = tl.zeros((BLOCK_TOKENS,), tl.float32)
     read_squares = tl.zeros((BLOCK_TOKENS,), tl.float32)
     for step in range(STEPS):
@@ -130,7 +132,7 @@ def _mix_kernel(
         # Every load comes before the first store or product, so that their latencies overlap.
         x = _load_streams(values + in_streams, inside, WIDTH)
         if projection is not None:
-            in_matrix = (padded_row % _SUMS < _GATES) & (column < WIDTH)
+            in_matrix = (gate_row < _GATES) & (column < WIDTH)
             matrices = _load_streams(projection + matrix_row * 4 * WIDTH + column, in_matrix, WIDTH)
         if pending is not None:
             output = tl.load(pending + in_rows, inside, 0.0).to(tl.float32)
@@ -143,16 +145,18 @@ def _mix_kernel(
                 tl.store(mixed + in_streams + stream * WIDTH, x[stream], inside)
         if projection is not None:
             if read is not None:
-                read_squares += tl.sum(_square(total), 1)
-            stream_squares += tl.sum(_square(x[0]) + _square(x[1]) + _square(x[2]) + _square(x[3]), 1)
+                read_squares += tl.sum(_add_square(total, 0.0), 1)
+            stream_squares += tl.sum(_add_square(x[3], _add_square(x[2], _add_square(x[1], _add_square(x[0], 0.0)))), 1)
+            block = tl.zeros((PARTS * _SUMS, BLOCK_TOKENS), tl.float32)
             # As a left operand the streams would be mixed a second time, in the tensor cores' register layout.
             for stream in tl.static_range(4):
-                projected = tl.dot(matrices[stream], x[stream].T, projected, input_precision="ieee")
+                block = tl.dot(matrices[stream], x[stream].T, block, input_precision="ieee")
+            projected += tl.sum(block.reshape(_SUMS // 8, PARTS, 8, BLOCK_TOKENS), 1).reshape(_SUMS, BLOCK_TOKENS)
 
     if projection is not None:
         row = sums + (token * tl.num_programs(0) + split) * _SUMS
         lane = tl.arange(0, _SUMS)[None, :]
-        tl.store(row + lane, tl.sum(projected.reshape(PARTS, _SUMS, BLOCK_TOKENS), 0).T, live & (lane < _GATES))
+        tl.store(row + lane, projected.T, live & (lane < _GATES))
         tl.store(row + _STREAM_SQUARES, stream_squares[:, None], live)
         tl.store(row + _READ_SQUARES, read_squares[:, None], live)
 
@@ -171,18 +175,27 @@ def _load_streams(first: tl.tensor, mask: tl.tensor, WIDTH: tl.constexpr) -> tl.
 def _weigh(x: tl.tuple, weights: tl.tensor, STRIDE: tl.constexpr) -> tl.tensor:
     total = tl.load(weights) * x[0].to(tl.float32)
     for stream in tl.static_range(1, 4):
-        total += tl.load(weights + stream * STRIDE) * x[stream].to(tl.float32)
+        total = tl.fma(tl.load(weights + stream * STRIDE), x[stream].to(tl.float32), total)
     return total
 
 
 @triton.jit
 def _mix(x: tl.tuple, output: tl.tensor, gate: tl.tensor, TO: tl.constexpr) -> tl.tensor:
-    return (_weigh(x, gate + _MIX + TO, 4) + tl.load(gate + _WRITE + TO) * output).to(x[0].dtype)
+    return tl.fma(tl.load(gate + _WRITE + TO), output, _weigh(x, gate + _MIX + TO, 4)).to(x[0].dtype)
 
 
 @triton.jit
-def _square(x: tl.tensor) -> tl.tensor:
-    return x.to(tl.float32) * x.to(tl.float32)
+def _add_square(x: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return tl.fma(x.to(tl.float32), x.to(tl.float32), total)
+
+
+@triton.jit
+def _add_up(cells: tl.tensor, mask: tl.tensor, PIECES: tl.constexpr) -> tl.tensor:
+    """The sum over runs, given a pointer into each one's first piece."""
+    total = tl.load(cells, mask, 0.0)
+    for piece in tl.static_range(1, PIECES):
+        total += tl.load(cells + piece * _SUMS, mask, 0.0)
+    return tl.sum(total, 0)
 
 
 @triton.jit
@@ -199,21 +212,21 @@ def _finish_kernel(
     ROUNDS: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_WIDTH: tl.constexpr,
-    SPLITS: tl.constexpr,
-    BLOCK_SPLITS: tl.constexpr,
+    RUNS: tl.constexpr,
+    BLOCK_RUNS: tl.constexpr,
+    PIECES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """Two programs a token, so that the norm does not wait for Sinkhorn's chain of divisions."""
-    await_inputs(USE_PDL)
+    release_then_await(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
-    split = tl.arange(0, BLOCK_SPLITS)
-    row = sums + (token * SPLITS + split) * _SUMS
+    run = tl.arange(0, BLOCK_RUNS)
+    row, real = sums + (token * RUNS + run) * (PIECES * _SUMS), run < RUNS
     if tl.program_id(1) == 0:
         lane = tl.arange(0, _SUMS)
-        parts = tl.load(row[:, None] + lane, (split < SPLITS)[:, None] & (lane <= _STREAM_SQUARES), 0.0)
         scale = tl.load(scales + (lane >= _WRITE).to(tl.int32) + (lane >= _MIX).to(tl.int32))
         offset = tl.load(bias + lane, lane < _GATES, 0.0)
-        totals = tl.sum(parts, 0)
+        totals = _add_up(row[:, None] + lane, real[:, None] & (lane <= _STREAM_SQUARES), PIECES)
         stream_squares = tl.sum(tl.where(lane == _STREAM_SQUARES, totals, 0.0))
         logits = totals * tl.rsqrt(stream_squares / (4 * WIDTH) + norm_eps) * scale + offset
         opening = tl.sigmoid(tl.where(lane < _MIX, logits, 0.0))
@@ -227,15 +240,15 @@ def _finish_kernel(
         if own_streams is None:
             x = tl.load(read + token * WIDTH + column, inside)
             gain = tl.load(norm_gain + column, inside)
-            read_squares = tl.sum(tl.load(row + _READ_SQUARES, split < SPLITS, 0.0))
+            read_squares = _add_up(row + _READ_SQUARES, real, PIECES)
         else:
             streams = _load_streams(own_streams + token * 4 * WIDTH + column, inside, WIDTH)
             gain = tl.load(norm_gain + column, inside)
-            mean_square = tl.sum(tl.load(row + _STREAM_SQUARES, split < SPLITS, 0.0)) / (4 * WIDTH)
+            mean_square = _add_up(row + _STREAM_SQUARES, real, PIECES) / (4 * WIDTH)
             factor = tl.rsqrt(mean_square + norm_eps) * tl.load(scales)
             x = tl.zeros((BLOCK_WIDTH,), tl.float32)
             for stream in tl.static_range(4):
-                logit = tl.sum(tl.load(row + stream, split < SPLITS, 0.0)) * factor + tl.load(bias + stream)
+                logit = _add_up(row + stream, real, PIECES) * factor + tl.load(bias + stream)
                 x += (1 / (1 + tl.exp(-logit)) + gate_eps) * streams[stream].to(tl.float32)
             read_squares = tl.sum(x * x)
         normed = x.to(tl.float32) * tl.rsqrt(read_squares / WIDTH + norm_eps) * gain.to(tl.float32)

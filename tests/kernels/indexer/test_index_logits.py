@@ -86,9 +86,10 @@ def test_rounded_fp4_scores_equal_the_reference(device, row_format, heads, ratio
 
 
 @pytest.mark.gpu
-def test_rounded_fp8_runs_lose_only_the_bits_of_a_short_sum(device):
+@pytest.mark.parametrize("one_each", [False, True])
+def test_rounded_fp8_scores_lose_only_the_bits_of_a_short_sum(device, one_each):
     operands = rounded_operands(FP8_HADAMARD, 64, 1, device)
-    scores, expected = index_logits_triton(*operands, one_each=False, rounded=True), index_logits_torch(*operands)
+    scores, expected = index_logits_triton(*operands, one_each, rounded=True), index_logits_torch(*operands)
     assert torch.equal(scores.lengths, expected.lengths)
     largest = float(expected.masked().max())
     torch.testing.assert_close(scores.masked(), expected.masked(), atol=largest * 2**-11, rtol=0)
@@ -106,3 +107,28 @@ def test_small_blocks_of_a_key_are_exact_up_to_the_widest_span(device, span, one
     scores, expected = index_logits_triton(*operands, one_each, rounded=True), index_logits_torch(*operands)
     moved = 0 if span <= 14 else 2.0 ** (span - 16)  # half of E4M3's least step
     torch.testing.assert_close(scores.masked(), expected.masked(), atol=32 * moved, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("row_format", "heads", "width", "ratio"),
+    [
+        (FP4_E8M0, 32, 128, 1),
+        (FP4_HADAMARD, 64, 128, 4),
+        (FP8_HADAMARD, 64, 128, 1),
+        (FP8_HADAMARD, 32, 128, 1),
+        (FP4_E8M0, 32, 64, 2),
+        (None, 32, 128, 1),
+    ],
+)
+def test_a_scores_bits_are_the_same_by_token_by_run_and_from_a_pool(device, row_format, heads, width, ratio):
+    spans = [range(5), range(601, 602), range(3, 266), range(1277, 1284)]
+    queries, *rest = operands_for(spans, torch.bfloat16, row_format, width, ratio, device, heads)
+    if row_format:
+        sizes = 2.0 ** torch.randint(-6, 1, (*queries.shape[:2], width // 32), device=device).repeat_interleave(32, 2)
+        queries = dequantise(*quantise(queries * sizes, row_format), row_format).bfloat16()
+    by_token, by_run = (index_logits_triton(queries, *rest, 1 << 19, each, rounded=True) for each in (True, False))
+    assert torch.equal(by_token.masked(), by_run.masked())
+    every_block = torch.arange(256, dtype=torch.int32, device=device).repeat(len(queries), 1)
+    pooled = pool_logits_triton(queries, *rest, every_block, 8, rounded=True)
+    assert torch.equal(pooled.masked()[:-1, :2048], by_run.masked()[:-1, :2048])  # the last token sees more than that

@@ -4,10 +4,11 @@ import torch
 from baton.kernels.mhc import MhcWeights, Streams, split_projection
 from baton.kernels.mhc.reference import STREAMS, enter_sublayer_torch, mix_streams_torch
 from baton.kernels.mhc.triton_kernel import GATES, enter_sublayer_triton, mix_streams_triton
+from tests.support.same_bits import assert_rows_independent
 
 # Triton's interpreter multiplies bfloat16 matrices wrongly; float16 takes the same path through the kernel.
 DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
-RELEASED = [pytest.param(tokens, 5120, None, marks=pytest.mark.gpu) for tokens in (1, 64, 1000)]
+RELEASED = [pytest.param(tokens, 5120, marks=pytest.mark.gpu) for tokens in (1, 64, 1000)]
 
 
 def make_case(tokens, width, dtype, device, pending=True):
@@ -31,10 +32,10 @@ def make_case(tokens, width, dtype, device, pending=True):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("pending", [False, True])
-@pytest.mark.parametrize(("tokens", "width", "splits"), [(0, 64, None), (1, 160, None), (19, 288, 2), *RELEASED])
-def test_entering_a_sublayer_matches_the_reference(tokens, width, splits, pending, dtype, device):
+@pytest.mark.parametrize(("tokens", "width"), [(0, 64), (1, 160), (19, 288), (257, 288), *RELEASED])
+def test_entering_a_sublayer_matches_the_reference(tokens, width, pending, dtype, device):
     streams, weights = make_case(tokens, width, dtype, device, pending)
-    x, entered = enter_sublayer_triton(streams, weights, splits)
+    x, entered = enter_sublayer_triton(streams, weights)
     assert entered.pending is None
     torch.testing.assert_close(entered.values, mix_streams_torch(streams)[0])
     # Going on from the kernel's own rounding holds the gates to float32's precision in every dtype.
@@ -80,10 +81,13 @@ def test_zero_rows_stay_finite(enter, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_token_is_unaffected_by_its_batch(dtype, device):
-    streams, weights = make_case(64, 5120, dtype, device)
-    x, entered = enter_sublayer_triton(streams, weights)
-    x_alone, alone = enter_sublayer_triton(Streams(*(part[37:38].clone() for part in streams)), weights)
-    assert torch.equal(x_alone[0], x[37])
-    assert torch.equal(alone.gates[0], entered.gates[37])
+@pytest.mark.parametrize(("width", "reads_own_gates"), [(5120, False), (4096, True), (256, False)])
+def test_a_tokens_bits_do_not_depend_on_the_others(width, reads_own_gates, device):
+    streams, weights = make_case(1000, width, torch.bfloat16, device)
+
+    def enter(rows):
+        own = Streams(*(part[rows].clone() for part in streams))
+        x, entered = enter_sublayer_triton(own, weights._replace(reads_own_gates=reads_own_gates))
+        return x, entered.values, entered.gates, *mix_streams_triton(own)
+
+    assert_rows_independent(enter, 1000, [1, 17, 256, 257])

@@ -3,6 +3,7 @@
 That is exact for FP8 rows, and for FP4 rows whose four scales lie within 2^14 of each other. Past that, the values of
 the smallest blocks move by at most 2^-17 of the row's largest. Hopper's tensor cores add FP8 products to about 13 bits:
 sums of FP4 products seldom need more, and FP8 rows' scores come out within about 2e-4 of their size.
+That makes the order of channels matter, so both kernels take `shuffle_channels` and `sum_heads`, and agree to the bit.
 """
 
 import triton
@@ -69,3 +70,47 @@ def _four_times(values: gl.tensor, like: gl.tensor) -> gl.tensor:
     values = gl.broadcast(values, like)[0]
     twice = gl.join(values, values)
     return gl.join(twice, twice)
+
+
+@triton.jit
+def shuffle_channels(rows: tl.tensor) -> tl.tensor:
+    """Interleave the four blocks, four channels at a time: what a thread holds of a left operand is then one block."""
+    COUNT: tl.constexpr = rows.shape[0]
+    return rows.reshape(COUNT, 4, 8, 4).permute(0, 2, 1, 3).reshape(COUNT, WIDTH)
+
+
+@gluon.jit
+def sum_heads(products: gl.tensor, weights: gl.tensor, TOKENS: gl.constexpr) -> gl.tensor:
+    """Rectified, weighted sums [keys, TOKENS]. Column (head // 2, token, head % 2) belongs to that head and token.
+
+    Heads form four chains of multiply-adds, each within one thread however many tokens there are.
+    """
+    KEYS: gl.constexpr = products.shape[0]
+    weights = gl.broadcast(weights[None, :], products)[0]
+    chains = _chain(_by_chain(gl.maximum(products, 0.0), TOKENS), _by_chain(weights, TOKENS), None)
+    return gl.sum(gl.sum(chains.reshape(KEYS, TOKENS, 2, 2), 2), 2)
+
+
+@gluon.jit
+def _by_chain(columns: gl.tensor, TOKENS: gl.constexpr) -> gl.tensor:
+    KEYS: gl.constexpr = columns.shape[0]
+    EIGHTS: gl.constexpr = columns.shape[1] // (8 * TOKENS)
+    return columns.reshape(KEYS, EIGHTS, 4, TOKENS, 2).permute(0, 3, 2, 1, 4).reshape(KEYS, 4 * TOKENS, 2 * EIGHTS)
+
+
+@gluon.jit
+def _chain(terms: gl.tensor, weights: gl.tensor, total: gl.tensor) -> gl.tensor:
+    """Add terms * weights along the last axis to `total`, which may be None."""
+    KEYS: gl.constexpr = terms.shape[0]
+    CHAINS: gl.constexpr = terms.shape[1]
+    HALF: gl.constexpr = terms.shape[2] // 2
+    if HALF == 1:
+        first, second = terms.split()
+        first_weight, second_weight = weights.split()
+        total = first * first_weight if total is None else gl.fma(first, first_weight, total)
+        result = gl.fma(second, second_weight, total)
+    else:
+        first, second = terms.reshape(KEYS, CHAINS, HALF, 2).split()
+        first_weight, second_weight = weights.reshape(KEYS, CHAINS, HALF, 2).split()
+        result = _chain(second, second_weight, _chain(first, first_weight, total))
+    return result

@@ -1,4 +1,4 @@
-"""One token's index scores on Hopper's FP8 tensor cores, for FP4 keys and a query rounded as they are.
+"""One token's index scores on Hopper's FP8 tensor cores, for a query rounded as its keys are.
 
 Each thread folds one block of a key straight into the registers that the tensor cores read. That shuffles the
 channels, so the query is shuffled to match.
@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
 from baton.kernels.dependent_launch import await_inputs
-from baton.kernels.indexer.logits.folding import WIDTH, fold_floats, fold_fp4
+from baton.kernels.indexer.logits.folding import WIDTH, fold_floats, fold_fp4, shuffle_channels, sum_heads
 
 KEYS = gl.constexpr(128)
 WARPS = 4
@@ -23,6 +23,15 @@ _WORDS = gl.constexpr(  # [key, block, word]
         warp_bases=[[16, 0, 0], [32, 0, 0]],
         block_bases=[],
         shape=[128, 4, 4],
+    )
+)
+_CODES = gl.constexpr(  # [key, block, channel]
+    gl.DistributedLinearLayout(
+        reg_bases=[[0, 0, 1], [0, 0, 2], [0, 0, 4], [0, 0, 8], [0, 0, 16], [8, 0, 0], [64, 0, 0]],
+        lane_bases=[[0, 1, 0], [0, 2, 0], [1, 0, 0], [2, 0, 0], [4, 0, 0]],
+        warp_bases=[[16, 0, 0], [32, 0, 0]],
+        block_bases=[],
+        shape=[128, 4, 32],
     )
 )
 
@@ -46,6 +55,7 @@ def token_logits_kernel(
     POOL_BLOCKS: gl.constexpr,
     POOL_BLOCK: gl.constexpr,
     HEADS: gl.constexpr,
+    BITS: gl.constexpr,
 ) -> None:
     PRODUCTS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, HEADS, 32])
     token = gl.program_id(0).to(gl.int64)
@@ -63,20 +73,24 @@ def token_logits_kernel(
         weight = gl.load(weights + token * HEADS + gl.arange(0, HEADS, gl.SliceLayout(0, PRODUCTS))).to(gl.float32)
         slots = _slots(blocks, pool, start, length, BLOCK_ROWS, POOL_BLOCK)
         next_slots = _slots(blocks, pool, start + step, length, BLOCK_ROWS, POOL_BLOCK)
-        words, scale_bytes = _fetch(values, scales, slots)
+        packed, packed_scales = _fetch(values, scales, slots, BITS)
         query, query_scales = fold_floats(query)
         weight *= gl.convert_layout(query_scales, gl.SliceLayout(0, PRODUCTS))
-        shared_query = gl.allocate_shared_memory(gl.float8e4nv, [HEADS, WIDTH], _SHARED, _shuffle_channels(query))
+        shared_query = gl.allocate_shared_memory(gl.float8e4nv, [HEADS, WIDTH], _SHARED, shuffle_channels(query))
         fence_async_shared()
         gl.thread_barrier()
         for first in range(start, length, step):
-            keys, factors = fold_fp4(words, scale_bytes)
-            keys = gl.convert_layout(_shuffle_channels(keys), gl.DotOperandLayout(0, PRODUCTS, 4), assert_trivial=True)
-            words, scale_bytes = _fetch(values, scales, next_slots)
+            if BITS == 8:
+                keys, factors = packed.reshape(KEYS, WIDTH).to(gl.float8e4nv, bitcast=True), packed_scales
+            else:
+                keys, factors = fold_fp4(packed, packed_scales)
+            keys = gl.convert_layout(shuffle_channels(keys), gl.DotOperandLayout(0, PRODUCTS, 4), assert_trivial=True)
+            packed, packed_scales = _fetch(values, scales, next_slots, BITS)
             next_slots = _slots(blocks, pool, first + 2 * step, length, BLOCK_ROWS, POOL_BLOCK)
             products = gl.zeros([KEYS, HEADS], gl.float32, PRODUCTS)
             products = warpgroup_mma(keys, shared_query.permute((1, 0)), products, use_acc=False)
-            sums = gl.sum(gl.maximum(products, 0.0) * weight[None, :], 1)
+            sums = sum_heads(products, weight, 1).reshape(KEYS)
+            sums = gl.convert_layout(sums, gl.SliceLayout(1, PRODUCTS), assert_trivial=True)
             sums *= gl.convert_layout(factors, gl.SliceLayout(1, PRODUCTS), assert_trivial=True)
             columns = first + gl.arange(0, KEYS, gl.SliceLayout(1, PRODUCTS))
             gl.store(scores + token * scores_stride + columns, sums, columns < length)
@@ -100,14 +114,16 @@ def _slots(
 
 
 @gluon.jit
-def _fetch(values: gl.tensor, scales: gl.tensor, slots: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    blocks = slots.to(gl.int64)[:, None] * 4 + gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(2, _WORDS)))[None, :]
-    words = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, _WORDS)))[None, :][:, None, :]
-    return gl.load(values.to(gl.pointer_type(gl.int32)) + blocks[:, :, None] * 4 + words), gl.load(scales + blocks)
-
-
-@gluon.jit
-def _shuffle_channels(rows: gl.tensor) -> gl.tensor:
-    """Interleave the four blocks, four channels at a time."""
-    COUNT: gl.constexpr = rows.shape[0]
-    return gl.reshape(gl.permute(gl.reshape(rows, [COUNT, 4, 8, 4]), (0, 2, 1, 3)), [COUNT, WIDTH])
+def _fetch(values: gl.tensor, scales: gl.tensor, slots: gl.tensor, BITS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """Each thread loads one block of each of its keys."""
+    LAYOUT: gl.constexpr = _CODES if BITS == 8 else _WORDS
+    COUNT: gl.constexpr = 32 if BITS == 8 else 4
+    slots = gl.convert_layout(slots, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)), assert_trivial=True).to(gl.int64)
+    blocks = slots[:, None] * 4 + gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :]
+    within = gl.arange(0, COUNT, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
+    cells = blocks[:, :, None] * COUNT + within
+    if BITS == 8:
+        loaded = gl.load(values + cells), gl.load(scales.to(gl.pointer_type(gl.float32)) + slots)
+    else:
+        loaded = gl.load(values.to(gl.pointer_type(gl.int32)) + cells), gl.load(scales + blocks)
+    return loaded

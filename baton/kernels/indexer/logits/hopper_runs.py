@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from baton.kernels.indexer.logits.folding import WIDTH, fold_floats, fold_fp4
+from baton.kernels.indexer.logits.folding import WIDTH, fold_floats, fold_fp4, shuffle_channels, sum_heads
 from baton.kernels.sizes import cdiv
 
 TOKENS = gl.constexpr(128)  # to a program
@@ -49,7 +49,7 @@ def _fold_queries_kernel(
     token = step * STEP + columns // 2 % STEP
     heads = token * HEADS + columns // (2 * STEP) * 2 + columns % 2
     rows, scales = fold_floats(tl.load(queries + heads[:, None] * WIDTH + channels, (token < tokens)[:, None], 0.0))
-    tl.store(folded + (step * _COLUMNS + columns[:, None]) * WIDTH + channels, rows)
+    tl.store(folded + (step * _COLUMNS + columns[:, None]) * WIDTH + channels, shuffle_channels(rows))
     tl.store(scaled + step * _COLUMNS + columns, tl.load(weights + heads, token < tokens, 0.0) * scales)
 
 
@@ -97,7 +97,7 @@ def run_logits_kernel(
             _fetch_step(ring, queries, weights, start // STEP)
             for part in range(KEYS // _PART):
                 rows, factors = _fold_keys(values, scales, blocks, first_key + part * _PART, length, BITS, BLOCK_ROWS)
-                tile[0].index(part).store(rows)
+                tile[0].index(part).store(shuffle_channels(rows))
                 tile[1].index(part).store(factors)
             for step in range(start // STEP, gl.cdiv(stop, STEP)):
                 async_copy.wait_group(0)
@@ -145,6 +145,13 @@ def _fetch_step(ring: gl.tuple, queries: gl.tensor, weights: gl.tensor, step: gl
     async_copy.commit_group()
 
 
+@gluon.constexpr_function
+def _by_token(tokens: int) -> gl.DistributedLinearLayout:
+    """Where a product's sums [key, token] lie."""
+    lanes = [[0, 1], [0, 2 if tokens == 4 else 0], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout([[8, 0]], lanes, [[16, 0], [32, 0]], [], [64, tokens])
+
+
 @gluon.jit
 def _score_step(
     tile: gl.tuple,
@@ -164,8 +171,8 @@ def _score_step(
     for part in range(KEYS // _PART):
         pending = hopper.warpgroup_mma(tile[0].index(part), right, zeros, use_acc=False, is_async=True)
         factors = tile[1].index(part).load(gl.SliceLayout(1, _PRODUCTS))
-        terms = gl.maximum(hopper.warpgroup_mma_wait(0, (pending,)), 0.0) * weight[None, :]
-        sums = gl.sum(gl.sum(terms.reshape(_PART, _COLUMNS // (2 * STEP), STEP, 2), 1), 2)
+        sums = sum_heads(hopper.warpgroup_mma_wait(0, (pending,)), weight, STEP)
+        sums = gl.convert_layout(sums, _by_token(STEP), assert_trivial=True)
         sums *= gl.convert_layout(factors, gl.SliceLayout(1, sums.type.layout), assert_trivial=True)[:, None]
         token = step * STEP + gl.arange(0, STEP, gl.SliceLayout(0, sums.type.layout))[None, :]
         key = part * _PART + gl.arange(0, _PART, gl.SliceLayout(1, sums.type.layout))[:, None]

@@ -17,8 +17,8 @@ from baton.kernels.sizes import cdiv
 _PROGRAMS = 2048  # enough to fill a GPU several times over, and few enough that idle ones cost little
 _FP8_PROGRAMS = 4096
 _FP8_FORMATS = FP4_E8M0, FP4_HADAMARD, FP8_FLOAT, FP8_HADAMARD
-_RUN_TILE = {"KEYS": 256, "num_warps": 8, "num_stages": 3}
-_RUN_TILE_FLOAT32 = {"KEYS": 64, "STEP": 1, "num_warps": 4, "num_stages": 1}
+# The compiler would fuse multiplies and adds differently in each kernel, and a score must be the same from either.
+_EXACT = {"enable_fp_fusion": False}
 _RUN_TOKENS = 64
 
 
@@ -40,17 +40,22 @@ def index_logits_triton(
         *(keys.values, keys.scales, pages.table, pages.table.stride(0), pages.sequences, pages.positions),
         *(scores.values, scores.values.shape[1], scores.lengths, tokens, heads),
     )
-    if rounded and keys.format in _FP8_FORMATS and _suits_hopper(queries):
+    if _suits_hopper(queries, keys, rounded):
         token_groups = cdiv(tokens, hopper_runs.TOKENS.value)
         grid = token_groups, _key_programs(scores, hopper_runs.KEYS.value, token_groups, _FP8_PROGRAMS)
         hopper_runs.run_logits_kernel[grid](
-            *hopper_runs.fold_queries(queries, weights), *operands, keys.codec[0], pages.block_rows, ratio, maxnreg=168
+            *hopper_runs.fold_queries(queries, weights),
+            *operands,
+            keys.codec[0],
+            pages.block_rows,
+            ratio,
+            maxnreg=168,
+            **_EXACT,
         )
     else:
-        tile = _RUN_TILE_FLOAT32 if queries.dtype == torch.float32 else _RUN_TILE | {"STEP": 2 if heads <= 32 else 1}
-        token_groups = cdiv(tokens, _RUN_TOKENS)
-        _run_logits_kernel[(token_groups, _key_programs(scores, tile["KEYS"], token_groups))](
-            queries, weights, *operands, width, keys.codec, pages.block_rows, ratio, _RUN_TOKENS, **tile
+        token_groups, tile = cdiv(tokens, _RUN_TOKENS), _key_tile(queries)
+        _run_logits_kernel[(token_groups, _key_programs(scores, tile, token_groups))](
+            queries, weights, *operands, width, keys.codec, pages.block_rows, ratio, _RUN_TOKENS, tile, **_EXACT
         )
     return scores
 
@@ -89,20 +94,54 @@ def _score_each_token(
         *(pages.block_rows, ratio, 0 if pool is None else pool.shape[1], pool_block),
     )
     grid = tokens, _key_programs(scores, hopper.KEYS.value, tokens)
-    if rounded and keys.format in (FP4_E8M0, FP4_HADAMARD) and _suits_hopper(queries):
-        registers = 96 if heads == 32 else None  # room for a fifth program on each multiprocessor
-        hopper.token_logits_kernel[grid](*operands, heads, num_warps=hopper.WARPS, maxnreg=registers, launch_pdl=True)
+    if _suits_hopper(queries, keys, rounded):
+        registers = 96 if (heads, keys.codec[0]) == (32, 4) else None  # room for a fifth program on each multiprocessor
+        hopper.token_logits_kernel[grid](
+            *operands, heads, keys.codec[0], num_warps=hopper.WARPS, maxnreg=registers, launch_pdl=True, **_EXACT
+        )
     else:
-        _token_logits_kernel[grid](*operands, heads, width, keys.codec, hopper.KEYS.value, num_stages=1)
+        _token_logits_kernel[grid](*operands, heads, width, keys.codec, _key_tile(queries), num_stages=1, **_EXACT)
     return scores
 
 
-def _suits_hopper(queries: Tensor) -> bool:
-    return queries.shape[1] in (32, 64) and queries.shape[2] == folding.WIDTH.value and hardware.runs_gluon_on(queries)
+def _suits_hopper(queries: Tensor, keys: Rows, rounded: bool) -> bool:
+    has_shape = queries.shape[1] in (32, 64) and queries.shape[2] == folding.WIDTH.value
+    return rounded and keys.format in _FP8_FORMATS and has_shape and hardware.runs_gluon_on(queries)
+
+
+def _key_tile(queries: Tensor) -> int:
+    """One shape of product for both portable kernels, so that they add the heads in one order."""
+    return 64 if queries.dtype == torch.float32 else 128
 
 
 def _key_programs(scores: Scores, tile_keys: int, token_programs: int, programs: int = _PROGRAMS) -> int:
     return min(cdiv(scores.values.shape[1], tile_keys), cdiv(programs, token_programs))
+
+
+@triton.jit
+def _load_keys(
+    values: tl.tensor,
+    scales: tl.tensor,
+    slots: tl.tensor,
+    WIDTH: tl.constexpr,
+    CODEC: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Keys, and a factor for each one's score."""
+    # An FP8 key with one scale widens to float16 in one instruction, and its scale passes through the rectifier.
+    if CODEC[3] and CODEC[1] == WIDTH and tl.float32 != DTYPE:
+        starts = tl.maximum(slots, 0).to(tl.int64)
+        codes = tl.load(values + starts[:, None] * WIDTH + tl.arange(0, WIDTH), (slots >= 0)[:, None], 0)
+        keys = e4m3_values(codes, tl.float16), tl.load(scales.to(tl.pointer_type(tl.float32)) + starts, slots >= 0, 0.0)
+    else:
+        keys = load_rows(values, scales, slots, WIDTH, CODEC, DTYPE), tl.full(slots.shape, 1, tl.float32)
+    return keys
+
+
+@triton.jit
+def _score(keys: tl.tuple, query: tl.tensor, weight: tl.tensor) -> tl.tensor:
+    products = tl.dot(keys[0], tl.trans(query.to(keys[0].dtype)), input_precision="ieee")
+    return tl.sum(tl.maximum(products, 0) * weight.to(tl.float32), 1) * keys[1]
 
 
 @triton.jit(do_not_specialize=["table", "table_stride", "sequences", "positions", "pool"])
@@ -129,8 +168,6 @@ def _token_logits_kernel(
     KEYS: tl.constexpr,
 ) -> None:
     """Holds one token's query and streams keys past it."""
-    # An FP8 key with one scale widens to float16 in one instruction, and its scale passes through the rectifier.
-    SCALED_AFTER: tl.constexpr = CODEC[3] and CODEC[1] == WIDTH and queries.dtype.element_ty != tl.float32
     token = tl.program_id(0).to(tl.int64)
     length = (tl.load(positions + token) + 1) // RATIO
     blocks = table + tl.load(sequences + token).to(tl.int64) * table_stride
@@ -140,9 +177,7 @@ def _token_logits_kernel(
     if tl.program_id(1) * KEYS < length:
         heads = token * HEADS + tl.arange(0, HEADS)
         query = tl.load(queries + heads[:, None] * WIDTH + tl.arange(0, WIDTH))
-        weight = tl.load(weights + heads).to(tl.float32)
-        if SCALED_AFTER:
-            query = query.to(tl.float16)
+        weight = tl.load(weights + heads)
         for first in range(tl.program_id(1) * KEYS, length, tl.num_programs(1) * KEYS):
             columns = first + tl.arange(0, KEYS)
             visible = columns < length
@@ -151,16 +186,8 @@ def _token_logits_kernel(
                 chosen = tl.load(pool + token * POOL_BLOCKS + columns // POOL_BLOCK, visible, 0)
                 indices = chosen * POOL_BLOCK + columns % POOL_BLOCK
             slots = look_up_slots(blocks, indices, visible, BLOCK_ROWS)
-            if SCALED_AFTER:
-                starts = tl.maximum(slots, 0).to(tl.int64)
-                codes = tl.load(values + starts[:, None] * WIDTH + tl.arange(0, WIDTH), visible[:, None], 0)
-                factors = tl.load(scales.to(tl.pointer_type(tl.float32)) + starts, visible, 0.0)
-                rows = e4m3_values(codes, tl.float16)
-            else:
-                rows = load_rows(values, scales, slots, WIDTH, CODEC, query.dtype)
-            products = tl.dot(rows, tl.trans(query), input_precision="ieee")
-            sums = tl.sum(tl.maximum(products, 0) * weight, 1)
-            tl.store(scores + token * scores_stride + columns, sums * factors if SCALED_AFTER else sums, visible)
+            keys = _load_keys(values, scales, slots, WIDTH, CODEC, query.dtype)
+            tl.store(scores + token * scores_stride + columns, _score(keys, query, weight), visible)
 
 
 @triton.jit(do_not_specialize=["table", "table_stride", "sequences", "positions", "tokens"])
@@ -184,7 +211,6 @@ def _run_logits_kernel(
     RATIO: tl.constexpr,
     GROUP: tl.constexpr,
     KEYS: tl.constexpr,
-    STEP: tl.constexpr,
 ) -> None:
     """For each run of one sequence's tokens in a group, unpacks a tile of keys once and streams queries past it."""
     start = tl.program_id(0) * GROUP
@@ -201,15 +227,16 @@ def _run_logits_kernel(
         for first_key in range(tl.program_id(1) * KEYS, length, tl.num_programs(1) * KEYS):
             columns = first_key + tl.arange(0, KEYS)
             slots = look_up_slots(blocks, columns, columns < length, BLOCK_ROWS)
-            rows = load_rows(values, scales, slots, WIDTH, CODEC, queries.dtype.element_ty)
-            for first in range(start, stop, STEP):
-                heads = first * HEADS + tl.arange(0, STEP * HEADS)
-                inside = heads < stop * HEADS
-                query = tl.load(queries + heads[:, None] * WIDTH + tl.arange(0, WIDTH), inside[:, None], 0.0)
-                weight = tl.load(weights + heads, inside, 0.0).to(tl.float32)
-                products = tl.dot(rows, tl.trans(query), input_precision="ieee")
-                sums = tl.sum(tl.reshape(tl.maximum(products, 0) * weight, (KEYS, STEP, HEADS)), 2)
-                step_tokens = first + tl.arange(0, STEP)
-                offsets = step_tokens.to(tl.int64) * scores_stride + columns[:, None]
-                tl.store(scores + offsets, sums, (columns < length)[:, None] & (step_tokens < stop))
+            keys = _load_keys(values, scales, slots, WIDTH, CODEC, queries.dtype.element_ty)
+            for token in range(start, stop):
+                heads = token * HEADS + tl.arange(0, HEADS)
+                query, weight = (
+                    tl.load(queries + heads[:, None] * WIDTH + tl.arange(0, WIDTH)),
+                    tl.load(weights + heads),
+                )
+                tl.store(
+                    scores + tl.cast(token, tl.int64) * scores_stride + columns,
+                    _score(keys, query, weight),
+                    columns < length,
+                )
         start = stop

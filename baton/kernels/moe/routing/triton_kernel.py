@@ -6,10 +6,14 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dependent_launch
-from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.dependent_launch import await_inputs, release_then_await
 from baton.kernels.hardware import COMPILED
 from baton.kernels.moe.routing.operands import Gate
 from baton.kernels.sizes import cdiv, next_power_of_2
+
+# Logits are summed in spans of this many columns, which are then added in order: by the second kernel if tokens are
+# few, since the GPU would be idle otherwise, and in registers if they are many. The bits are the same.
+_SPAN = tl.constexpr(512)
 
 
 def route_triton(
@@ -21,21 +25,19 @@ def route_triton(
     if not tokens:
         return chosen, weights
     x = x if x.stride(1) == 1 else x.contiguous()
-    # Few tokens fill the GPU only if the sum is split too.
-    few = tokens <= 512
-    block_t, block_e, span = (16, 32, 512) if few else (64, min(128, max(32, next_power_of_2(experts))), depth)
+    few, spans = tokens <= 512, cdiv(depth, _SPAN.value)
+    block_t, block_e, splits = (16, 32, spans) if few else (64, min(128, max(32, next_power_of_2(experts))), 1)
     block_k = 32 if x.dtype == torch.float32 else 128
-    splits = cdiv(depth, span)
     logits = x.new_empty(tokens, splits, experts, dtype=torch.float32)
     _logits_kernel[cdiv(tokens, block_t) * cdiv(experts, block_e), splits](
-        x, gate.weight, logits, tokens, x.stride(0), experts, depth, span, block_t, block_e, block_k, early,
+        x, gate.weight, logits, tokens, x.stride(0), experts, depth, spans // splits, block_t, block_e, block_k, early,
         num_stages=4, launch_pdl=early,
     )  # fmt: skip
     _choose_kernel[(tokens,)](
         logits, gate.bias, gate.image_bias, in_image, gate.table, None if gate.table is None else ids, chosen, weights,
         float(gate.scaling), experts, splits, gate.top_k, gate.normalise and gate.top_k > 1, gate.sigmoid, gate.groups,
         gate.kept_groups, next_power_of_2(experts), next_power_of_2(gate.top_k), early,
-        num_warps=1, launch_pdl=early,
+        num_warps=1, launch_pdl=early, enable_fp_fusion=False,
     )  # fmt: skip
     return chosen, weights
 
@@ -60,7 +62,7 @@ def _logits_kernel(
     x_stride: tl.tensor,
     EXPERTS: tl.constexpr,
     DEPTH: tl.constexpr,
-    SPAN: tl.constexpr,
+    SPANS: tl.constexpr,
     BLOCK_T: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -71,16 +73,18 @@ def _logits_kernel(
     experts = tl.program_id(0) % expert_tiles * BLOCK_E + tl.arange(0, BLOCK_E)[None, :]
     split = tl.program_id(1)
     await_inputs(USE_PDL)
-    total = tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
-    for start in range(0, SPAN, BLOCK_K):
-        columns = split * SPAN + start + tl.arange(0, BLOCK_K)
+    total, span = tl.zeros((BLOCK_T, BLOCK_E), tl.float32), tl.zeros((BLOCK_T, BLOCK_E), tl.float32)
+    for start in range(0, SPANS * _SPAN, BLOCK_K):
+        columns = split * _SPAN + start + tl.arange(0, BLOCK_K)
         left = tl.load(x + tokens * x_stride + columns[None, :], (tokens < token_count) & (columns < DEPTH)[None, :], 0)
         right = tl.load(
             weight + experts * DEPTH + columns[:, None], (experts < EXPERTS) & (columns < DEPTH)[:, None], 0
         )
         if not COMPILED:  # the interpreter multiplies bfloat16 wrongly
             left, right = left.to(tl.float32), right.to(tl.float32)
-        total = tl.dot(left, right, total, "ieee")
+        span = tl.dot(left, right, span, "ieee")
+        if (start + BLOCK_K) % _SPAN.value == 0:
+            total, span = total + span, tl.zeros_like(span)
     logits += (tokens * tl.num_programs(1) + split) * EXPERTS + experts
     tl.store(logits, total, (tokens < token_count) & (experts < EXPERTS))
 
@@ -131,7 +135,7 @@ def _choose_kernel(
     token, experts, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_R)
     real = experts < EXPERTS
     biases = tl.load(bias + experts, real, 0)
-    await_inputs(USE_PDL)
+    release_then_await(USE_PDL)
     if in_image is not None and image_bias is not None:
         biases = tl.where(tl.load(in_image + token), tl.load(image_bias + experts, real, 0), biases)
     total = tl.zeros((BLOCK_E,), tl.float32)
@@ -171,7 +175,7 @@ def _combine_kernel(
 ) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    await_inputs(USE_PDL)
+    release_then_await(USE_PDL)
     if shared is None:
         total = tl.zeros((BLOCK,), tl.float32)
     else:

@@ -1,0 +1,169 @@
+"""A row's bits in steps of every size, through the entry points and at the widths that the engine uses.
+
+Paged attention, the indexer, mHC, plain products and log-probabilities have this test beside their others.
+"""
+
+import pytest
+import torch
+
+from baton.kernels.attention.attended_rows import Listed, Paged
+from baton.kernels.attention.latent import Queries, latent_attention
+from baton.kernels.attention.sparse import sparse_attention
+from baton.kernels.gemm.activations import swiglu
+from baton.kernels.gemm.gated_silu import gated_silu
+from baton.kernels.indexer.queries import index_queries
+from baton.kernels.indexer.top_k import Scores, top_k
+from baton.kernels.kv_cache.row_formats import FP4_E4M3, FP4_E8M0, FP8_E8M0, FP8_FLOAT, FP8_HADAMARD, FP8_WITH_TAIL
+from baton.kernels.kv_cache.store_rows import store_rows
+from baton.kernels.moe.routing import Gate, route
+from baton.kernels.moe.softmax_routing import Routing, choose_experts
+from baton.kernels.norm.gated import gated_norm
+from baton.kernels.norm.rms import add_rms_norm
+from baton.models.layers.linear import Linear, Part
+from tests.support.matrices import StoredMatrices, v41_moe
+from tests.support.packed_rows import poisoned_rows, random_rows, rotary, scattered_pages
+from tests.support.same_bits import assert_rows_independent
+
+pytestmark = pytest.mark.gpu
+CONTEXT = 20_000
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def normal(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device="cuda").to(dtype)
+
+
+def cached(width, row_format, count=4096):
+    return random_rows(count, torch.arange(count, device="cuda"), width, row_format, torch.bfloat16, "cuda")
+
+
+def lists(tokens, length):
+    slots = torch.randint(4096, (tokens, length), dtype=torch.int32, device="cuda")
+    return slots.masked_fill(torch.arange(length, device="cuda") > torch.randint_like(slots[:, :1], 2 * length), -1)
+
+
+def scattered_tokens(ratio):
+    """300 sequences' last tokens, which see from none to many segments of rows."""
+    positions = torch.randint(CONTEXT, (300,)).tolist()
+    pages, _, count = scattered_pages(
+        [range(each, each + 1) for each in positions], 64 // min(ratio, 64), ratio, "cuda"
+    )
+    pages.table.remainder_(count := min(count // pages.block_rows, 64))
+    return pages, count * pages.block_rows
+
+
+@pytest.mark.parametrize(
+    ("heads", "width", "window_format", "history_format", "ratio"),
+    [
+        (64, 512, FP8_E8M0, FP4_E4M3, 0),
+        (16, 512, FP8_E8M0, FP4_E4M3, 0),
+        (8, 128, FP8_E8M0, FP4_E4M3, 0),
+        (64, 512, FP8_WITH_TAIL, FP8_WITH_TAIL, 0),
+        (64, 512, FP8_WITH_TAIL, FP8_WITH_TAIL, 128),
+        (64, 512, None, None, 0),
+    ],
+    ids=["v4.1", "a rank's heads", "narrow", "v4 selected", "v4 whole", "unpacked"],
+)
+def test_sparse_attention(heads, width, window_format, history_format, ratio):
+    pages, count = scattered_tokens(ratio or 1)
+    queries, sinks, table = (
+        4 * normal(300, heads, width),
+        normal(heads).float(),
+        rotary(CONTEXT, min(64, width // 4), "cuda"),
+    )
+    window, history = cached(width, window_format), cached(width, history_format, max(count, 4096))
+    near, far, query_eps = lists(300, 128), lists(300, 512), 1e-6 if window_format is FP8_WITH_TAIL else None
+
+    def attend(rows):
+        own = pages.of_tokens(rows)
+        seen = Paged(history, own, ratio, CONTEXT // ratio) if ratio else Listed(history, far[rows].clone())
+        operands = queries[rows], sinks, table, own.positions, Listed(window, near[rows].clone()), seen
+        return sparse_attention(*operands, query_eps=query_eps)
+
+    assert_rows_independent(attend, 300)
+
+
+@pytest.mark.parametrize(
+    ("heads", "row_format", "listed"), [(128, FP8_FLOAT, True), (64, None, True), (128, FP8_FLOAT, False)], ids=str
+)
+def test_latent_attention(heads, row_format, listed):
+    (pages, _), whole, table = scattered_tokens(1), normal(300, heads, 576), rotary(CONTEXT, 64, "cuda")
+    latents, keys, slots = cached(512, row_format), cached(64, None).values, lists(300, 2048)
+
+    def attend(rows):
+        own = pages.of_tokens(rows)
+        queries = Queries(whole[rows, :, :512].contiguous(), whole[rows, :, 512:], table, own.positions, 0.1)
+        return latent_attention(
+            queries, Listed(latents, slots[rows]) if listed else Paged(latents, own, 1, CONTEXT), keys
+        )
+
+    assert_rows_independent(attend, 300)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "depth", "groups"), [(1792, 5120, 1), (32768, 1280, 1), (8192, 4096, 8), (5120, 288, 1), (256, 64, 4)]
+)
+def test_fp8_linear(device, outputs, depth, groups):
+    linear = Linear(StoredMatrices(device).source(torch.bfloat16), depth, Part("a", outputs), groups=groups)
+    x = normal(4100, groups * depth)
+    assert_rows_independent(lambda rows: linear(x[rows]), len(x))
+
+
+@pytest.mark.parametrize(("hidden", "inner", "experts", "top_k"), [(5120, 2304, 24, 6), (256, 64, 8, 3)])
+def test_fp4_experts_with_a_shared_one(device, hidden, inner, experts, top_k):
+    moe = v41_moe(StoredMatrices(device).source(torch.bfloat16), hidden, inner, experts, top_k, 1.5, 10.0)
+    x = normal(2100, hidden)
+    assert_rows_independent(lambda rows: moe(x[rows]), len(x))
+
+
+@pytest.mark.parametrize(("experts", "depth"), [(384, 5120), (256, 7168), (8, 256)])
+def test_biased_routing(experts, depth):
+    x, gate = normal(1100, depth), Gate(normal(experts, depth) * depth**-0.5, normal(experts).float(), 6, 1.5, True)
+    assert_rows_independent(lambda rows: route(x[rows], gate), len(x))
+
+
+def test_softmax_routing():
+    logits = normal(1100, 272, dtype=torch.float32)
+    assert_rows_independent(lambda rows: choose_experts(logits[rows], Routing(256, 8, 1, True)), len(logits))
+
+
+@pytest.mark.parametrize(("k", "longest"), [(512, 40_000), (2048, 40_000), (512, 3000)])
+def test_top_k_with_ties(k, longest):
+    values = (normal(300, longest, dtype=torch.float32) * 30).round()
+    lengths = torch.randint(longest, (300,), dtype=torch.int32, device="cuda")
+
+    def choose(rows):
+        scores = Scores.empty(len(lengths[rows]), longest, values.device)
+        scores.values[:, :longest], scores.lengths[:] = values[rows], lengths[rows]
+        return top_k(scores, k)
+
+    assert_rows_independent(choose, 300)
+
+
+def test_norms_and_activations():
+    x, residual, gain = normal(600, 4096), normal(600, 4096), normal(4096)
+
+    def run(rows):
+        by_head = gated_norm(x[rows].view(-1, 32, 128), residual[rows], gain[:128].float(), 1e-6)
+        rounded = swiglu(x[rows], 10.0, rounded=True)
+        return *add_rms_norm(x[rows], residual[rows], gain, 1e-6), by_head, gated_silu(x[rows]), *rounded[:2]
+
+    assert_rows_independent(run, 600)
+
+
+@pytest.mark.parametrize(("width", "row_format"), [(512, FP8_E8M0), (128, FP4_E8M0), (128, FP8_HADAMARD)], ids=str)
+def test_cached_rows_and_index_queries(width, row_format):
+    x, gain, table = normal(600, 32, width), normal(width), rotary(600, 64, "cuda")
+    positions = torch.arange(600, dtype=torch.int32, device="cuda")
+
+    def run(rows):
+        cache = poisoned_rows(600, width, row_format, torch.bfloat16, "cuda")
+        store_rows(x[rows, 0], gain, 1e-6, table, positions[rows], positions[rows], 1, cache)
+        queries = [index_queries(x[rows], table, positions[rows], cache)] if width == 128 else []
+        return cache.values[rows], cache.scales[rows], *queries
+
+    assert_rows_independent(run, 600)

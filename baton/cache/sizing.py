@@ -8,6 +8,26 @@ _CACHED_WINDOW_SHARE = 0.25
 # Past this, bookkeeping on the host outweighs what a small model gains from more cache.
 _MAX_BLOCKS = 1 << 18
 
+_SHORT_HISTORY = 512  # tokens
+_BATCH_SHARE = 0.4  # of the memory that weights leave, at most, for what the places of a default batch reserve
+_LARGER_BATCHES = 256, 128
+SMALL_BATCH = 64
+
+
+def default_max_running(spec: CacheSpec, budget: int, place_bytes: int, draft_reach: int) -> int:
+    """For a GPU. A place takes its windows, a short history, and `place_bytes` outside the cache."""
+
+    def reserved(count: int) -> int:
+        blocks = {
+            group: _working_blocks(spec, group, count, 0, draft_reach)
+            if group.retention == "window"
+            else count * spec.blocks_for(_SHORT_HISTORY)
+            for group in spec.groups
+        }
+        return count * place_bytes + sum(each * spec.block_bytes(group) for group, each in blocks.items())
+
+    return next((count for count in _LARGER_BATCHES if reserved(count) <= _BATCH_SHARE * budget), SMALL_BATCH)
+
 
 def fills_beside_a_full_batch(max_running: int) -> int:
     """So that a sequence is ready when a place in the batch comes free."""
@@ -47,5 +67,5 @@ def _working_blocks(spec: CacheSpec, group: Group, max_running: int, step_tokens
     span = group.lookback + group.stride + 2 * draft_reach + (spec.replay_tail if spec.is_shared(group) else 0)
     per_sequence = spec.blocks_for(span) + 2  # the span starts inside a block, and expiry waits for a full one
     return (max_running + fills_beside_a_full_batch(max_running)) * per_sequence + 2 * spec.blocks_for(
-        step_tokens + spec.indivisible_tokens
+        step_tokens + spec.overrun_tokens
     )

@@ -80,11 +80,19 @@ class CacheSpec(Struct, frozen=True):
     # Extra tokens run before those, because the first rebuilt tokens read their predecessors' ids.
     rebuild_lead: int = 0
     indivisible_tokens: int = 0  # the longest image that a chunk must take whole
+    # A prompt is cut only at multiples of this, and never before its last token alone. Recurrent state then
+    # rounds alike wherever the cuts fall.
+    prefill_grain: int = 1
 
     def on_each_of(self, ranks: int) -> "CacheSpec":
         """The declaration of what one of so many ranks stores."""
         groups = [replace(g, fields=tuple(field.on_each_of(ranks) for field in g.fields)) for g in self.groups]
         return replace(self, groups=tuple(groups))
+
+    @property
+    def overrun_tokens(self) -> int:
+        """By how much a chunk that cannot be cut may exceed a step's budget."""
+        return max(self.indivisible_tokens, self.prefill_grain + 1 if self.prefill_grain > 1 else 0)
 
     def block_bytes(self, group: Group) -> int:
         return sum(field.block_bytes(self.block_tokens) for field in group.fields)
@@ -113,7 +121,8 @@ class CacheSpec(Struct, frozen=True):
 
         A follow-up turn diverges near the end of the last prompt or reply, so this is the state worth keeping.
         """
-        return max(0, length - self.replay_tail - 1) // self.block_tokens * self.block_tokens
+        left = self.replay_tail + (2 if self.prefill_grain > 1 else 1)
+        return max(0, length - left) // self.block_tokens * self.block_tokens
 
     def restart_limit(self, length: int, prompt_length: int) -> int:
         """Like `anchor`, for a request that has already generated: private groups restart in its prompt."""

@@ -61,7 +61,7 @@ def measure(
         f" One rank of {describe(loaded.ranks)} was timed. The others were emulated, and each collective was given "
         f"{collective_us:g} µs and {collective_gb_per_s:g} GB/s."
     )
-    batch = worker.max_running if role == "decode" else 1
+    batch = scheduler.max_running if role == "decode" else 1
     costs = Costs(
         model=Path(chosen.model.name).name,
         device=torch.cuda.get_device_name(loaded.device) if on_gpu else cpu,
@@ -79,6 +79,7 @@ def measure(
         draft_reach=loaded.draft_reach,
         ranks=worker.tp,
         attention_dp=loaded.ranks.attention_dp,
+        max_running=scheduler.max_running,
     )
     costs.write(out)
     print(

@@ -6,7 +6,7 @@ import psutil
 import torch
 
 from baton.cache.manager import CacheManager
-from baton.cache.sizing import block_counts
+from baton.cache.sizing import SMALL_BATCH, block_counts, default_max_running
 from baton.config.schema import GPU_SHARE, RAM_SHARE, WorkerConfig
 from baton.engine.engine import Engine
 from baton.engine.lockstep import LockstepEngine, Proposal
@@ -18,6 +18,7 @@ from baton.engine.speculation.draft_budget import DraftBudget
 from baton.models.registry import LoadedModel
 
 _GPU_HEADROOM = 1536 << 20  # for the CUDA context, graphs and fragmentation, which the warm-up does not measure
+_LOGIT_COPIES = 4  # for each output: the model's, the sampler's, its scratch, and the tables of penalties
 
 
 def build_engine(
@@ -31,8 +32,9 @@ def build_engine(
 ) -> tuple[Engine, Runner]:
     """All of a worker's ranks build theirs at once, and `tell` reaches the others."""
     spec, ranks, on_gpu = loaded.model.cache_spec, loaded.ranks, loaded.device.type == "cuda"
-    max_running, step_tokens = settings.max_running, settings.step_tokens or (8192 if on_gpu else 512)
+    step_tokens = settings.step_tokens or (8192 if on_gpu else 512)
     fraction = settings.memory_fraction or (GPU_SHARE if on_gpu else RAM_SHARE)
+    max_running = settings.max_running or (_gpu_max_running(loaded, fraction) if on_gpu else SMALL_BATCH)
     draft_budget = DraftBudget(loaded.drafts if generates else 0, loaded.speculation.shorten)
     runs_ahead = not any(ranks.all.exchange(loaded.model.waits_for_device))  # which may depend on a node's memory
     runner = Runner(loaded, max_running, step_tokens, draft_budget.widest)
@@ -68,3 +70,13 @@ def build_engine(
         return LockstepEngine(scheduler, runner, draft_budget, *place, tell, overlap=overlap), runner
     runner.on_launch = tell
     return Engine(scheduler, runner, draft_budget, overlap=overlap), runner
+
+
+def _gpu_max_running(loaded: LoadedModel, fraction: float) -> int:
+    """It follows from the card's size and not from what is free, so that it is the same at every start."""
+    ranks, total = loaded.ranks, torch.cuda.mem_get_info(loaded.device)[1]
+    budget = min(ranks.all.exchange(int(fraction * total) - torch.cuda.memory_allocated()))
+    place_bytes = _LOGIT_COPIES * (2 + loaded.drafts) * loaded.model.vocab_size * 4
+    return default_max_running(
+        loaded.model.cache_spec.on_each_of(ranks.tensor.size), budget, place_bytes, loaded.draft_reach
+    )

@@ -68,7 +68,7 @@ def test_ucx_devices_in_the_environment_are_overruled_aloud(run, monkeypatch):
 def test_a_policy_file_named_in_the_settings_is_the_one_followed(run, tmp_path):
     (tmp_path / "policy.yaml").write_text("policy: {type: always_local}\ndecode: {max_running: 2}")
     config, warnings = run("router", "policy: {file: policy.yaml}")
-    assert (config.policy.file, config.policy.type, config.decode.max_running) == ("policy.yaml", "always_local", 64)
+    assert (config.policy.file, config.policy.type, config.decode.max_running) == ("policy.yaml", "always_local", None)
     assert warnings == [
         "decode.max_running has no effect: only the policy section of policy.file, policy.yaml, is read"
     ]

@@ -52,7 +52,7 @@ class Simulator:
         It is the rate of first tokens, short of the last tenth, because workers fall idle while the last long prompts
         are computed. A load too small to fill the places twice would hide their limit, so that is worked out.
         """
-        places = config.decode.workers * config.decode.max_running
+        places = config.decode.workers * (config.decode.max_running or self.hardware.costs.max_running)
         cluster = _Cluster(self, config)
         cluster.backlog.extend(range(len(self.hashes)))
         for _ in range(places):

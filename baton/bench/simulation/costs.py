@@ -8,6 +8,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from baton.cache.sizing import SMALL_BATCH
 from baton.cache.spec import CacheSpec
 from baton.engine.step_time import StepShape
 from baton.errors import BatonError
@@ -34,6 +35,7 @@ class Costs(Struct, frozen=True, kw_only=True):
     draft_reach: int = 0  # how many positions a round of drafting may write
     ranks: int = 1  # of the worker. The timings and the block counts are those of one
     attention_dp: bool = False
+    max_running: int = SMALL_BATCH
 
     def write(self, path: Path) -> None:
         lines = [

@@ -73,15 +73,15 @@ def _build_engine(costs: Costs, config: Config, role: Role, runner: TimedRunner)
     for group in spec.groups:
         if settings.cache_tokens and group.retention == "history":
             counts[group.name] = min(counts[group.name], 1 + spec.blocks_for(settings.cache_tokens))
-    step_tokens = settings.step_tokens or costs.step_tokens
+    max_running, step_tokens = settings.max_running or costs.max_running, settings.step_tokens or costs.step_tokens
     drafts = min(costs.drafts, config.speculation.drafts(costs.drafts))
     draft_budget = DraftBudget(drafts if role == "decode" else 0, config.speculation.shorten)
     buckets = Buckets(costs.max_length, draft_budget.widest)
     if costs.graphs:
-        buckets.add_for_prompts(spec, settings.max_running, step_tokens)
+        buckets.add_for_prompts(spec, max_running, step_tokens)
         if role == "decode":
-            buckets.add_for_streams(settings.max_running)
+            buckets.add_for_streams(max_running)
     cache, reach = CacheManager(spec, counts), drafts and costs.draft_reach
-    scheduler = Scheduler(cache, settings.max_running, step_tokens, costs.max_length, reach, buckets)
+    scheduler = Scheduler(cache, max_running, step_tokens, costs.max_length, reach, buckets)
     overlap = settings.overlap and costs.runs_ahead
     return Engine(scheduler, runner, draft_budget, overlap=overlap, clock=runner.engine_clock)

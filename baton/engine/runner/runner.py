@@ -34,7 +34,7 @@ class Runner:
         self.graphs = Graphs(device)
         self.allocate_cache({group.name: 1 for group in spec.groups})
         outputs = max_running * (2 + drafts)  # padded streams with their drafts, and prompts
-        entries = aligned(outputs + step_tokens + spec.indivisible_tokens + 2)
+        entries = aligned(outputs + step_tokens + spec.overrun_tokens + 2)
         self._tables = Tables(spec, max_running, loaded.max_length, entries, device)
         self.sampler = Sampler(self._tables, self.graphs, outputs, model.vocab_size)
         self._images: dict[int, tuple[int, Tensor]] = {}  # by row: the image that its last chunk ended in, and where

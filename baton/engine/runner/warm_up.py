@@ -6,6 +6,7 @@ import torch
 
 from baton.engine.runner.runner import Runner
 from baton.engine.scheduler.plan import Chunk, Plan, needs_of
+from baton.engine.scheduler.prompt_budget import scored_tokens
 from baton.engine.scheduler.sequence import Sequence
 from baton.images import Image
 from baton.messages import Job
@@ -26,7 +27,7 @@ def warm_up(
     """Returns the GPU memory that the largest step needs."""
 
     def chunk(tokens: int, context: int, images: tuple[Image, ...] = ()) -> Chunk:
-        sequence = Sequence(loaded.model.cache_spec, 0, Job([0], 0, _COSTLIEST, images=images))
+        sequence = Sequence(loaded.model.cache_spec, 0, Job([0] * tokens, 0, _COSTLIEST, images=images))
         sequence.replay_floor = context if loaded.encoder_only else 0
         return Chunk(sequence, context - tokens, [0] * tokens, not loaded.encoder_only, tokens)
 
@@ -39,6 +40,9 @@ def warm_up(
             steps.append(([anchor], [chunk(tokens - 1, tokens - 1)], widths[-1]))
         if image and image.stop <= tokens:
             steps.append(([], [chunk(tokens, tokens, (image,))], 0))
+    if not loaded.encoder_only:
+        tokens = min(scored_tokens(step_tokens), longest)
+        steps.append(([], [chunk(tokens, tokens)._replace(scored=tokens - 1)], 0))
     if step_tokens > longest:
         steps.append(([], [chunk(longest, longest)] * (step_tokens // longest), 0))
     if loaded.encoder_only:  # it samples nothing, so it has no streams

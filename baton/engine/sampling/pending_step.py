@@ -13,6 +13,7 @@ from baton.engine.runner.step import Step
 from baton.engine.sampling.sampler import Sampler
 from baton.engine.scheduler.plan import Outcome, Plan
 from baton.engine.scheduler.sequence import State
+from baton.kernels.logprobs import logprobs
 from baton.sampling import Logprobs, Sample
 
 
@@ -31,8 +32,8 @@ class PendingStep:
         self._score_tops = [c.sequence.job.sampling.prompt_logprobs or 0 for c in scoring for _ in range(c.scored)]
         if scoring and logits is not None:
             following = [t for c in scoring for t in c.sequence.tokens[c.start + 1 : c.start + 1 + c.scored]]
-            targets = upload(self._device, np.array(following, np.int64))[0].clamp(max=logits.shape[1] - 1)
-            self._scores = Download(self._device, *self._measure(logits[self._outputs :], targets, self._score_tops))
+            targets = upload(self._device, np.array(following, np.int32))[0].clamp(max=logits.shape[1] - 1)
+            self._scores = Download(self._device, *_measure(logits[self._outputs :], targets, self._score_tops))
         self.is_drawn = False
         if not any(sequence.grammar for sequence in self._sequences):
             self._draw()
@@ -55,8 +56,8 @@ class PendingStep:
             if index in self._errors and self._errors[index][0] < count:
                 samples.append(self._errors[index][1])
                 continue
-            logprobs = [] if top is None else _logprobs([each[first:stop] for each in measures], [top] * count)
-            samples.append(Sample(tokens[first : first + count], logprobs, stop - first - 1, count - 1))
+            reported = [] if top is None else _logprobs([each[first:stop] for each in measures], [top] * count)
+            samples.append(Sample(tokens[first : first + count], reported, stop - first - 1, count - 1))
         return Outcome(samples, scores)
 
     def _places(self, depths: list[int]) -> list[tuple[int, int]]:
@@ -87,15 +88,13 @@ class PendingStep:
         if self._sequences:
             drawn = self._sampler.draw(self._outputs)
             tops = [top for each in self._sequences if (top := each.job.sampling.top_logprobs) is not None]
-            measures = self._measure(self._sampler.logits[: self._outputs], drawn[:, 0].long(), tops) if tops else []
+            measures = _measure(self._sampler.logits[: self._outputs], drawn[:, 0], tops) if tops else []
             wanted = [drawn.T, *measures]
         self._download = Download(self._device, *wanted)
 
-    def _measure(self, logits: Tensor, tokens: Tensor, tops: list[int]) -> list[Tensor]:
-        with self._sampler.graphs.in_pool():
-            logprobs = logits.log_softmax(-1)
-        best = logprobs.topk(min(max(tops), logits.shape[1]))
-        return [logprobs.gather(1, tokens[:, None])[:, 0], best.indices, best.values]
+
+def _measure(logits: Tensor, tokens: Tensor, tops: list[int]) -> list[Tensor]:
+    return list(logprobs(logits, tokens, min(max(tops), logits.shape[1])))
 
 
 def _logprobs(measures: list[Any], tops: list[int]) -> list[Logprobs]:

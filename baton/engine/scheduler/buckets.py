@@ -1,14 +1,16 @@
 """The fixed sizes that steps are padded to, so that each can replay a CUDA graph."""
 
 from bisect import bisect_left
+from itertools import pairwise
 from typing import NamedTuple
 
+from baton.cache.sizing import SMALL_BATCH
 from baton.cache.spec import CacheSpec
 
 PROMPT_ENDS = 2  # under bounded replay, every bucket has room for the tails of this many prompts
 # Launching a large model's kernels one by one takes longer than running these, so any padding is worth it.
-SHORT_SIZES = (32, 64, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048, 2560, 3072, 3584, 4096)
-_SIZES_WITH_DRAFTS = (256, 512, 1024, 1536, 2048, 3072, 4096)
+SHORT_SIZES = (32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 1792, 2048, 2560, 3072, 3584, 4096)
+_SIZES_WITH_MORE_ROOM = (256, 512, 1024, 1536, 2048, 3072, 4096)
 # A sparse model's work follows the context that a graph was captured for, which a long step would feel.
 _LONG_CONTEXTS = (1 << 14, 1 << 16, 1 << 18)
 
@@ -64,7 +66,9 @@ class Buckets:
 
     def add_for_prompts(self, spec: CacheSpec, max_running: int, step_tokens: int) -> None:
         longest, replayed = min(step_tokens, self._max_length), spec.replay_tail
-        drafted = max_running * (1 + self._drafts) + 4
+        # The streams' tokens that buckets have room for. With a replay tail, that room is run through half the model.
+        counts = sorted({min(max_running, SMALL_BATCH) if replayed else max_running, max_running})
+        rooms = [counts[0], *([count * (1 + self._drafts) + 4 for count in counts] if self._drafts else counts[1:])]
         buckets = set()
 
         def add(tokens: int, context: int, streams: int, tail: int | None = None) -> None:
@@ -76,16 +80,18 @@ class Buckets:
             buckets.add(Bucket(tokens, context, room, outputs, sequences, tokens, self._drafts))
 
         for size in (size for size in SHORT_SIZES if replayed <= size <= longest):
-            add(size, self._max_length, max_running)
-            if self._drafts and size in _SIZES_WITH_DRAFTS:
-                add(size, self._max_length, drafted)
+            add(size, self._max_length, rooms[0])
+            for smaller, room in pairwise(rooms) if size in _SIZES_WITH_MORE_ROOM else ():
+                if smaller < size:
+                    add(size, self._max_length, room)
         if longest > SHORT_SIZES[-1]:
-            streams = drafted if self._drafts else max_running
+            streams = rooms[1 if self._drafts else 0]
             first, *others = sorted({min(max(each, longest), self._max_length) for each in _LONG_CONTEXTS})
             for size in (longest * eighths // 8 for eighths in range(5, 9)):
                 if size > SHORT_SIZES[-1]:
                     add(size, first, streams)
             add(longest, first, streams, tail=replayed)
+            add(longest, first, rooms[-1])
             for context in (first, *others):
                 add(longest, context, streams)
                 add(longest, context, streams, tail=0)  # the middle of a long prompt

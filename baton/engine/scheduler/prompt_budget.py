@@ -3,7 +3,10 @@
 from baton.engine.scheduler.buckets import PROMPT_ENDS, Buckets
 from baton.engine.scheduler.sequence import Sequence
 
-_SCORED_PER_STEP = 256  # each such token takes a row of logits
+
+def scored_tokens(step_tokens: int) -> int:
+    """The most in a step that scores a prompt, since each takes a row of logits."""
+    return -(-step_tokens // 2)
 
 
 class PromptBudget:
@@ -28,6 +31,10 @@ class PromptBudget:
         self._limit = max(self.step_tokens - stream_tokens, -(-self.step_tokens // 2))
         self._tokens = self._prompts = 0
 
+    @property
+    def is_untouched(self) -> bool:
+        return not self._prompts
+
     def allowance(self, sequence: Sequence, is_alone: bool) -> int:
         return self._limit_with(sequence, is_alone) - self._tokens
 
@@ -37,7 +44,7 @@ class PromptBudget:
         self._prompts += 1
 
     def _limit_with(self, sequence: Sequence, is_alone: bool) -> int:
-        limit = min(self._limit, _SCORED_PER_STEP) if sequence.scores_prompt else self._limit
+        limit = min(self._limit, scored_tokens(self.step_tokens)) if sequence.scores_prompt else self._limit
         if sequence.chunk_tokens is None or is_alone:
             return limit
         would_leave_graphs = self._limits_prompts and self._prompts >= PROMPT_ENDS

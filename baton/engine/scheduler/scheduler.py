@@ -128,7 +128,9 @@ class Scheduler:
         self.cache.commit(sequence.table, sequence.computed)
         self._release(sequence)
         sequence.state, sequence.fill, sequence.computed = State.WAITING, None, 0
-        sequence.expected_tokens, sequence.prompt_logprobs = len(sequence.tokens), []
+        sequence.expected_tokens = len(sequence.tokens)
+        if sequence.scores_prompt:
+            sequence.prompt_logprobs = []
         self.waiting.append(sequence)
 
     def take_events(self) -> list[Event]:
@@ -173,6 +175,11 @@ class Scheduler:
             sequence.in_flight -= chunk.reach
             if sequence.state is State.RUNNING:
                 sequence.computed += len(chunk.tokens)
+                if sequence.scores_prompt and sequence.computed == sequence.job.prompt_length:
+                    sequence.finish_scoring()
+                    if not chunk.samples:  # the reply starts from a prefix hit on what was scored
+                        self.recompute(sequence)
+                        continue
                 self._advance(sequence, sample, is_prompt=place >= len(plan.streams))
                 if sequence.state is State.RUNNING:
                     self.cache.commit(sequence.table, sequence.computed)
@@ -214,13 +221,17 @@ class Scheduler:
     def _prompt_chunk(self, sequence: Sequence) -> Chunk | None:
         start, known, job = sequence.next_position, len(sequence.tokens), sequence.job
         stop = min(start + self.budget.allowance(sequence, self._is_alone(sequence)), known)
+        if (grain := self.cache.spec.prefill_grain) > 1 and start < stop < known:
+            stop = min(stop, known - 2) // grain * grain
+            if stop <= start and self.budget.is_untouched:  # it overruns the budget, or it would never run
+                stop = start + grain if start + grain < known - 1 else known
         if stop <= start:
             return None
         for image in job.images:
             if image.indivisible and image.start < stop < image.stop:
                 stop = image.start if image.start > start else image.stop  # the latter overruns the budget
-        scored = min(stop, known - 1) - start if sequence.scores_prompt and known == job.prompt_length else 0
-        samples = stop == known >= job.prompt_length
+        scored = min(stop, known - 1) - start if sequence.scores_prompt else 0
+        samples = stop == known >= job.prompt_length and not sequence.only_scores
         return Chunk(sequence, start, sequence.tokens[start:stop], samples, stop - start, scored)
 
     def _admit(self, sequence: Sequence, is_held_up: bool) -> bool:

@@ -57,8 +57,9 @@ class Sequence:
         self.table = BlockTable(spec, self.tokens, job.prompt_length, job.cache_salt, job.images)
         self.end = job.prompt_length + job.sampling.max_tokens
         # Scoring a prompt takes every layer at every position: no replay, and no prefix hit.
-        self.scores_prompt = job.sampling.prompt_logprobs is not None
-        self.replay_floor = 0 if self.scores_prompt else spec.replay_floor(job.prompt_length)
+        self.scores_prompt = job.sampling.prompt_logprobs is not None and len(self.tokens) == job.prompt_length
+        self._reply_floor = spec.replay_floor(job.prompt_length)
+        self.replay_floor = 0 if self.scores_prompt else self._reply_floor
         self.prompt_logprobs: list[Logprobs] = []
         self.grammar: Future[Any] | None = None  # compiled beside the engine; the sequence gets no row until it is
         self.fill = fill
@@ -81,7 +82,16 @@ class Sequence:
 
     @property
     def is_decoding(self) -> bool:
-        return self.computed + self.in_flight >= max(len(self.tokens) - 1, self.job.prompt_length)
+        reached = self.computed + self.in_flight
+        return reached >= max(len(self.tokens) - 1, self.job.prompt_length) and not self.only_scores
+
+    @property
+    def only_scores(self) -> bool:
+        """Whether this pass gives no reply, because one without replay would differ from the request's own."""
+        return self.scores_prompt and self._reply_floor > 0
+
+    def finish_scoring(self) -> None:
+        self.scores_prompt, self.replay_floor = False, self._reply_floor
 
     @property
     def needs_fill(self) -> bool:

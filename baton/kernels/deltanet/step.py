@@ -19,6 +19,11 @@ from torch import Tensor
 _LONGEST_CHUNK = 64
 
 
+def prefill_grain(block_tokens: int, dtype: torch.dtype) -> int:
+    """Cut at multiples of this, a prompt forms the same chunks as it does whole. Float32 is exact enough without."""
+    return 1 if dtype == torch.float32 else min(block_tokens, _LONGEST_CHUNK)
+
+
 class Heads(NamedTuple):
     key_count: int
     value_count: int

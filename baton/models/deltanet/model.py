@@ -4,6 +4,7 @@ from torch import Tensor
 
 from baton.cache.spec import CacheSpec, Field, Group
 from baton.kernels.deltanet import Step
+from baton.kernels.deltanet.step import prefill_grain
 from baton.kernels.norm.rms import rms_norm
 from baton.models.base import Model, ModelSource
 from baton.models.batch import Batch
@@ -65,9 +66,9 @@ class HybridModel(Model):
         if loader.loads_mtp:
             self._mtp = MtpLayer(loader, self._rotary, self._embedding, self._head)
             self.drafter = MtpDrafter(self._mtp, self._last_hidden, self._max_drafts)
-        self.cache_spec = self._declare_cache(block_tokens)
+        self.cache_spec = self._declare_cache(block_tokens, source)
 
-    def _declare_cache(self, block_tokens: int) -> CacheSpec:
+    def _declare_cache(self, block_tokens: int, source: ModelSource) -> CacheSpec:
         history = [field for mixer in self._mixers if isinstance(mixer, Attention) for field in mixer.fields]
         snapshots = [field for mixer in self._mixers if isinstance(mixer, LinearAttention) for field in mixer.fields]
         if self._max_drafts:  # one number, padded so that parcels are copied in 16-byte pieces
@@ -76,7 +77,7 @@ class HybridModel(Model):
             history += self._mtp.fields
             snapshots.append(self._last_hidden.field)
         groups = Group(HISTORY, "history", tuple(history)), Group(SNAPSHOTS, "window", tuple(snapshots), lookback=1)
-        return CacheSpec(block_tokens, groups)
+        return CacheSpec(block_tokens, groups, prefill_grain=prefill_grain(block_tokens, source.dtype))
 
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
         if batch.max_drafts > self._max_drafts:

@@ -177,7 +177,8 @@ def test_a_narrow_pool_equals_up_casting_and_down_casting(device, form, state_dt
         pytest.skip("the interpreter truncates to bfloat16")
     layout = (torch.bfloat16, RELEASED) if on_gpu else (torch.float32, SMALL)
     native, widened = (Layer(device, *layout, drafts=2, length=24, state_dtype=state_dtype) for _ in range(2))
-    for spans, speculative in [([(0, 6), (0, 1)], False), ([(6, 9), (1, 2)], True), ([(8, 18), (2, 3)], False)]:
+    # One chunk or one token a step, since the state is also rounded between those.
+    for spans, speculative in [([(0, 7), (0, 1)], False), ([(7, 8), (1, 2)], True), ([(8, 16), (2, 3)], False)]:
         widened.states = widened.states.float()
         assert torch.equal(native.run(form, spans, speculative), widened.run(form, spans, speculative))
         widened.states = widened.states.to(state_dtype)
@@ -209,3 +210,27 @@ def test_released_shapes(device, dtype, heads, drafts, kda):
     assert_both_forms_follow_the_definition(
         steps, device, dtype, heads, block_tokens=256, drafts=drafts, length=800, kda=kda
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kda", [None, {"floor": -5.0}])
+def test_a_tokens_bits_depend_neither_on_drafts_nor_on_whole_chunks_nor_on_its_batch(device, kda):
+    def reads(steps):
+        layer = Layer(
+            device,
+            torch.bfloat16,
+            RELEASED,
+            block_tokens=128,
+            drafts=3,
+            length=340,
+            state_dtype=torch.bfloat16,
+            kda=kda,
+        )
+        by_position = {}
+        for spans, speculative in steps:
+            by_position |= dict(zip(range(*spans[0]), layer.run(TRITON, spans, speculative), strict=False))
+        return torch.stack([by_position[position] for position in range(306)])
+
+    alone = reads([([(0, 300)], False), *(([(at, at + 1)], True) for at in range(300, 306))])
+    prompts = [([(0, 64), (0, 9)], False), ([(64, 256), (9, 10)], False), ([(256, 300), (10, 200)], False)]
+    assert torch.equal(reads([*prompts, ([(300, 304), (200, 250)], [0]), ([(303, 307), (250, 252)], True)]), alone)

@@ -9,6 +9,7 @@ from baton.kernels import dependent_launch
 from baton.kernels.deltanet.convolution.operands import NORM_EPS, Convolution
 from baton.kernels.deltanet.step import Step, load_span
 from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.exact_sum import from_fixed_point, to_fixed_point
 from baton.kernels.sizes import cdiv, next_power_of_2
 
 _LONG_TILE = 32
@@ -29,7 +30,7 @@ def convolve_triton(projected: Tensor, weights: Convolution, recent: Tensor, ste
         step.spans, tiles, step.block_table, step.block_table.stride(0), projected.stride(0),
         0 if step.reached is None else step.reached.stride(0), *heads, gate_inputs, gates.stride(0),
         next_power_of_2(gate_inputs), len(weights.taps), step.max_drafts, next_power_of_2(recent.shape[1]),
-        step.block_tokens, tile, early, num_warps=max(1, tile // 8), launch_pdl=early,
+        step.block_tokens, tile, early, num_warps=max(1, tile // 8), launch_pdl=early, enable_fp_fusion=False,
     )  # fmt: skip
     return mixed, gates
 
@@ -50,8 +51,17 @@ def _activate(
     total = tl.zeros([positions.shape[0], columns.shape[0]], tl.float32)
     for tap in tl.static_range(TAPS):
         weight = tl.load(taps + tap * CHANNELS + columns).to(tl.float32)
-        total += _inputs_at(positions + (tap + 1 - TAPS), columns, wanted, origins).to(tl.float32) * weight[None, :]
+        inputs = _inputs_at(positions + (tap + 1 - TAPS), columns, wanted, origins).to(tl.float32)
+        total = tl.fma(inputs, weight[None, :], total)
     return total * tl.sigmoid(total)
+
+
+@triton.jit
+def _sum_of_squares(rows: tl.tensor) -> tl.tensor:
+    """The same for any number of rows, which decides how the kernel lays them out."""
+    squares = rows * rows
+    largest = tl.maximum(tl.max(squares, 1), 1e-30)
+    return from_fixed_point(tl.sum(to_fixed_point(squares * (1 / largest)[:, None]), 1)) * largest
 
 
 @triton.jit
@@ -117,7 +127,7 @@ def _convolve_kernel(
     if part < 2 * KEY_HEADS:
         key_columns = part * KEY_DIM + tl.arange(0, KEY_DIM)
         direction = _activate(positions, key_columns, present, origins, taps, TAPS, channels)
-        scale = tl.rsqrt(tl.sum(direction * direction, 1) + NORM_EPS) * tl.where(part < KEY_HEADS, KEY_DIM**-0.5, 1.0)
+        scale = tl.rsqrt(_sum_of_squares(direction) + NORM_EPS) * tl.where(part < KEY_HEADS, KEY_DIM**-0.5, 1.0)
         tl.store(mixed + rows * channels + key_columns[None, :], direction * scale[:, None], present)
         _keep(key_columns, origins, keeping, None, 0, inputs, TAPS, DRAFTS, KEPT_ROWS, BLOCK_TOKENS, TILE)
     elif part < parts - 1:

@@ -177,6 +177,7 @@ def scan_kernel(
             written = tl.dot(recalled, writes.T, written, input_precision="ieee")
             read = tl.dot(written.to(operand), reads.T, read, input_precision="ieee")
             state = tl.dot((written * remaining).to(operand), key, state * whole, input_precision="ieee")
+            state = state.to(states.dtype.element_ty).to(tl.float32)  # as it would be if a step ended here
             tl.store(
                 out + (token + (first - start)) * VALUE_HEADS * VALUE_DIM
                 + (steps[None, :] * (VALUE_HEADS * VALUE_DIM) + columns[:, None]),

@@ -76,9 +76,12 @@ def recurrent_kernel(
     row = token + (sequence + 1) * DRAFTS
     out += (token * VALUE_HEADS + head) * VALUE_DIM + columns
 
+    # Between tokens the state is rounded as a snapshot is, so that drafts change no bit.
+    stored: tl.constexpr = states.dtype.element_ty
     if DRAFTS > 0:
         for offset in range(-replayed, 0):
             state = _advance(state, row + offset, places, channels, VALUE_HEADS, GATE_STRIDE, FLOOR)[0]
+            state = state.to(stored).to(tl.float32)
     state, read = _advance(state, row, places, channels, VALUE_HEADS, GATE_STRIDE, FLOOR)
     tl.store(states + target * block_size + cells, state)
     tl.store(out, read)
@@ -87,5 +90,6 @@ def recurrent_kernel(
             following = tl.load(block_table + table_row * table_stride + (stop - 1) // BLOCK_TOKENS).to(tl.int64)
             tl.store(states + following * block_size + cells, state)
         for offset in range(1, stop - start):
+            state = state.to(stored).to(tl.float32)
             state, read = _advance(state, row + offset, places, channels, VALUE_HEADS, GATE_STRIDE, FLOOR)
             tl.store(out + offset * VALUE_HEADS * VALUE_DIM, read)

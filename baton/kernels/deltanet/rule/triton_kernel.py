@@ -51,7 +51,7 @@ def delta_rule_triton(
     columns = min(recurrent.columns, heads.value_dim)
     recurrent_kernel[(len(step.spans) * heads.value_count * heads.value_dim // columns,)](
         mixed, *gating, states, out, step.spans, *table, *heads, step.max_drafts, step.block_tokens, columns, early,
-        num_warps=recurrent.warps, launch_pdl=early,
+        num_warps=recurrent.warps, launch_pdl=early, enable_fp_fusion=False,
     )  # fmt: skip
     if step.is_decode:
         return out

@@ -26,7 +26,8 @@ SMALL = [
 
 
 class InProcessCluster:
-    def __init__(self, loaded, config, for_prefill=None):
+    def __init__(self, loaded, config, for_prefill=None, poisoned=True):
+        self._poisoned = poisoned
         self.router = Router(config, lambda link, message: self._inboxes[link].append(message))
         self.loaded, self.config, self.workers = loaded, config, {}
         self.tamper = lambda message: message  # sees each message on its way to a worker; None drops it
@@ -46,7 +47,8 @@ class InProcessCluster:
     def join(self, name, behaviour, loaded, config):
         worker, _ = build_worker(messages.Identity(name, behaviour.role, "here", 0), behaviour, loaded, config)
         self.workers[name] = worker
-        _poison_unused_blocks(worker)
+        if self._poisoned:
+            _poison_unused_blocks(worker)
         _finish_steps_late(worker)
         for message in worker.introduction():
             self.router.on_message(name.encode(), message)

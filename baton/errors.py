@@ -21,6 +21,14 @@ class RequestError(BatonError):
         self.field = field
 
 
+class UnknownWorkerError(BatonError):
+    """No ready worker has this id: HTTP 404."""
+
+
+class ConflictError(BatonError):
+    """An administrator's order cannot be carried out in the cluster as it is: HTTP 409."""
+
+
 class UnavailableError(BatonError):
     """The cluster cannot serve the request now: HTTP 503, UNAVAILABLE."""
 

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import xxhash
 from msgspec import Raw, Struct, msgpack, structs
 
-from baton.cache.manager import BlockIndices
+from baton.cache.manager import BlockIndices, BlockNames
+from baton.cache.matching import Match
 from baton.cache.spec import CacheSpec
 from baton.config.schema import Role
 from baton.images import Image
@@ -87,6 +88,25 @@ class Pull(Struct, frozen=True):
     limit: int  # with an uncached suffix of at most this, it is not worth it
 
 
+class Loan(Struct, frozen=True):
+    """An invitation to a decode worker, to fetch the prefix that another worker has cached."""
+
+    transfer: int
+    peer: str
+    match: Match
+
+
+class TierStatus(Struct, frozen=True):
+    """A worker's host memory or its folder. The counts are since the worker started."""
+
+    store: str  # the same for all workers that share it
+    blocks: int
+    used_bytes: int
+    read_bytes: int
+    written_bytes: int
+    failures: dict[str, int]  # by reason
+
+
 # Between the two workers of a transfer, by way of the router.
 
 
@@ -111,6 +131,10 @@ class Acknowledge(Message):
     part: int
 
 
+class NotLent(Message):
+    transfer: int
+
+
 # From a worker to the router.
 
 
@@ -119,7 +143,7 @@ class Loading(Message):
     activity: str
 
 
-class Register(Message, tag="Register/2"):
+class Register(Message, tag="Register/3"):
     """Its tag ends in the protocol's version. Raise that when a message changes, so that versions never pair."""
 
     identity: Identity
@@ -131,6 +155,8 @@ class Register(Message, tag="Register/2"):
     max_waiting: int
     endpoint: Endpoint
     step_tokens: int = 8192
+    epoch: int = 0  # how many times its role has changed
+    why_role_is_fixed: str = ""
 
 
 class CacheEvents(Message):
@@ -140,6 +166,15 @@ class CacheEvents(Message):
     snapshot: bool
     stored: dict[str, list[bytes]]
     evicted: dict[str, list[bytes]]
+
+
+class TierEvents(Message):
+    """What a tier has gained or lost, once a router has sent `ReportTier`."""
+
+    store: str
+    group: str
+    hashes: list[bytes]
+    are_stored: bool
 
 
 class Status(Message):
@@ -152,11 +187,14 @@ class Status(Message):
     queued_tokens: int = 0  # of prompts that it has yet to compute
     decode_step_s: float = 0.0
     pace: Pace | None = None
-    newest: dict[int, int] = {}  # by router tag: the last request or transfer that these figures include
+    newest: dict[int, int] = {}  # for each router's tag: the last request or transfer that these figures include
     yielding_tokens: int = 0  # the part of `queued_tokens` that lets other prompts go first
     working_bytes: int = 0
     late_kernels: int = 0
     filling: int = 0  # those of the waiting and running that need blocks from elsewhere, and take no place in the batch
+    prompt_s: float = 0.0  # the time that it has spent on prompts since it started
+    tiers: dict[str, TierStatus] = {}  # by name
+    restore_byte_s: float = 0.0  # how long its slowest tier takes over a byte; 0 until measured
 
 
 class Present(Message):
@@ -173,6 +211,27 @@ class Admitted(Message):
     wanted: BlockIndices | None  # set if the bypass does not apply: the worker now waits for these blocks
     position: int  # whose state those blocks hold
     lendable: int = 0  # the prefix whose state a prefill worker could pull
+
+
+class Borrow(Message):
+    """The blocks of a `Loan` that the worker lacks."""
+
+    transfer: int
+    wanted: BlockIndices
+
+
+class Restored(Message):
+    """A match has grown from `start` tokens to `stop`. The two are equal if the attempt failed."""
+
+    request: int
+    start: int
+    stop: int
+    borrowed_bytes: int | None  # None if the blocks came from the worker's own tiers
+
+
+class Flushed(Message):
+    order: int
+    error: str
 
 
 class Tokens(Message, gc=False):
@@ -199,15 +258,17 @@ class FillFailed(Message):
     reason: str
 
 
-class NotLent(Message):
-    transfer: int
-
-
 # From the router to a worker.
 
 
 class Ping(Message):
     pass
+
+
+class Welcome(Message):
+    """The answer to `Register`."""
+
+    tag: int
 
 
 class RollCall(Message):
@@ -216,6 +277,21 @@ class RollCall(Message):
 
 class Refuse(Message):
     reason: str
+
+
+class TakeRole(Message):
+    role: Role
+    epoch: int  # as the worker registered it. It ignores the order if another router's has come first
+
+
+class Drain(Message):
+    """Do as after SIGTERM."""
+
+
+class Flush(Message):
+    """Empty the prefix cache and the tiers."""
+
+    order: int
 
 
 class Drained(Message):
@@ -232,9 +308,16 @@ class SendSnapshot(Message):
     pass
 
 
+class ReportTier(Message):
+    """Send all that the tier holds, and from then on its changes. A router asks one of the workers that share it."""
+
+    store: str
+
+
 class PeerJoined(Message):
     peer: str
     endpoint: Endpoint
+    role: Role
 
 
 class PeerLeft(Message):
@@ -246,6 +329,8 @@ class Generate(Message):
     job: Job
     bypass: Bypass | None  # None computes any prompt
     chunk_tokens: int | None = None  # the most of the prompt in a step, while the worker has other requests
+    loan: Loan | None = None
+    pace: Pace | None = None  # another worker's, if this one has none
 
 
 class Expect(Message):
@@ -270,7 +355,7 @@ class Lend(Message):
     """Offer these cached blocks."""
 
     transfer: int
-    hashes: dict[str, dict[int, bytes]]  # by group, then by index
+    hashes: BlockNames
     parcel_bytes: int
 
 
@@ -291,10 +376,14 @@ ToRouter = (
     Loading
     | Register
     | CacheEvents
+    | TierEvents
     | Status
     | Present
     | Draining
     | Admitted
+    | Borrow
+    | Restored
+    | Flushed
     | Tokens
     | GrammarFailed
     | Filled
@@ -305,11 +394,16 @@ ToRouter = (
 )
 ToWorker = (
     Ping
+    | Welcome
     | RollCall
     | Refuse
+    | TakeRole
+    | Drain
+    | Flush
     | Drained
     | RouterGone
     | SendSnapshot
+    | ReportTier
     | PeerJoined
     | PeerLeft
     | Generate
@@ -317,6 +411,7 @@ ToWorker = (
     | Compute
     | Cancel
     | Lend
+    | NotLent
     | Prefill
     | Offer
     | Acknowledge

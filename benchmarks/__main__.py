@@ -8,7 +8,8 @@ from pathlib import Path
 KERNELS = sorted(path.stem for path in (Path(__file__).parent / "kernels").glob("*.py") if path.stem != "timing")
 COMMANDS = {name: [f"benchmarks.kernels.{name}"] for name in KERNELS}
 COMMANDS |= {
-    name: [f"benchmarks.{name}"] for name in ("handoff", "serving", "decode_step", "one_rank", "engines", "formats")
+    name: [f"benchmarks.{name}"]
+    for name in ("handoff", "serving", "tiers", "decode_step", "one_rank", "engines", "formats")
 }
 COMMANDS["memory_with_drafts"] = ["benchmarks.decode_step", "--drafts"]
 COMMANDS["engines_on_cpu"] = ["benchmarks.engines", "--cpu"]

@@ -45,6 +45,7 @@ class Recording:
     def __init__(self) -> None:
         self.records: list[Record] = []
         self.gaps_s = array("d")  # of completed requests
+        self.role_changes = 0  # known only in a simulation
 
     def add(self, record: Record, deliveries_s: Sequence[float], ended_s: float) -> None:
         """Fills in the record's times from the run's clock. Tokens that arrive together are one delivery."""

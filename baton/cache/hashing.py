@@ -6,7 +6,7 @@ from hashlib import sha256
 
 from baton.images import Image
 
-_HASH_BYTES = 16
+HASH_BYTES = 16
 
 
 class BlockHashes:
@@ -34,7 +34,7 @@ class BlockHashes:
             for image in self._images:
                 if start <= image.start < start + size:
                     block += image.start.to_bytes(8) + image.digest
-            hashes.append(sha256((hashes[-1] if hashes else self._root) + block).digest()[:_HASH_BYTES])
+            hashes.append(sha256((hashes[-1] if hashes else self._root) + block).digest()[:HASH_BYTES])
         return hashes[index]
 
     def span(self, start: int, stop: int) -> list[bytes]:

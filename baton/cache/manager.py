@@ -1,14 +1,16 @@
 """Gives sequences their blocks in every group, as the cache declaration requires."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Sequence
+from operator import or_
 
 from baton.cache.hashing import BlockHashes
-from baton.cache.matching import NO_MATCH, Match, match_prefix
+from baton.cache.matching import NO_MATCH, Holders, Match, match_prefix
 from baton.cache.pool import BlockPool
 from baton.cache.spec import CacheSpec, Group
 from baton.images import Image
 
 BlockIndices = dict[str, list[int]]  # by group: places in a sequence's block table
+BlockNames = dict[str, dict[int, bytes]]  # by group, then by index: hashes
 
 
 class BlockTable:
@@ -23,6 +25,7 @@ class BlockTable:
         self.blocks: dict[str, dict[int, int]] = {group.name: {} for group in spec.groups}  # index -> block
         self.unsent: list[tuple[int, int, int]] = []  # (group number, index, block) that the device has yet to learn
         self.match = NO_MATCH
+        self.fork = 0  # where its tokens leave the history that the tiers hold
         self.complete = 0  # the blocks below this index are full and published
         self.capacity = 0  # every group has room for the positions below this
 
@@ -35,7 +38,10 @@ class BlockTable:
 class CacheManager:
     def __init__(self, spec: CacheSpec, block_counts: dict[str, int]) -> None:
         self.spec = spec
-        self.pools = {group.name: BlockPool(block_counts[group.name]) for group in spec.groups}
+        self.pools = {
+            group.name: BlockPool(block_counts[group.name], favours_all=group.retention == "history")
+            for group in spec.groups
+        }
         self._shared = {group.name for group in spec.groups if spec.is_shared(group)}
         self._histories = [group for group in spec.groups if group.retention == "history"]
 
@@ -52,9 +58,14 @@ class CacheManager:
         """The longest sequence that fits."""
         return min(self.pools[group.name].capacity for group in self._histories) * self.spec.block_tokens
 
-    def match(self, table: BlockTable) -> Match:
-        def holders(group: str, hashes: list[bytes]) -> Iterator[bool]:
-            return self.pools[group].has(hashes)
+    def match(self, table: BlockTable, tiers: Sequence[Holders] = ()) -> Match:
+        """With `tiers`, as if their blocks were in the pools."""
+
+        def holders(group: str, hashes: list[bytes]) -> Iterable[int]:
+            held: Iterable[int] = self.pools[group].has(hashes)
+            for tier in tiers:
+                held = map(or_, held, tier(group, hashes))
+            return held
 
         return next(match_prefix(self.spec, table.hashes, len(table.tokens), table.prompt_length, holders))[1]
 
@@ -65,7 +76,25 @@ class CacheManager:
             return False
         return all(self.pools[group.name].lookup(table.hashes[index]) is not None for group in self._histories)
 
-    def find(self, hashes: dict[str, dict[int, bytes]]) -> dict[str, dict[int, int]]:
+    def missing(self, table: BlockTable, match: Match) -> BlockNames:
+        """The blocks of a match elsewhere that the pools lack."""
+        return {
+            group.name: {i: table.hashes[i] for i in indices if self.pools[group.name].lookup(table.hashes[i]) is None}
+            for group, indices in self._blocks_of(match).items()
+        }
+
+    def worth_keeping(self, table: BlockTable) -> dict[str, list[bytes]]:
+        """By group, the hashes of the blocks from which a later turn could continue this sequence."""
+        kept = {}
+        for group in self.spec.groups:
+            indices: Iterable[int] = (shareable := self._shareable(table, group))
+            if group.retention == "window":
+                indices = sorted(index for index in self._favoured(table, group) if index in shareable)
+            if hashes := [table.hashes[index] for index in indices]:
+                kept[group.name] = hashes
+        return kept
+
+    def find(self, hashes: BlockNames) -> dict[str, dict[int, int]]:
         """The blocks with these hashes, likewise by group and index. Empty unless all are cached."""
         found: dict[str, dict[int, int]] = {}
         for name, places in hashes.items():
@@ -121,6 +150,16 @@ class CacheManager:
         sent = [group.name for group in spec.groups if position == length or not group.private]
         return {name: [index for index in fresh[name] if index < stop] for name in sent}
 
+    def reserve_match(self, table: BlockTable, match: Match, spare: int) -> BlockIndices | None:
+        """Like `reserve`, for a match elsewhere. Every block is a whole one, which `publish_match` will share."""
+        ranges = self._blocks_of(match)
+        return self._claim(table, ranges, dict.fromkeys(ranges, match.held), spare)
+
+    def publish_match(self, table: BlockTable) -> None:
+        for name, blocks in table.blocks.items():
+            for index, block in blocks.items():
+                self.pools[name].publish(block, table.hashes[index], evict_last=True)
+
     def extend(self, table: BlockTable, stop: int) -> bool:
         """Make room for the positions below `stop`, in every group or in none."""
         if stop <= table.capacity:
@@ -160,6 +199,19 @@ class CacheManager:
         every_block = range(self.spec.blocks_for(len(table.tokens)))
         return {group: every_block if group.retention == "history" else of_window(group) for group in self.spec.groups}
 
+    def _blocks_of(self, match: Match) -> dict[Group, range]:
+        spec = self.spec
+        windows = [group for group in spec.groups if group.retention == "window" and group.name in self._shared]
+        ranges = {group: spec.needed(group, match.resumable) for group in windows if not match.window_floor}
+        return dict.fromkeys(self._histories, range(spec.blocks_for(match.cached))) | ranges
+
+    def _favoured(self, table: BlockTable, group: Group) -> set[int]:
+        """Windows worth keeping: where follow-up turns diverge, and where this prompt left an earlier one."""
+        spec, match = self.spec, table.match
+        positions = [spec.anchor(table.prompt_length), spec.anchor(table.length), match.held, match.resumable]
+        positions += [table.fork, *spec.checkpoints(table.prompt_length)]
+        return {index for position in positions for index in spec.needed(group, position)}
+
     def _shareable(self, table: BlockTable, group: Group) -> range:
         first = table.match.window_floor // self.spec.block_tokens if group.retention == "window" else 0
         return range(first, table.complete if group.name in self._shared else 0)
@@ -191,13 +243,8 @@ class CacheManager:
         return {name: [index for index, block in places.items() if block is None] for name, places in found.items()}
 
     def _let_go(self, table: BlockTable, group: Group, indices: list[int]) -> None:
-        spec, pool, blocks = self.spec, self.pools[group.name], table.blocks[group.name]
-        shareable, favoured = self._shareable(table, group), set()
-        if indices and shareable and group.retention == "window":
-            # Windows worth keeping: where follow-up turns diverge, and where this prompt left an earlier one.
-            anchors = [spec.anchor(table.prompt_length), table.match.held, table.match.resumable]
-            anchors.append(spec.anchor(table.length))
-            favoured = {index for anchor in anchors for index in spec.needed(group, anchor)}
+        pool, blocks, shareable = self.pools[group.name], table.blocks[group.name], self._shareable(table, group)
+        favoured = self._favoured(table, group) if indices and shareable and group.retention == "window" else set()
         for index in indices:
             block = blocks.pop(index)
             if index in shareable and (index in favoured or not pool.is_published(block)):

@@ -7,16 +7,20 @@ SCRATCH_BLOCK = 0
 
 
 class BlockPool:
-    """Each block is pinned, evictable (published and unpinned) or free."""
+    """Each block is pinned, evictable (published and unpinned) or free. Favoured blocks are evicted last."""
 
-    def __init__(self, blocks: int) -> None:
+    def __init__(self, blocks: int, *, favours_all: bool = False) -> None:
         self.capacity = blocks - 1  # block 0 is scratch, and is never allocated
         self._free = list(range(blocks - 1, SCRATCH_BLOCK, -1))
         self._pins: dict[int, int] = {}
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self.allocations = [0] * blocks  # by block; a copy is sound if its block's count has not changed meanwhile
+        self._favours_all = favours_all
         self._favoured: set[int] = set()
+        # In order of eviction, each with the least recently used first:
         self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._spilled: OrderedDict[int, None] = OrderedDict()
         self._evictable_last: OrderedDict[int, None] = OrderedDict()
         self._changes: dict[bytes, bool] = {}
 
@@ -48,17 +52,18 @@ class BlockPool:
         if self._free:
             block = self._free.pop()
         else:
-            block, _ = (self._evictable or self._evictable_last).popitem(last=False)
+            block, _ = (self._evictable or self._spilled or self._evictable_last).popitem(last=False)
             block_hash = self._hash_of.pop(block)
             del self._block_of[block_hash]
             self._favoured.discard(block)
             self._changes[block_hash] = False
         self._pins[block] = 1
+        self.allocations[block] += 1
         return block
 
     def pin(self, block: int) -> None:
         if block not in self._pins:
-            del self._queue_of(block)[block]
+            del (self._spilled if block in self._spilled else self._queue_of(block))[block]
         self._pins[block] = self._pins.get(block, 0) + 1
 
     def unpin(self, block: int) -> None:
@@ -85,6 +90,23 @@ class BlockPool:
             self._favoured.add(published)
         self.unpin(published)
 
+    def spill(self, horizon: int) -> list[bytes]:
+        """The favoured blocks that the next `horizon` allocations would evict, and that no earlier call has named."""
+        due = horizon - len(self._free) - len(self._evictable) - len(self._spilled)
+        if due < horizon / 8 or not self._evictable_last:  # so that they come in batches
+            return []
+        blocks = [self._evictable_last.popitem(last=False)[0] for _ in range(min(due, len(self._evictable_last)))]
+        self._spilled.update(dict.fromkeys(blocks))
+        return [self._hash_of[block] for block in blocks]
+
+    def flush(self) -> None:
+        """No block can be found any more. Pinned ones stay with their holders."""
+        for queue in (self._evictable, self._spilled, self._evictable_last):
+            self._free += queue
+            queue.clear()
+        self._changes |= dict.fromkeys(self._block_of, False)
+        self._block_of, self._hash_of, self._favoured = {}, {}, set()
+
     def published(self) -> list[bytes]:
         return list(self._block_of)
 
@@ -94,4 +116,4 @@ class BlockPool:
         return changes
 
     def _queue_of(self, block: int) -> OrderedDict[int, None]:
-        return self._evictable_last if block in self._favoured else self._evictable
+        return self._evictable_last if self._favours_all or block in self._favoured else self._evictable

@@ -10,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 ITEM_BYTES = {"uint8": 1, "float8_e4m3fn": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
+_CHECKPOINT_SPACINGS = (512, 2048, 8192)  # in tokens
 
 
 def held_heads(heads: int, rank: int, ranks: int) -> range:
@@ -123,6 +124,10 @@ class CacheSpec(Struct, frozen=True):
         """
         left = self.replay_tail + (2 if self.prefill_grain > 1 else 1)
         return max(0, length - left) // self.block_tokens * self.block_tokens
+
+    def checkpoints(self, prompt_length: int) -> list[int]:
+        """Positions before a prompt's end, ever further apart, for a later prompt that leaves it earlier than that."""
+        return [max(0, prompt_length - 1) // spacing * spacing for spacing in _CHECKPOINT_SPACINGS]
 
     def restart_limit(self, length: int, prompt_length: int) -> int:
         """Like `anchor`, for a request that has already generated: private groups restart in its prompt."""

@@ -9,8 +9,10 @@ from typing import Annotated, NamedTuple
 
 import typer
 
+from baton.cli.admin import drain, flush, role
 from baton.cli.bench import bench
 from baton.cli.doctor import doctor
+from baton.cli.http import DEFAULT_URL, Url
 from baton.cli.logs import LogLevelOption, set_log_level, start_log
 from baton.cli.measure import measure
 from baton.cli.on_ray import down, up
@@ -26,8 +28,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-Url = Annotated[str, typer.Option(help="The router's HTTP address.")]
-_DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 class Launch(NamedTuple):
@@ -108,23 +108,23 @@ def router(config: Config, launch: Launch) -> None:
 @configured
 def prefill(config: Config, launch: Launch) -> None:
     """Run one prefill worker, or its ranks on this node."""
-    from baton.prefill_worker.behaviour import PrefillBehaviour
+    from baton.roles import BEHAVIOURS
     from baton.worker.program import run_worker
 
-    run_worker(PrefillBehaviour, config, launch.local_rank)
+    run_worker("prefill", BEHAVIOURS, config, launch.local_rank)
 
 
 @configured
 def decode(config: Config, launch: Launch) -> None:
     """Run one decode worker, or its ranks on this node."""
-    from baton.decode_worker.behaviour import DecodeBehaviour
+    from baton.roles import BEHAVIOURS
     from baton.worker.program import run_worker
 
-    run_worker(DecodeBehaviour, config, launch.local_rank)
+    run_worker("decode", BEHAVIOURS, config, launch.local_rank)
 
 
 @app.command()
-def status(url: Url = _DEFAULT_URL, watch: Annotated[bool, typer.Option(help="Keep it up to date.")] = False) -> None:
+def status(url: Url = DEFAULT_URL, watch: Annotated[bool, typer.Option(help="Keep it up to date.")] = False) -> None:
     """Show a running cluster's workers, links and latest routing decisions."""
     from baton.cli.status import show_status, watch_status
 
@@ -133,7 +133,7 @@ def status(url: Url = _DEFAULT_URL, watch: Annotated[bool, typer.Option(help="Ke
 
 @app.command()
 def chat(
-    url: Url = _DEFAULT_URL,
+    url: Url = DEFAULT_URL,
     system: Annotated[str | None, typer.Option(help="A system prompt.")] = None,
     temperature: float = 0.7,
     max_tokens: Annotated[int, typer.Option(help="The longest reply.")] = 512,
@@ -144,6 +144,9 @@ def chat(
     converse(url, system, {"temperature": temperature, "max_tokens": max_tokens})
 
 
+app.command()(role)
+app.command()(drain)
+app.command()(flush)
 app.command()(up)
 app.command()(down)
 app.command()(doctor)

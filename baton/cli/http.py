@@ -8,9 +8,15 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from http.client import HTTPException, HTTPResponse
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from baton.errors import BatonError
+
+Url = Annotated[str, typer.Option(help="The router's HTTP address.")]
+DEFAULT_URL = "http://127.0.0.1:8000"
+ADMIN_KEY_VARIABLE = "BATON_ADMIN_KEY"
 
 
 class RefusedError(BatonError):
@@ -18,12 +24,15 @@ class RefusedError(BatonError):
 
 
 @contextmanager
-def call(url: str, path: str, body: dict[str, Any] | None = None) -> Iterator[HTTPResponse]:
+def call(
+    url: str, path: str, body: dict[str, Any] | None = None, variable: str = "BATON_API_KEY"
+) -> Iterator[HTTPResponse]:
+    """`variable` holds the key."""
     base = url.rstrip("/").removesuffix("/v1") if "://" in url else f"http://{url}"
     data = None if body is None else json.dumps(body).encode()
-    key = os.environ.get("BATON_API_KEY", "").strip()
+    key = os.environ.get(variable, "").strip()
     if not (key.isascii() and key.isprintable()):
-        raise BatonError("BATON_API_KEY must be printable ASCII")
+        raise BatonError(f"{variable} must be printable ASCII")
     try:
         request = urllib.request.Request(base + path, data, {"Content-Type": "application/json"})
         if key:
@@ -35,7 +44,7 @@ def call(url: str, path: str, body: dict[str, Any] | None = None) -> Iterator[HT
             message = json.load(error)["error"]["message"]
         except (ValueError, LookupError, TypeError):
             message = str(error)
-        raise RefusedError(f"{message}; set BATON_API_KEY" if error.code == 401 else message) from error
+        raise RefusedError(f"{message}; set {variable}" if error.code in (401, 403) else message) from error
     except (OSError, HTTPException, ValueError) as error:
         reason = getattr(error, "reason", error)
         if isinstance(reason, ssl.SSLCertVerificationError):

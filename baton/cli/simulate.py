@@ -43,6 +43,7 @@ def simulate(
     workers: Annotated[int | None, _cluster("Try splits of so many workers.", min=1, max=_MAX_WORKERS)] = None,
     policy: Annotated[list[str] | None, _cluster("A type, a threshold in tokens or module:Class. Repeat it.")] = None,
     link_gb_per_s: Annotated[float, _cluster("Into each worker.", callback=positive)] = 50.0,
+    disk_gb_per_s: Annotated[float, _cluster("Of cache.disk_path, for all workers.", callback=positive)] = 5.0,
     door_ms: Annotated[
         float, _cluster("A request's time in the client, network and front end.", callback=_delay)
     ] = 0.0,
@@ -82,7 +83,7 @@ def simulate(
             candidates[label] = Candidate(label, chosen)
     measured = read_costs(costs)
     files = ReportFiles(out or Path(time.strftime("simulated-%Y%m%d-%H%M%S")))
-    simulator = Simulator(load.workload, measured, link_gb_per_s * 1e9, door_ms / 1000, acceptance)
+    simulator = Simulator(load.workload, measured, link_gb_per_s * 1e9, door_ms / 1000, acceptance, disk_gb_per_s * 1e9)
     rates: list[float | None] = [*load.rates]
     described = load.settings | ({"settings": " ".join(common)} if common else {})
     if saturation:

@@ -127,10 +127,24 @@ class TransferConfig(Section, frozen=True):
     min_gb_per_s: Annotated[float, Meta(ge=0)] = 0.0  # a slower link counts as broken
 
 
+class CacheConfig(Section, frozen=True):
+    host_gb: Annotated[float, Meta(ge=0)] | None = None  # for each worker; None takes a share of the machine's
+    disk_path: str = ""  # a folder, local or shared by all workers; empty keeps nothing on disk
+    disk_gb: Annotated[float, Meta(gt=0)] = 100.0  # for all the workers that share the folder
+    disk_ttl_h: Annotated[float, Meta(gt=0)] = 72.0  # since a block was last used
+
+
+class PlannerConfig(Section, frozen=True):
+    enabled: bool = False  # move workers between the roles as the load changes
+    window_s: Seconds = 10.0  # over which the load is averaged
+
+
 class RayConfig(Section, frozen=True):
     address: str = ""  # the head's host:port; without one, `baton up` starts Ray on this machine
     name: str = "baton"  # tells apart the clusters on one Ray
     routers: Positive = 1
+    max_workers: Positive | None = None  # with load, the workers of both roles together grow up to this
+    scale_down_s: Seconds = 300.0  # how long a worker must have been spare before it is stopped
 
 
 class LogConfig(Section, frozen=True):
@@ -146,6 +160,8 @@ class Config(Section, frozen=True):
     prefill: WorkerConfig = field(default_factory=WorkerConfig)
     decode: WorkerConfig = field(default_factory=WorkerConfig)
     transfer: TransferConfig = field(default_factory=TransferConfig)
+    cache: CacheConfig = field(default_factory=CacheConfig)
+    planner: PlannerConfig = field(default_factory=PlannerConfig)
     ray: RayConfig = field(default_factory=RayConfig)
     log: LogConfig = field(default_factory=LogConfig)
 
@@ -165,3 +181,12 @@ class Config(Section, frozen=True):
 
     def worker(self, role: Role) -> WorkerConfig:
         return self.prefill if role == "prefill" else self.decode
+
+    def why_roles_are_fixed(self) -> str:
+        """Empty if a worker can change its role in place."""
+        if self.model.replay_on_generation:
+            return "with model.replay_on_generation the roles load different weights"
+        for key in ("tp", "ep", "attention_dp", "attention_cp", "nodes"):
+            if (prefill := getattr(self.prefill, key)) != (decode := getattr(self.decode, key)):
+                return f"the roles' layouts differ: prefill.{key} is {prefill} and decode.{key} is {decode}".lower()
+        return ""

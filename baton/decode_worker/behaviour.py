@@ -7,11 +7,10 @@ from baton.worker.behaviour import Behaviour
 
 
 class DecodeBehaviour(Behaviour):
-    role = "decode"
-
     def accept(self, order: m.Generate | m.Prefill) -> None:
         if isinstance(order, m.Generate):
-            sequence = Sequence(self.worker.cache.spec, order.request, order.job, chunk_tokens=order.chunk_tokens)
+            spec, self.worker.restores.borrowed_pace = self.worker.cache.spec, order.pace
+            sequence = Sequence(spec, order.request, order.job, chunk_tokens=order.chunk_tokens, loan=order.loan)
             if order.bypass:
                 replays_tail = self.worker.config.model.replay_on_generation
                 sequence.fill = Fill(sequence.replay_floor if replays_tail else len(sequence.tokens), order.bypass)

@@ -2,8 +2,10 @@
 
 import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import torch
 
 from baton.config.schema import ModelConfig
@@ -14,6 +16,15 @@ logger = logging.getLogger(__name__)
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"  # a PCI vendor, and the start of a PCI class
 _DEVICE_FILES = Path("/dev")
+_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+def host_bytes() -> int:
+    """The machine's memory, or the container's if that is less."""
+    total = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):  # outside a container, or in one whose limit is "max"
+        total = min(total, int(_CGROUP_LIMIT.read_text()))
+    return total
 
 
 def choose_device(settings: ModelConfig, gpu: int) -> torch.device:

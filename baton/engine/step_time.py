@@ -39,6 +39,7 @@ class StepTimeModel:
     def __init__(self) -> None:
         self.pace: Pace | None = None
         self.decode_step_s = 0.0
+        self.prompt_s = 0.0  # in all the steps so far, beyond what their streams would have taken
         self._width = 0.0  # of the drafts beside the latest prompt
         self._shortest_s = math.inf
         self._forget()
@@ -50,6 +51,7 @@ class StepTimeModel:
     def record(self, shape: StepShape, padding: int, seconds: float) -> None:
         seconds = max(seconds, 1e-6)
         if shape.tokens:
+            self.prompt_s += max(0.0, seconds - self.decode_step_s) if shape.decodes else seconds
             self._shortest_s = min(self._shortest_s, seconds if shape.samples else math.inf)
             self._width = shape.drafts / shape.decodes if shape.decodes else self._width
             self._fit(_amounts(shape, padding), seconds)

@@ -1,9 +1,11 @@
 """The copies between a worker's staging buffer and its cache, both on its device."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from baton.cache.pool import SCRATCH_BLOCK
 from baton.cache.spec import CacheSpec
@@ -13,7 +15,7 @@ from baton.engine.runner.copies import Download, upload
 from baton.kernels.kv_cache.parcel import BlockLayout
 from baton.kv_transfer.shards import Copy, Places, Shards
 from baton.kv_transfer.slot_copies import Segment, SlotCopies
-from baton.kv_transfer.staging import Blocks, Staging, staging_bytes
+from baton.kv_transfer.staging import Blocks, Rows, Staging, staging_bytes
 from baton.models.cache_tensors import CacheTensors
 
 
@@ -58,6 +60,20 @@ class DeviceStaging(Staging):
             segment = self.buffer[slot + offset :][: len(ids) * self._block_bytes[name]]
             checksums.append(copy(name, Places(ids, on_device), segment))
         return Download(device, torch.cat(checksums))
+
+    def host_buffer(self) -> NDArray[np.uint8]:
+        return torch.empty(self.slot_bytes, dtype=torch.uint8, pin_memory=self.buffer.is_cuda).numpy()
+
+    def download(self, slot: int, group: str, blocks: list[int], rows: Rows) -> Download:
+        self.copy(slot, {group: blocks}, packing=True)
+        with self._stream or nullcontext():
+            torch.from_numpy(rows).view(-1).copy_(self.buffer[slot:][: rows.size], non_blocking=True)
+            return Download(self.buffer.device)
+
+    def upload(self, slot: int, group: str, blocks: list[int], rows: Rows) -> Download:
+        with self._stream or nullcontext():
+            self.buffer[slot:][: rows.size].copy_(torch.from_numpy(rows).view(-1), non_blocking=True)
+        return self.copy(slot, {group: blocks}, packing=False)
 
     def _slot_copies(self, cache: CacheTensors) -> dict[int, SlotCopies]:
         layouts = {name: BlockLayout(arena, cache.layouts[name]) for name, arena in cache.arenas.items()}

@@ -20,6 +20,7 @@ _SMALL_PROBE_BYTES = 256
 class _Link:
     endpoint: Endpoint
     parcel_bytes: int
+    is_probed: bool = False
     probe: Future[float] | None = None
     due: float = 0.0  # when the probe times out, or the next one starts
 
@@ -37,25 +38,31 @@ class LinkMonitor:
         self._settings = settings
         self._links: dict[str, _Link] = {}
 
-    def add(self, peer: str, endpoint: Endpoint) -> None:
-        """Every router announces a peer."""
+    def add(self, peer: str, endpoint: Endpoint, *, is_probed: bool) -> None:
+        """Every router announces a peer, and again when its role changes."""
         if peer not in self._links or self._links[peer].endpoint != endpoint:
             self._transport.add_peer(peer, endpoint)
             self._links[peer] = _Link(endpoint, min(endpoint.parcel_bytes, self._staging.slot_bytes))
+        self._links[peer].is_probed = is_probed
+        if not is_probed:
+            self.speeds.pop(peer, None)
 
     def remove(self, peer: str) -> None:
         self._transport.remove_peer(peer)
         self._links.pop(peer, None)
         self.speeds.pop(peer, None)
 
-    def clear(self) -> None:
-        for peer in list(self._links):
-            self.remove(peer)
+    def forget_speeds(self) -> None:
+        self.speeds.clear()
+        for link in self._links.values():
+            link.probe, link.due = None, 0.0
 
     def advance(self) -> None:
         now = self._clock()
         for peer, link in self._links.items():
-            if link.probe is None:
+            if not link.is_probed:
+                link.probe, link.due = None, 0.0
+            elif link.probe is None:
                 if now >= link.due:
                     link.probe, link.due = self._probe(peer, link), now + self._settings.timeout_s
             elif link.probe.done() or now > link.due:

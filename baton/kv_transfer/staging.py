@@ -4,10 +4,14 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from baton.cache.spec import CacheSpec
 from baton.config.schema import TransferConfig
 
 Blocks = dict[str, list[int]]  # by group: block ids
+Rows = NDArray[np.uint8]  # one group's blocks on the host, as [blocks, bytes of one]
 _ALIGNMENT = 256
 
 
@@ -70,6 +74,18 @@ class Staging(ABC):
     @abstractmethod
     def copy(self, slot: int, blocks: Blocks, *, packing: bool) -> Checksums:
         """Start packing blocks into a slot, or unpacking them from it. Copies run in the order of these calls."""
+
+    def host_buffer(self) -> NDArray[np.uint8]:
+        """As large as a slot, for `download` and `upload`."""
+        return np.empty(self.slot_bytes, np.uint8)
+
+    @abstractmethod
+    def download(self, slot: int, group: str, blocks: list[int], rows: Rows) -> Checksums:
+        """Start copying blocks to a host buffer, by way of a slot. Only `ready` is of use in the result."""
+
+    @abstractmethod
+    def upload(self, slot: int, group: str, blocks: list[int], rows: Rows) -> Checksums:
+        """The reverse of `download`."""
 
     @abstractmethod
     def wait_for_launched_steps(self) -> None:

@@ -53,7 +53,8 @@ class LoadedModel:
     speculation: SpeculationConfig
     encoder_only: bool
     fingerprint: dict[str, str]  # workers may exchange KV only if they agree on the keys that both have
-    ranks: Ranks = ONE_RANK
+    ranks: Ranks
+    files: dict[Path, str]  # of weights: the `file_identity` of each before it was read
 
     @property
     def drafts(self) -> int:
@@ -88,6 +89,8 @@ def load_model(
             f"config.json: model_type {config.get('model_type')!r} is not one of {', '.join(sorted(FAMILIES))}"
         )
     weights: Weights = Checkpoint(folder, device, progress, ranks) if from_checkpoint else RandomWeights(device)
+    stored = weights.stored.values() if isinstance(weights, Checkpoint) else ()
+    files = {path: file_identity(path) for path in {each.path for each in stored}}
     source = ModelSource(folder, config, weights, settings, device, dtype, speculation, encoder_only, ranks)
     module = importlib.import_module(f"baton.models.{family}.model")
     check_model_settings(settings, config["model_type"], module.honoured_settings(source))
@@ -103,10 +106,16 @@ def load_model(
     _check_sizes(settings, model)
     fingerprint = _fingerprint(source, model)
     max_length = settings.max_length or model.max_length
-    loaded = LoadedModel(model, folder, device, max_length, speculation, encoder_only, fingerprint, ranks)
+    loaded = LoadedModel(model, folder, device, max_length, speculation, encoder_only, fingerprint, ranks, files)
     if not encoder_only:  # the encoder half never drafts, and leaves these settings to the decode workers
         check_speculation_settings(speculation, loaded.drafts)
     return loaded
+
+
+def file_identity(path: Path) -> str:
+    """It changes whenever the file is written to or replaced."""
+    status = path.stat()
+    return f"{path.resolve()} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def _check_sizes(settings: ModelConfig, model: Model) -> None:

@@ -11,8 +11,6 @@ from baton.worker.behaviour import Behaviour
 class PrefillBehaviour(Behaviour):
     """Its sequences are keyed by the transfer id of their hand-off."""
 
-    role = "prefill"
-
     def accept(self, order: m.Generate | m.Prefill) -> None:
         if isinstance(order, m.Prefill):
             job = replace(order.job, tokens=order.job.tokens[: order.position])

@@ -198,7 +198,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Served(_message.Message):
-    __slots__ = ("route", "reason", "uncached_tokens", "transferred_bytes", "prefill_worker", "decode_worker", "migrations", "acceptance_length", "pulled_bytes", "local_limit", "estimated_local_s", "estimated_remote_s")
+    __slots__ = ("route", "reason", "uncached_tokens", "transferred_bytes", "prefill_worker", "decode_worker", "migrations", "acceptance_length", "pulled_bytes", "local_limit", "estimated_local_s", "estimated_remote_s", "restored_tokens")
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     UNCACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -211,6 +211,7 @@ class Served(_message.Message):
     LOCAL_LIMIT_FIELD_NUMBER: _ClassVar[int]
     ESTIMATED_LOCAL_S_FIELD_NUMBER: _ClassVar[int]
     ESTIMATED_REMOTE_S_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     route: str
     reason: str
     uncached_tokens: int
@@ -223,7 +224,8 @@ class Served(_message.Message):
     local_limit: int
     estimated_local_s: float
     estimated_remote_s: float
-    def __init__(self, route: _Optional[str] = ..., reason: _Optional[str] = ..., uncached_tokens: _Optional[int] = ..., transferred_bytes: _Optional[int] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., migrations: _Optional[int] = ..., acceptance_length: _Optional[float] = ..., pulled_bytes: _Optional[int] = ..., local_limit: _Optional[int] = ..., estimated_local_s: _Optional[float] = ..., estimated_remote_s: _Optional[float] = ...) -> None: ...
+    restored_tokens: int
+    def __init__(self, route: _Optional[str] = ..., reason: _Optional[str] = ..., uncached_tokens: _Optional[int] = ..., transferred_bytes: _Optional[int] = ..., prefill_worker: _Optional[str] = ..., decode_worker: _Optional[str] = ..., migrations: _Optional[int] = ..., acceptance_length: _Optional[float] = ..., pulled_bytes: _Optional[int] = ..., local_limit: _Optional[int] = ..., estimated_local_s: _Optional[float] = ..., estimated_remote_s: _Optional[float] = ..., restored_tokens: _Optional[int] = ...) -> None: ...
 
 class GetClusterRequest(_message.Message):
     __slots__ = ()
@@ -244,7 +246,7 @@ class GetClusterResponse(_message.Message):
     def __init__(self, workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., model: _Optional[str] = ..., ready: _Optional[bool] = ..., trouble: _Optional[str] = ..., decisions: _Optional[_Iterable[_Union[Served, _Mapping]]] = ...) -> None: ...
 
 class Worker(_message.Message):
-    __slots__ = ("id", "role", "state", "host", "pid", "requests", "blocks_pinned", "transport", "loading", "cache_usage", "links")
+    __slots__ = ("id", "role", "state", "host", "pid", "requests", "blocks_pinned", "transport", "loading", "cache_usage", "links", "tiers")
     class LinksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -252,6 +254,13 @@ class Worker(_message.Message):
         key: str
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    class TiersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Tier
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Tier, _Mapping]] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -263,6 +272,7 @@ class Worker(_message.Message):
     LOADING_FIELD_NUMBER: _ClassVar[int]
     CACHE_USAGE_FIELD_NUMBER: _ClassVar[int]
     LINKS_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -274,4 +284,28 @@ class Worker(_message.Message):
     loading: str
     cache_usage: float
     links: _containers.ScalarMap[str, float]
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., requests: _Optional[int] = ..., blocks_pinned: _Optional[int] = ..., transport: _Optional[str] = ..., loading: _Optional[str] = ..., cache_usage: _Optional[float] = ..., links: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    tiers: _containers.MessageMap[str, Tier]
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., requests: _Optional[int] = ..., blocks_pinned: _Optional[int] = ..., transport: _Optional[str] = ..., loading: _Optional[str] = ..., cache_usage: _Optional[float] = ..., links: _Optional[_Mapping[str, float]] = ..., tiers: _Optional[_Mapping[str, Tier]] = ...) -> None: ...
+
+class Tier(_message.Message):
+    __slots__ = ("store", "blocks", "used_bytes", "read_bytes", "written_bytes", "failures")
+    class FailuresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    READ_BYTES_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    store: str
+    blocks: int
+    used_bytes: int
+    read_bytes: int
+    written_bytes: int
+    failures: _containers.ScalarMap[str, int]
+    def __init__(self, store: _Optional[str] = ..., blocks: _Optional[int] = ..., used_bytes: _Optional[int] = ..., read_bytes: _Optional[int] = ..., written_bytes: _Optional[int] = ..., failures: _Optional[_Mapping[str, int]] = ...) -> None: ...

@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from baton.config.schema import PolicyConfig
+from baton.messages import Pace
 from baton.router.index import Cached
 from baton.router.members import Member
 from baton.router.situation import Situation, Stream
@@ -14,6 +15,7 @@ from baton.router.situation import Situation, Stream
 _AFFINITY_REQUESTS = 16
 # A token that must be computed delays this request and also the next, whereas a queued one is computed anyway.
 _WORK_WEIGHT = 2
+_UNMEASURED_LINK = 1e9  # bytes a second
 
 
 class PrefillChoice(NamedTuple):
@@ -64,6 +66,16 @@ def choose_prefill(
     best = min(finalists, key=cost)
     have = cached.on(best.id)
     return PrefillChoice(best, have, int(work(have)), length - pulls_below if have < pulls_below else None)
+
+
+def is_worth_a_loan(tokens: int, lender: Member, decode: Member, pace: Pace | None, policy: PolicyConfig) -> bool:
+    """Whether `decode` would fetch so many tokens sooner than compute them. Its fastest link stands for this one."""
+    if policy.pull != "auto" or not pace:
+        return policy.pull == "always" and tokens > 0
+    speed = max(decode.status.links.values(), default=0) or _UNMEASURED_LINK
+    # Each worker may be in the middle of a step when the other's message comes.
+    waits_s = lender.status.decode_step_s + decode.status.decode_step_s + pace.step_s
+    return waits_s + (decode.window_bytes + tokens * decode.token_bytes) / speed < tokens * pace.token_s
 
 
 def situation(

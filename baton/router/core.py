@@ -1,4 +1,4 @@
-"""Each request's life cycle: place it, arrange its hand-off, relay its tokens, and move it if a worker is lost."""
+"""Each request's life cycle: place it, arrange its hand-off, relay its tokens, and move it if its worker leaves."""
 
 import asyncio
 import logging
@@ -17,12 +17,17 @@ from baton.cache.hashing import BlockHashes
 from baton.config.schema import Config, PolicyConfig
 from baton.errors import BatonError, ConfigError, RequestError, UnavailableError
 from baton.router import metrics
-from baton.router.generation import Generation, Limits, Served, Update, WorkerStatus
+from baton.router.admin import Admin
+from baton.router.demand import Demand
+from baton.router.generation import Generation, Limits, Planning, Served, Update, WorkerStatus
+from baton.router.loans import Loans
 from baton.router.members import Member, Members
 from baton.router.placement import Placement
+from baton.router.planner import Planner
 from baton.router.policies import load_policy
 from baton.router.reading import Delivery, Reader
 from baton.router.request import Request
+from baton.router.tier_readers import TierReaders
 from baton.router.transfers import Send, Transfers
 
 T = TypeVar("T")
@@ -59,6 +64,11 @@ class Router:
         self._requests: dict[int, Request] = {}
         self._prompt_hashes: WeakValueDictionary[tuple[object, ...], BlockHashes] = WeakValueDictionary()
         self._transfers = Transfers(self.members, send, self._ids)
+        self._loans = Loans(send, self._ids)
+        self._tier_readers = TierReaders(self.members.index, send)
+        self.admin = Admin(self.members, self._requests, send, self._ids)
+        self.demand = Demand(self.members, config.planner.window_s)
+        self.planner = Planner(config.planner, self.members, self.demand, self.admin, self._tag)
         self._delivery = Delivery()
         self._stranded: dict[Request, float] = {}  # without a decode worker, until this time
         self._decisions: deque[Served] = deque(maxlen=16)
@@ -112,14 +122,21 @@ class Router:
     def workers(self) -> list[WorkerStatus]:
         return self.members.statuses()
 
+    def planning(self) -> Planning:
+        return self.planner.describe()
+
     def tick(self) -> None:
         """Call it a few times a second."""
         for request, deadline in list(self._stranded.items()):
             if self._clock() > deadline:
                 self._end(request, UnavailableError("the decode worker was lost, and no other took the request"))
-        for member in self.members.by_link.values():
-            if member.draining and not member.requests:
+        for member in [member for member in self.members.by_link.values() if member.draining]:
+            self._move_streams(member)
+            if not member.requests and not member.loans:
                 self._send(member.link, m.Drained())
+        self.demand.measure(self._clock())
+        if not self.awaits_launcher:
+            self.planner.tick(self._clock())
 
     def on_message(self, link: bytes, message: m.ToRouter) -> None:
         request = None
@@ -132,10 +149,12 @@ class Router:
             elif request := self._requests.get(key):
                 self._on_news_of_request(request, message)
             elif request := self._transfers.requests.get(key):
-                if isinstance(message, m.GrammarFailed):
+                if isinstance(message, m.GrammarFailed | m.Restored):
                     self._on_news_of_request(request, message)
                 else:
                     self._transfers.relay(request, message)
+            elif request := self._loans.requests.get(key):
+                self._loans.relay(request, message)
         except Exception as error:
             if request:
                 self._fail(request, error)
@@ -147,24 +166,28 @@ class Router:
         self._send(link, m.Refuse(reason))
         self.on_link_lost(link)
 
-    def on_link_lost(self, link: bytes, *, has_died: bool = True) -> None:
+    def on_link_lost(self, link: bytes) -> None:
         self.members.loading.pop(link, None)
         member = self.members.by_link.get(link)
         if member is None:
             return
-        has_died = has_died and not member.draining
+        has_died = not member.draining
         logger.log(logging.WARNING if has_died else logging.INFO, "%s has gone", member.id)
+        self._tier_readers.remove(member)
         self.members.remove(member)
         for other in self.members.by_link.values():
             other.unanswered += 1
             self._send(other.link, m.RollCall())
-        for peer in self.members.peers_of(member):
-            self._send(peer.link, m.PeerLeft(member.id))
+            self._send(other.link, m.PeerLeft(member.id))
         # A worker that missed the last roll call died with the one before, as when a node fails: no second loss.
-        counts = has_died and not member.unanswered
+        self._take_work_from(member, is_loss=has_died and not member.unanswered)
+
+    def _take_work_from(self, member: Member, *, is_loss: bool) -> None:
+        for request in [each for each in self._loans.requests.values() if each.loan and each.loan.source is member]:
+            self._loans.withdraw(request)
         for request in [each for each in self._requests.values() if member in each.workers]:
             with self._guarding(request):
-                if counts and request.count_loss(member) >= _MAX_WORKERS_LOST:
+                if is_loss and request.count_loss(member) >= _MAX_WORKERS_LOST:
                     self.cancel(
                         request, UnavailableError(f"{_MAX_WORKERS_LOST} workers were lost while serving this request")
                     )
@@ -191,23 +214,34 @@ class Router:
         match message:
             case m.Status() if member:
                 member.report(message, self._tag)
+                self._tier_readers.on_status(member)
+            case m.TierEvents() if member:
+                self._tier_readers.on_events(member, message)
             case m.CacheEvents() if member:
                 if self.members.index.apply(member.id, message):
                     logger.warning("cache events from %s were lost; asking for a snapshot", member.id)
                     self._send(link, m.SendSnapshot())
             case m.Loading():
                 self.members.loading[link] = message
+            case m.Register() if member:
+                self._on_role_changed(member, message)
             case m.Register():
                 self._on_register(link, message)
             case m.Present() if member:
                 member.unanswered -= 1
             case m.Draining() if member:
-                member.draining = True
+                for rank in self.members.ranks_of(member.id):  # so that no stream moves from one to another
+                    rank.draining = True
+                self._move_streams(member)
+            case m.Flushed() if member:
+                self.admin.on_flushed(member, message)
 
     def _on_news_of_request(self, request: Request, message: m.ToRouter) -> None:
         match message:
             case m.Admitted():
                 self._on_admitted(request, message)
+            case m.Restored():
+                self._on_restored(request, message)
             case m.Filled(_, size):
                 self._on_handoff_done(request, size)
             case m.FillFailed(_, reason):
@@ -218,9 +252,6 @@ class Router:
 
     def _on_register(self, link: bytes, info: m.Register) -> None:
         self.members.loading.pop(link, None)
-        if link in self.members.by_link:  # it has changed its role, and may yet take orders that were meant for the old
-            self._send(link, m.RouterGone(self._tag))
-            self.on_link_lost(link, has_died=False)
         for stale in [member for member in self.members.by_link.values() if member.id == info.identity.id]:
             self.on_link_lost(stale.link)
         if objection := self.members.objection(info):
@@ -230,9 +261,33 @@ class Router:
         joined = self.members.add(link, info)
         logger.info("%s joined", joined.id)
         for peer in self.members.peers_of(joined):
-            self._send(link, m.PeerJoined(peer.id, peer.info.endpoint))
-            self._send(peer.link, m.PeerJoined(joined.id, info.endpoint))
+            self._send(link, m.PeerJoined(peer.id, peer.info.endpoint, peer.role))
+        self._welcome(joined)
         self._place_stranded()
+
+    def _on_role_changed(self, member: Member, info: m.Register) -> None:
+        self._send(member.link, m.RouterGone(self._tag))  # it may yet take orders that were meant for its old role
+        self.members.change_role(member, info)
+        self._welcome(member)
+        self._take_work_from(member, is_loss=False)
+        if not self.members.of_role("decode"):  # two routers have each moved one of the last two
+            self.admin.order_role([member], "decode", "no other decode worker is left")
+
+    def _welcome(self, member: Member) -> None:
+        self._send(member.link, m.Welcome(self._tag))
+        for peer in self.members.peers_of(member):
+            self._send(peer.link, m.PeerJoined(member.id, member.info.endpoint, member.role))
+
+    def _move_streams(self, draining: Member) -> None:
+        """Each goes when another worker has a place for it in its batch, so that it hardly pauses."""
+        for request in [each for each in self._requests.values() if each.decode is draining and each.reply]:
+            if any(
+                not each.is_full and request.room_needed <= each.max_length for each in self.members.serving("decode")
+            ):
+                with self._guarding(request):
+                    self._send(draining.link, m.Cancel(request.id))
+                    self._migrate(request)
+                self._place_stranded()
 
     def _new_request(self, generation: Generation) -> Request:
         block_tokens = self.members.decoders()[0].info.cache_spec.block_tokens
@@ -245,10 +300,13 @@ class Router:
     def _place(self, request: Request) -> None:
         if request.model_number != self.members.model_number:
             raise UnavailableError(f"the model was replaced while serving this request: {self.members.model_change}")
-        decode = self._placement.place(request, next(self._ids))
-        self._requests[request.id] = request
+        lender = self._placement.place(request, next(self._ids))
+        self._requests[request.id], decode, rule = request, request.decode, request.rule
+        assert decode
+        loan = self._loans.offer(request, *lender) if lender else None
+        pace = None if decode.status.pace else self.members.any_pace()
         try:
-            self._send(decode.link, m.Generate(request.id, request.job, request.rule.bypass, request.rule.chunk_tokens))
+            self._send(decode.link, m.Generate(request.id, request.job, rule.bypass, rule.chunk_tokens, loan, pace))
         except Exception:  # it could not be encoded
             self._unplace(request)
             raise
@@ -256,6 +314,7 @@ class Router:
     def _unplace(self, request: Request) -> None:
         if request.decode:
             self._transfers.end_handoff(request)
+            self._loans.end(request)
             del self._requests[request.id]
             self._placement.remove(request, request.decode)
 
@@ -271,6 +330,8 @@ class Router:
 
     def _migrate(self, request: Request) -> None:
         """Sampling is keyed on position, so another worker continues from the tokens so far as this one would have."""
+        has_generated = request.job.prompt_length + len(request.reply) > len(request.job.tokens)
+        request.left = request.decode if has_generated else request.left
         self._unplace(request)
         request.extend_job()
         request.served.migrations += 1
@@ -288,12 +349,22 @@ class Router:
                     del self._stranded[request]
                     metrics.MIGRATIONS.inc()
 
+    def _on_restored(self, request: Request, restored: m.Restored) -> None:
+        if restored.borrowed_bytes is None:
+            metrics.RESTORED_TOKENS.inc(request.count_restored(restored.start, restored.stop))
+            return
+        request.borrowed_tokens = restored.stop - restored.start
+        request.served.pulled_bytes += restored.borrowed_bytes
+        metrics.PULLED_BYTES.inc(restored.borrowed_bytes)
+        self._loans.end(request, "delivered" if restored.borrowed_bytes else "failed")
+
     def _on_admitted(self, request: Request, admitted: m.Admitted) -> None:
+        self._loans.end(request, "unused")
         if not request.admission and not request.reply:
             metrics.QUEUE.observe(request.mark("admitted") - request.times["routed"])
             if admitted.cached_tokens < request.predicted_cached and request.job.sampling.prompt_logprobs is None:
                 metrics.MISPREDICTIONS.inc()
-            request.cached_tokens = admitted.cached_tokens
+            request.cached_tokens = max(0, admitted.cached_tokens - request.borrowed_tokens)
             served = request.served
             served.uncached_tokens = request.job.prompt_length - admitted.cached_tokens
             served.route, served.prefill_worker = "local", None

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from baton.config.schema import Role
 from baton.images import Image
+from baton.messages import TierStatus
 from baton.sampling import FinishReason, Logprobs, Sampling
 
 T = TypeVar("T")
@@ -42,7 +43,8 @@ class Served(Struct, kw_only=True):
     decode_worker: str = ""
     migrations: int = 0
     acceptance_length: float | None = None
-    pulled_bytes: int = 0  # from the decode worker to the prefill worker
+    pulled_bytes: int = 0  # from one worker's cache to another's
+    restored_tokens: int = 0  # of the prompt, that either worker loaded from host memory or disk
     local_limit: int | None = None  # the longest uncached suffix that the policy would have run locally; None is any
     estimated_local_s: float | None = None  # to the first token by each route, once workers have measured their pace
     estimated_remote_s: float | None = None
@@ -78,9 +80,39 @@ class WorkerStatus(Struct, kw_only=True):
     cache_usage: float = 0.0  # the share of its history pool that is pinned
     links: dict[str, float] = {}  # bytes a second from each peer; 0 while the link is broken
     loading: str | None = None  # what a loading worker is doing, such as "reading weights 40%"
+    tiers: dict[str, TierStatus] = {}
+
+
+class Move(Struct, kw_only=True):
+    """A change of role that the planner ordered."""
+
+    worker: str
+    role: Role
+    reason: str
+
+
+class Planning(Struct, kw_only=True):
+    """The `planner` object of /v1/cluster."""
+
+    enabled: bool = False
+    demand: dict[Role, float] = {}  # how many workers of each role the load would keep full
+    moves: list[Move] = []  # the latest that this router ordered, newest first
+
+
+class Administration(Protocol):
+    """Each returns the workers that obeyed, or raises UnknownWorkerError, ConflictError or UnavailableError."""
+
+    async def set_role(self, worker: str, role: Role) -> list[str]: ...
+
+    async def drain(self, worker: str) -> list[str]: ...
+
+    async def flush(self) -> list[str]: ...
 
 
 class Backend(Protocol):
+    @property
+    def admin(self) -> Administration: ...
+
     def generate(self, generation: Generation, read: Callable[[Update], T | None]) -> AsyncGenerator[T]:
         """Call `read` with each update, and yield what it returns unless that is None.
 
@@ -97,6 +129,8 @@ class Backend(Protocol):
         """Why new requests should go to another cluster, if they should. It is what /ready says."""
 
     def workers(self) -> list[WorkerStatus]: ...
+
+    def planning(self) -> Planning: ...
 
     def decisions(self) -> list[Served]:
         """How the latest requests were routed, newest first."""

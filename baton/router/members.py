@@ -1,7 +1,7 @@
 """The workers that a router knows, and their load."""
 
 import logging
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,6 +15,7 @@ from baton.router.situation import Load
 
 logger = logging.getLogger(__name__)
 _BORROWED_PACE_ERROR = 0.1  # the other role's steps are of other sizes
+_LEAST_RESTORE_COST = 0.1  # so that a prefix in a worker's pools is worth more than one in a tier
 
 
 class Member:
@@ -26,8 +27,10 @@ class Member:
         self.max_length = info.max_length
         self.status = m.Status()
         self.draining = False
+        self.ordered_role: Role | None = None  # by this router, until it has registered with it
         self.unanswered = 0  # roll calls
         self.requests = 0  # from this router
+        self.loans = 0  # likewise: prefixes that it is to lend
         self.last_chosen = 0
         self.unreported: dict[int, tuple[int, bool]] = {}  # by request or transfer id: tokens, and if they yield
         self.promises: dict[int, list[bytes]] = {}  # likewise: the blocks that it will compute
@@ -77,6 +80,12 @@ class Member:
         return Load(self.load, info.max_running, *tokens, status.decode_step_s, pace, filling)
 
     @property
+    def restore_cost(self) -> float:
+        """Of loading a token from its tiers, as a share of computing one. At 1, it does not load any."""
+        pace, token_s = self.status.pace, self.status.restore_byte_s * self.token_bytes
+        return min(1.0, max(_LEAST_RESTORE_COST, token_s / pace.token_s if pace and pace.token_s else 0))
+
+    @property
     def transport(self) -> str:
         speeds = self.status.links.items()
         links = [f"{peer} {speed / 1e9:.2f} GB/s" if speed else f"{peer} unreachable" for peer, speed in speeds]
@@ -110,7 +119,14 @@ class Members:
         raise UnavailableError("no decode worker is ready")
 
     def peers_of(self, member: Member) -> list[Member]:
-        return self.of_role("decode" if member.role == "prefill" else "prefill")
+        return [each for each in self.by_link.values() if each is not member]
+
+    def ranks_of(self, worker: str) -> list[Member]:
+        """Under attention DP a worker has several. `worker` may be the id of one."""
+        return [each for each in self.by_link.values() if m.worker_of(each.id) == m.worker_of(worker)]
+
+    def any_pace(self) -> m.Pace | None:
+        return next(filter(None, (each.status.pace for each in chain(*self._by_role.values()))), None)
 
     def prefillers(self, decode: Member, job: m.Job) -> list[Member]:
         """The prefill workers that could take this job, and that `decode` can read from."""
@@ -136,6 +152,13 @@ class Members:
         self._by_role[member.role].append(member)
         self.index.add(member.id)
         return member
+
+    def change_role(self, member: Member, info: m.Register) -> None:
+        self._by_role[member.role].remove(member)
+        member.info, member.role, member.ordered_role = info, info.identity.role, None
+        member.status = replace(member.status, links={})
+        self._by_role[member.role].append(member)
+        member.recount()
 
     def remove(self, member: Member) -> None:
         del self.by_link[member.link]
@@ -173,6 +196,7 @@ class Members:
                 transport=member.transport,
                 links=member.status.links,
                 cache_usage=member.status.cache_usage,
+                tiers=member.status.tiers,
             )
             for member in self.by_link.values()
         ]

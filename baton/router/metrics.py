@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from prometheus_client import REGISTRY, Counter, Histogram
-from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from baton.router.members import Members
+from baton.router.demand import Demand
+from baton.router.members import Member, Members
 from baton.router.request import Request
 from baton.sampling import Sample
 
@@ -56,8 +57,11 @@ PREDICTION_RATIO = Histogram(
     buckets=(0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4, 8),
 )
 PULLS = Counter("baton_pulls", "Prefixes that a prefill worker asked a decode worker for", ["outcome"])
-PULLED_BYTES = Counter("baton_pulled_bytes", "KV moved by completed pulls")
-MIGRATIONS = Counter("baton_migrations", "Requests moved off a lost decode worker")
+PULLED_BYTES = Counter("baton_pulled_bytes", "KV moved by completed pulls and loans")
+LOANS = Counter("baton_loans", "Prefixes that a decode worker was to fetch from another worker", ["outcome"])
+RESTORED_TOKENS = Counter("baton_restored_tokens", "Prompt tokens loaded from host memory or disk")
+MIGRATIONS = Counter("baton_migrations", "Requests moved to another decode worker")
+ROLE_CHANGES = Counter("baton_role_changes", "Changes of role that this router ordered", ["role"])
 DRAFT_ROUNDS = Counter("baton_draft_rounds", "Rounds in which a request had drafts verified")
 DRAFT_TOKENS = Counter("baton_draft_tokens", "Drafts verified")
 ACCEPTED_DRAFTS = Counter("baton_accepted_drafts", "Rounds that accepted the draft at this position", ["position"])
@@ -93,8 +97,9 @@ def count_end(request: Request) -> None:
 
 
 class WorkerGauges(Collector):
-    def __init__(self, members: Members) -> None:
+    def __init__(self, members: Members, demand: Demand) -> None:
         self._members = members
+        self._demand = demand
 
     def collect(self) -> Iterator[Metric]:
         members = list(self._members.by_link.values())
@@ -116,6 +121,11 @@ class WorkerGauges(Collector):
             for peer, speed in member.status.links.items():
                 links.add_metric([member.id, peer], speed)
         yield links
+        yield from _tier_metrics(members)
+        demand = GaugeMetricFamily("baton_demand_workers", "Workers that the load would keep full", labels=["role"])
+        for role, workers in self._demand.workers.items():
+            demand.add_metric([role], workers)
+        yield demand
 
         # The Kubernetes inference gateway looks for these names unless it is told others.
         decoders = [member.status for member in members if member.role == "decode"]
@@ -123,3 +133,23 @@ class WorkerGauges(Collector):
         yield GaugeMetricFamily("vllm:num_requests_waiting", "In all", sum(each.status.waiting for each in members))
         yield GaugeMetricFamily("vllm:num_requests_running", "In all", sum(status.running for status in decoders))
         yield GaugeMetricFamily("vllm:kv_cache_usage_perc", "The mean over decode workers, from 0 to 1", usage)
+
+
+def _tier_metrics(members: list[Member]) -> Iterator[Metric]:
+    labels = ["worker", "tier"]
+    tiers = [([member.id, name], tier) for member in members for name, tier in member.status.tiers.items()]
+    for kind, name, meaning in (
+        (GaugeMetricFamily, "blocks", "Blocks that a worker could restore"),
+        (GaugeMetricFamily, "used_bytes", "The size of a tier; workers that share a folder each report all of it"),
+        (CounterMetricFamily, "read_bytes", "KV restored"),
+        (CounterMetricFamily, "written_bytes", "KV saved"),
+    ):
+        metric = kind(f"baton_tier_{name}", meaning, labels=labels)
+        for values, tier in tiers:
+            metric.add_metric(values, getattr(tier, name))
+        yield metric
+    failures = CounterMetricFamily("baton_tier_failures", "Reads and writes given up", labels=[*labels, "reason"])
+    for values, tier in tiers:
+        for reason, count in tier.failures.items():
+            failures.add_metric([*values, reason], count)
+    yield failures

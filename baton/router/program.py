@@ -53,7 +53,7 @@ async def _serve(config: Config, awaits_launcher: bool) -> None:
             router = Router(config, links.send, tokenizer=tokenizer)
         router.awaits_launcher = awaits_launcher
         asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, setattr, router, "awaits_launcher", False)
-        REGISTRY.register(WorkerGauges(router.members))
+        REGISTRY.register(WorkerGauges(router.members, router.demand))
         relaying = asyncio.create_task(links.run(router.on_message, router.on_link_lost, _ticker(router, config)))
         stack.callback(relaying.cancel)
         interrupted, terminated = _on_signal(signal.SIGINT), _on_signal(signal.SIGTERM)

@@ -39,6 +39,8 @@ class Request:
         self.times = {"routed": clock()}  # when each stage was first reached
         self.last_step = 0.0
         self.stalls = 0  # gaps longer than the policy's target
+        self.left: Member | None = None  # the last worker that generated for it, once it has moved
+        self._restored: list[range] = []
         self._losses = 0
         self._at_last_loss: list[str] = []
         # The current placement:
@@ -49,6 +51,8 @@ class Request:
         self.admission: m.Admitted | None = None
         self.handoff: Transfer | None = None
         self.pull: Transfer | None = None
+        self.loan: Transfer | None = None
+        self.borrowed_tokens = 0
 
         self._clock = clock
         self._block_tokens = hashes.block_tokens
@@ -57,6 +61,22 @@ class Request:
     @property
     def tokens(self) -> list[int]:
         return [*self.generation.prompt, *self.reply]
+
+    @property
+    def room_needed(self) -> int:
+        """On a decode worker, to go on."""
+        job = self.job
+        return job.prompt_length + (len(self.reply) + 1 if self.generation.open_ended else job.sampling.max_tokens)
+
+    def count_restored(self, start: int, stop: int) -> int:
+        """Returns how many prompt tokens that adds. Those that both workers load count once."""
+        before, total, reached = self.served.restored_tokens, 0, 0
+        self._restored.append(range(start, min(stop, self.job.prompt_length)))
+        for span in sorted(self._restored, key=lambda span: span.start):
+            total += max(0, span.stop - max(span.start, reached))
+            reached = max(reached, span.stop)
+        self.served.restored_tokens = total
+        return total - before
 
     def extend_job(self) -> None:
         """So that another worker continues from the reply so far."""

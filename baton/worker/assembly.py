@@ -18,7 +18,8 @@ from baton.kv_transfer.reader import Reader
 from baton.kv_transfer.shards import Copy
 from baton.kv_transfer.staging import staging_bytes
 from baton.models.registry import LoadedModel
-from baton.worker.behaviour import Behaviour
+from baton.worker.behaviour import Behaviours
+from baton.worker.stores import open_stores
 from baton.worker.worker import ServedModel, Worker
 
 Report = Callable[[str], None]
@@ -26,7 +27,8 @@ Tell = Callable[[Step | Copy | Proposal], None]  # reaches the worker's other ra
 
 
 def start_engine(loaded: LoadedModel, config: Config, role: Role, report: Report, tell: Tell) -> tuple[Engine, Runner]:
-    reserved, generates = staging_bytes(loaded.model.cache_spec, config.transfer), role == "decode"
+    reserved = staging_bytes(loaded.model.cache_spec, config.transfer)
+    generates = role == "decode" or not config.why_roles_are_fixed()  # it may be asked to later
     return build_engine(
         loaded, config.worker(role), generates=generates, staging_bytes=reserved, report=report, tell=tell
     )
@@ -34,7 +36,7 @@ def start_engine(loaded: LoadedModel, config: Config, role: Role, report: Report
 
 def build_worker(
     identity: m.Identity,
-    behaviour: type[Behaviour],
+    behaviours: Behaviours,
     loaded: LoadedModel,
     config: Config,
     report: Report = lambda activity: None,
@@ -43,8 +45,11 @@ def build_worker(
     fingerprint = {m.TOKENIZER: tokenizer_digest(loaded.folder)} | loaded.fingerprint
     grammars = GrammarCompiler(loaded.folder, loaded.model.vocab_size)
     engine, runner = start_engine(loaded, config, identity.role, report, tell)
+    if config.cache.disk_path:
+        report("opening cache.disk_path")
+    stores = open_stores(identity, loaded, config)
     staging = DeviceStaging(loaded.model.cache_spec, runner.cache, config.transfer, loaded.ranks.replica, tell)
     agent = Agent(f"{identity.id}-{uuid.uuid4().hex}", staging.buffer, config.transfer.interfaces)
     model = ServedModel(fingerprint, loaded.model.vocab_size, grammars.compile)
     reader = Reader(agent, loaded.device, staging.slot_bytes)
-    return Worker(identity, behaviour, config, model, engine, staging, reader), runner
+    return Worker(identity, behaviours, config, model, engine, staging, reader, stores), runner

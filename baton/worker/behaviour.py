@@ -1,7 +1,8 @@
 """What a role adds to a worker."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, ClassVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from baton import messages as m
 from baton.config.schema import Role
@@ -13,8 +14,6 @@ if TYPE_CHECKING:
 
 class Behaviour(ABC):
     """It turns a router's orders into sequences, and says what becomes of their results."""
-
-    role: ClassVar[Role]
 
     def __init__(self, worker: "Worker") -> None:
         self.worker = worker
@@ -29,3 +28,6 @@ class Behaviour(ABC):
     @abstractmethod
     def advance(self) -> None:
         """Called on every turn of the worker's loop."""
+
+
+Behaviours = Mapping[Role, type[Behaviour]]

@@ -23,7 +23,7 @@ from baton.kv_transfer.shards import Copy, Shards
 from baton.kv_transfer.staging import slot_bytes
 from baton.models.registry import LoadedModel, load_model
 from baton.worker.assembly import build_worker, start_engine
-from baton.worker.behaviour import Behaviour
+from baton.worker.behaviour import Behaviours
 from baton.worker.device_watch import DeviceWatch
 from baton.worker.profiling import Profiler
 from baton.worker.ranks import RankGroup, Work
@@ -36,14 +36,14 @@ _IDLE_WAIT_S = 0.1
 _REPORT_INTERVAL_S = 0.2
 
 
-def run_worker(behaviour: type[Behaviour], config: Config, local_rank: int = 0) -> None:
-    role, profiler = behaviour.role, Profiler()
+def run_worker(role: Role, behaviours: Behaviours, config: Config, local_rank: int = 0) -> None:
+    profiler = Profiler()
     if config.worker(role).tp == 1:
-        return _run_rank(behaviour, profiler, rendezvous(config, role, 0, Work))
+        return _run_rank(role, behaviours, profiler, rendezvous(config, role, 0, Work))
     # Closing a process group waits for the other ranks, which may be gone or stuck. So a rank ends without doing so.
     status = 1
     try:
-        _run_rank(behaviour, profiler, rendezvous(config, role, local_rank, Work))
+        _run_rank(role, behaviours, profiler, rendezvous(config, role, local_rank, Work))
         status = 0
     except SystemExit:
         status = 0
@@ -56,8 +56,8 @@ def run_worker(behaviour: type[Behaviour], config: Config, local_rank: int = 0) 
         os._exit(status)
 
 
-def _run_rank(behaviour: type[Behaviour], profiler: Profiler, joined: Rendezvous) -> None:
-    settings = joined.config.worker(behaviour.role)
+def _run_rank(role: Role, behaviours: Behaviours, profiler: Profiler, joined: Rendezvous) -> None:
+    settings = joined.config.worker(role)
     if settings.threads:
         torch.set_num_threads(settings.threads)
     sys.setswitchinterval(2e-4)  # the reader thread should not wait long for the interpreter
@@ -65,9 +65,9 @@ def _run_rank(behaviour: type[Behaviour], profiler: Profiler, joined: Rendezvous
     watchdog = Watchdog(settings.stall_s, settings.heartbeat_file)
     try:
         if joined.ranks.replica.rank:
-            _follow(behaviour.role, joined, group, watchdog, profiler)
+            _follow(role, joined, group, watchdog, profiler)
         else:
-            _lead(behaviour, joined, group, watchdog, profiler)
+            _lead(role, behaviours, joined, group, watchdog, profiler)
     finally:
         watchdog.stop()
     if joined.channel and not joined.channel.rank:
@@ -89,17 +89,17 @@ def _load(role: Role, joined: Rendezvous, report: Callable[[str], None]) -> Load
 
 
 def _lead(
-    behaviour: type[Behaviour], joined: Rendezvous, group: RankGroup, watchdog: Watchdog, profiler: Profiler
+    role: Role, behaviours: Behaviours, joined: Rendezvous, group: RankGroup, watchdog: Watchdog, profiler: Profiler
 ) -> None:
     """The part of a rank that has a scheduler, and that routers know."""
     name = f"{joined.worker}.{joined.ranks.all.rank}" if joined.ranks.attention_dp else joined.worker
-    identity = m.Identity(name, behaviour.role, socket.gethostname(), os.getpid())
+    identity = m.Identity(name, role, socket.gethostname(), os.getpid())
     connections = RouterConnections(joined.config)
     report = _Reporter(identity, connections)
     connections.wait_for_a_router(1)  # so that it hears of a long download
-    loaded = _load(behaviour.role, joined, report)
+    loaded = _load(role, joined, report)
     weight_bytes = torch.cuda.memory_allocated() if loaded.device.type == "cuda" else 0
-    worker, runner = build_worker(identity, behaviour, loaded, joined.config, report, group.tell)
+    worker, runner = build_worker(identity, behaviours, loaded, joined.config, report, group.tell)
     watch = DeviceWatch(weight_bytes + sum(arena.nbytes for arena in runner.cache.arenas.values()))
     logger.info("%s is ready on %s, with room for %d tokens", identity.id, loaded.device, worker.cache.history_tokens)
     if joined.channel:
@@ -122,11 +122,15 @@ def _serve(worker: Worker, connections: RouterConnections, group: RankGroup, wat
     while True:
         if outgoing := worker.take_messages(watch.working_bytes(), watch.late_kernels):
             routers.send(outgoing)
+        if worker.is_told_to_drain:
+            group.drain()
         if group.deadline and not farewell:
             logger.info("draining")
             farewell.append(m.Draining())
             routers.send(farewell)
-        if group.deadline and (routers.has_drained or time.monotonic() > group.deadline):
+        if group.deadline and (
+            (routers.has_drained and not worker.tiers.is_saving) or time.monotonic() > group.deadline
+        ):
             group.finish()
         if group.has_ended and not (group.is_first and worker.engine.is_awaited):
             return

@@ -29,7 +29,7 @@ class RankGroup:
         return not self._serving if self.is_first else self._was_stopped
 
     def listen_for_sigterm(self) -> None:
-        signal.signal(signal.SIGTERM, self._on_signal)
+        signal.signal(signal.SIGTERM, lambda *_: self.drain())
 
     def tell(self, message: Control | Work) -> None:
         if self._channel:
@@ -52,13 +52,13 @@ class RankGroup:
                     self._was_stopped = True
         return work
 
+    def drain(self) -> None:
+        self._was_signalled = True
+
     def finish(self) -> None:
         if self._rank in self._serving:
             self._serving.remove(self._rank)
             self.tell(Finished(self._rank))
-
-    def _on_signal(self, *_: object) -> None:
-        self._was_signalled = True
 
     def _begin_draining(self) -> None:
         self.deadline = self.deadline or time.monotonic() + self._drain_s

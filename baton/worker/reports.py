@@ -3,13 +3,15 @@
 from baton import messages as m
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.step_time import StepTimeModel
+from baton.worker.tiers import Tiers
 
 
 class Reports:
-    def __init__(self, scheduler: Scheduler, step_times: StepTimeModel) -> None:
+    def __init__(self, scheduler: Scheduler, step_times: StepTimeModel, tiers: Tiers) -> None:
         self.status = m.Status()  # as last reported
         self._scheduler = scheduler
         self._step_times = step_times
+        self._tiers = tiers
         self._event_number = 1
         self._newest: dict[int, int] = {}
 
@@ -27,7 +29,7 @@ class Reports:
 
     def news(self, links: dict[str, float], working_bytes: int, late_kernels: int) -> list[m.ToRouter]:
         scheduler, cache = self._scheduler, self._scheduler.cache
-        news: list[m.ToRouter] = []
+        news = self._tiers.news()
         stored, evicted = {}, {}
         for name, pool in cache.pools.items():
             if changes := pool.take_changes():
@@ -52,6 +54,9 @@ class Reports:
             newest=self._newest,
             working_bytes=working_bytes,
             late_kernels=late_kernels,
+            prompt_s=self._step_times.prompt_s,
+            tiers=self._tiers.statuses(),
+            restore_byte_s=self._tiers.source.byte_s,
         )
         if status != self.status:
             self.status = status

@@ -10,7 +10,7 @@ Send = Callable[[list[m.ToRouter]], None]
 
 @dataclass
 class _Router:
-    tag: int | None = None  # of its ids, once it has sent one
+    tag: int | None = None  # of its ids, once it has said so
     peers: set[str] = field(default_factory=set)
     has_drained: bool = False
 
@@ -59,8 +59,8 @@ class Routers:
     def _is_news(self, link: Send, message: m.ToWorker) -> bool:
         router = self._routers[link]
         match message:
-            case m.Generate(key) | m.Prefill(key):
-                router.tag = key >> m.ID_BITS
+            case m.Welcome(tag):
+                router.tag = tag
             case m.RollCall():  # at once, before a request behind it can kill this worker
                 link([m.Present()])
             case m.Drained():

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from baton import messages as m
-from baton.config.schema import Config
+from baton.config.schema import Config, Role
 from baton.engine.engine import Engine
-from baton.engine.scheduler.plan import Aborted, Matched, Prefilled, Revoked, Sampled
+from baton.engine.scheduler.plan import Aborted, Matched, Prefilled, Restoring, Revoked, Sampled
 from baton.engine.scheduler.sequence import Sequence, State
 from baton.errors import ConfigError
 from baton.kv_transfer.links import LinkMonitor
@@ -19,8 +19,10 @@ from baton.kv_transfer.peer_source import Delivered, PeerSource
 from baton.kv_transfer.sender import Sender
 from baton.kv_transfer.staging import Staging
 from baton.kv_transfer.transport import Transport
-from baton.worker.behaviour import Behaviour
+from baton.worker.behaviour import Behaviours
 from baton.worker.reports import Reports
+from baton.worker.restores import Restores
+from baton.worker.tiers import Stores, Tiers
 
 logger = logging.getLogger(__name__)
 # All loans share one peer's quota of staging. The rest is left for receiving, so two workers never wait on each other.
@@ -37,12 +39,13 @@ class Worker:
     def __init__(
         self,
         identity: m.Identity,
-        behaviour: type[Behaviour],
+        behaviours: Behaviours,
         config: Config,
         model: ServedModel,
         engine: Engine,
         staging: Staging,
         transport: Transport,
+        stores: Stores,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.identity, self.config, self.engine, self.staging = identity, config, engine, staging
@@ -50,43 +53,37 @@ class Worker:
         self.sender = Sender(self.cache, staging, clock)
         self.links = LinkMonitor(transport, staging, config.transfer, clock)
         self.outbox: list[m.ToRouter] = []
-        self._behaviour = behaviour(self)
+        self.tiers = Tiers(stores, self.cache, staging, clock)
+        self.epoch = 0  # how many times its role has changed
+        self.is_told_to_drain = False
+        self._behaviours, self._behaviour = behaviours, behaviours[identity.role](self)
         self._model = model
         self._transport = transport
         self._source = PeerSource(self.cache, staging, transport, config.transfer.timeout_s, clock)
         self._sequences: dict[int, Sequence] = {}
         self._compiling: set[Future[Any]] = set()
-        self._reports = Reports(self.scheduler, engine.step_times)
+        self._reports = Reports(self.scheduler, engine.step_times, self.tiers)
+        self.restores = Restores(engine, self.tiers.source, self._source, config.transfer.timeout_s, self._send, clock)
+        self.scheduler.on_release = self.tiers.on_release
 
     @property
     def busy(self) -> bool:
         """Whether the device, a transfer or a thread is at work, so that `advance` will soon have something to do."""
-        return self.engine.busy or self._source.busy or self.sender.busy or bool(self._compiling)
+        return self.engine.busy or self._source.busy or self.sender.busy or self.tiers.busy or bool(self._compiling)
 
     def introduction(self) -> list[m.ToRouter]:
         """What a router must be told when it connects."""
-        registration = m.Register(
-            identity=self.identity,
-            fingerprint=self._model.fingerprint,
-            cache_spec=self.cache.spec,
-            vocab_size=self._model.vocab_size,
-            max_length=self.scheduler.max_length,
-            max_running=self.scheduler.max_running,
-            max_waiting=self.config.worker(self.identity.role).max_waiting,
-            endpoint=self._transport.endpoint,
-            step_tokens=self.scheduler.budget.step_tokens,
-        )
-        return [registration, self._reports.snapshot(), self._reports.status]
+        return [self._registration(), self._reports.snapshot(), self._reports.status]
 
-    def take_role(self, behaviour: type[Behaviour]) -> None:
+    def take_role(self, role: Role) -> None:
         """It keeps its weights, graphs and cache, and registers again. The routers then move its requests."""
-        if self.config.model.replay_on_generation:
-            raise ConfigError("with model.replay_on_generation the roles load different weights, so neither can change")
         for key in {*self._sequences, *self.sender.transfers}:
             self._cancel(key)
-        self.links.clear()
-        self.identity, self._behaviour = replace(self.identity, role=behaviour.role), behaviour(self)
-        self.outbox += self.introduction()
+        self.links.forget_speeds()
+        self.identity, self._behaviour = replace(self.identity, role=role), self._behaviours[role](self)
+        self.epoch += 1
+        self.outbox.append(self._registration())
+        logger.info("%s is now a %s worker", self.identity.id, role)
 
     def handle(self, message: m.ToWorker) -> None:
         match message:
@@ -101,20 +98,33 @@ class Worker:
                 self._source.cancel(key)
                 self.scheduler.recompute(sequence)
             case m.Lend(transfer, hashes, parcel_bytes):
+                self.scheduler.release_ended()  # the blocks may be those of a stream that has just been taken away
                 if self.config.transfer.staging_parcels > 1 and (blocks := self.cache.find(hashes)):
                     self.sender.ship(transfer, _BORROWERS, blocks, parcel_bytes)
                 else:
                     self.outbox.append(m.NotLent(transfer))
+            case m.NotLent(transfer):
+                self.restores.withdraw_loan(transfer)
             case m.Acknowledge(transfer, part):
                 self.sender.acknowledge(transfer, part)
             case m.Cancel(key):
                 self._cancel(key)
-            case m.PeerJoined(peer, endpoint):
-                self.links.add(peer, endpoint)
+            case m.PeerJoined(peer, endpoint, role):
+                self.links.add(peer, endpoint, is_probed=role == "prefill")
             case m.PeerLeft(peer):
                 self.links.remove(peer)
             case m.SendSnapshot():
                 self.outbox.append(self._reports.snapshot(is_news=True))
+            case m.ReportTier(store):
+                self.tiers.report(store)
+            case m.TakeRole(role, epoch) if epoch == self.epoch and not self.config.why_roles_are_fixed():
+                self.take_role(role)
+            case m.Drain():
+                self.is_told_to_drain = True
+            case m.Flush(order):
+                self.tiers.flush(order)
+            case m.Welcome(tag):
+                self._reports.note_arrival(tag << m.ID_BITS)
             case m.RouterGone(tag):
                 self._forget_router(tag)
             case m.Refuse(reason):
@@ -126,6 +136,8 @@ class Worker:
             self._compiling = {grammar for grammar in self._compiling if not grammar.done()}
         if self._release_ended():  # so that routers hear of those blocks before a step that may hold the host
             return True
+        if not self.sender.busy:  # a hand-off's copies go first
+            self.tiers.advance()
         progressed = self.engine.advance()
         progressed |= self._digest_events()
         progressed |= self._advance_fills()
@@ -159,6 +171,24 @@ class Worker:
         if sequence := self._sequences.pop(key, None):
             self.scheduler.end(sequence)
 
+    def _registration(self) -> m.Register:
+        return m.Register(
+            identity=self.identity,
+            fingerprint=self._model.fingerprint,
+            cache_spec=self.cache.spec,
+            vocab_size=self._model.vocab_size,
+            max_length=self.scheduler.max_length,
+            max_running=self.scheduler.max_running,
+            max_waiting=self.config.worker(self.identity.role).max_waiting,
+            endpoint=self._transport.endpoint,
+            step_tokens=self.scheduler.budget.step_tokens,
+            epoch=self.epoch,
+            why_role_is_fixed=self.config.why_roles_are_fixed(),
+        )
+
+    def _send(self, message: m.ToRouter) -> None:
+        self.outbox.append(message)
+
     def _release_ended(self) -> bool:
         """Not while a parcel is about to be offered, since a decode worker waits for that."""
         return not self.sender.busy and self.scheduler.release_ended()
@@ -173,28 +203,50 @@ class Worker:
                 case Sampled() | Prefilled():
                     self._behaviour.on_progress(event)
                 case Matched(sequence, fill, lendable):
+                    sequence.loan = None  # the router withdraws it
                     wanted, position = (fill.wanted, fill.position) if fill else (None, 0)
                     self.outbox.append(m.Admitted(key, sequence.table.match.cached, wanted, position, lendable))
-                case Revoked():
+                case Restoring():
+                    self.restores.start(event)
+                case Revoked(_, restore):
                     self._source.cancel(key)
-                    self.outbox.append(m.FillFailed(key, "reservation_revoked"))
+                    self.tiers.source.cancel(key)
+                    if not restore:
+                        self.outbox.append(m.FillFailed(key, "reservation_revoked"))
+                    elif restore.loan:
+                        self.outbox.append(m.Restored(key, restore.start, restore.start, 0))
                 case Aborted(_, reason):
                     self.outbox.append(m.GrammarFailed(key, reason))
                     self._cancel(key)
         return bool(events)
 
     def _advance_fills(self) -> bool:
-        outcomes = self._source.advance()
+        outcomes, loaded = self._source.advance(), self.tiers.source.advance()
         for outcome in outcomes:
             if isinstance(outcome, Delivered):
-                self.outbox.append(m.Filled(outcome.key, outcome.size))
-                self.scheduler.finish_fill(self._sequences[outcome.key], outcome.first_token)
-                continue
-            self.outbox.append(outcome)
-            if isinstance(outcome, m.FillFailed):
-                logger.warning("a transfer failed (%s); computing its blocks here", outcome.reason)
-                self.scheduler.recompute(self._sequences[outcome.request])
-        return bool(outcomes)
+                self._on_delivered(self._sequences[outcome.key], outcome)
+            elif isinstance(outcome, m.FillFailed):
+                self._on_fill_failed(self._sequences[outcome.request], outcome)
+            else:
+                self.outbox.append(outcome)
+        for key, is_verified in loaded:
+            self.restores.finish(self._sequences[key], is_verified=is_verified)
+        return bool(outcomes or loaded)
+
+    def _on_delivered(self, sequence: Sequence, delivered: Delivered) -> None:
+        if sequence.state is State.RESTORING:
+            self.restores.finish(sequence, is_verified=True, borrowed_bytes=delivered.size)
+        else:
+            self.outbox.append(m.Filled(sequence.key, delivered.size))
+            self.scheduler.finish_fill(sequence, delivered.first_token)
+
+    def _on_fill_failed(self, sequence: Sequence, failure: m.FillFailed) -> None:
+        logger.warning("a transfer failed (%s); its blocks will be computed", failure.reason)
+        if sequence.state is State.RESTORING:
+            self.restores.fail_loan(sequence)
+        else:
+            self.outbox.append(failure)
+            self.scheduler.recompute(sequence)
 
     def _filling(self, key: int) -> Sequence | None:
         sequence = self._sequences.get(key)
@@ -202,6 +254,7 @@ class Worker:
 
     def _cancel(self, key: int) -> None:
         self._source.cancel(key)
+        self.tiers.source.cancel(key)
         self.sender.cancel(key)
         self.end(key)
 

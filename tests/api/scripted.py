@@ -17,7 +17,7 @@ from baton.client import Client
 from baton.config.schema import Config, ModelConfig, RouterConfig, SecurityConfig
 from baton.errors import UnavailableError
 from baton.router.api.servers import open_servers
-from baton.router.generation import Limits, Served, Update, WorkerStatus
+from baton.router.generation import Limits, Planning, Served, Update, WorkerStatus
 from baton.sampling import Logprobs
 
 MODEL = "example/scripted"
@@ -30,11 +30,21 @@ WORKER = WorkerStatus(
 HANG = object()
 
 
+class ScriptedAdmin:
+    orders = 0
+
+    async def obey(self, *arguments):
+        self.orders += 1
+        return [WORKER.id]
+
+    set_role = drain = flush = obey
+
+
 class ScriptedBackend:
     """`script` lists tokens, events to wait for, an exception to raise or HANG. Or it makes such a list."""
 
     def __init__(self, vocab_size):
-        self.vocab_size = vocab_size
+        self.vocab_size, self.admin = vocab_size, ScriptedAdmin()
         self.reset()
 
     def reset(self):
@@ -85,6 +95,9 @@ class ScriptedBackend:
 
     def trouble(self):
         return self.ailment if self.ready else "no decode worker is ready"
+
+    def planning(self):
+        return Planning()
 
     def decisions(self):
         return [SERVED]

@@ -126,3 +126,23 @@ def test_listening_beyond_loopback_needs_keys_and_tls(monkeypatch):
     check_exposure("0.0.0.0", with_tls, ApiKeys())
     check_exposure("0.0.0.0", SecurityConfig(allow_insecure=True), no_keys)
     check_exposure("::1", SecurityConfig(), no_keys)
+
+
+@pytest.mark.parametrize("admin_keys", ["boss", ""])
+def test_a_clients_key_cannot_administer(monkeypatch, admin_keys):
+    monkeypatch.setenv("BATON_API_KEYS", "client")
+    monkeypatch.setenv("BATON_ADMIN_KEYS", admin_keys)
+    with serve(TINY, 512) as server:
+        for path in "/v1/cluster/workers/d0/role", "/v1/cluster/workers/d0/drain", "/v1/cache/flush":
+            for key, status in ("client", 403), ("wrong", 401), ("boss", 200 if admin_keys else 401):
+                for headers in {"Authorization": f"Bearer {key}"}, {"x-api-key": key}:
+                    assert server.http.post(path, json={"role": "prefill"}, headers=headers).status_code == status
+            assert server.http.post(path, json={"role": "prefill"}).status_code == 401
+        assert server.backend.admin.orders == 6 * bool(admin_keys)
+
+
+def test_a_key_cannot_be_both_a_clients_and_an_administrators(monkeypatch):
+    monkeypatch.setenv("BATON_API_KEYS", "one,both")
+    monkeypatch.setenv("BATON_ADMIN_KEYS", "both")
+    with pytest.raises(ConfigError, match="BATON_ADMIN_KEYS: must not share"):
+        ApiKeys()

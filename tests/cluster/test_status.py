@@ -6,10 +6,11 @@ from baton.cli.status import show_status
 
 def test_only_broken_links_are_listed_below_the_workers(monkeypatch, capsys):
     worker = {"state": "ready", "host": "a", "pid": 1, "requests": 0, "blocks_pinned": 0, "cache_usage": 0}
+    worker |= {"role": "decode", "tiers": {}}
 
     def printed(links):
         workers = [worker | {"id": "decode-1", "transport": "nixl/ucx", "links": links}]
-        answer = io.StringIO(json.dumps({"workers": workers, "decisions": []}))
+        answer = io.StringIO(json.dumps({"workers": workers, "decisions": [], "planner": {"moves": []}}))
         monkeypatch.setattr("baton.cli.status.call", lambda url, path: answer)
         show_status("http://127.0.0.1:1")
         return capsys.readouterr().out

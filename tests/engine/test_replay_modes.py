@@ -70,6 +70,7 @@ def test_replay_on_generation_equals_decoder_replay_with_reuse_and_parcels(plain
 def test_a_prefix_whose_windows_were_evicted_is_still_a_hit(plain, rebuilder, decoder_replay):
     settings = ["model.encoder_replay=true", f"model.decoder_replay={decoder_replay}", "decode.workers=2"]
     settings += ["policy.type=threshold", f"policy.max_local_prefill_tokens={40 if rebuilder == 'decode' else 8}"]
+    settings += ["cache.host_gb=0"]
     with start_cluster(*SETTINGS, *settings) as cluster:
         (first,) = cluster.generate([TEXT[:70]], Sampling(max_tokens=1))
         for worker in cluster.workers.values():
@@ -84,7 +85,7 @@ def test_a_prefix_whose_windows_were_evicted_is_still_a_hit(plain, rebuilder, de
 
 
 def test_without_encoder_replay_it_is_a_miss(plain):
-    with start_cluster(*SETTINGS, "prefill.workers=0") as cluster:
+    with start_cluster(*SETTINGS, "prefill.workers=0", "cache.host_gb=0") as cluster:
         cluster.generate([TEXT[:70]], Sampling(max_tokens=1))
         evict_windows(cluster.workers["decode-0"])
         (second,) = cluster.generate([TEXT[:100]], SCORED)

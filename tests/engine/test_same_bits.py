@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from baton.config.load import load_config
 from baton.config.schema import PolicyConfig
-from baton.decode_worker.behaviour import DecodeBehaviour
 from baton.models.registry import load_model
 from baton.sampling import Sampling
 from tests.support.in_process import InProcessCluster, reply
@@ -189,7 +188,7 @@ def test_after_its_worker_is_lost(family):
     def replace_the_worker_midway():
         generated = [len(each.tokens) - each.job.prompt_length for each in family.decode.scheduler.running]
         if "decode-0" in cluster.workers and sum(count > 3 for count in generated) > 10:
-            cluster.join("decode-1", DecodeBehaviour, cluster.loaded, family.config)
+            cluster.join("decode-1", "decode", cluster.loaded, family.config)
             cluster.lose("decode-0")
 
     assert sum(request.served.migrations for request in family.check(numbers, each_tick=replace_the_worker_midway)) > 10

@@ -20,6 +20,7 @@ TINY = [
     "transfer.parcel_kib=16",  # two blocks
     "transfer.staging_parcels=4",
     *(f"{role}.{key}" for role in ("prefill", "decode") for key in ("cache_tokens=2048", "step_tokens=64")),
+    "cache.host_gb=0",  # so that an eviction loses its blocks
     "decode.max_running=4",
     "decode.max_waiting=8",
 ]

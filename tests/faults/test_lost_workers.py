@@ -82,7 +82,7 @@ def test_a_stream_outlives_its_decode_worker(lab, baseline, new_prompt, fault):
     assert events[-1]["baton"]["migrations"] == 1
 
 
-def test_a_grammar_survives_a_drain_that_reaches_its_deadline(lab, baseline, new_prompt):
+def test_a_grammar_survives_a_drain(lab, baseline, new_prompt):
     schema = {"type": "array", "items": {"enum": ["red", "green", "blue"]}, "minItems": 12, "maxItems": 12}
     options = {"max_tokens": 200, "temperature": 1, "seed": 3, "ignore_eos": False}
     options["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
@@ -143,7 +143,8 @@ def test_a_draining_worker_finishes_what_it_has_and_takes_no_more(lab, new_promp
         (name,) = (worker["id"] for worker in lab.workers() if worker["state"] == "draining")
         assert lab.check(prompt[:30])["decode_worker"] != name
     served = lab.check(prompt, pending.result())
-    assert (served["route"], served["migrations"], served[f"{role}_worker"]) == ("remote", 0, name)
+    assert served["route"] == "remote"
+    assert served[f"{role}_worker"] == name or (role == "decode" and served["pulled_bytes"])  # a stream may move
     assert leaving.process.wait() == 0
 
 

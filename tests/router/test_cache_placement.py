@@ -9,9 +9,7 @@ from msgspec.structs import replace
 from baton import messages as m
 from baton.config.load import load_config
 from baton.config.schema import PolicyConfig
-from baton.decode_worker.behaviour import DecodeBehaviour
 from baton.models.registry import load_model
-from baton.prefill_worker.behaviour import PrefillBehaviour
 from baton.sampling import Sampling
 from tests.support.dense_checkpoints import write_dense
 from tests.support.families import EXACT, V41_TINY
@@ -230,8 +228,8 @@ def test_workers_exchange_roles_and_keep_their_caches_and_requests(model):
     with model.cluster("policy.type=always_remote") as cluster:
         moved = cluster.submit(SIBLINGS[0], GREEDY)
         cluster.run_until(lambda: moved.reply)
-        cluster.workers["prefill-0"].take_role(DecodeBehaviour)
-        cluster.workers["decode-0"].take_role(PrefillBehaviour)
+        cluster.workers["prefill-0"].take_role("decode")
+        cluster.workers["decode-0"].take_role("prefill")
         finish(cluster, moved)
         finish(cluster, request := cluster.submit(FOLLOW_UP, GREEDY))
     assert (moved.served.migrations, request.served.prefill_worker) == (1, "decode-0")
@@ -243,7 +241,7 @@ def test_workers_exchange_roles_and_keep_their_caches_and_requests(model):
 def test_an_order_that_arrives_after_two_changes_of_role_leaves_nothing_behind(model):
     with model.cluster("policy.type=always_remote") as cluster:
         request = cluster.submit(SIBLINGS[0], GREEDY)
-        for behaviour in (PrefillBehaviour, DecodeBehaviour):
-            cluster.workers["decode-0"].take_role(behaviour)
+        for role in ("prefill", "decode"):
+            cluster.workers["decode-0"].take_role(role)
         finish(cluster, request)
     model.assert_right(request)

@@ -12,6 +12,7 @@ from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.step_time import StepTimeModel
 from baton.router.index import PrefixIndex
 from baton.worker.reports import Reports
+from baton.worker.tiers import Stores, Tiers
 
 FIELDS = (Field("rows", (1,), "float32"),)
 SPEC = CacheSpec(4, (Group("history", "history", FIELDS), Group("window", "window", FIELDS, lookback=5)))
@@ -22,7 +23,8 @@ PROMPTS = [[stem] * 8 + _draw.choices(range(2), k=_draw.randrange(1, 24)) for st
 class Worker:
     def __init__(self):
         self.cache = CacheManager(SPEC, {"history": 24, "window": 14})
-        self.reports = Reports(Scheduler(self.cache, 1, 64, 64), StepTimeModel())
+        tiers = Tiers(Stores(), self.cache, None, lambda: 0)
+        self.reports = Reports(Scheduler(self.cache, 1, 64, 64), StepTimeModel(), tiers)
 
     def compute(self, prompt):
         holding = BlockTable(SPEC, prompt, len(prompt), "")

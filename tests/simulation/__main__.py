@@ -7,7 +7,10 @@ import argparse
 import logging
 import time
 from collections import Counter
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
+from tests.simulation.storage import numbered_names
 from tests.simulation.world import World
 
 
@@ -15,12 +18,13 @@ def simulate(first_seed, requests):
     """Returns what happened, by kind, and a digest of every answer and its time."""
     counts, digest = Counter(), 0
     while counts["accepted"] < requests:
-        world = World(seed := first_seed + counts["seeds"])
-        try:
-            world.run()
-        except Exception as error:
-            error.add_note(f"with seed {seed}, at {world.timeline.now:.4f} s, after {counts['accepted']:,} requests")
-            raise
+        with TemporaryDirectory() as folder, patch("secrets.token_hex", numbered_names()):
+            world = World(seed := first_seed + counts["seeds"], folder)
+            try:
+                world.run()
+            except Exception as error:
+                error.add_note(f"with seed {seed} at {world.timeline.now:.4f} s, after {counts['accepted']:,} requests")
+                raise
         counts.update(world.counts, seeds=1)
         digest = hash((digest, world.clients.digest))
     return counts, digest

@@ -66,6 +66,8 @@ class Clients:
             outcome = f"answered by the {request.served.route} route"
         self._world.counts.update({outcome: 1, "migrations": request.served.migrations})
         self._world.counts["pulls"] += request.served.pulled_bytes > 0
+        self._world.counts["restores"] += request.served.restored_tokens > 0
+        self._world.counts["moves with their blocks"] += bool(request.left and request.borrowed_tokens)
         self.digest = hash((self.digest, self._world.timeline.now, *reply))
 
     def _submit(self, router, generation):

@@ -1,5 +1,7 @@
 """A GPU's memory, steps and copies. Each takes effect when it ends, as late as it could on a real one."""
 
+import numpy as np
+
 from baton.engine.runner.step import step_of
 from baton.engine.scheduler.plan import ON_DEVICE, Outcome
 from baton.kv_transfer.staging import Staging
@@ -117,7 +119,7 @@ class Slots(Staging):
         self._free_at = max(self._free_at, self._runner.free_at)
 
     def copy(self, slot, blocks, *, packing):
-        process, pending = self._process, Pending()
+        pending = Pending()
 
         def end():
             places = [self._runner.memory[name][block] for name, ids in blocks.items() for block in ids]
@@ -128,6 +130,25 @@ class Slots(Staging):
                 place[:] = rows[number * BLOCK :][:BLOCK]
             pending.value = [[hash(tuple(rows))]]
 
+        self._queue(end)
+        return pending
+
+    def download(self, slot, group, blocks, rows):
+        self.copy(slot, {group: blocks}, packing=True)
+        pending = Pending()
+
+        def end():
+            rows.view(np.int64)[:, :BLOCK] = np.reshape(self.contents[slot], (-1, BLOCK))
+            rows.view(np.int64)[:, BLOCK:], pending.value = 0, []
+
+        self._queue(end)
+        return pending
+
+    def upload(self, slot, group, blocks, rows):
+        self._queue(lambda: self.contents.update({slot: rows.view(np.int64)[:, :BLOCK].ravel().tolist()}))
+        return self.copy(slot, {group: blocks}, packing=False)
+
+    def _queue(self, end):
+        process = self._process
         self._free_at = max(self._free_at, process.timeline.now) + process.random.expovariate(1 / 0.002)
         process.on_device(self._free_at, end)
-        return pending

@@ -1,7 +1,8 @@
 """Faults that last a while, and so overlap. Each is given the world and its length in seconds."""
 
+from functools import partial
+
 from baton import messages as m
-from tests.simulation.nodes import BEHAVIOURS
 
 # Each strikes a single message, read or request, with up to this chance.
 CHANCES = {
@@ -74,15 +75,37 @@ def drain(world, seconds):
 
 
 def exchange_role(world, seconds):
-    def exchange():
-        if not node.leaves_at:
-            node.worker.take_role(BEHAVIOURS["prefill" if node.role == "decode" else "decode"])
-            node.wake()
+    """Twice for one worker, by any routers."""
 
-    if world.workers and not world.config.model.replay_on_generation:
+    def order(router):
+        for member in [each for each in router.core.members.by_link.values() if each.id == node.id]:
+            if not router.core.admin.objection([member]):
+                router.core.admin.order_role([member], "prefill" if member.role == "decode" else "decode", "a test")
+
+    if world.workers and world.routers:
         node = world.any_worker()
-        world.after(0, node, exchange)
-        world.after(seconds, node, exchange)
+        for delay, router in zip((0, seconds), world.random.choices(world.routers, k=2), strict=True):
+            world.after(delay, router, partial(order, router))
+
+
+def flush(world, seconds):
+    if world.connections:
+        world.random.choice(world.connections).send_down(m.Flush(next(world.serial)))
+
+
+def damage_tiers(world, seconds):
+    if world.workers:
+        world.any_worker().storage.damage()
+
+
+def hang_disk(world, seconds):
+    if world.workers:
+        world.any_worker().storage.hung_until = world.timeline.now + seconds
+
+
+def fill_disk(world, seconds):
+    for node in world.workers.values():
+        node.storage.full_until = world.timeline.now + seconds
 
 
 def _time_out(world, connections, seconds):
@@ -94,4 +117,5 @@ def _time_out(world, connections, seconds):
 FAULTS = (
     *(kill_worker, kill_router, freeze, delay_messages, lose_messages),
     *(partition, hang_reads, fill_pool, drain, exchange_role),
+    *(flush, damage_tiers, hang_disk, fill_disk),
 )

@@ -6,18 +6,16 @@ from baton import messages as m
 from baton.bench.simulation.process import WorkerProcess
 from baton.cache.manager import CacheManager
 from baton.cache.sizing import block_counts
-from baton.decode_worker.behaviour import DecodeBehaviour
 from baton.engine.engine import Engine
 from baton.engine.scheduler.buckets import Buckets
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.speculation.draft_budget import DraftBudget
-from baton.prefill_worker.behaviour import PrefillBehaviour
+from baton.roles import BEHAVIOURS
 from baton.router.core import Router
 from baton.worker.worker import ServedModel, Worker
-from tests.simulation import device, model
+from tests.simulation import device, model, storage
 from tests.simulation.network import Connection, Transport
 
-BEHAVIOURS = {"prefill": PrefillBehaviour, "decode": DecodeBehaviour}
 MAX_LENGTH = 56
 
 
@@ -62,8 +60,9 @@ class WorkerNode(WorkerProcess):
         self.slots = device.Slots(self, spec, world.config.transfer, runner)
         self.transport = Transport(world, self, self.slots.slot_bytes)
         identity, served = m.Identity(self.id, role, "", 0), ServedModel({}, model.VOCAB, self._compile)
-        parts = world.config, served, engine, self.slots, self.transport, self.clock
-        self.worker = Worker(identity, BEHAVIOURS[role], *parts)
+        self.storage = storage.Storage(world, self)
+        parts = world.config, served, engine, self.slots, self.transport, self.storage.stores, self.clock
+        self.worker = Worker(identity, BEHAVIOURS, *parts)
         self.routers.greet(lambda: self.worker.introduction() + ([m.Draining()] if self.leaves_at else []))
 
     @property
@@ -97,7 +96,9 @@ class WorkerNode(WorkerProcess):
             self.wake(self.frozen_until)
         elif self.is_alive:
             super().turn()
-            if self.leaves_at and (self.routers.has_drained or self.timeline.now > self.leaves_at):
+            if self.leaves_at and (
+                (self.routers.has_drained and not self.worker.tiers.is_saving) or self.timeline.now > self.leaves_at
+            ):
                 self._world.kill(self)
 
     def _compile(self, grammar):

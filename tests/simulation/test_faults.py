@@ -9,6 +9,8 @@ import pytest
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.kv_transfer.peer_source import PeerSource
 from baton.kv_transfer.sender import Sender
+from baton.kv_transfer.tiers.tier import Tier
+from baton.kv_transfer.tiers.writer import TierWriter
 from baton.router.core import Router
 from tests.simulation import faults
 from tests.simulation.__main__ import simulate
@@ -20,16 +22,20 @@ PLANTED = {
     "a moved request starts again": (Router._migrate, "request.extend_job()", "pass", "wrong reply"),
     "blocks are freed under a launched step": (Scheduler.plan, "if self._steps_in_flight:", "if False:", "wrong reply"),
     "a cancelled transfer keeps its blocks": (Sender.cancel, "self._cache.unpin", "len", "pinned|never answered"),
-    "a lost hand-off is not restarted": (Router.on_link_lost, "self._start_handoff", "slice", "never answered"),
+    "a stored block is not verified": (Tier._read, "!= pack.checksums", "is pack.checksums", "wrong reply"),
+    "a block is saved though reused": (TierWriter._finish, "== count", ">= count", "wrong reply"),
+    "a lost lender is waited for": (Router._take_work_from, "self._loans.withdraw", "id", "never answered"),
+    "a lost hand-off is not restarted": (Router._take_work_from, "self._start_handoff", "slice", "never answered"),
 }
-RARE = {"blocks are freed under a launched step"}  # it takes thousands of requests to show
+# These take thousands of requests to show.
+RARE = {"blocks are freed under a launched step", "a block is saved though reused", "a lost lender is waited for"}
 
 
 def test_overlapping_faults_spoil_no_request(thorough):
     counts, _ = simulate(0, 30_000 if thorough else 5000)
     kinds = [*faults.CHANCES, *(fault.__name__.replace("_", " ") for fault in faults.FAULTS)]
     assert all(counts[f"fault: {kind}"] for kind in kinds)
-    assert all(counts[what] for what in ("migrations", "pulls", "cancelled"))
+    assert all(counts[what] for what in ("migrations", "pulls", "cancelled", "restores", "changes of role"))
     assert min(counts[f"answered by the {route} route"] for route in ("local", "remote")) > counts["accepted"] / 5
 
 

@@ -6,7 +6,15 @@ from itertools import count
 from random import Random
 
 from baton.bench.simulation.timeline import Timeline
-from baton.config.schema import Config, ModelConfig, PolicyConfig, RouterConfig, TransferConfig
+from baton.config.schema import (
+    CacheConfig,
+    Config,
+    ModelConfig,
+    PlannerConfig,
+    PolicyConfig,
+    RouterConfig,
+    TransferConfig,
+)
 from tests.simulation import faults, model
 from tests.simulation.clients import Clients
 from tests.simulation.nodes import RouterNode, WorkerNode
@@ -17,11 +25,11 @@ _SETTLE_S = 30.0  # after the last fault; a request that is open by then is neve
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, folder):
         random = self.random = Random(seed)
         self.timeline, self.serial, self.counts = Timeline(), count(1), Counter()
         self.spec, self.drafts = random.choice(model.SPECS), random.choice((0, 0, 2))
-        self.config = _draw_config(random, self.spec)
+        self.config = _draw_config(random, self.spec, folder)
         self.routers, self.workers, self.connections = [], {}, []
         self.clients = Clients(self)
         # Each seed leaves some kinds of fault out, so that they do not always mask the others.
@@ -46,6 +54,10 @@ class World:
         self._poll()
         self.timeline.run()
         assert not self.clients.open, f"{len(self.clients.open)} requests were never answered"
+        for node in self.workers.values():
+            self.counts["changes of role"] += node.worker.epoch
+            for name, tier in node.worker.tiers.statuses().items():
+                self.counts.update({f"{name} tier: {reason}": count for reason, count in tier.failures.items()})
         assert not (leaks := self._leaks()), f"left behind: {leaks}"
 
     def happens(self, name):
@@ -122,19 +134,27 @@ class World:
             found[f"rows on {name}"] = scheduler.max_running - len(scheduler._free_rows)
             found[f"transfers on {name}"] = len(worker.sender.transfers) + len(worker._source._deliveries)
             found[f"pinned blocks on {name}"], found[f"slots on {name}"] = worker.cache.pinned, node.slots.leased
+            found[f"restores on {name}"] = len(worker.tiers.source._restores)
         for number, router in enumerate(self.routers):
             found[f"requests on router {number}"] = len(router.core._requests) + len(router.core._transfers.requests)
+            found[f"loans on router {number}"] = len(router.core._loans.requests)
             for member in router.core.members.by_link.values():
-                found[f"load on {member.id}, by router {number}"] = member.load + len(member.promises)
+                found[f"load on {member.id}, by router {number}"] = member.load + len(member.promises) + member.loans
         return {what: amount for what, amount in found.items() if amount}
 
 
-def _draw_config(random, spec):
+def _draw_config(random, spec, folder):
     kind = random.choice(("threshold", "threshold", "always_remote", "adaptive"))
     limit, pull = random.choice((4, 10)), random.choice(("auto", "always", "always"))
     return Config(
         model=ModelConfig(replay_on_generation=bool(spec.replay_tail) and random.random() < 0.5),
         policy=PolicyConfig(type=kind, max_local_prefill_tokens=limit, pull=pull, gap_ms=8, first_token_ms=60),
+        cache=CacheConfig(
+            host_gb=random.choice((0, 2e-5, 1e-3)),
+            disk_path=random.choice(("", folder)),
+            disk_gb=random.choice((1e-4, 1e-3)),
+        ),
+        planner=PlannerConfig(enabled=random.random() < 0.3, window_s=0.1),
         router=RouterConfig(wait_for_worker_s=1),
         transfer=TransferConfig(
             parcel_kib=random.choice((2, 8, 32)), staging_parcels=random.choice((1, 2, 4)), timeout_s=0.2

@@ -10,9 +10,8 @@ import torch
 
 from baton import messages
 from baton.config.load import load_config
-from baton.decode_worker.behaviour import DecodeBehaviour
 from baton.models.registry import load_model
-from baton.prefill_worker.behaviour import PrefillBehaviour
+from baton.roles import BEHAVIOURS
 from baton.router.core import Router
 from baton.router.generation import Generation
 from baton.worker.assembly import build_worker
@@ -32,9 +31,9 @@ class InProcessCluster:
         self.loaded, self.config, self.workers = loaded, config, {}
         self.tamper = lambda message: message  # sees each message on its way to a worker; None drops it
         self._inboxes = defaultdict(list)
-        for role, behaviour in (("prefill", PrefillBehaviour), ("decode", DecodeBehaviour)):
+        for role in ("prefill", "decode"):
             for number in range(config.worker(role).workers):
-                self.join(f"{role}-{number}", behaviour, (role == "prefill" and for_prefill) or loaded, config)
+                self.join(f"{role}-{number}", role, (role == "prefill" and for_prefill) or loaded, config)
         self.tick()
 
     def __enter__(self):
@@ -44,8 +43,8 @@ class InProcessCluster:
         for worker in self.workers.values():
             worker.close()
 
-    def join(self, name, behaviour, loaded, config):
-        worker, _ = build_worker(messages.Identity(name, behaviour.role, "here", 0), behaviour, loaded, config)
+    def join(self, name, role, loaded, config):
+        worker, _ = build_worker(messages.Identity(name, role, "here", 0), BEHAVIOURS, loaded, config)
         self.workers[name] = worker
         if self._poisoned:
             _poison_unused_blocks(worker)

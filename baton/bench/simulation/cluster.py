@@ -3,6 +3,7 @@
 from collections import deque
 from functools import partial
 from statistics import fmean
+from typing import get_args
 
 import msgspec
 
@@ -10,30 +11,38 @@ from baton import messages as m
 from baton.bench.prompts import Prompts
 from baton.bench.records import Record, Recording, Serving
 from baton.bench.simulation.costs import Costs, StepTimes
+from baton.bench.simulation.timed_tier import Medium
 from baton.bench.simulation.timed_worker import Hardware, TimedWorker
 from baton.bench.simulation.timeline import Timeline
 from baton.bench.workload import Workload
 from baton.cache.hashing import BlockHashes
-from baton.config.schema import Config
-from baton.decode_worker.behaviour import DecodeBehaviour
+from baton.config.schema import Config, Role
 from baton.errors import BatonError
-from baton.prefill_worker.behaviour import PrefillBehaviour
 from baton.router.core import Router
 from baton.router.generation import Generation
 from baton.router.request import Request
 from baton.sampling import Sampling
 from baton.worker.routers import Send
 
+_TICK_S = 0.2  # as in a real router
+_LONGEST_IDLE_S = 60.0
+
 
 class Simulator:
     """For one workload, at any rate."""
 
     def __init__(
-        self, workload: Workload, costs: Costs, link_bytes_per_s: float, door_s: float = 0.0, acceptance: float = 0.0
+        self,
+        workload: Workload,
+        costs: Costs,
+        link_bytes_per_s: float,
+        door_s: float = 0.0,
+        acceptance: float = 0.0,
+        disk_bytes_per_s: float = 5e9,
     ) -> None:
         """`door_s` is what the client, the network and the router's front end add to each request."""
         self.workload, self.door_s = workload, door_s
-        self.hardware = Hardware(costs, StepTimes(costs), link_bytes_per_s, acceptance)
+        self.hardware = Hardware(costs, StepTimes(costs), link_bytes_per_s, acceptance, disk_bytes_per_s)
         self.prompts, size = Prompts(workload.block_tokens), costs.cache_spec.block_tokens
         self.hashes = [  # once, for every run's router
             BlockHashes(self.prompts.token_ids(request), size, "").span(0, request.prompt_tokens // size)
@@ -74,25 +83,30 @@ class _Cluster:
         self.backlog: deque[int] = deque()  # each is sent when another has ended
         self._simulator = simulator
         self._recording = Recording()
-        self._deliveries: dict[int, list[float]] = {}
+        self._deliveries: dict[Request, list[float]] = {}
+        self._arriving: list[float] = []  # when the tokens of the message under way were made
         self._router = Router(config, self._post, self._record, lambda: timeline.now, tag=1)
         self._links: dict[bytes, tuple[TimedWorker, Send]] = {}
-        for behaviour in (PrefillBehaviour, DecodeBehaviour):
-            for number in range(config.worker(behaviour.role).workers):
-                self._connect(TimedWorker(timeline, simulator.hardware, config, behaviour, number))
+        cache, hardware = config.cache, simulator.hardware
+        disk = Medium("disk", int(cache.disk_gb * 1e9), hardware.disk_bytes_per_s) if cache.disk_path else None
+        for role in get_args(Role):
+            for number in range(config.worker(role).workers):
+                self._connect(TimedWorker(timeline, hardware, config, role, number, disk))
         timeline.run()
 
     def run(self) -> Recording:
+        self.timeline.at(0, self._tick)
         self.timeline.run()
         if self._deliveries:
             raise BatonError(f"the simulated cluster stalled with {len(self._deliveries)} requests unfinished")
+        self._recording.role_changes = sum(process.worker.epoch for process, _ in self._links.values())
         return self._recording
 
     def submit(self, number: int) -> None:
         planned = self._simulator.workload.requests[number]
         generation = Generation(self._simulator.prompts.token_ids(planned), Sampling(max_tokens=planned.output_tokens))
         try:
-            self._deliveries[self._router.submit(generation, self._simulator.hashes[number]).id] = []
+            request = self._router.submit(generation, self._simulator.hashes[number])
         except BatonError as error:
             now = self.timeline.now
             arrival_s = now - self._simulator.door_s
@@ -101,10 +115,20 @@ class _Cluster:
             )
             self._recording.add(record, [], now)
             self.submit_next()
+        else:
+            deliveries = self._deliveries[request] = []
+            request.on_news = lambda: deliveries.extend(self._arriving)
 
     def submit_next(self) -> None:
         if self.backlog:
             self.timeline.at(0, partial(self.submit, self.backlog.popleft()))
+
+    def _tick(self) -> None:
+        """While nothing happens for long, as in a pause of the load, the ticks pause too."""
+        self._router.tick()
+        if (due := self.timeline.next_moment) is not None:
+            now = self.timeline.now
+            self.timeline.at(max(now + _TICK_S, due - _LONGEST_IDLE_S), self._tick)
 
     def _connect(self, process: TimedWorker) -> None:
         link = process.worker.identity.id.encode()
@@ -119,10 +143,8 @@ class _Cluster:
         now = self.timeline.now
         for message in batch:
             if isinstance(message, m.Tokens):
-                deliveries = self._deliveries[message.request]
-                if (steps := len(message.sample.tokens) - message.sample.accepted) > 1:
-                    deliveries += [now - ago * step_s for ago in range(steps - 1, 0, -1)]
-                deliveries.append(now)
+                steps = len(message.sample.tokens) - message.sample.accepted
+                self._arriving = [now - ago * step_s for ago in range(steps - 1, -1, -1)]
             self._router.on_message(link, message)
 
     def _post(self, link: bytes, message: m.ToWorker) -> None:
@@ -138,5 +160,5 @@ class _Cluster:
             cached_tokens=request.cached_tokens,
             serving=msgspec.convert(request.served, Serving, from_attributes=True),
         )
-        self._recording.add(record, self._deliveries.pop(request.id), self.timeline.now)
+        self._recording.add(record, self._deliveries.pop(request), self.timeline.now)
         self.submit_next()

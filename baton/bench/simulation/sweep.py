@@ -79,6 +79,10 @@ def _run(simulator: Simulator, candidate: Candidate, rate: float | None, setting
     }
     if costs.drafts and candidate.config.speculation.method != "none":
         about["acceptance"] = f"{hardware.acceptance:g}"
+    if candidate.config.cache.disk_path:
+        about["disk"] = f"{hardware.disk_bytes_per_s / 1e9:g} GB/s"
+    if candidate.config.planner.enabled:
+        about["role changes"] = str(recording.role_changes)
     return Run.of(
         candidate.label,
         simulator.workload.at_rate(rate) if rate else simulator.workload,

@@ -7,7 +7,7 @@ from baton.bench.simulation.process import WorkerProcess
 from baton.bench.simulation.timed_runner import TimedRunner
 from baton.cache.spec import CacheSpec
 from baton.config.schema import TransferConfig
-from baton.kv_transfer.staging import Blocks, Staging
+from baton.kv_transfer.staging import Blocks, Rows, Staging
 from baton.messages import Endpoint
 
 _COPY_S = 0.001  # assumed, to pack a parcel and offer it, or to unpack and verify it
@@ -35,6 +35,11 @@ class TimedStaging(Staging):
         ends = max(process.clock(), self._not_before) + _COPY_S
         (process.hold if self._runner.host_computes else process.wake)(ends)
         return _Copy(process, ends)
+
+    def download(self, slot: int, group: str, blocks: list[int], rows: Rows) -> _Copy:
+        return self.copy(slot, {group: blocks}, packing=True)
+
+    upload = download
 
     def wait_for_launched_steps(self) -> None:
         self._not_before = self._runner.last_end

@@ -8,6 +8,7 @@ from baton import messages as m
 from baton.bench.simulation.costs import Costs, StepTimes
 from baton.bench.simulation.process import WorkerProcess
 from baton.bench.simulation.timed_runner import TimedRunner
+from baton.bench.simulation.timed_tier import Medium, TimedTier
 from baton.bench.simulation.timed_transfer import TimedStaging, TimedTransport
 from baton.bench.simulation.timeline import Timeline
 from baton.cache.manager import CacheManager
@@ -16,10 +17,13 @@ from baton.engine.engine import Engine
 from baton.engine.scheduler.buckets import Buckets
 from baton.engine.scheduler.scheduler import Scheduler
 from baton.engine.speculation.draft_budget import DraftBudget
-from baton.worker.behaviour import Behaviour
+from baton.roles import BEHAVIOURS
+from baton.worker.tiers import Stores
 from baton.worker.worker import ServedModel, Worker
 
 _MODEL = ServedModel({}, 2**31, lambda grammar: Future())
+# Assumed: a worker's share of a machine with eight GPUs and 2 TB, and the speed of copying from it and verifying.
+_HOST_GB, _HOST_BYTES_PER_S = 64, 10e9
 _ROUNDING_S = 1e-9  # between the engine's clock and the timeline's
 
 
@@ -28,20 +32,27 @@ class Hardware(NamedTuple):
     times: StepTimes
     link_bytes_per_s: float
     acceptance: float
+    disk_bytes_per_s: float
 
 
 class TimedWorker(WorkerProcess):
     def __init__(
-        self, timeline: Timeline, hardware: Hardware, config: Config, behaviour: type[Behaviour], number: int
+        self, timeline: Timeline, hardware: Hardware, config: Config, role: Role, number: int, disk: Medium | None
     ) -> None:
         super().__init__(timeline)
-        costs, role = hardware.costs, behaviour.role
+        costs = hardware.costs
         self.runner = TimedRunner(self, hardware.times, hardware.acceptance, host_computes=costs.host_computes)
         engine = _build_engine(costs, config, role, self.runner)
         staging = TimedStaging(costs.cache_spec, config.transfer, self.runner)
         transport = TimedTransport(self, staging, hardware.link_bytes_per_s)
         identity = m.Identity(f"{role}-{number}", role, "simulated", 0)
-        self.worker = Worker(identity, behaviour, config, _MODEL, engine, staging, transport, self.clock)
+        host_gb = _HOST_GB if config.cache.host_gb is None else config.cache.host_gb
+        host, spec = Medium(identity.id, int(host_gb * 1e9), _HOST_BYTES_PER_S), costs.cache_spec
+        stores = Stores(
+            TimedTier("host", spec, host, self) if host_gb else None,
+            TimedTier("disk", spec, disk, self) if disk else None,
+        )
+        self.worker = Worker(identity, BEHAVIOURS, config, _MODEL, engine, staging, transport, stores, self.clock)
         self.routers.greet(self.worker.introduction)
         self._alarm = math.inf
 
@@ -75,11 +86,12 @@ def _build_engine(costs: Costs, config: Config, role: Role, runner: TimedRunner)
             counts[group.name] = min(counts[group.name], 1 + spec.blocks_for(settings.cache_tokens))
     max_running, step_tokens = settings.max_running or costs.max_running, settings.step_tokens or costs.step_tokens
     drafts = min(costs.drafts, config.speculation.drafts(costs.drafts))
-    draft_budget = DraftBudget(drafts if role == "decode" else 0, config.speculation.shorten)
+    generates = role == "decode" or not config.why_roles_are_fixed()
+    draft_budget = DraftBudget(drafts if generates else 0, config.speculation.shorten)
     buckets = Buckets(costs.max_length, draft_budget.widest)
     if costs.graphs:
         buckets.add_for_prompts(spec, max_running, step_tokens)
-        if role == "decode":
+        if generates:
             buckets.add_for_streams(max_running)
     cache, reach = CacheManager(spec, counts), drafts and costs.draft_reach
     scheduler = Scheduler(cache, max_running, step_tokens, costs.max_length, reach, buckets)

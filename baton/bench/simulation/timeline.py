@@ -11,6 +11,10 @@ class Timeline:
         self._due: list[tuple[float, int, Callable[[], object]]] = []
         self._order = count()
 
+    @property
+    def next_moment(self) -> float | None:
+        return self._due[0][0] if self._due else None
+
     def at(self, moment: float, action: Callable[[], object]) -> None:
         """Actions at one moment run in the order in which they were added."""
         heapq.heappush(self._due, (max(moment, self.now), next(self._order), action))

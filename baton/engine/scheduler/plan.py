@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
+from baton.cache.manager import BlockIndices
 from baton.engine.scheduler.buckets import Needs
-from baton.engine.scheduler.sequence import Fill, Sequence
+from baton.engine.scheduler.sequence import Fill, Restore, Sequence
 from baton.images import Image
 from baton.sampling import FinishReason, Logprobs, Sample
 
@@ -71,10 +72,19 @@ class Matched(NamedTuple):
     lendable: int = 0  # with a fill: the prefix that was cached whole, windows included
 
 
-class Revoked(NamedTuple):
-    """The sequence lost its reservation to a running one, and waits to be computed here."""
+class Restoring(NamedTuple):
+    """The sequence has reserved the blocks of its restore."""
 
     sequence: Sequence
+    restore: Restore
+    wanted: BlockIndices
+
+
+class Revoked(NamedTuple):
+    """The sequence lost its reservation to a running one, and waits again."""
+
+    sequence: Sequence
+    restore: Restore | None  # what the reservation was for, if not for its fill
 
 
 class Prefilled(NamedTuple):
@@ -96,4 +106,4 @@ class Aborted(NamedTuple):
     reason: str
 
 
-Event = Matched | Revoked | Prefilled | Sampled | Aborted
+Event = Matched | Restoring | Revoked | Prefilled | Sampled | Aborted

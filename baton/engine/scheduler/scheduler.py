@@ -5,15 +5,18 @@ that needs a source reserves its blocks and waits outside the batch; one whose n
 waits for that one. Neither holds anybody up. A sequence that is short of blocks does: no later one reserves any, and
 once no reservation is left, no later one starts. When a running sequence is short of blocks, the last reservation is
 revoked, and failing that the last sequence is preempted.
+
+When a sequence's turn comes and a tier or a peer has more of it than the pools, it first restores that to the pools.
 """
 
 from bisect import bisect_left
+from collections.abc import Callable
 from itertools import chain, count, islice
 from operator import attrgetter
 
 from msgspec.structs import replace
 
-from baton.cache.manager import CacheManager
+from baton.cache.manager import BlockTable, CacheManager
 from baton.cache.matching import NO_MATCH, Match
 from baton.cache.sizing import fills_beside_a_full_batch
 from baton.engine.scheduler.aging import STARTS_PER_PROMOTION, promote
@@ -27,12 +30,13 @@ from baton.engine.scheduler.plan import (
     Outcome,
     Plan,
     Prefilled,
+    Restoring,
     Revoked,
     Sampled,
     needs_of,
 )
 from baton.engine.scheduler.prompt_budget import PromptBudget
-from baton.engine.scheduler.sequence import Sequence, State
+from baton.engine.scheduler.sequence import Restore, Sequence, State
 from baton.messages import Bypass
 from baton.sampling import Sample
 
@@ -63,9 +67,11 @@ class Scheduler:
         self.buckets = buckets or Buckets()
         self.budget = PromptBudget(step_tokens, self.buckets, cache.spec.replay_tail > 0)
         self.waiting: list[Sequence] = []
-        self.reserved: list[Sequence] = []  # filling or filled
+        self.reserved: list[Sequence] = []  # restoring, filling or filled
         self.running: list[Sequence] = []
         self.preemptions = 0
+        self.find_restore: Callable[[Sequence, Match], Restore | None] = lambda sequence, match: None
+        self.on_release: Callable[[BlockTable], None] = lambda table: None  # of an ended sequence, just before
         self._ended: list[Sequence] = []  # that still hold blocks
         self._draft_reach = draft_reach
         self._free_rows = list(range(max_running, 0, -1))
@@ -109,6 +115,7 @@ class Scheduler:
         for sequence in ended:
             self.cache.commit(sequence.table, sequence.computed)
             if not sequence.in_flight:
+                self.on_release(sequence.table)
                 self._release(sequence)
         return len(ended) > len(self._ended)
 
@@ -121,6 +128,15 @@ class Scheduler:
             self._start_filled(sequence)
         if sequence.state is State.FILLED or not first_token:  # a stream's blocks are published behind its first step
             self.cache.commit(sequence.table, sequence.computed)
+
+    def finish_restore(self, sequence: Sequence, *, is_verified: bool) -> None:
+        """The sequence waits again, and its next match finds the restored blocks."""
+        if is_verified:
+            self.cache.publish_match(sequence.table)
+        self.cache.release(sequence.table)
+        self.reserved.remove(sequence)
+        self.waiting.append(sequence)
+        sequence.state, sequence.restore = State.WAITING, None
 
     def recompute(self, sequence: Sequence) -> None:
         """Take a sequence's blocks away. It keeps its rank, and is computed here."""
@@ -186,7 +202,8 @@ class Scheduler:
 
     def _plan_streams(self, width: int) -> tuple[list[Chunk], int]:
         decoding = [each for each in self.running if each.is_decoding and each.next_position + 1 < each.end]
-        if not decoding or max(each.next_position for each in decoding) > self.max_length - self._draft_reach:
+        has_use_for_drafts = any(len(each.job.tokens) + 1 < each.end for each in decoding)  # a hand-off has none
+        if not has_use_for_drafts or max(each.next_position for each in decoding) > self.max_length - self._draft_reach:
             width = 0
         reach, chunks = self._draft_reach if width else 1, []
         for sequence in decoding:
@@ -238,7 +255,7 @@ class Scheduler:
         """Reserve for a waiting sequence or start it, if its turn has come. False if it is short of blocks."""
         if sequence.leader:
             leader, blocks = sequence.leader
-            if leader.state in (State.FILLING, State.RUNNING) and leader.table.complete < blocks:
+            if leader.state in (State.RESTORING, State.FILLING, State.RUNNING) and leader.table.complete < blocks:
                 return True
             sequence.leader = None
             self._match(sequence)
@@ -249,24 +266,36 @@ class Scheduler:
         match = self._match(sequence)  # which may change whether it needs a fill
         if self._find_leader(sequence, match) or not self._has_turn(sequence, is_held_up):
             return True
+        if sequence.needs_fill and not self._may_reserve(sequence):
+            return False
+        if sequence.restore:
+            return self._start_restore(sequence, sequence.restore)
         return self._reserve(sequence, match) if sequence.needs_fill else self._resume(sequence, match)
 
     def _has_turn(self, sequence: Sequence, is_held_up: bool) -> bool:
         if sequence.needs_fill:
             return not is_held_up
-        if not self._free_rows or (is_held_up and not self.reserved) or not self._is_ready(sequence):
+        if not self._free_rows or not self._is_ready(sequence):
+            return False
+        if is_held_up and all(each.state is State.RESTORING for each in self.reserved):
+            return False
+        if sequence.restore and sum(each.state is State.RESTORING for each in self.reserved) >= len(self._free_rows):
             return False
         return self.budget.allowance(sequence, self._is_alone(sequence)) > 0
 
     def _match(self, sequence: Sequence) -> Match:
-        match = NO_MATCH if sequence.scores_prompt else self.cache.match(sequence.table)
+        """Returns what the pools have. The sequence's route and its work also count what it could restore."""
+        own = NO_MATCH if sequence.scores_prompt else self.cache.match(sequence.table)
+        may_restore = sequence.restores_left and not sequence.scores_prompt
+        sequence.restore = self.find_restore(sequence, own) if may_restore else None
+        match = sequence.restore.match if sequence.restore else own
         start = match.resumable
         if fill := sequence.fill:
             bypasses = fill.bypass.applies(len(sequence.tokens), match.cached)
             fill.is_needed = not bypasses and self.cache.lacks(sequence.table, match, fill.position)
             start = fill.position if fill.is_needed else start
-        sequence.held, sequence.expected_tokens = match.held, len(sequence.tokens) - start
-        return match
+        sequence.held, sequence.expected_tokens = own.held, len(sequence.tokens) - start
+        return own
 
     def _find_leader(self, sequence: Sequence, match: Match) -> bool:
         """Look for a sequence that is about to publish blocks which this one lacks."""
@@ -281,6 +310,8 @@ class Scheduler:
             # A fill can take any time. Wait for another's only if it brings half of what this one's own would.
             if other.state is State.FILLING and not (sequence.needs_fill and 2 * (shared - first) >= usable - first):
                 continue
+            if other.state is State.RESTORING and not sequence.restore:
+                continue
             # The leader inherits its follower's rank, or the follower would be served after all that it outranks.
             other.rank = min(other.rank, sequence.rank._replace(arrival=other.rank.arrival))
             sequence.leader = other, shared
@@ -290,12 +321,24 @@ class Scheduler:
             return True
         return False
 
-    def _reserve(self, sequence: Sequence, match: Match) -> bool:
-        assert sequence.fill
+    def _may_reserve(self, sequence: Sequence) -> bool:
         places = max(self.max_running - len(self.running), fills_beside_a_full_batch(self.max_running))
         tokens = sum(len(each.tokens) for each in (*self.reserved, sequence))
-        if self.reserved and (len(self.reserved) >= places or tokens > _RESERVABLE_SHARE * self.cache.history_tokens):
+        has_room = len(self.reserved) < places and tokens <= _RESERVABLE_SHARE * self.cache.history_tokens
+        return has_room or not self.reserved
+
+    def _start_restore(self, sequence: Sequence, restore: Restore) -> bool:
+        wanted = self.cache.reserve_match(sequence.table, restore.match, self._spare_blocks())
+        if wanted is None:
             return False
+        self.waiting.remove(sequence)
+        self.reserved.append(sequence)
+        sequence.state, sequence.restores_left = State.RESTORING, sequence.restores_left - 1
+        self._events.append(Restoring(sequence, restore, wanted))
+        return True
+
+    def _reserve(self, sequence: Sequence, match: Match) -> bool:
+        assert sequence.fill
         wanted = self.cache.reserve(sequence.table, match, sequence.fill.position, self._spare_blocks())
         if wanted is None:
             return False
@@ -353,8 +396,13 @@ class Scheduler:
 
     def _evict_one(self) -> None:
         victim = max(self.reserved or self.running, key=_by_rank)
+        if victim.state is State.RESTORING:
+            self._events.append(Revoked(victim, victim.restore))
+            victim.loan = None
+            self.finish_restore(victim, is_verified=False)
+            return
         if victim.state is State.FILLING:
-            self._events.append(Revoked(victim))
+            self._events.append(Revoked(victim, None))
         self.preemptions += victim.state is State.RUNNING
         self.recompute(victim)
 

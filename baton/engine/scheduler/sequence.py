@@ -6,13 +6,17 @@ from enum import Enum, auto
 from typing import Any, NamedTuple
 
 from baton.cache.manager import BlockIndices, BlockTable
+from baton.cache.matching import Match
 from baton.cache.spec import CacheSpec
-from baton.messages import Bypass, Job
+from baton.messages import Bypass, Job, Loan
 from baton.sampling import FinishReason, Logprobs, Sample
+
+_RESTORES = 3  # for one sequence: a failed one may leave a shorter prefix to try, and a preemption may undo one
 
 
 class State(Enum):
     WAITING = auto()  # holds nothing
+    RESTORING = auto()  # holds reserved blocks, which will join the prefix cache; it then waits again
     FILLING = auto()  # holds reserved blocks, which a source is filling
     FILLED = auto()  # holds those blocks, and waits for a row
     RUNNING = auto()  # holds blocks and a row
@@ -38,6 +42,14 @@ class Fill:
     first_token: Sample | None = None  # comes with the blocks if `position` is the end of the tokens
 
 
+class Restore(NamedTuple):
+    """A longer match than the pools have, in this worker's tiers or on a peer."""
+
+    start: int  # the tokens that the pools have cached
+    match: Match
+    loan: Loan | None = None  # set if a peer has it
+
+
 class Sequence:
     """A job whose tokens stop short of its prompt's length is computed that far, and never sampled."""
 
@@ -50,6 +62,7 @@ class Sequence:
         fill: Fill | None = None,
         chunk_tokens: int | None = None,
         yields: bool = False,
+        loan: Loan | None = None,
     ) -> None:
         self.key = key
         self.job = job
@@ -63,6 +76,9 @@ class Sequence:
         self.prompt_logprobs: list[Logprobs] = []
         self.grammar: Future[Any] | None = None  # compiled beside the engine; the sequence gets no row until it is
         self.fill = fill
+        self.loan = loan  # until it has been used or passed over
+        self.restore: Restore | None = None  # by its latest match
+        self.restores_left = _RESTORES
         self.chunk_tokens = chunk_tokens  # the most prompt tokens in a step that holds it, unless it is alone
         self.rank = Rank(job.priority, yields, 0)
         self.state = State.WAITING

@@ -1,15 +1,13 @@
 """A table of scaled FP8 rows that may be too large for the device, or for the host's memory too."""
 
-import contextlib
 import logging
 import mmap
-from pathlib import Path
 from typing import Literal
 
-import psutil
 import torch
 from torch import Tensor
 
+from baton.distributed.device import host_bytes
 from baton.errors import ConfigError
 from baton.kernels.engram import gather_rows
 from baton.kernels.engram.operands import SCALE_BLOCK
@@ -23,7 +21,6 @@ Placement = Literal["device", "pinned", "mapped"]
 # The largest tables for which `auto` chooses each placement. They are shares of total memory, not of free memory, so
 # that a node's workers choose alike.
 _DEVICE_SHARE, _HOST_SHARE = 0.05, 0.5
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags
 
 _pinned: dict[tuple[str, str], Tensor] = {}  # CUDA refuses to register a range twice
@@ -37,7 +34,7 @@ def preferred_placement(source: ModelSource, size: int) -> Placement:
     """Where a model's tables, of `size` bytes in all, are to live."""
     if source.settings.lookup_tables != "auto":
         return source.settings.lookup_tables
-    can_pin = source.device.type == "cuda" and size <= _HOST_SHARE * _host_bytes()
+    can_pin = source.device.type == "cuda" and size <= _HOST_SHARE * host_bytes()
     return "device" if size <= _DEVICE_SHARE * _device_bytes(source.device) else "pinned" if can_pin else "mapped"
 
 
@@ -46,7 +43,7 @@ def choose_placement(source: ModelSource, size: int) -> Placement:
     placement = preferred_placement(source, size)
     if source.settings.lookup_tables == "auto":
         logger.info("model.lookup_tables: chose %s for %.3g GB of tables", placement, size / 1e9)
-    room = _device_bytes(source.device) if placement == "device" else _host_bytes()
+    room = _device_bytes(source.device) if placement == "device" else host_bytes()
     if placement != "mapped" and size > room:
         raise ConfigError(
             f"model.lookup_tables: {placement} needs {size / 1e9:.3g} GB of memory, and there are {room / 1e9:.3g}; "
@@ -108,11 +105,4 @@ def _pin(table: StoredTable, device: torch.device) -> Tensor:
 
 
 def _device_bytes(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else _host_bytes()
-
-
-def _host_bytes() -> int:
-    total = psutil.virtual_memory().total
-    with contextlib.suppress(OSError, ValueError):  # outside a container, or in one whose limit is "max"
-        total = min(total, int(_CGROUP_LIMIT.read_text()))
-    return total
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else host_bytes()

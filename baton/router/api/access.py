@@ -14,32 +14,53 @@ import grpc
 
 from baton.config.schema import SecurityConfig
 from baton.errors import ConfigError
-from baton.router.api.failures import UnauthenticatedError
+from baton.router.api.failures import ForbiddenError, UnauthenticatedError
 
 KEYS_VARIABLE = "BATON_API_KEYS"
+ADMIN_KEYS_VARIABLE = "BATON_ADMIN_KEYS"
 
 
 class ApiKeys:
-    """With no keys in the environment, everyone is let in."""
+    """With no keys in the environment, everyone is let in. An administrator's key also serves as a client's."""
 
     def __init__(self) -> None:
-        given = os.environ.get(KEYS_VARIABLE, "").strip()
-        keys = [key.strip() for key in given.split(",") if key.strip()]
-        if (given and not keys) or not all(re.fullmatch(r"[!-~]+", key) for key in keys):
-            raise ConfigError(f"{KEYS_VARIABLE}: must be keys of printable ASCII without spaces, separated by commas")
-        self._digests = [_digest(key) for key in keys]
-        self.required = bool(keys)
+        self._clients, self._admins = _read_keys(KEYS_VARIABLE), _read_keys(ADMIN_KEYS_VARIABLE)
+        if set(self._clients) & set(self._admins):
+            raise ConfigError(f"{ADMIN_KEYS_VARIABLE}: must not share a key with {KEYS_VARIABLE}")
+        self.required = bool(self._clients)
 
     def check(self, authorization: object, x_api_key: str | None = None) -> None:
-        """One valid key is enough. Anthropic's clients send both headers if both of their variables are set."""
-        if not self.required:
-            return
-        scheme, _, bearer = (authorization if isinstance(authorization, str) else "").partition(" ")
-        offered = [_digest(key.strip()) for key in (scheme.lower() == "bearer" and bearer, x_api_key) if key]
-        if not offered:
-            raise UnauthenticatedError('an API key is required, as "Authorization: Bearer KEY" or "x-api-key: KEY"')
-        if not sum(hmac.compare_digest(key, digest) for key in offered for digest in self._digests):
+        if self.required and not _is_among(_offered(authorization, x_api_key), self._clients + self._admins):
             raise UnauthenticatedError("the API key is not valid")
+
+    def check_admin(self, authorization: object, x_api_key: str | None, origin: str | None) -> None:
+        if not self._clients and not self._admins:
+            if origin is not None:  # any page that the operator opens could otherwise send orders to loopback
+                raise ForbiddenError(f"a web page needs a key of {ADMIN_KEYS_VARIABLE} to administer the cluster")
+        elif not _is_among(offered := _offered(authorization, x_api_key), self._admins):
+            if _is_among(offered, self._clients):
+                raise ForbiddenError(f"this is a client's key; administration takes one of {ADMIN_KEYS_VARIABLE}")
+            raise UnauthenticatedError(f"the key is not one of {ADMIN_KEYS_VARIABLE}")
+
+
+def _read_keys(variable: str) -> list[bytes]:
+    given = os.environ.get(variable, "").strip()
+    keys = [key.strip() for key in given.split(",") if key.strip()]
+    if (given and not keys) or not all(re.fullmatch(r"[!-~]+", key) for key in keys):
+        raise ConfigError(f"{variable}: must be keys of printable ASCII without spaces, separated by commas")
+    return [_digest(key) for key in keys]
+
+
+def _offered(authorization: object, x_api_key: str | None) -> list[bytes]:
+    """Anthropic's clients send both headers if both of their variables are set."""
+    scheme, _, bearer = (authorization if isinstance(authorization, str) else "").partition(" ")
+    if offered := [_digest(key.strip()) for key in (scheme.lower() == "bearer" and bearer, x_api_key) if key]:
+        return offered
+    raise UnauthenticatedError('an API key is required, as "Authorization: Bearer KEY" or "x-api-key: KEY"')
+
+
+def _is_among(offered: list[bytes], known: list[bytes]) -> bool:
+    return bool(sum(hmac.compare_digest(key, digest) for key in offered for digest in known))
 
 
 def _digest(key: str) -> bytes:

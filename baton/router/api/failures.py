@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
-from baton.errors import BatonError, OverloadedError, RequestError, UnavailableError
+from baton.errors import BatonError, ConflictError, OverloadedError, RequestError, UnavailableError, UnknownWorkerError
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,10 @@ class UnauthenticatedError(BatonError):
     """The request has no valid API key."""
 
 
+class ForbiddenError(BatonError):
+    """The request may not administer the cluster."""
+
+
 class DeadlineError(BatonError):
     """The request's time is up."""
 
@@ -66,6 +70,9 @@ _FAILURES = {
     TooSlowError: Failure(408, StatusCode.DEADLINE_EXCEEDED, "invalid_request_error", "request_timeout"),
     RequestError: Failure(400, StatusCode.INVALID_ARGUMENT, "invalid_request_error"),
     UnauthenticatedError: Failure(401, StatusCode.UNAUTHENTICATED, "invalid_request_error", "invalid_api_key"),
+    ForbiddenError: Failure(403, StatusCode.PERMISSION_DENIED, "invalid_request_error", "permission_denied"),
+    UnknownWorkerError: Failure(404, StatusCode.NOT_FOUND, "invalid_request_error", "worker_not_found"),
+    ConflictError: Failure(409, StatusCode.FAILED_PRECONDITION, "invalid_request_error", "conflict"),
     DeadlineError: Failure(504, StatusCode.DEADLINE_EXCEEDED, "server_error", "timeout"),
     OverloadedError: Failure(429, StatusCode.RESOURCE_EXHAUSTED, "rate_limit_error", "overloaded"),
     UnavailableError: Failure(503, StatusCode.UNAVAILABLE, "server_error", "unavailable"),

@@ -15,6 +15,7 @@ from prometheus_client.exposition import choose_encoder
 from baton.errors import UnavailableError
 from baton.router.api import access_log, limits
 from baton.router.api.access import ApiKeys
+from baton.router.api.admin_routes import ADMIN_ROUTES, admin_routes
 from baton.router.api.anthropic import errors as anthropic_errors
 from baton.router.api.anthropic.messages import Messages, count_tokens
 from baton.router.api.connections import Connections
@@ -58,6 +59,7 @@ def http_application(service: TextService, keys: ApiKeys, connections: Connectio
             web.get("/health", routes.health),
             web.get("/ready", routes.ready),
             web.get("/metrics", routes.metrics),
+            *admin_routes(service.backend, routes.read),
         ]
     )
     return application
@@ -79,6 +81,11 @@ class _Routes:
         async with self._service.traffic.admit(context):
             return _json(await convert(await _read(request, context), self._service, context))
 
+    async def read(self, request: web.Request) -> Fields:
+        context = _context.get()
+        async with self._service.traffic.admit(context):
+            return await _read(request, context)
+
     async def models(self, request: web.Request) -> web.Response:
         return _json({"object": "list", "data": [self._model_card()]})
 
@@ -88,7 +95,7 @@ class _Routes:
 
     async def cluster(self, request: web.Request) -> web.Response:
         backend = self._service.backend
-        return _json({"workers": backend.workers(), "decisions": backend.decisions()})
+        return _json({"workers": backend.workers(), "decisions": backend.decisions(), "planner": backend.planning()})
 
     async def health(self, request: web.Request) -> web.Response:
         return _json({"status": "alive"})
@@ -158,8 +165,11 @@ def _middleware(keys: ApiKeys, connections: Connections) -> Middleware:
 async def _respond(request: web.Request, handler: Handler, route: str, keys: ApiKeys) -> web.StreamResponse:
     context = _context.get()
     try:
-        if route not in _OPEN_ROUTES:
-            keys.check(request.headers.get("Authorization"), request.headers.get("x-api-key"))
+        offered = request.headers.get("Authorization"), request.headers.get("x-api-key")
+        if route in ADMIN_ROUTES:
+            keys.check_admin(*offered, request.headers.get("Origin"))
+        elif route not in _OPEN_ROUTES:
+            keys.check(*offered)
         response = await handler(request)
     except ClientLeftError:
         response = web.Response(status=_CLIENT_LEFT)

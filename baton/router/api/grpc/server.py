@@ -10,6 +10,7 @@ import grpc
 from grpc.aio import ServicerContext
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
+from msgspec import to_builtins
 from msgspec.structs import asdict
 
 from baton.errors import OverloadedError, RequestError
@@ -88,7 +89,7 @@ class _Inference:
         trouble = service.trouble()
         access_log.record(new_context(rpc), "grpc", "GetCluster", "OK", peer_of(rpc), f"/{_INFERENCE}/GetCluster")
         return pb.GetClusterResponse(
-            workers=[pb.Worker(**asdict(worker)) for worker in service.backend.workers()],
+            workers=[pb.Worker(**to_builtins(worker)) for worker in service.backend.workers()],
             decisions=[pb.Served(**asdict(served)) for served in service.backend.decisions()],
             model=service.model_name,
             ready=trouble is None,

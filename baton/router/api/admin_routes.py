@@ -1,0 +1,28 @@
+"""The HTTP routes that change the cluster."""
+
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+
+from baton.config.schema import Role
+from baton.router.api.fields import Fields
+from baton.router.generation import Backend
+
+_ROLE, _DRAIN, _FLUSH = "/v1/cluster/workers/{worker}/role", "/v1/cluster/workers/{worker}/drain", "/v1/cache/flush"
+ADMIN_ROUTES = (_ROLE, _DRAIN, _FLUSH)
+
+
+def admin_routes(backend: Backend, read: Callable[[web.Request], Awaitable[Fields]]) -> list[web.RouteDef]:
+    async def set_role(request: web.Request) -> web.Response:
+        fields = await read(request)
+        role = fields.require("role", Role)
+        fields.finish()
+        return web.json_response({"workers": await backend.admin.set_role(request.match_info["worker"], role)})
+
+    async def drain(request: web.Request) -> web.Response:
+        return web.json_response({"workers": await backend.admin.drain(request.match_info["worker"])})
+
+    async def flush(request: web.Request) -> web.Response:
+        return web.json_response({"workers": await backend.admin.flush()})
+
+    return [web.post(_ROLE, set_role), web.post(_DRAIN, drain), web.post(_FLUSH, flush)]

@@ -1,0 +1,85 @@
+"""Decides what a worker saves in its tiers, and flushes them."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from baton import messages as m
+from baton.cache.manager import BlockTable, CacheManager
+from baton.kv_transfer.staging import Staging
+from baton.kv_transfer.tiers.source import TierSource
+from baton.kv_transfer.tiers.tier import Tier
+from baton.kv_transfer.tiers.writer import TierWriter
+
+_SPILLED_AHEAD = 0.25  # the share of host memory that may hold blocks which the pools have yet to evict
+_HASHES_IN_A_REPORT = 4096  # a router takes about two milliseconds over these
+
+
+class Stores(NamedTuple):
+    host: Tier | None = None
+    disk: Tier | None = None
+
+
+class Tiers:
+    """Host memory gets blocks shortly before the pools evict them, so that it adds to their room whatever its size.
+
+    The disk gets a sequence's when that ends, so that other workers and later ones have them.
+    """
+
+    def __init__(self, stores: Stores, cache: CacheManager, staging: Staging, clock: Callable[[], float]) -> None:
+        self._host, self._disk = stores
+        self._cache = cache
+        self._writers = {tier: TierWriter(tier, cache, staging, clock) for tier in stores if tier}
+        self._flushes: dict[int, list[Future[None]]] = {}
+        self.source = TierSource(list(self._writers), cache, staging, clock)
+
+    @property
+    def busy(self) -> bool:
+        return self.source.busy or any(writer.busy or tier.events for tier, writer in self._writers.items())
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether blocks would be lost to the disk if the worker ended now."""
+        return bool(self._disk and self._writers[self._disk].busy)
+
+    def on_release(self, table: BlockTable) -> None:
+        if self._disk:
+            for group, hashes in self._cache.worth_keeping(table).items():
+                self._writers[self._disk].save(group, hashes)
+
+    def advance(self) -> None:
+        if host := self._host:
+            for group, size in host.block_bytes.items():
+                horizon = max(1, int(_SPILLED_AHEAD * host.capacity) // len(host.block_bytes) // size)
+                if hashes := self._cache.pools[group].spill(horizon):
+                    self._writers[host].save(group, hashes[::-1])  # a sequence's last block is the first to go
+        for tier, writer in self._writers.items():
+            writer.advance()
+            tier.advance()
+
+    def flush(self, order: int) -> None:
+        for pool in self._cache.pools.values():
+            pool.flush()
+        for writer in self._writers.values():
+            writer.discard()
+        self._flushes[order] = [tier.flush() for tier in self._writers]
+
+    def report(self, store: str) -> None:
+        for tier in self._writers:
+            if tier.store == store:
+                tier.report()
+
+    def statuses(self) -> dict[str, m.TierStatus]:
+        return {tier.name: tier.status() for tier in self._writers}
+
+    def news(self) -> list[m.ToRouter]:
+        news: list[m.ToRouter] = []
+        for tier in self._writers:
+            room = _HASHES_IN_A_REPORT
+            while tier.events and room > 0:
+                news.append(events := tier.events.popleft())
+                room -= len(events.hashes)
+        for order in [order for order, flushes in self._flushes.items() if all(each.done() for each in flushes)]:
+            errors = filter(None, (each.exception() for each in self._flushes.pop(order)))
+            news.append(m.Flushed(order, "; ".join(map(str, errors))))
+        return news

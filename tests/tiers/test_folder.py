@@ -1,0 +1,136 @@
+"""The folder by itself: its format, its bounds, and several writers."""
+
+import os
+import random
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from baton.cache.spec import CacheSpec, Field, Group
+from baton.config.schema import CacheConfig
+from baton.errors import ConfigError
+from baton.kv_transfer.tiers.disk import DiskTier, open_folder
+from baton.kv_transfer.tiers.threads import start_threads
+from tests.support.tiered import packs
+
+SPEC = CacheSpec(2, (Group("history", "history", (Field("rows", (1000,), "uint8"),)),))  # two blocks fill a sector
+TINY = CacheSpec(2, (Group("history", "history", (Field("rows", (2,), "uint8"),)),))
+NAMESPACE = bytes(range(16))
+# Users have files like this. Every release must read it.
+VERSION_1 = bytes.fromhex(
+    "4241544f4e2d4b56 01000000 02000000 0400000000000000 000102030405060708090a0b0c0d0e0f"
+    + b"history".ljust(64, b"\0").hex()
+    + "61" * 16
+    + "62" * 16
+    + "d0244318064ac30b 1259e1a27f2f7619 01020304 05060708"
+)
+
+
+class Clock:
+    def __init__(self):
+        self.now = time.time()
+
+
+def open_tier(folder, spec=SPEC, namespace=NAMESPACE, clock=None, **settings):
+    config, threads = CacheConfig(disk_path=str(folder), **settings), start_threads("test")
+    threads = threads._replace(clock=lambda: clock.now) if clock else threads
+    tier = DiskTier(open_folder(config), spec, namespace, config, threads)
+    tier.open().result()
+    return tier
+
+
+def name_of(number):
+    return number.to_bytes(16)
+
+
+def put(tier, number):
+    tier.write("history", [name_of(number)], np.full((1, 2000), number % 256, np.uint8), [True]).result()
+
+
+def held(tier, numbers):
+    tier._threads.keeper(tier._keep_up).result()
+    return [number for number in numbers if next(tier.has("history", [name_of(number)]))]
+
+
+def size(folder):
+    return sum(path.stat().st_blocks * 512 for path in packs(folder))
+
+
+def test_a_file_of_version_1_is_read_and_is_what_is_written(tmp_path):
+    hashes, rows = [b"a" * 16, b"b" * 16], np.zeros((2, 4), np.uint8)
+    (folder := tmp_path / "old" / "baton-kv-1" / "29000000").mkdir(parents=True)
+    (folder / f"{NAMESPACE.hex()}-0123456789abcdef.kv").write_bytes(VERSION_1)
+    open_tier(tmp_path / "old", TINY).read("history", hashes[::-1], rows).result()
+    assert rows.tolist() == [[5, 6, 7, 8], [1, 2, 3, 4]]
+    open_tier(tmp_path / "new", TINY).write("history", hashes, rows[::-1].copy(), [True, True]).result()
+    assert packs(tmp_path / "new")[0].read_bytes() == VERSION_1
+
+
+def test_what_any_worker_has_used_outlasts_what_none_has(tmp_path):
+    clock = Clock()
+    writer, user = (open_tier(tmp_path, clock=clock, disk_gb=4 * 4096e-9) for _ in range(2))
+    for number in range(4):
+        clock.now += 100
+        put(writer, number)
+    clock.now += 100
+    user.note_use("history", [name_of(0)])
+    assert held(user, range(4)) == [0, 1, 2, 3]
+    put(writer, 4)
+    assert held(writer, range(5)) == held(user, range(5)) == [0, 2, 3, 4]
+
+
+def test_files_end_when_unused_for_the_time_to_live_also_while_no_worker_runs(tmp_path):
+    clock = Clock()
+    tier = open_tier(tmp_path, clock=clock, disk_ttl_h=1)
+    put(tier, 0)
+    put(tier, 1)
+    clock.now += 3000
+    tier.note_use("history", [name_of(1)])
+    assert held(tier, range(2)) == [0, 1]
+    clock.now += 3000
+    assert held(tier, range(2)) == [1] and len(packs(tmp_path)) == 1
+    clock.now += 3000
+    open_tier(tmp_path, clock=clock, disk_ttl_h=1)
+    assert not any(path.is_dir() for path in (tmp_path / "baton-kv-1").iterdir())
+
+
+def test_several_writers_and_models_keep_to_one_size_and_touch_nothing_else(tmp_path):
+    limit = 40 * 4096
+    tiers = [open_tier(tmp_path, namespace=bytes([n // 2] * 16), disk_gb=limit / 1e9) for n in range(4)]
+    put(tiers[0], 0)
+    (stray := packs(tmp_path)[0].with_name("notes.txt")).write_text("not Baton's")
+    packs(tmp_path)[0].rename(leftover := packs(tmp_path)[0].with_suffix(".part"))  # as after a crash
+
+    def fill(tier, seed):
+        for number in random.Random(seed).sample(range(1, 10_000), 100):
+            put(tier, number)
+
+    writers = [threading.Thread(target=fill, args=(tier, seed)) for seed, tier in enumerate(tiers)]
+    [each.start() for each in writers]
+    [each.join() for each in writers]
+    tiers[0]._listing_s = 0
+    held(tiers[0], [])
+    assert limit / 2 <= size(tmp_path) <= limit
+    assert stray.exists() and not leftover.exists()
+
+
+def test_a_flush_leaves_other_models_files(tmp_path):
+    ours, theirs = open_tier(tmp_path), open_tier(tmp_path, namespace=bytes(16))
+    put(ours, 1)
+    put(theirs, 2)
+    ours.flush().result()
+    assert (held(ours, [1, 2]), held(theirs, [1, 2])) == ([], [2])
+
+
+def test_a_folder_that_cannot_be_used_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    with pytest.raises(ConfigError, match=r"cache\.disk_path: cannot make .*file"):
+        open_folder(CacheConfig(disk_path=str(tmp_path / "file")))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert open_folder(CacheConfig(disk_path="~/a b")) == Path(tmp_path, "a b", "baton-kv-1")
+    monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    with pytest.raises(ConfigError, match="belongs to another user"):
+        open_folder(CacheConfig(disk_path="~/a b"))

@@ -23,20 +23,9 @@ from baton.messages import Job
 from baton.models.registry import load_model
 from baton.sampling import Sampling
 from benchmarks.decode_step import decode, run_until
+from benchmarks.llama_slice import slice_config
 from benchmarks.slices import write_config
 
-LLAMA_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 131072,
-    "rms_norm_eps": 1e-5,
-    "rope_theta": 500000.0,
-}
 CONTEXT, PROMPT, BATCHES, STEPS = 512, 4096, (1, 16, 64), 100
 
 
@@ -59,7 +48,7 @@ FORMATS: dict[str, dict[str, Any] | None] = {
 def build(name: str) -> Engine:
     sizes = [f"decode.step_tokens={PROMPT}", f"decode.cache_tokens={2 * BATCHES[-1] * CONTEXT}"]
     with tempfile.TemporaryDirectory() as folder:
-        write_config(Path(folder), LLAMA_8B | {"quantization_config": FORMATS[name]})
+        write_config(Path(folder), slice_config() | {"quantization_config": FORMATS[name]})
         config = load_config(
             overrides=[f"model.name={folder}", "model.weights=random", "model.max_length=8192", *sizes]
         )

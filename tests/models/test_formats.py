@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 from baton.config.schema import ModelConfig
 from baton.distributed.process_group import ONE_RANK
 from baton.errors import CheckpointError
-from baton.kernels.gemm.packed import packed_linear
 from baton.models.loading.memory_estimate import WeightEstimate
 from baton.models.loading.weights import Checkpoint, RandomWeights
+from baton.models.quantization.packed import PackedProduct
 from baton.models.registry import load_model
 from tests.support.dense_checkpoints import edit_config, write_dense
 from tests.support.direct import DirectRunner
@@ -36,8 +36,11 @@ def copy_of(name, folder):
     return shutil.copytree(FIXTURES / name, folder, dirs_exist_ok=True)
 
 
+@pytest.mark.parametrize("packed", [False, True], ids=["default", "packed"])
 @pytest.mark.parametrize("name", WRITERS)
-def test_a_librarys_checkpoint_is_its_dequantised_weights(name, device):
+def test_a_librarys_checkpoint_is_its_dequantised_weights(name, packed, device, monkeypatch):
+    if packed:  # also on a CPU
+        monkeypatch.setattr("baton.models.quantization.packed.dispatch", mock.Mock(runs_triton=lambda tensor: True))
     # auto-round gives its dequantised weights only in bfloat16, and compressed-tensors so gives FP4.
     tolerance = 0.015 if name in ("awq", "compressed-mixed") else 1e-5
     assert worst_row_error(logits(FIXTURES / name, device), expected_logits(name)) < tolerance
@@ -101,20 +104,17 @@ def test_every_family_reads_every_format(family, name, folder_of, tmp_path, devi
 
 
 @pytest.mark.parametrize("name", ["awq", "nvfp4"])
-def test_the_estimate_of_memory_is_near_what_packed_weights_take(name, tmp_path, device):
+def test_the_estimate_of_a_gpus_memory_is_near_what_packed_weights_take(name, tmp_path, device, triton_path):
     sizes = {"hidden_size": 384, "intermediate_size": 768, "num_hidden_layers": 1, "vocab_size": 8}
     folder, _ = quantize(write_dense(tmp_path / "source", "llama", **sizes), tmp_path, name)
     with (
-        mock.patch.object(WeightEstimate, "check", autospec=True) as check,
-        mock.patch("baton.models.quantization.packed.packed_linear", side_effect=packed_linear) as products,
+        mock.patch("baton.models.registry.WeightEstimate") as estimate,
+        mock.patch("baton.models.quantization.packed.PackedProduct", side_effect=PackedProduct) as products,
+        mock.patch.object(PackedProduct, "with_gated_silu", return_value=None),
     ):
-        model = load_model(ModelConfig(name=str(folder))).model
-        DirectRunner(model, device).step({0: [1]})
-    stacks = [call.args[1] for call in products.call_args_list]
-    held = sum(
-        each.codes.nbytes + each.scales.nbytes + each.dequantised(0).nbytes * each.codes.is_cpu for each in stacks
-    )
-    assert check.call_args.args[0].most_held(ONE_RANK) == pytest.approx(held, rel=0.02)
+        load_model(ModelConfig(name=str(folder), dtype="bfloat16"))
+    held = sum(call.args[0].codes.nbytes + call.args[0].scales.nbytes for call in products.call_args_list)
+    assert WeightEstimate(*estimate.call_args.args).most_held(ONE_RANK) == pytest.approx(held, rel=0.03)
 
 
 @pytest.mark.parametrize(

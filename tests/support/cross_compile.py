@@ -24,8 +24,8 @@ from baton.kernels import hardware
 from baton.kernels.sampling import SamplingTables, draw
 from baton.models import registry
 from baton.models.loading.weights import RandomWeights
-from benchmarks import hybrid_slice, v4_slice, v32_slice, v41_slice
-from benchmarks.formats import FORMATS, LLAMA_8B
+from benchmarks import hybrid_slice, llama_slice, v4_slice, v32_slice, v41_slice
+from benchmarks.formats import FORMATS
 from benchmarks.slices import write_config
 from tests.support.direct import DirectRunner
 
@@ -53,7 +53,10 @@ MODELS = {
     "v4": lambda: (v4_slice.slice_config(), Ranks()),
     "v3.2": lambda: (v32_slice.slice_config(layers=4), Ranks()),
     "hybrid": lambda: (hybrid_slice.slice_config(), Ranks()),
-    "w4a16": lambda: (LLAMA_8B | {"num_hidden_layers": 1, "quantization_config": FORMATS["w4a16"]}, Ranks()),
+    "w4a16": lambda: (
+        llama_slice.slice_config() | {"num_hidden_layers": 1, "quantization_config": FORMATS["w4a16"]},
+        Ranks(),
+    ),
     "nvfp4-experts": lambda: (hybrid_slice.slice_config() | {"quantization_config": FORMATS["nvfp4"]}, Ranks()),
 }
 

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from benchmarks import hybrid_slice, llama_slice, v4_slice, v32_slice, v41_slice
+from benchmarks.formats import FORMATS
 from benchmarks.slices import write_config
 from tests.support.families import NGRAM
 
@@ -24,6 +25,10 @@ RELEASED_WIDTHS = {
     ),
     "deepseek-v3.2": Released(v32_slice.slice_config(layers=2) | {"first_k_dense_replace": 1}),
     "llama": Released(_LLAMA, (NGRAM,)),
+    **{
+        f"llama-{name}": Released(_LLAMA | {"quantization_config": FORMATS[name]}, (NGRAM,))
+        for name in ("fp8", "fp8-block", "w4a16")
+    },
     "qwen2": Released(
         _LLAMA | {"model_type": "qwen2", "hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4},
         (NGRAM,),

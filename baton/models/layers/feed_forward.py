@@ -1,13 +1,10 @@
 """The SwiGLU feed-forward layer, dense or as a shared expert."""
 
-import math
-
 from torch import Tensor
 
 from baton.distributed.sharding_plan import Inner, Rule, swiglu_rules
 from baton.distributed.shards import shard_range
-from baton.kernels.gemm.activations import Rows, swiglu
-from baton.kernels.gemm.gated_silu import gated_silu
+from baton.kernels.gemm.activations import Rows
 from baton.models.base import ModelSource
 from baton.models.layers.linear import Linear, Part
 from baton.models.quantization.method import Mlp
@@ -15,7 +12,7 @@ from baton.models.quantization.method import Mlp
 
 class FeedForward:
     def __init__(self, source: ModelSource, prefix: str, mlp: Mlp, *, bias: bool = False) -> None:
-        self._process_group, self._limit = source.ranks.tensor, mlp.limit
+        self._process_group, self._limit = source.ranks.tensor, mlp.activation.limit
         own = shard_range(mlp.inner, source.quantization.unit(mlp.inner), self._process_group)
         gate, up, down = (f"{prefix}.{name}" for name in mlp.names)
         both = Linear(source, mlp.hidden, Part(gate, mlp.inner, own), Part(up, mlp.inner, own), bias=bias).product
@@ -29,20 +26,14 @@ class FeedForward:
 
     def partial_output(self, x: Tensor) -> Tensor:
         """This rank's output, before the all-reduce."""
-        both = self._up(x)
-        if self._is_gated:
-            return self._down(both)
-        return self._down(gated_silu(both) if self._limit is None else swiglu(both, self._limit, rounded=False).values)
+        return self._project_down(self._up(x))
 
     def partial_output_of_rows(self, x: Rows) -> Tensor:
-        """The same for `Rows`, which must be quantised if and only if `takes_rounded_rows`.
+        """The same for `Rows`, which must be quantised if and only if `takes_rounded_rows`."""
+        return self._project_down(self._up.of_rows(x))
 
-        The SwiGLU quantises its result in the same kernel.
-        """
-        if self._is_gated:
-            return self._down(self._up.of_rows(x))
-        limit = math.inf if self._limit is None else self._limit
-        return self._down.of_rows(swiglu(self._up.of_rows(x), limit, rounded=self._down.takes_rounded_rows))
+    def _project_down(self, up: Tensor) -> Tensor:
+        return self._down(up) if self._is_gated else self._down.of_swiglu(up, self._limit)
 
 
 def inner_width(source: ModelSource, key: str, size: int, *, routed: bool = False) -> Inner:

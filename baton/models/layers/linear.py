@@ -55,7 +55,7 @@ class Linear:
                 product = plain_product(matrix[0], offset, groups)
             else:
                 product = method.product(", ".join(part.name for part in run), matrix, groups)
-                product = product if offset is None else _Biased(product, offset)
+                product = product if offset is None else product.with_bias(offset)
             products.append(product)
         self.product = products[0] if len(products) == 1 else _SideBySide(products)
 
@@ -77,15 +77,6 @@ def _read_bias(source: ModelSource, part: Part) -> Tensor:
     shard = {0: part.region(1).rows}
     bias = source.weights.read(f"{part.name}.bias", (part.outputs,), source.dtype, std=0.1, shard=shard)
     return bias if part.order is None else bias[part.order]
-
-
-@dataclass(frozen=True)
-class _Biased(Product):
-    product: Product
-    bias: Tensor
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.product(x).add_(self.bias)
 
 
 @dataclass(frozen=True)

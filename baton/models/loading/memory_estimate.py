@@ -44,8 +44,8 @@ class WeightEstimate:
             read = held = tensor.size // math.prod(tensor.shape)
             if tensor.dtype in PLAIN_FLOATS:
                 held = 4 if name.endswith(_SCALES) else dtype.itemsize
-            elif on_cpu and name.endswith(_CODES):  # a CPU multiplies by a float32 copy
-                held += 4 * _WEIGHTS_PER_ITEM.get(tensor.kind, 0)
+            elif on_cpu and name.endswith(_CODES):  # a CPU multiplies by floats
+                held = 4 * _WEIGHTS_PER_ITEM.get(tensor.kind, 1)
             self._kinds[rule, tensor.shape, read, held] += 1
 
     def of_rank(self, ranks: Ranks) -> Footprint:

@@ -7,12 +7,11 @@ from torch import Tensor
 
 from baton.distributed.shards import covering
 from baton.kernels.gemm.block_scales import SCALE_BLOCK, powers_of_two
-from baton.kernels.gemm.packed import PackedExperts, PackedStack
 from baton.kernels.gemm.packed.layout import Quantized
 from baton.kernels.moe.fp4.weights import NVFP4_BLOCK
 from baton.models.loading.weights import Weights
 from baton.models.quantization.method import Mlp, Region, RoutedExperts, gate_first
-from baton.models.quantization.packed import Packed, PackedRoutedExperts, nibbles
+from baton.models.quantization.packed import Packed, ReadExpert, nibbles
 
 RANDOM_RMS = 2.9  # of uniformly drawn codes
 
@@ -60,11 +59,13 @@ class StackedMxfp4(Mxfp4):
         both = range(2 * own.start, 2 * own.stop)
         up = Region(f"{prefix}.gate_up_proj", 2 * mlp.inner, mlp.hidden, [both], range(mlp.hidden))
         down = Region(f"{prefix}.down_proj", mlp.hidden, mlp.inner, [range(mlp.hidden)], own)
-        up_bias, down_bias = self._read_expert_biases(prefix, mlp, held, count, own) or (None, None)
-        pairs, exponents = map(gate_first, self._read_stack(up, held, count))
-        up_stack = self._pack_stack(up, pairs, exponents, up_bias)
-        down_stack = self._pack_stack(down, *self._read_stack(down, held, count), down_bias)
-        return PackedRoutedExperts(PackedExperts(up_stack.gated(mlp.activation), down_stack))
+        ups, downs = tuple(map(gate_first, self._read_stack(up, held, count))), self._read_stack(down, held, count)
+
+        def reader(region: Region, pairs: Tensor, exponents: Tensor) -> ReadExpert:
+            return lambda index: self._assemble(region, nibbles(pairs[index]), powers_of_two(exponents[index]))
+
+        biases = self._read_expert_biases(prefix, mlp, held, count, own)
+        return self._experts(len(held), reader(up, *ups), reader(down, *downs), mlp.activation, biases)
 
     def _read_stack(self, region: Region, held: range, count: int) -> tuple[Tensor, Tensor]:
         """Pairs of codes [experts, rows, blocks, 16], and E8M0 bytes [experts, rows, blocks]."""
@@ -73,12 +74,6 @@ class StackedMxfp4(Mxfp4):
         read, shard = self._weights.read, {0: [held], 1: region.rows, 2: [covering(region.columns, SCALE_BLOCK)]}
         pairs = read(f"{region.name}_blocks", (*shape, SCALE_BLOCK // 2), torch.uint8, shard=shard)
         return pairs, read(f"{region.name}_scales", shape, torch.uint8, mean=mean, shard=shard)
-
-    def _pack_stack(self, region: Region, pairs: Tensor, exponents: Tensor, bias: Tensor | None) -> PackedStack:
-        def matrix(index: int) -> Quantized:
-            return self._assemble(region, nibbles(pairs[index]), powers_of_two(exponents[index]))
-
-        return self._pack(len(pairs), matrix, bias)
 
 
 def _random_exponent(inputs: int) -> int:

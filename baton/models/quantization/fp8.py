@@ -55,6 +55,9 @@ class _BlockProduct(Product):
     def __call__(self, x: Tensor) -> Tensor:
         return block_linear(x, self.stack)
 
+    def of_swiglu(self, both: Tensor, limit: float) -> Tensor:
+        return block_linear(both, self.stack, limit)
+
 
 @dataclass(frozen=True)
 class BlockExperts(RoutedExperts):

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from baton.distributed.shards import Shard, covering
 from baton.errors import CheckpointError
-from baton.kernels.gemm.activations import Rows
+from baton.kernels.gemm.activations import Rows, swiglu
+from baton.kernels.gemm.gated_silu import gated_silu
 from baton.kernels.moe.swiglu import ExpertBiases, Swiglu
 from baton.models.loading.weights import Weights
 
@@ -82,9 +84,27 @@ class Product(ABC):
         """The same product of `Rows`, which must be quantised if and only if `takes_rounded_rows`."""
         return self(x.values)
 
+    def of_swiglu(self, both: Tensor, limit: float) -> Tensor:
+        """The product of the SwiGLU of [gate, up]. The kernel that forms it also quantises it, if that is needed."""
+        if limit == math.inf and not self.takes_rounded_rows:
+            return self(gated_silu(both))
+        return self.of_rows(swiglu(both, limit, rounded=self.takes_rounded_rows))
+
+    def with_bias(self, bias: Tensor) -> "Product":
+        return _Biased(self, bias)
+
     def with_gated_silu(self) -> "Product | None":
         """For gate rows followed by up rows: the product that gives silu(gate) * up, if one kernel can."""
         return None
+
+
+@dataclass(frozen=True)
+class _Biased(Product):
+    product: Product
+    bias: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.product(x).add_(self.bias)
 
 
 class RoutedExperts(ABC):
@@ -132,8 +152,8 @@ class QuantMethod(ABC):
     def _read_stacks(self, prefix: str, mlp: Mlp, held: range, own: range, spare: int = 0) -> tuple[Matrix, Matrix]:
         """The experts' gate and up matrices joined, and their down matrices, each with a leading axis of experts."""
         regions = [mlp.regions(f"{prefix}.{expert}", own) for expert in held]
-        up = _stack(lambda index: join([self.read(each) for each in regions[index][:2]]), len(held), spare)
-        return up, _stack(lambda index: self.read(regions[index][2]), len(held), spare)
+        up = stack(lambda index: join([self.read(each) for each in regions[index][:2]]), len(held), spare)
+        return up, stack(lambda index: self.read(regions[index][2]), len(held), spare)
 
     def _read_expert_biases(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> ExpertBiases | None:
         """Of the ranks that share an expert, the one with its first channels adds the down bias."""
@@ -168,9 +188,9 @@ def join(matrices: Sequence[Matrix]) -> Matrix:
     return matrices[0] if len(matrices) == 1 else tuple(map(torch.cat, zip(*matrices, strict=True)))
 
 
-def gate_first(stack: Tensor) -> Tensor:
+def gate_first(both: Tensor) -> Tensor:
     """[E, 2 * inner, ...] whose gate and up channels alternate, as a contiguous stack with the gate's first."""
-    return torch.cat([stack[:, ::2], stack[:, 1::2]], 1).contiguous()
+    return torch.cat([both[:, ::2], both[:, 1::2]], 1).contiguous()
 
 
 def _plain_type(tensor: Tensor) -> Tensor:
@@ -178,7 +198,7 @@ def _plain_type(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
-def _stack(read: Callable[[int], Matrix], count: int, spare: int) -> Matrix:
+def stack(read: Callable[[int], Matrix], count: int, spare: int = 0) -> Matrix:
     """Stacks matrices one by one, so that the device never holds a layer twice.
 
     `spare` matrices of zeros follow them.
@@ -187,6 +207,6 @@ def _stack(read: Callable[[int], Matrix], count: int, spare: int) -> Matrix:
     for index in range(count):
         matrix = read(index)
         stacks = stacks or tuple(each.new_zeros(count + spare, *each.shape) for each in matrix)
-        for stack, each in zip(stacks, matrix, strict=True):
-            stack[index] = each
+        for stacked, each in zip(stacks, matrix, strict=True):
+            stacked[index] = each
     return stacks

@@ -1,23 +1,30 @@
-"""What the formats share whose weights stay packed on the device, and meet unrounded activations."""
+"""What the formats share whose weights stay packed on a GPU, and meet unrounded activations.
+
+A CPU has no kernel for them, so there they are dequantised as they load.
+"""
 
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from baton.errors import CheckpointError
+from baton.kernels import dispatch
 from baton.kernels.gemm.activations import Rows
 from baton.kernels.gemm.packed import PackedExperts, PackedStack, packed_linear, packed_moe
 from baton.kernels.gemm.packed.layout import LEAST_GROUP, Code, Quantized, dequantize
 from baton.kernels.gemm.paired_rows import RUN
-from baton.kernels.moe.swiglu import Swiglu
+from baton.kernels.moe.plain import Experts
+from baton.kernels.moe.swiglu import ExpertBiases, Swiglu
 from baton.models.loading.weights import Weights
-from baton.models.quantization.method import Matrix, Mlp, Product, QuantMethod, Region, RoutedExperts, join
+from baton.models.quantization.method import Matrix, Mlp, Product, QuantMethod, Region, RoutedExperts, join, stack
+from baton.models.quantization.unquantized import PlainExperts, plain_product
 
 _LEAST_UNIT = 32
+ReadExpert = Callable[[int], Matrix]
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,9 @@ class PackedProduct(Product):
 
     def __call__(self, x: Tensor) -> Tensor:
         return packed_linear(x, self.matrix)
+
+    def with_bias(self, bias: Tensor) -> Product:
+        return PackedProduct(replace(self.matrix, bias=bias.float()[None]))
 
     def with_gated_silu(self) -> Product | None:
         return None if self.matrix.rows % (2 * RUN.value) else PackedProduct(self.matrix.gated(Swiglu()))
@@ -71,23 +81,42 @@ class Packed(QuantMethod):
         return dequantize(Quantized(*matrix), self.code).to(self._dtype)
 
     def product(self, name: str, matrix: Matrix, groups: int) -> Product:
-        if groups == 1:
-            return PackedProduct(self._pack_one(matrix))
-        slices = zip(*(each.chunk(groups) for each in matrix), strict=True)
-        return _GroupedProduct(list(map(self._pack_one, slices)))
+        if not dispatch.runs_triton(matrix[0]):
+            return plain_product(self.dequantize(matrix), None, groups)
+        slices = [
+            self._pack(1, [part].__getitem__) for part in zip(*(each.chunk(groups) for each in matrix), strict=True)
+        ]
+        return PackedProduct(slices[0]) if groups == 1 else _GroupedProduct(slices)
 
     def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> RoutedExperts:
         regions = [mlp.regions(f"{prefix}.{expert}", own) for expert in held]
         regions[0][2].require_whole_blocks(RUN.value)
-        up = self._pack(len(held), lambda index: Quantized(*join(list(map(self.read, regions[index][:2])))))
-        down = self._pack(len(held), lambda index: self.read(regions[index][2]))
-        return PackedRoutedExperts(PackedExperts(up.gated(mlp.activation), down))
 
-    def _pack(self, count: int, read: Callable[[int], Quantized], bias: Tensor | None = None) -> PackedStack:
-        return PackedStack.pack(count, read, self.code, self._dtype, byte_scales=self.byte_scales, bias=bias)
+        def read_up(index: int) -> Matrix:
+            return join([self.read(region) for region in regions[index][:2]])
 
-    def _pack_one(self, matrix: Matrix) -> PackedStack:
-        return self._pack(1, lambda _: Quantized(*matrix))
+        return self._experts(len(held), read_up, lambda index: self.read(regions[index][2]), mlp.activation, None)
+
+    def _experts(
+        self, count: int, read_up: ReadExpert, read_down: ReadExpert, activation: Swiglu, biases: ExpertBiases | None
+    ) -> RoutedExperts:
+        """`read_up` gives the gate's rows first."""
+        if not dispatch.runs_triton(read_down(0)[0]):
+            return PlainExperts(
+                Experts(self._floats(count, read_up), self._floats(count, read_down), activation, biases)
+            )
+        up_bias, down_bias = biases or (None, None)
+        up = self._pack(count, read_up, up_bias).gated(activation)
+        return PackedRoutedExperts(PackedExperts(up, self._pack(count, read_down, down_bias)))
+
+    def _floats(self, count: int, read: ReadExpert) -> Tensor:
+        return stack(lambda index: (self.dequantize(read(index)),), count)[0]
+
+    def _pack(self, count: int, read: ReadExpert, bias: Tensor | None = None) -> PackedStack:
+        def read_quantized(index: int) -> Quantized:
+            return Quantized(*read(index))
+
+        return PackedStack.pack(count, read_quantized, self.code, self._dtype, byte_scales=self.byte_scales, bias=bias)
 
     def _width(self, region: Region) -> int:
         """Of a group."""

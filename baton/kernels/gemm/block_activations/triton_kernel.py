@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dependent_launch
-from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.dependent_launch import release_then_await
 from baton.kernels.gemm.activations import Rows
 from baton.kernels.gemm.activations.operands import E4M3_MAX, LEAST_PEAK
 from baton.kernels.gemm.activations.triton_kernel import clamped_swiglu, to_e4m3
@@ -42,7 +42,7 @@ def _blocks_kernel(
     blocks = tl.program_id(1) * PROGRAM_BLOCKS + tl.arange(0, PROGRAM_BLOCKS)[:, None]
     columns = blocks * BLOCK + tl.arange(0, BLOCK)[None, :]
     source += token * source_stride + columns
-    await_inputs(USE_PDL)
+    release_then_await(USE_PDL)
     x = tl.load(source, columns < WIDTH, 0).to(tl.float32)
     if swiglu_limit is not None:
         x = clamped_swiglu(x, tl.load(source + WIDTH, columns < WIDTH, 0).to(tl.float32), swiglu_limit)

@@ -18,9 +18,9 @@ from baton.kernels.sizes import next_power_of_2
 __all__ = ["BlockStack", "Routes", "block_linear", "block_moe"]
 
 
-def block_linear(x: Tensor, matrix: BlockStack) -> Tensor:
-    """[T, K] -> [T, N], for a stack of one."""
-    return _multiply(_operand(x), matrix, None, None)
+def block_linear(x: Tensor, matrix: BlockStack, swiglu_limit: float | None = None) -> Tensor:
+    """[T, K] -> [T, N], for a stack of one. Given a limit, x is [gate, up] and their SwiGLU is multiplied."""
+    return _multiply(_operand(x, swiglu_limit), matrix, None, None)
 
 
 def block_moe(

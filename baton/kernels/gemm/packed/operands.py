@@ -1,6 +1,5 @@
 """The types and constants that the reference and the kernels share."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -63,14 +62,7 @@ class PackedStack:
         )
 
     def dequantised(self, index: int) -> Tensor:
-        """Float32 [N, K]. Cached on a CPU, where every step needs it."""
-        return self._dequantise(index) if self.codes.is_cuda else self._all_dequantised[index]
-
-    @functools.cached_property
-    def _all_dequantised(self) -> list[Tensor]:
-        return [self._dequantise(index) for index in range(len(self.codes))]
-
-    def _dequantise(self, index: int) -> Tensor:
+        """Float32 [N, K]."""
         matrix = unpack(self.codes[index], self.scales[index], self.factors[index], self.encoding, self.depth)
         return dequantize(matrix, self.encoding.code)
 

@@ -1,4 +1,4 @@
-"""The reference in plain torch, which also serves on a CPU."""
+"""The reference in plain torch."""
 
 from torch import Tensor
 from torch.nn.functional import linear

@@ -27,6 +27,8 @@ from benchmarks.llama_slice import slice_config
 from benchmarks.slices import write_config
 
 CONTEXT, PROMPT, BATCHES, STEPS = 512, 4096, (1, 16, 64), 100
+SETTINGS = ["model.weights=random", "model.max_length=8192", f"decode.step_tokens={PROMPT}"]
+SETTINGS += [f"decode.max_running={BATCHES[-1]}", f"decode.cache_tokens={2 * BATCHES[-1] * CONTEXT}"]
 
 
 def _compressed(layout: str, activations: dict[str, str] | None, **weights: Any) -> dict[str, Any]:
@@ -46,12 +48,9 @@ FORMATS: dict[str, dict[str, Any] | None] = {
 
 
 def build(name: str) -> Engine:
-    sizes = [f"decode.step_tokens={PROMPT}", f"decode.cache_tokens={2 * BATCHES[-1] * CONTEXT}"]
     with tempfile.TemporaryDirectory() as folder:
         write_config(Path(folder), slice_config() | {"quantization_config": FORMATS[name]})
-        config = load_config(
-            overrides=[f"model.name={folder}", "model.weights=random", "model.max_length=8192", *sizes]
-        )
+        config = load_config(overrides=[f"model.name={folder}", *SETTINGS])
         return build_engine(load_model(config.model, config.speculation), config.decode, report=lambda _: None)[0]
 
 

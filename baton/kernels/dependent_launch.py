@@ -43,11 +43,11 @@ setp.eq.u32 first, $0, 0;
 
 
 @triton.jit
-def prefetch(start: tl.tensor, runs: tl.tensor, STRIDE: tl.constexpr, BYTES: tl.constexpr) -> None:
+def prefetch(start: tl.tensor, runs: tl.tensor, STRIDE: tl.constexpr, size: tl.tensor) -> None:
     """Starts runs of weights on their way to the L2 cache, which keeps memory busy while `await_inputs` waits.
 
-    It needs a device with PDL. Addresses and BYTES are multiples of 16.
+    It needs a device with PDL. Addresses, and a run's `size` in bytes, are multiples of 16.
     """
     for run in range(runs):
         address = (start + run * STRIDE).to(tl.int64)
-        tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [address, tl.full((), BYTES, tl.int32)], tl.int32, False, 1)
+        tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [address, tl.cast(size, tl.int32)], tl.int32, False, 1)

@@ -49,10 +49,10 @@ def multiply_triton(
     pairs, channels, stages, prefetched = tiling or default_tiling(pairs, x, stack, routes is not None)
     out, early = x.values.new_empty(count, width, dtype=x.dtype), dependent_launch.supported(device)
     programs = (cdiv(count, pairs) if tiles is None else len(tiles)) * cdiv(width, channels)
-    ahead = min(depth, prefetched // width // BLOCK.value * BLOCK.value) if early else 0
+    ahead = min(depth, prefetched // width // BLOCK.value * BLOCK.value)
     _product_kernel[(programs,)](
         *(x.values, x.values.stride(0), x.scales, stack.values, stack.scales, out, count, order, tiles, weights),
-        *(width, depth, stack.scale_rows, visits, pairs, channels, ahead, early),
+        *(ahead, width, depth, stack.scale_rows, visits, pairs, channels, early),
         num_warps=8 if pairs == 128 else 4,
         num_stages=hardware.stages_that_fit(device, stages, (pairs + channels) * BLOCK.value),
         launch_pdl=early,
@@ -60,7 +60,7 @@ def multiply_triton(
     return out
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "ahead"])
 def _product_kernel(
     x: tl.tensor,
     x_stride: tl.tensor,
@@ -72,21 +72,21 @@ def _product_kernel(
     order: tl.tensor,
     tiles: tl.tensor,
     pair_weights: tl.tensor,
+    ahead: tl.tensor,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     SCALE_ROWS: tl.constexpr,
     VISITS: tl.constexpr,
     PAIRS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    AHEAD: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     RUNS: tl.constexpr = (WIDTH + CHANNELS - 1) // CHANNELS
     STEPS: tl.constexpr = (DEPTH + BLOCK.value - 1) // BLOCK.value
     SWAP: tl.constexpr = PAIRS < 64  # Hopper's tensor cores take 64 rows on the left. Fewer would sum differently
     tile, first_channel = tl.program_id(0) // RUNS, tl.program_id(0) % RUNS * CHANNELS
-    if AHEAD:
-        prefetch(stack + first_channel * DEPTH, tl.minimum(CHANNELS, WIDTH - first_channel), DEPTH, AHEAD)
+    if USE_PDL and tiles is None:  # the first `ahead` weights of each row
+        prefetch(stack + first_channel * DEPTH, tl.minimum(CHANNELS, WIDTH - first_channel) * (ahead > 0), DEPTH, ahead)
     await_inputs(USE_PDL)
     if tiles is None:
         expert, first, end = 0, tile * PAIRS, count

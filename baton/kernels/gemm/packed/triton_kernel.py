@@ -103,16 +103,16 @@ def _multiply(x: Tensor, stack: PackedStack, routes: _Routes, tiling: Tiling, sp
     stages = hardware.stages_that_fit(x.device, tiling.stages, stage_bytes)
     _product_kernel[token_tiles * runs, apart](
         x.contiguous(), stack.codes, scales, stack.factors, stack.bias, out, partials, stack.arrivals,
-        routes.order, routes.tiles, routes.weights, count, len(stack.codes), stack.rows, stack.depth,
+        routes.order, routes.tiles, routes.weights, count, ahead, len(stack.codes), stack.rows, stack.depth,
         encoding.code, encoding.step_group, encoding.byte_scales, encoding.step, encoding.scale_words, split_steps,
         routes.visits, *(stack.activation or (None, None, None)), tiling.tokens, tiling.channels,
-        ahead if early and stack.rows >= tiling.channels else 0, hardware.is_hopper(x.device), early,
+        hardware.is_hopper(x.device), early,
         num_warps=tiling.warps, num_stages=stages, launch_pdl=early,
     )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "ahead"])
 def _product_kernel(
     x: tl.tensor,
     codes: tl.tensor,
@@ -126,6 +126,7 @@ def _product_kernel(
     tiles: tl.tensor,
     pair_weights: tl.tensor,
     count: tl.tensor,
+    ahead: tl.tensor,
     EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -141,11 +142,13 @@ def _product_kernel(
     UP_OFFSET: tl.constexpr,
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    AHEAD: tl.constexpr,
     HOPPER: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """With a `LIMIT`, the rows are gates and ups, and the output is their SwiGLU."""
+    """With a `LIMIT`, the rows are gates and ups, and the output is their SwiGLU.
+
+    A program prefetches the weights of its first `ahead` steps.
+    """
     RUNS: tl.constexpr = (ROWS + CHANNELS - 1) // CHANNELS
     STEPS: tl.constexpr = (DEPTH + STEP - 1) // STEP
     SPLITS: tl.constexpr = (STEPS + SPLIT_STEPS - 1) // SPLIT_STEPS
@@ -164,10 +167,10 @@ def _product_kernel(
     codes += expert * (STEPS * ROWS * WORDS)
     if scales is not None:
         scales += expert * (STEPS * SCALE_WORDS * ROWS)
-    if AHEAD:
+    if USE_PDL and ROWS >= CHANNELS:
         own = tl.program_id(1) * SPLIT_STEPS
         start = codes + (own * ROWS + tl.minimum(run * CHANNELS, ROWS - CHANNELS)) * WORDS
-        prefetch(start, tl.minimum(AHEAD, STEPS - own), ROWS * WORDS, 4 * WORDS * CHANNELS)
+        prefetch(start, tl.minimum(ahead, STEPS - own), ROWS * WORDS, 4 * WORDS * CHANNELS)
     channels = run * CHANNELS + tl.arange(0, CHANNELS)
     rows = channels if ROWS % CHANNELS == 0 else tl.minimum(channels, ROWS - 1)
     row_factors = tl.load(factors + expert * ROWS + rows)[:, None]

@@ -71,7 +71,7 @@ def multiply(
     """x is [T, groups, K]. `scales` are float32: [T, groups] for x, and one for each row of the weights."""
     x = x if _is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
     (tokens, groups, depth), room = x.shape, hardware.multiprocessors(x.device)
-    tile = tiling(tokens, groups, len(weights) // groups, depth * x.itemsize, RUN.value * (1 + gated), room)
+    tile = tiling(tokens, groups, len(weights) // groups, depth * x.itemsize, RUN.value * (1 + gated), out.itemsize, room)
     width = tile.rows if tile.rows < tile.channels else len(weights) // groups
     pieces, steps = len(weights) // width, cdiv(depth * x.itemsize, tile.slabs * ROW_BYTES)
     first, *rest = (_in_slabs(x.transpose(0, 1), run, tile.slabs) for run in tile.runs)

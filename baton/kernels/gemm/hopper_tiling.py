@@ -7,9 +7,10 @@ from baton.kernels.sizes import cdiv, next_power_of_2
 
 ROW_BYTES = 128  # a stage is made of slabs this deep
 STORED_TOKENS = 64  # a tile is transposed through shared memory this many tokens at a time
-_SHARED_BYTES = 218 * 1024
+_SHARED_BYTES = 226 * 1024
+_FEW_TOKENS_SHARED_BYTES = 184 * 1024  # the rest lets the next small kernel start, and fetch what it needs
 _STAGE_BYTES = 20 * 1024  # with smaller stages, barriers take longer than products
-_TILES = [(count, 64) for count in (8, 16, 32, 64, 128)] + [(count, 128) for count in (64, 96, 128, 160, 192, 256)]
+_TILES = [(count, 64) for count in (8, 16, 32, 64, 128)] + [(count, 128) for count in (64, 128, 192, 256)]
 
 
 class Tiling(NamedTuple):
@@ -26,23 +27,24 @@ class Tiling(NamedTuple):
         return (head, self.tokens - head) if head < self.tokens else (head,)
 
 
-def tiling(tokens: int, groups: int, width: int, depth: int, row_unit: int, room: int) -> Tiling:
+def tiling(tokens: int, groups: int, width: int, depth: int, row_unit: int, out_bytes: int, room: int) -> Tiling:
     """`depth` is in bytes, a tile's rows are a multiple of `row_unit`, and `room` counts multiprocessors.
 
     Counts of tokens are rounded up, so that the sizes which a worker warms up and captures compile every variant.
     """
     rounded = next_power_of_2(tokens) if tokens <= 128 or tokens > 4096 else cdiv(tokens, 64) * 64
-    return _tiling(max(8, rounded), groups, width, depth, row_unit, room)
+    return _tiling(max(8, rounded), groups, width, depth, row_unit, out_bytes, room)
 
 
 @functools.cache
-def _tiling(tokens: int, groups: int, width: int, depth: int, row_unit: int, room: int) -> Tiling:
+def _tiling(tokens: int, groups: int, width: int, depth: int, row_unit: int, out_bytes: int, room: int) -> Tiling:
     def rounds(count: int, rows: int) -> int:
         return cdiv(cdiv(tokens, count) * cdiv(width, rows) * groups, room)
 
     def cycles(tile: tuple[int, int]) -> float:
         """For one slab. A multiprocessor is bound by its products, or by the 56 bytes a cycle that it can load."""
-        return rounds(*tile) * max(tile[0] * tile[1] / 32 + 40, sum(tile) * ROW_BYTES / 56)
+        products = tile[0] * tile[1] / 32 + 40 * tile[0].bit_count()
+        return rounds(*tile) * max(products, sum(tile) * ROW_BYTES / 56)
 
     count, channels = min((tile for tile in _TILES if tile[0] <= tokens), key=cycles)
     rows = channels
@@ -53,5 +55,7 @@ def _tiling(tokens: int, groups: int, width: int, depth: int, row_unit: int, roo
         rows = next((each for each in even if rounds(count, each) == rounds(count, 64)), 64)
     slab_bytes = (count + next_power_of_2(rows)) * ROW_BYTES
     slabs = min(next_power_of_2(cdiv(_STAGE_BYTES, slab_bytes) + 1) // 2, 8, next_power_of_2(depth // ROW_BYTES))
-    spare = (channels - next_power_of_2(rows)) * ROW_BYTES
-    return Tiling(count, channels, rows, slabs, (_SHARED_BYTES - spare) // (slabs * slab_bytes))
+    shared = _FEW_TOKENS_SHARED_BYTES if count <= 16 else _SHARED_BYTES
+    shared -= (channels - next_power_of_2(rows)) * ROW_BYTES  # what the last product reads past its slab
+    shared -= channels * min(count, STORED_TOKENS) * (2 if out_bytes == 4 else 1)  # for transposing
+    return Tiling(count, channels, rows, slabs, shared // (slabs * slab_bytes))

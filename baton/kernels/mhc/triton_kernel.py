@@ -111,7 +111,6 @@ def _mix_kernel(
     BLOCK_COLUMNS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    await_inputs(USE_PDL)
     split = tl.program_id(0)
     token = (tl.program_id(1).to(tl.int64) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS))[:, None]
     live = token < tokens
@@ -124,16 +123,20 @@ def _mix_kernel(
     projected = tl.zeros((_SUMS, BLOCK_TOKENS), tl.float32)
     stream_squares = tl.zeros((BLOCK_TOKENS,), tl.float32)
     read_squares = tl.zeros((BLOCK_TOKENS,), tl.float32)
+    if STEPS > 1:
+        await_inputs(USE_PDL)
     for step in range(STEPS):
         column = (split * STEPS + step) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
         inside = live & (column < WIDTH)
         in_streams = token * 4 * WIDTH + column
         in_rows = token * WIDTH + column
         # Every load comes before the first store or product, so that their latencies overlap.
-        x = _load_streams(values + in_streams, inside, WIDTH)
         if projection is not None:
             in_matrix = (gate_row < _GATES) & (column < WIDTH)
             matrices = _load_streams(projection + matrix_row * 4 * WIDTH + column, in_matrix, WIDTH)
+        if STEPS == 1:  # the weights are on their way meanwhile
+            await_inputs(USE_PDL)
+        x = _load_streams(values + in_streams, inside, WIDTH)
         if pending is not None:
             output = tl.load(pending + in_rows, inside, 0.0).to(tl.float32)
             x = (_mix(x, output, gate, 0), _mix(x, output, gate, 1), _mix(x, output, gate, 2), _mix(x, output, gate, 3))
@@ -218,7 +221,6 @@ def _finish_kernel(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Two programs a token, so that the norm does not wait for Sinkhorn's chain of divisions."""
-    release_then_await(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     run = tl.arange(0, BLOCK_RUNS)
     row, real = sums + (token * RUNS + run) * (PIECES * _SUMS), run < RUNS
@@ -226,6 +228,7 @@ def _finish_kernel(
         lane = tl.arange(0, _SUMS)
         scale = tl.load(scales + (lane >= _WRITE).to(tl.int32) + (lane >= _MIX).to(tl.int32))
         offset = tl.load(bias + lane, lane < _GATES, 0.0)
+        release_then_await(USE_PDL)
         totals = _add_up(row[:, None] + lane, real[:, None] & (lane <= _STREAM_SQUARES), PIECES)
         stream_squares = tl.sum(tl.where(lane == _STREAM_SQUARES, totals, 0.0))
         logits = totals * tl.rsqrt(stream_squares / (4 * WIDTH) + norm_eps) * scale + offset
@@ -237,13 +240,13 @@ def _finish_kernel(
     else:
         column = tl.arange(0, BLOCK_WIDTH)
         inside = column < WIDTH
+        gain = tl.load(norm_gain + column, inside)
+        release_then_await(USE_PDL)
         if own_streams is None:
             x = tl.load(read + token * WIDTH + column, inside)
-            gain = tl.load(norm_gain + column, inside)
             read_squares = _add_up(row + _READ_SQUARES, real, PIECES)
         else:
             streams = _load_streams(own_streams + token * 4 * WIDTH + column, inside, WIDTH)
-            gain = tl.load(norm_gain + column, inside)
             mean_square = _add_up(row + _STREAM_SQUARES, real, PIECES) / (4 * WIDTH)
             factor = tl.rsqrt(mean_square + norm_eps) * tl.load(scales)
             x = tl.zeros((BLOCK_WIDTH,), tl.float32)

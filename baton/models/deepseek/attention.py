@@ -79,6 +79,7 @@ class WindowAttention:
         config, eps = self._config, self._config.rms_norm_eps
         latent, row = self._down(x).split([config.q_lora_rank, config.head_dim], 1)
         latent = rms_norm(latent, self._query_gain, eps)
+        queries = self._query(latent).unflatten(1, (-1, config.head_dim))
         if self.group not in state.window_slots:
             own = pages(batch, cache, self.group)
             state.window_slots[self.group] = window_slots(own, config.sliding_window, self.floors(batch))
@@ -88,7 +89,6 @@ class WindowAttention:
         else:
             self.write_window(row, batch, cache)
         history = self._long_range(x, latent, batch, cache, state) if self._ratio else None
-        queries = self._query(latent).unflatten(1, (-1, config.head_dim))
         operands = queries, self._sinks, self._rotary, batch.positions, window, history
         outputs = sparse_attention(*operands, query_eps=eps if self.normalises_heads else None)
         return self._process_group.all_reduce(self._output(self._mix_heads(outputs.flatten(1))))

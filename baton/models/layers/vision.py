@@ -56,7 +56,8 @@ class VisionTower:
             x = block(x, turns)
         grid = rms_norm(x, self._gain, _NORM_EPS).view(rows, columns, -1)
         grid = functional.pad(grid, (0, 0, 0, -columns % ratio, 0, -rows % ratio))
-        return self._align(functional.gelu(self._merge(_squares(grid, ratio))))
+        squares = _squares(grid, ratio)
+        return self._align(functional.gelu(self._merge(squares.flatten(0, 1)))).unflatten(0, squares.shape[:2])
 
     def _turns(self, rows: int, columns: int) -> tuple[Tensor, Tensor]:
         """Cosines and sines [patches, head width / 2]. Half of the pairs follow the row, and half the column."""

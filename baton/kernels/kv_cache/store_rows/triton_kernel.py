@@ -54,15 +54,17 @@ def _store_rows_kernel(
     CODEC: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    release_then_await(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, WIDTH)[None, :]
+    if gain is not None:
+        gains = tl.load(gain + columns).to(tl.float32)
+    release_then_await(USE_PDL)
     position = tl.load(positions + token)
     slot = (tl.load(slots + token) // (RATIO // SPACING)).to(tl.int64)
     row = tl.load(x + token * x_stride + columns).to(tl.float32)
     if (position + 1) % RATIO == 0:
         if gain is not None:
-            row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * tl.load(gain + columns).to(tl.float32)
+            row = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gains
         if LEAD:
             row = rotate_lead(row, rotary, position + 1 - RATIO, ROTATED)
         elif rotary is not None:

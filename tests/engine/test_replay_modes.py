@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from baton.config.load import load_config
 from baton.errors import ConfigError
@@ -43,6 +44,19 @@ def evict_windows(worker):
             pool = worker.cache.pools[group.name]
             for block in [pool.allocate() for _ in range(pool.available)]:
                 pool.unpin(block)
+
+
+def test_scoring_a_prompt_takes_every_layer_and_leaves_its_reply_as_it_was(plain):
+    with start_cluster(*SETTINGS, "decode.step_tokens=37") as cluster:
+        sampling = replace(SCORED, prompt_logprobs=0)
+        requests = cluster.generate([TEXT[:length] for length in (WINDOW, WINDOW + 1, 90)], sampling)
+        cluster.assert_nothing_held()
+    for request in requests:
+        length = request.job.prompt_length
+        assert_follows(request, plain, length - WINDOW)
+        expected = plain.logits(TEXT[: length - 1], 0).log_softmax(-1)[range(length - 1), TEXT[1:length]]
+        assert [each.chosen for each in request.unread.prompt_logprobs] == pytest.approx(expected.tolist(), abs=1e-4)
+        assert request.cached_tokens == 0
 
 
 def test_replay_on_generation_equals_decoder_replay_with_reuse_and_parcels(plain):

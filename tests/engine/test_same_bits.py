@@ -171,6 +171,7 @@ def test_with_drafts_and_in_the_turn_after(family):
     assert any((request.served.acceptance_length or 0) > 1 for request in family.check(salts=salts))
     family.check(family.short[-1:])
     if not family.is_recurrent:
+        family.reset()
         numbers = [number for number, prompt in enumerate(family.prompts) if len(prompt) < 5000]
         turns = [texts[number] + family.prompts[-1][:1] * 200 for number in numbers]
         warm = family.generate(turns, [salts[number] for number in numbers])

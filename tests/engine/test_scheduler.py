@@ -1,6 +1,10 @@
 """The scheduler's rule, case by case."""
 
+import pytest
+from msgspec.structs import replace
+
 from baton.cache.manager import CacheManager
+from baton.cache.sizing import default_max_running
 from baton.cache.spec import CacheSpec, Field, Group
 from baton.engine.engine import Engine
 from baton.engine.scheduler.buckets import Buckets, Needs
@@ -174,3 +178,25 @@ def test_a_step_is_launched_behind_a_prompt_shortly_before_that_ends():
         engine.advance()
     assert len(launches) == 8
     assert all(number - 0.3 < launch < number for number, launch in list(enumerate(launches))[5:])
+
+
+@pytest.mark.parametrize(
+    ("step_tokens", "length", "stops"),
+    [(40, 100, [32, 64, 100]), (32, 65, [32, 48, 65]), (5, 49, [16, 32, 49]), (5, 50, [16, 32, 48, 50])],
+)
+def test_a_recurrent_prompt_is_cut_at_its_grain_and_never_before_a_lone_token(step_tokens, length, stops):
+    spec = replace(SPEC, prefill_grain=16)
+    scheduler = Scheduler(CacheManager(spec, {"kv": 99}), 4, step_tokens, 4096)
+    job, chunks = Job([1] * length, length, Sampling(max_tokens=1)), []
+    for _ in range(2):  # the second is a prefix hit
+        scheduler.add(Sequence(spec, 0, job))
+        chunks += [chunk for plan in iter(lambda: step(scheduler), None) for chunk in plan.prompts]
+    assert [chunk.start + len(chunk.tokens) for chunk in chunks] == [*stops, length]
+    assert chunks[-1].start == (length - 2) // 16 * 16
+
+
+@pytest.mark.parametrize(("gigabytes", "expected"), [(100, 256), (50, 128), (20, 64), (1, 64)])
+def test_the_default_batch_follows_the_memory_that_its_snapshots_take(gigabytes, expected):
+    snapshots = Group("state", "window", (Field("state", (8 << 20,), "float32", 16),), lookback=1)
+    spec = replace(SPEC, groups=(*SPEC.groups, snapshots))
+    assert default_max_running(spec, gigabytes * 10**9, place_bytes=10**6, draft_reach=0) == expected

@@ -41,7 +41,7 @@ def next_token(spec, rows, floor, seed):
 def right_reply(spec, generation):
     """With no cache, no blocks and no steps."""
     sampling, tokens, reply = generation.sampling, generation.prompt, []
-    floor = 0 if sampling.prompt_logprobs is not None else spec.replay_floor(len(tokens))
+    floor = spec.replay_floor(len(tokens))
     rows = [[] for _ in spec.groups]
     while len(reply) < sampling.max_tokens and reply[-1:] != list(STOP_TOKENS):
         run(spec, rows, tokens, len(rows[0]), floor, len(generation.cache_salt))

@@ -19,12 +19,12 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from baton.kernels import hardware
 from baton.kernels.dependent_launch import await_inputs
-from baton.kernels.gemm.hopper_tiling import ROW_BYTES, STORED_TOKENS, tiling
+from baton.kernels.gemm.hopper_tiling import ROW_BYTES, tiling
 from baton.kernels.gemm.paired_rows import RUN, gated_silu_of_pairs
 from baton.kernels.sizes import cdiv, next_power_of_2
 
 _ALIGNMENT = 16  # bytes, of what the copy engine reads
-_STORED_TOKENS = gl.constexpr(STORED_TOKENS)
+_STORED_TOKENS = gl.constexpr(64)  # a tile is transposed through shared memory this many tokens at a time
 _BAND = gl.constexpr(8)  # token tiles
 
 
@@ -71,7 +71,9 @@ def multiply(
     """x is [T, groups, K]. `scales` are float32: [T, groups] for x, and one for each row of the weights."""
     x = x if _is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
     (tokens, groups, depth), room = x.shape, hardware.multiprocessors(x.device)
-    tile = tiling(tokens, groups, len(weights) // groups, depth * x.itemsize, RUN.value * (1 + gated), out.itemsize, room)
+    tile = tiling(
+        tokens, groups, len(weights) // groups, depth * x.itemsize, RUN.value * (1 + gated), out.itemsize, room
+    )
     width = tile.rows if tile.rows < tile.channels else len(weights) // groups
     pieces, steps = len(weights) // width, cdiv(depth * x.itemsize, tile.slabs * ROW_BYTES)
     first, *rest = (_in_slabs(x.transpose(0, 1), run, tile.slabs) for run in tile.runs)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from baton.kernels.sizes import cdiv, next_power_of_2
 
 ROW_BYTES = 128  # a stage is made of slabs this deep
-STORED_TOKENS = 64  # a tile is transposed through shared memory this many tokens at a time
 _SHARED_BYTES = 226 * 1024
 _FEW_TOKENS_SHARED_BYTES = 184 * 1024  # the rest lets the next small kernel start, and fetch what it needs
 _STAGE_BYTES = 20 * 1024  # with smaller stages, barriers take longer than products
@@ -57,5 +56,5 @@ def _tiling(tokens: int, groups: int, width: int, depth: int, row_unit: int, out
     slabs = min(next_power_of_2(cdiv(_STAGE_BYTES, slab_bytes) + 1) // 2, 8, next_power_of_2(depth // ROW_BYTES))
     shared = _FEW_TOKENS_SHARED_BYTES if count <= 16 else _SHARED_BYTES
     shared -= (channels - next_power_of_2(rows)) * ROW_BYTES  # what the last product reads past its slab
-    shared -= channels * min(count, STORED_TOKENS) * (2 if out_bytes == 4 else 1)  # for transposing
+    shared -= min(channels * count * out_bytes, 16384 if out_bytes == 4 else 4096)  # what Triton takes to transpose
     return Tiling(count, channels, rows, slabs, shared // (slabs * slab_bytes))

@@ -21,8 +21,8 @@ from baton.config.load import load_config
 
 COSTS = read_costs(Path(__file__).parents[1] / "examples" / "costs" / "v41-slice-h200.json")
 BLOCK_TOKENS = 512
-# Requests a second, and their mean tokens of prompt and of reply. Each alone keeps about 85% of eight workers busy.
-READING, WRITING, MIXED = (22, 10_000, 150), (28, 1000, 1150), (22, 6000, 750)
+# Requests a second, and their mean tokens of prompt and of reply. Each alone keeps about six workers full.
+READING, WRITING, MIXED = (10, 20_000, 300), (14, 1500, 2000), (9, 13_000, 1700)
 
 
 def run(label: str, simulator: Simulator, *settings: str) -> float:

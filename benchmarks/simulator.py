@@ -30,7 +30,7 @@ from baton.bench.synthetic import Conversations, converse
 from baton.bench.workload import Workload
 from baton.cluster.local import LocalCluster
 from baton.cluster.plan import count_gpus
-from baton.cluster.router_query import ask_for_workers
+from baton.cluster.router_query import ask_about_cluster
 from baton.config.load import load_config, override
 from benchmarks.serving import FREE_PORTS
 from benchmarks.slices import write_config
@@ -163,7 +163,9 @@ def main() -> None:
         costs, config = read_costs(path), load_config(overrides=[*settings, *FREE_PORTS])
         with LocalCluster(config) as cluster:
             cluster.start()
-            speeds = [speed for worker in ask_for_workers(cluster.url) or [] for speed in worker["links"].values()]
+            speeds = [
+                speed for worker in ask_about_cluster(cluster.url)["workers"] for speed in worker["links"].values()
+            ]
             door_s = asyncio.run(time_door(cluster.url, trial))
             runs = [asyncio.run(serve(cluster.url, load, salt)) for salt, load in enumerate(loads.values())]
     link = f", a link of {speeds[0] / 1e9:.1f} GB/s" if speeds else ""

@@ -15,9 +15,13 @@ secrets:
   existing: ""  # a Secret with the keys cluster-secret, api-keys and, for the ServiceMonitor, metrics-key
   clusterSecret: ""  # or give the values here
   apiKeys: []
+  adminKeys: []  # for changes of role, drains and flushes; in an existing Secret, the key admin-keys
 
 tlsSecret: ""  # a kubernetes.io/tls Secret, for HTTP and gRPC
 allowInsecure: false  # do without TLS or API keys, as behind a gateway that has its own
+
+diskCache:
+  volume: {}  # any volume source, for cache.disk_path; workers share what they save if all mount the same one
 
 policy: {}  # the `policy` section of docs/configuration.md; edits need no restart
 settings: {}  # its other sections, with each role's tp and nodes; edits need new pods
@@ -36,6 +40,7 @@ router:
 
 prefill:
   replicas: 1  # workers, each of settings.prefill.nodes pods
+  maxReplicas: 0  # above 0, the pool grows with its load from `replicas` up to this
   gpuResource: nvidia.com/gpu  # a pod takes one for each of its ranks; empty serves on the CPU
   rdmaResource: ""  # such as rdma/hca_shared_devices_a
   networks: []  # Multus attachments, which bring a RoCE card's network device into the pod
@@ -52,6 +57,7 @@ prefill:
 
 decode:
   replicas: 2
+  maxReplicas: 0
   gpuResource: nvidia.com/gpu
   rdmaResource: ""
   networks: []
@@ -65,6 +71,10 @@ decode:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+
+autoscaling:  # for pools with maxReplicas; it needs an adapter that serves baton_demand_workers as an external metric
+  targetPercent: 70  # of a pool's capacity
+  scaleDownSeconds: 300
 
 disruptionBudget:
   enabled: true

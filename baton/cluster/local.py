@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 from baton.cluster.plan import count_gpus, with_ports, worker_configs
-from baton.cluster.router_query import ask_for_workers
+from baton.cluster.router_query import ask_about_cluster
 from baton.config.load import as_overrides
 from baton.config.schema import Config
 from baton.errors import BatonError
@@ -102,7 +102,7 @@ class LocalCluster:
             for child in self._children:
                 if child.process.poll() is not None:
                     raise BatonError(f"{child.describe_end()} while starting")
-            workers = ask_for_workers(self.url) or []
+            workers = ask_about_cluster(self.url).get("workers", [])
             on_progress(workers)
             if self._is_complete(workers):
                 self._serving = True

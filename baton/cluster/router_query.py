@@ -1,4 +1,4 @@
-"""Asks a router that a launcher has started for its workers."""
+"""Asks a router that a launcher has started about its cluster."""
 
 import json
 import os
@@ -8,8 +8,8 @@ from http.client import HTTPException
 from typing import Any
 
 
-def ask_for_workers(url: str) -> list[dict[str, Any]] | None:
-    """None until the router listens."""
+def ask_about_cluster(url: str) -> dict[str, Any]:
+    """Its /v1/cluster, or nothing until the router listens."""
     # The router is our own child, and its certificate need not name this address.
     trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
@@ -18,6 +18,6 @@ def ask_for_workers(url: str) -> list[dict[str, Any]] | None:
     opener.addheaders = [("Authorization", f"Bearer {key}") for key in keys[:1]]
     try:
         with opener.open(f"{url}/v1/cluster", timeout=5) as response:
-            return list(json.load(response)["workers"])
+            return dict(json.load(response))
     except (OSError, HTTPException):
-        return None
+        return {}

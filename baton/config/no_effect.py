@@ -8,7 +8,7 @@ from typing import get_args
 
 from baton.config.keys import KEYS, flatten
 from baton.config.load import file_values
-from baton.config.schema import Config, PolicyConfig, Role
+from baton.config.schema import LAYOUT_KEYS, Config, PolicyConfig, Role
 
 logger = logging.getLogger(__name__)
 
@@ -20,18 +20,18 @@ _POLICIES_THAT_READ = {
     "first_token_ms": ("adaptive",),
     "gap_ms": ("adaptive",),
     "plugin": (),
-    "pull": ("threshold", "adaptive", "always_remote"),
 }
 _READ_BY_ALL = (
     *("log.", "model.name", "security.allow_insecure", "transfer.timeout_s"),
     *("router.worker_host", "router.worker_port", "router.drain_s"),
 )
-_READ_BY_WORKERS_ALONE = ("model.", "speculation.", "transfer.", "prefill.", "decode.", "router.addresses")
+_READ_BY_WORKERS_ALONE = ("model.", "speculation.", "transfer.", "cache.", "prefill.", "decode.", "router.addresses")
 
 
 def warn_of_no_effect(config: Config, command: str, file: Path | None, overrides: Iterable[str]) -> None:
     """`command` is serve, up, router, prefill or decode. `file` and `overrides` are what `config` was read from."""
     findings = [*_for_command(config, command), *_for_workers(config), *_for_policy(config.policy)]
+    findings += _for_cache_and_planner(config)
     if command in ("router", *_ROLES):
         # One file may serve every component, but a command line is meant for this one.
         given = (text.partition("=")[0].strip() for text in overrides)
@@ -75,6 +75,15 @@ def _for_workers(config: Config) -> Iterator[Finding]:
             yield (f"{role}.gpu",), "model.device is cpu"
 
 
+def _for_cache_and_planner(config: Config) -> Iterator[Finding]:
+    if not config.cache.disk_path:
+        yield ("cache.disk_gb", "cache.disk_ttl_h"), "cache.disk_path is empty"
+    if reason := config.why_roles_are_fixed():
+        yield ("planner.enabled",), reason
+    if not config.ray.max_workers:
+        yield ("ray.scale_down_s",), "ray.max_workers is unset"
+
+
 def _for_policy(policy: PolicyConfig) -> Iterator[Finding]:
     if policy.type != "plugin":  # a plug-in is given the whole section
         unread = tuple(f"policy.{key}" for key, types in _POLICIES_THAT_READ.items() if policy.type not in types)
@@ -86,8 +95,9 @@ def _reads(component: str, key: str) -> bool:
         return True
     if component == "router":
         return not key.startswith(_READ_BY_WORKERS_ALONE)
-    other_role = "decode." if component == "prefill" else "prefill."
-    return key.startswith(_READ_BY_WORKERS_ALONE) and not key.startswith(other_role)
+    other_role, name = "decode." if component == "prefill" else "prefill.", key.partition(".")[2]
+    is_of_other_role = key.startswith(other_role) and name not in (*LAYOUT_KEYS, "max_waiting")  # for a change of role
+    return key.startswith(_READ_BY_WORKERS_ALONE) and not is_of_other_role
 
 
 def _warn(config: Config, findings: Iterable[Finding]) -> None:

@@ -17,6 +17,7 @@ Seconds = Annotated[float, Meta(gt=0)]
 # What the workers on one device take between them, unless memory_fraction says otherwise.
 GPU_SHARE = 0.9
 RAM_SHARE = 0.25
+LAYOUT_KEYS = ("tp", "ep", "attention_dp", "attention_cp", "nodes")  # how a worker's ranks divide the model
 
 
 class Section(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -186,7 +187,7 @@ class Config(Section, frozen=True):
         """Empty if a worker can change its role in place."""
         if self.model.replay_on_generation:
             return "with model.replay_on_generation the roles load different weights"
-        for key in ("tp", "ep", "attention_dp", "attention_cp", "nodes"):
+        for key in LAYOUT_KEYS:
             if (prefill := getattr(self.prefill, key)) != (decode := getattr(self.decode, key)):
                 return f"the roles' layouts differ: prefill.{key} is {prefill} and decode.{key} is {decode}".lower()
         return ""

@@ -67,8 +67,10 @@ class Admin:
         """Why this worker cannot take the other role now, if it cannot."""
         if any(each.draining for each in ranks):
             return "it is draining"
-        if reason := ranks[0].info.why_role_is_fixed:
-            return reason
+        # A worker knows only its own settings, so those of the role that it would take have a say too.
+        for each in (ranks[0], *(each for each in self._members.by_link.values() if each.role != ranks[0].role)):
+            if each.info.why_role_is_fixed:
+                return each.info.why_role_is_fixed
         others = [each for each in self._members.serving("decode") if each not in ranks and not each.ordered_role]
         if ranks[0].role == "prefill":
             return ""
@@ -85,6 +87,15 @@ class Admin:
         for member in ranks:
             member.ordered_role = role
             self._send(member.link, m.TakeRole(role, member.info.epoch))
+
+    def keep_a_decode_worker(self) -> None:
+        """If none is left, as when two routers each move one of the last two, one that started as such goes back."""
+        prefills = self._members.serving("prefill")
+        if self._members.serving("decode") or any(each.ordered_role for each in prefills):
+            return
+        if moved := [each.id for each in prefills if each.info.epoch % 2]:
+            ranks = [each for each in self._members.ranks_of(min(moved)) if each.role == "prefill"]
+            self.order_role(ranks, "decode", "no other decode worker is left")
 
     def _ranks_of(self, worker: str) -> list[Member]:
         ranks = self._members.ranks_of(worker)

@@ -134,6 +134,7 @@ class Router:
             self._move_streams(member)
             if not member.requests and not member.loans:
                 self._send(member.link, m.Drained())
+        self.admin.keep_a_decode_worker()
         self.demand.measure(self._clock())
         if not self.awaits_launcher:
             self.planner.tick(self._clock())
@@ -270,8 +271,7 @@ class Router:
         self.members.change_role(member, info)
         self._welcome(member)
         self._take_work_from(member, is_loss=False)
-        if not self.members.of_role("decode"):  # two routers have each moved one of the last two
-            self.admin.order_role([member], "decode", "no other decode worker is left")
+        self.admin.keep_a_decode_worker()
 
     def _welcome(self, member: Member) -> None:
         self._send(member.link, m.Welcome(self._tag))

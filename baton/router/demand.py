@@ -5,46 +5,50 @@ import math
 from baton.config.schema import Role
 from baton.router.members import Member, Members
 
+_OVERFLOW_FROM, _OVERFLOW_TO = 0.6, 0.9  # of the prefill workers' time
+
 
 class Demand:
-    """Prefill demand is the prompt work that arrives, in seconds a second, wherever it runs.
+    """Prefill demand is the time spent on prompts, and a backlog's share. Decode demand is how full the batches are.
 
-    Decode demand is the sum of the decode workers' batches or pools, whichever are fuller, with the streams that wait.
-    Both are averaged over `window_s`.
+    Decode workers take short prompts by choice, and long ones when prefill workers are behind. So their time on prompts
+    counts as their own demand while prefill workers have time to spare, and as prefill demand once those have none.
     """
 
     def __init__(self, members: Members, window_s: float) -> None:
         self.workers: dict[Role, float] = {"prefill": 0.0, "decode": 0.0}
-        self.on_decode = 0.0  # the part of the prefill demand that decode workers compute
         self._members = members
         self._window_s = window_s
         self._prompt_s: dict[Member, float] = {}
-        self._backlog_s = 0.0
-        self._measured_at: float | None = None
+        self._prefill_busy = 0.0
+        self._measured_at = math.inf
 
     def measure(self, now: float) -> None:
-        members, before = list(self._members.by_link.values()), self._prompt_s
-        self._prompt_s = {each: each.status.prompt_s for each in members if each.status.newest}
-        seconds, self._measured_at = now - (now if self._measured_at is None else self._measured_at), now
+        """Each figure is a moving average over `window_s`."""
+        prefills, decodes = self._members.of_role("prefill"), self._members.of_role("decode")
+        before, seconds, self._measured_at = self._prompt_s, now - self._measured_at, now
+        self._prompt_s = {each: each.status.prompt_s for each in prefills + decodes if each.status.newest}
         if seconds <= 0:
             return
-        spent = {each: total - before.get(each, total) for each, total in self._prompt_s.items()}
-        backlog_s = sum(map(_backlog_s, members))
-        # A backlog that stays for a whole window is work that the workers were too few for.
-        prefill = sum(spent.values()) / seconds + min(backlog_s, self._backlog_s) / self._window_s
-        on_decode = sum(spent_s for each, spent_s in spent.items() if each.role == "decode") / seconds
-        decode = sum(map(_fullness, self._members.of_role("decode")))
-        weight, self._backlog_s = 1 - math.exp(-seconds / self._window_s), backlog_s
+        remote, local = (
+            sum(each.status.prompt_s - before[each] for each in members if each in before) / seconds
+            for members in (prefills, decodes)
+        )
+        weight = 1 - math.exp(-seconds / self._window_s)
+        self._prefill_busy += weight * (remote / max(1, len(prefills)) - self._prefill_busy)
+        overflow = local * min(1, max(0, (self._prefill_busy - _OVERFLOW_FROM) / (_OVERFLOW_TO - _OVERFLOW_FROM)))
+        prefill = remote + overflow + sum(map(_backlog_s, prefills)) / self._window_s
+        decode = sum(map(_fullness, decodes)) + local - overflow
         self.workers["prefill"] += weight * (prefill - self.workers["prefill"])
         self.workers["decode"] += weight * (decode - self.workers["decode"])
-        self.on_decode += weight * (on_decode - self.on_decode)
 
 
-def _backlog_s(member: Member) -> float:
-    status = member.status
-    return status.queued_tokens * status.pace.token_s if status.pace and member.role == "prefill" else 0.0
+def _backlog_s(prefill: Member) -> float:
+    status = prefill.status
+    return status.queued_tokens * status.pace.token_s if status.pace else 0.0
 
 
 def _fullness(decode: Member) -> float:
+    """Of its batch or its pool, whichever is fuller. Requests that wait for a place take it past 1."""
     status = decode.status
     return max((status.waiting + status.running - status.filling) / decode.info.max_running, status.cache_usage)

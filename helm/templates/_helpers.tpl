@@ -42,5 +42,8 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- if .Values.tlsSecret }}
 {{- $_ := merge $fixed.security (dict "tls_cert" "/mnt/tls/tls.crt" "tls_key" "/mnt/tls/tls.key") }}
 {{- end }}
+{{- if .Values.diskCache.volume }}
+{{- $_ := set $fixed "cache" (dict "disk_path" "/mnt/kv") }}
+{{- end }}
 {{- mergeOverwrite $defaults (deepCopy .Values.settings) $fixed | toYaml }}
 {{- end }}

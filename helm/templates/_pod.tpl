@@ -75,6 +75,9 @@ env:
   - name: BATON_API_KEYS
     valueFrom:
       secretKeyRef: {name: {{ include "baton.secretName" .root | quote }}, key: api-keys, optional: {{ $values.allowInsecure }}}
+  - name: BATON_ADMIN_KEYS
+    valueFrom:
+      secretKeyRef: {name: {{ include "baton.secretName" .root | quote }}, key: admin-keys, optional: true}
   {{- end }}
   {{- if .worker }}
   - name: POD_INDEX

@@ -44,8 +44,15 @@ spec:
       volumeMounts:
         {{- include "baton.mounts" .root | nindent 8 }}
         - {name: shared-memory, mountPath: /dev/shm}
+        {{- if .root.Values.diskCache.volume }}
+        - {name: kv, mountPath: /mnt/kv}
+        {{- end }}
   volumes:
     {{- include "baton.volumes" .root | nindent 4 }}
     - name: shared-memory  # for NCCL and UCX: as large as the pod's memory, where a container's own is 64 MiB
       emptyDir: {medium: Memory}
+    {{- with .root.Values.diskCache.volume }}
+    - name: kv
+      {{- toYaml . | nindent 6 }}
+    {{- end }}
 {{- end }}

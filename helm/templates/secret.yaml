@@ -14,5 +14,8 @@ data:
   api-keys: {{ join "," . | b64enc | quote }}
   metrics-key: {{ first . | b64enc | quote }}
   {{- end }}
+  {{- with .adminKeys }}
+  admin-keys: {{ join "," . | b64enc | quote }}
+  {{- end }}
 {{- end }}
 {{- end }}

@@ -15,7 +15,9 @@ metadata:
   name: {{ $name }}
   labels: {{- include "baton.labels" $ | nindent 4 }}
 spec:
+  {{- if not $pool.maxReplicas }}{{/* or an upgrade would undo what the autoscaler has done */}}
   replicas: {{ $pool.replicas }}
+  {{- end }}
   progressDeadlineSeconds: {{ add $pool.startupSeconds 600 }}
   strategy:
     # A pool of several needs no spare GPU. A lone worker waits for its replacement.

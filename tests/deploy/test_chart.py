@@ -56,6 +56,9 @@ def test_it_lints(values):
         (LEAST | {"secrets": SECRETS | {"apiKeys": ["two,keys"]}}, "apiKeys"),
         (LEAST | {"decode": {"replica": 2}}, "replica"),
         (LEAST | {"decode": {"replicas": 0}}, "replicas"),
+        (LEAST | {"decode": {"replicas": 3, "maxReplicas": 2}}, "decode.replicas must be from 1 to decode.maxReplicas"),
+        (MOST | {"decode": {"maxReplicas": 9}}, "decode.maxReplicas needs workers of one pod"),
+        (LEAST | {"settings": {"cache": {"disk_path": "/tmp"}}}, "disk_path"),
         (LEAST | {"decode": {"hostNetwork": True}}, "networkPolicy.nodeCidrs"),
         (LEAST | {"settings": {"policy": {"type": "always_local"}}}, "policy"),
         (LEAST | {"settings": {"decode": {"workers": 4}}}, "workers"),
@@ -100,6 +103,31 @@ def test_an_examples_roles_add_in_the_same_order(name):
     config = load_config(ROOT / f"examples/{name}.yaml")
     assert (config.prefill.tp, config.prefill.ep) == (config.decode.tp, config.decode.ep)
     assert config.prefill.attention_cp and config.decode.attention_dp
+
+
+def test_a_pool_scales_on_its_roles_demand_for_each_cache():
+    spread = {"decode": {"tp": 4, "ep": 4, "attention_dp": True}}
+    manifests = render(LEAST | {"settings": spread, "decode": {"maxReplicas": 5}})
+    scaler = manifests["HorizontalPodAutoscaler", "baton-decode"]["spec"]
+    ((metric, target),) = (each["external"].values() for each in scaler["metrics"])
+    assert (scaler["minReplicas"], scaler["maxReplicas"], target["averageValue"]) == (2, 5, "2800m")
+    assert metric == {
+        "name": "baton_demand_workers",
+        "selector": {"matchLabels": {"service": "baton", "role": "decode"}},
+    }
+    assert "replicas" not in manifests["Deployment", scaler["scaleTargetRef"]["name"]]["spec"]
+    assert ("HorizontalPodAutoscaler", "baton-prefill") not in manifests
+
+
+def test_only_workers_mount_the_disk_cache_and_only_routers_get_the_administrators_keys():
+    manifests = render(MOST | {"secrets": SECRETS | {"adminKeys": ["boss"]}})
+    settings = yaml.safe_load(manifests["ConfigMap", "baton-settings"]["data"]["settings.yaml"])
+    assert settings["cache"] == {"disk_gb": 2000, "disk_path": "/mnt/kv"}
+    assert manifests["Secret", "baton"]["data"]["admin-keys"] == "Ym9zcw=="
+    for name, pod in pods_of(manifests).items():
+        (container,) = pod["spec"]["containers"]
+        assert ("/mnt/kv" in [each["mountPath"] for each in container["volumeMounts"]]) == (name != "router")
+        assert ("BATON_ADMIN_KEYS" in [each["name"] for each in container["env"]]) == (name == "router")
 
 
 def test_only_root_is_given_the_capability_to_lock_memory():

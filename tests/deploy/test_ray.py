@@ -213,7 +213,7 @@ class TestThreeNodes:
         with load(router, tiny, pause_s=0) as served:
             cluster.up(prefill={"workers": 1}, decode={"workers": 1})
         assert served
-        assert not any(each["migrations"] for each in served)  # drained, not killed
+        assert all(each["pulled_bytes"] for each in served if each["migrations"])  # drained, not killed
         assert sum(len(hosts.programs(node, "prefill", "decode")) for node in NODES) == 2
 
     def test_a_changed_policy_reaches_the_routers(self, cluster, tiny):
@@ -294,7 +294,7 @@ class TestThreeNodes:
         with load(router, tiny_moe, pause_s=0) as served:
             wait_until(lambda: any(each["decode_worker"].partition(".")[0] not in before for each in served))
             cluster.up(decode={"workers": 1})
-        assert not any(each["migrations"] for each in served)
+        assert all(each["pulled_bytes"] for each in served if each["migrations"])
         assert sum(len(hosts.programs(node, "decode")) for node in NODES) == 2
 
 
@@ -318,3 +318,30 @@ def test_without_an_address_ray_starts_on_loopback_and_a_dead_worker_is_replaced
 
         cluster.baton("down")
         wait_until(lambda: not hosts.processes("head"), 30)
+
+
+@pytest.mark.thorough
+def test_workers_grow_with_the_load_change_role_and_shrink_again(namespaces, tiny):
+    with ray_hosts("head") as (hosts, scratch):
+        head, log = hosts.addresses["head"], scratch / "head.log"
+        script = [ROOT / "examples" / "ray_node.sh", head, head, "--num-cpus=4", "--object-store-memory=80000000"]
+        hosts.start("head", *script, log=log, environment={"PYTHONUNBUFFERED": "1"})
+        wait_until(lambda: "--block" in log.read_text())
+        ray, planner = (
+            {"address": f"{head}:6379", "max_workers": 4, "scale_down_s": 2},
+            {"enabled": True, "window_s": 1},
+        )
+        cluster = Cluster(hosts, scratch, tiny.folder, ray=ray, planner=planner, policy={"type": "always_local"})
+        cluster.up(prefill={"workers": 2, "max_running": 1}, decode={"max_running": 1})
+        router = Served("http://127.0.0.1:8000", None)
+
+        def roles():
+            return sorted(each["role"] for each in router.workers() if each["state"] == "ready")
+
+        with load(router, tiny, pause_s=0, most_each=100_000):
+            wait_until(lambda: roles() == ["decode", "decode", "decode", "prefill"], 240)
+        assert [move["role"] for move in router.call("/v1/cluster")["planner"]["moves"]] == ["decode"]
+        wait_until(lambda: len(router.workers()) == 3)
+        cluster.up()  # which returns only if the supervisor takes the moved worker for ready
+        assert len(roles()) == 3
+        cluster.baton("down", cluster.file)

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import random
 
 import pytest
@@ -9,12 +10,13 @@ import torch
 from msgspec.structs import replace
 
 from baton.config.load import load_config
-from baton.config.schema import PolicyConfig
+from baton.config.schema import CacheConfig, PolicyConfig
 from baton.models.registry import load_model
 from baton.sampling import Sampling
 from tests.support.in_process import InProcessCluster, reply
 from tests.support.oracle import Oracle, force_widths
 from tests.support.released_widths import RELEASED_WIDTHS
+from tests.support.tiered import Cluster
 
 pytestmark = pytest.mark.gpu
 
@@ -136,6 +138,25 @@ def test_after_a_prefix_hit(family):
     earlier = [prompt if len(prompt) % 2 else prompt[:-5] + [2] * 9 for prompt in family.prompts]
     family.generate(earlier, salts, Sampling(max_tokens=1))
     assert all(request.cached_tokens for request in family.check(salts=salts) if request.job.prompt_length > 2000)
+
+
+@pytest.mark.parametrize("tier", ["host", "disk"])
+def test_from_each_tier(family, tier, tmp_path, monkeypatch):
+    settings = CacheConfig(host_gb=16) if tier == "host" else CacheConfig(host_gb=0, disk_path=str(tmp_path))
+    decode = replace(family.config.decode, cache_tokens=16384, max_running=4, cuda_graphs=False)
+    config = replace(family.config, cache=settings, decode=decode, prefill=replace(family.config.prefill, workers=0))
+    numbers = [LENGTHS.index(length) for length in (513, 2049, 4097)]
+    with Cluster(family.cluster.loaded, config, poisoned=False) as cluster:
+        monkeypatch.setattr(family, "cluster", cluster)
+        monkeypatch.setattr(family.decode.restores, "_compute_s", lambda start, match: math.inf)
+        family.reset()
+        for number in numbers:
+            family.check([number], salts=[tier])
+            cluster.assert_nothing_held()
+            cluster.evict()
+            assert family.check([number], salts=[tier])[0].served.restored_tokens
+            cluster.assert_nothing_held()
+            cluster.order(cluster.router.admin.flush())
 
 
 def test_whatever_is_asked_about_the_prompt_or_the_reply(family):

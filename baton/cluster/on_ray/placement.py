@@ -14,7 +14,15 @@ from baton.errors import ConfigError
 
 Kind = Literal["router", "prefill", "decode"]
 KINDS: tuple[Kind, ...] = ("router", "decode", "prefill")  # in the order in which scarce room goes to them
-_LIVE_KEYS = ("ray.routers", "ray.address", "prefill.workers", "decode.workers", "policy.")
+_LIVE_KEYS = (
+    "ray.routers",
+    "ray.address",
+    "ray.max_workers",
+    "ray.scale_down_s",
+    "prefill.workers",
+    "decode.workers",
+    "policy.",
+)
 
 
 @dataclass
@@ -126,6 +134,9 @@ class ResourceNeeds:
 def check_settings(config: Config) -> None:
     if not config.decode.workers:
         raise ConfigError("decode.workers: at least one decode worker is needed")
+    least, most = config.prefill.workers + config.decode.workers, config.ray.max_workers
+    if most and most < least:
+        raise ConfigError(f"ray.max_workers is {most}, below the {least} of prefill.workers and decode.workers")
     values = flatten(config)
     for key in ("router.port", "router.grpc_port", "router.worker_port"):
         if not values[key]:

@@ -17,8 +17,8 @@ import ray
 from msgspec.structs import replace
 
 from baton.cluster.on_ray.placement import Kind
-from baton.cluster.router_query import ask_for_workers
-from baton.config.schema import Config, PolicyConfig, TransferConfig
+from baton.cluster.router_query import ask_about_cluster
+from baton.config.schema import Config, PolicyConfig, Role, TransferConfig
 from baton.wire import interface_of
 
 _ANY_HOST = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -43,6 +43,7 @@ class Report:
     rank_port: int = 0  # where a worker's nodes meet
     url: str = ""  # of a router
     workers: list[dict[str, Any]] | None = None  # from a router's /v1/cluster; None until it answers
+    demand: dict[Role, float] | None = None  # likewise
     is_released: bool = False  # a router has been told that the cluster has started
     exit_reason: str = ""  # how the child ended, if it has
 
@@ -85,7 +86,8 @@ class ProcessActor:
         elif self._kind == "router":
             host = config.router.host
             report.url = _url(config, self._address if host in _ANY_HOST else host)
-            report.workers = ask_for_workers(_url(config, _ANY_HOST.get(host, host)))
+            if cluster := ask_about_cluster(_url(config, _ANY_HOST.get(host, host))):
+                report.workers, report.demand = cluster["workers"], cluster["planner"]["demand"]
             if report.workers is not None and desired.has_started and not self._is_released:
                 self._is_released = True
                 process.send_signal(signal.SIGUSR1)

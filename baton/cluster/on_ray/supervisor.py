@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray._private.state import available_resources_per_node
@@ -14,7 +14,8 @@ from ray._private.state import available_resources_per_node
 from baton.cluster.on_ray.member import Member
 from baton.cluster.on_ray.placement import KINDS, Kind, Node, ResourceNeeds, check_change
 from baton.cluster.on_ray.process_actor import DesiredState
-from baton.config.schema import Config
+from baton.cluster.on_ray.scaling import Autoscaler
+from baton.config.schema import Config, Role
 from baton.messages import worker_of
 
 HEAD = "node:__internal_head__"
@@ -55,6 +56,8 @@ class Supervisor:
         self._config = config
         self._demand = demand_of(config)
         self._members: list[Member] = []
+        self._autoscaler = Autoscaler()
+        self._added: Counter[Kind] = Counter()  # workers beyond the file's, by the role that they started in
         self._failure = ""
         self._failed_starts: Counter[Kind] = Counter()
         self._start_after: dict[Kind, float] = dict.fromkeys(KINDS, 0)
@@ -66,6 +69,8 @@ class Supervisor:
         check_change(self._config, config)
         demand = ResourceNeeds(config, has_gpus="GPU" in self._demand.resources["decode"])
         demand.check(self._nodes())
+        if demand.counts != self._demand.counts or config.ray.max_workers != self._config.ray.max_workers:
+            self._keep_added_workers(config, demand)
         self._config, self._demand, self._failure = config, demand, ""
         self._start_after = dict.fromkeys(KINDS, 0)
 
@@ -74,7 +79,7 @@ class Supervisor:
             self._loop.result()  # re-raises the exception that ended the loop
         states = {member: self._state(member) for member in self._members}
         counts = Counter(member.kind for member in self._members)
-        unplaced = [kind for kind in KINDS if counts[kind] < self._demand.counts[kind]]
+        unplaced = [kind for kind in KINDS if counts[kind] < self._wanted[kind]]
         routers = [router.report for router in self._staying("router") if router.report]
         return Progress(
             is_complete=self._are_all_ready() and all(report.is_released for report in routers),
@@ -98,6 +103,8 @@ class Supervisor:
     async def _run(self) -> None:
         while True:
             self._poll({node["NodeID"] for node in ray.nodes() if node["Alive"]})
+            if self._config.ray.max_workers and not self._is_closing and self._are_all_ready():
+                self._follow_load()
             self._scale()
             await asyncio.sleep(_TICK_S)
 
@@ -118,11 +125,13 @@ class Supervisor:
 
     def _are_all_ready(self) -> bool:
         counts = Counter(member.kind for member in self._members)
-        return counts == Counter(self._demand.counts) and all(self._state(each) == "ready" for each in self._members)
+        return counts == self._wanted and all(self._state(each) == "ready" for each in self._members)
 
     def _remove(self, member: Member, exit_reason: str) -> None:
         print(f"{member} {exit_reason}", file=sys.stderr, flush=True)
         self._members.remove(member)
+        if not member.is_leaving:  # there may be no room for it now; if it is needed, it is added again
+            self._added -= Counter([member.kind])
         member.release()
 
     def _on_failed_start(self, member: Member) -> None:
@@ -132,10 +141,44 @@ class Supervisor:
         )
         self._failed_starts[member.kind] += 1
 
+    @property
+    def _wanted(self) -> Counter[Kind]:
+        return Counter(self._demand.counts) + self._added
+
+    def _keep_added_workers(self, config: Config, demand: ResourceNeeds) -> None:
+        """Those that a higher minimum takes over, or a lower maximum has no place for, stop counting as added."""
+        added = self._added - (Counter(demand.counts) - Counter(self._demand.counts))
+        room = max(0, (config.ray.max_workers or 0) - config.prefill.workers - config.decode.workers)
+        self._added = Counter(list(added.elements())[:room])
+
+    def _follow_load(self) -> None:
+        roles = {each: self._role_of(each) for each in self._workers()}
+        report = self._staying("router")[0].report
+        assert report and report.demand
+        change = self._autoscaler.decide(self._config, report.demand, Counter(roles.values()), time.monotonic())
+        if change and change.by > 0 and self._demand.place(Counter([change.role]), self._nodes()):
+            print(f"adding a {change.role} worker: {change.reason}", file=sys.stderr, flush=True)
+            self._added[change.role] += 1
+        elif change and change.by < 0:
+            candidates = [each for each, role in roles.items() if role == change.role and self._added[each.kind]]
+            # If the planner has given every added worker the other role, one of those goes, and it evens that out.
+            candidates = candidates or [
+                each for each in roles if self._added[each.kind] and self._config.planner.enabled
+            ]
+            if candidates:
+                spare = _most_expendable(candidates)
+                print(f"stopping {spare}: {change.reason}", file=sys.stderr, flush=True)
+                self._added -= Counter([spare.kind])
+                spare.drain(self._config.router.drain_s)
+
+    def _role_of(self, worker: Member) -> Role:
+        """It may have changed since the worker started."""
+        return next((listed["role"] for listed in chain(*self._listings(worker))), cast(Role, worker.kind))
+
     def _scale(self) -> None:
         missing: Counter[Kind] = Counter()
         for kind in KINDS:
-            staying, wanted = self._staying(kind), self._demand.counts[kind]
+            staying, wanted = self._staying(kind), self._wanted[kind]
             if len(staying) > wanted:
                 _most_expendable(staying).drain(self._config.router.drain_s)
             elif time.monotonic() >= self._start_after[kind] and not (kind == "router" and self._is_closing):
@@ -146,6 +189,9 @@ class Supervisor:
 
     def _staying(self, kind: Kind) -> list[Member]:
         return [member for member in self._members if member.kind == kind and not member.is_leaving]
+
+    def _workers(self) -> list[Member]:
+        return self._staying("prefill") + self._staying("decode")
 
     def _nodes(self) -> list[Node]:
         nodes = list_nodes()
@@ -172,7 +218,7 @@ class Supervisor:
                     return str(listed.get("loading") or listed["state"])
             if len(caches) < self._config.worker(member.kind).caches:
                 return "joining the routers"
-            if member.kind == "decode" and not all(map(self._has_links, caches)):
+            if not all(self._has_links(listed) for listed in caches if listed["role"] == "decode"):
                 return "measuring its links"
         return "ready"
 
@@ -184,11 +230,13 @@ class Supervisor:
         return [[each for each in listed if worker_of(each["id"]) in stems] for listed in lists]
 
     def _has_links(self, listed: dict[str, Any]) -> bool:
-        return sum(map(bool, listed["links"].values())) >= len(self._staying("prefill")) * self._config.prefill.caches
+        others = chain(*(router.report.workers or [] for router in self._staying("router") if router.report))
+        prefills = {each["id"] for each in others if (each["role"], each["state"]) == ("prefill", "ready")}
+        return all(listed["links"].get(peer) for peer in prefills)
 
     def _broken_link(self) -> str:
         """Names a link that stays broken. Losing a prefill worker breaks its links briefly, which does not count."""
-        decoders = [(each, listed) for each in self._staying("decode") for listed in chain(*self._listings(each))]
+        decoders = [(each, listed) for each in self._workers() for listed in chain(*self._listings(each))]
         broken = {(each, peer) for each, listed in decoders for peer, speed in listed["links"].items() if not speed}
         now = time.monotonic()
         self._broken_since = {link: self._broken_since.get(link, now) for link in broken}

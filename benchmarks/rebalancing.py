@@ -62,15 +62,17 @@ def tiers(workload: Workload, workers: int) -> None:
     run("unbounded pools", simulator, *layout, "cache.host_gb=0")
 
 
-def planner(workload: Workload, workers: int) -> None:
+def planner(workload: Workload, workers: int, splits: list[int]) -> None:
+    """Queues are short, so that a split which is overloaded refuses requests and recovers at once."""
     simulator = Simulator(workload, COSTS, 50e9)
     print(workload.name)
 
     def split(prefill: int) -> list[str]:
-        return [f"prefill.workers={prefill}", f"decode.workers={workers - prefill}"]
+        return [f"prefill.workers={prefill}", f"decode.workers={workers - prefill}", "decode.max_waiting=32"]
 
     fixed = {
-        prefill: run(f"{prefill}:{workers - prefill}", simulator, *split(prefill)) for prefill in range(1, workers)
+        prefill: run(f"{prefill}:{workers - prefill}", simulator, *split(prefill))
+        for prefill in splits or range(1, workers)
     }
     best = max(fixed, key=fixed.__getitem__)
     for start in dict.fromkeys((workers // 2, best)):
@@ -94,6 +96,7 @@ def main() -> None:
     parser.add_argument("--trace", type=Path, help="Mooncake's format; by default the loads are made up")
     parser.add_argument("--rate", type=float, help="of the trace, in requests a second")
     parser.add_argument("--workers", type=int, help="by default 4 for tiers, and 8 for the planner")
+    parser.add_argument("--splits", type=int, nargs="+", default=[], help="prefill workers to try; by default all")
     arguments = parser.parse_args()
     if arguments.trace:
         trace = read_trace(arguments.trace)
@@ -101,12 +104,12 @@ def main() -> None:
     elif arguments.part == "tiers":
         workloads = [converse(replace(AGENTS, count=320, per_second=2, turns=8, pause_s=60, opening_tokens=28_000))]
     else:
-        workloads = [phases("swinging", [READING, WRITING] * 2, 90), phases("steady", [MIXED], 240)]
+        workloads = [phases("swinging", [READING, WRITING] * 2, 70), phases("steady", [MIXED], 150)]
     for workload in workloads:
         if arguments.part == "tiers":
             tiers(workload, arguments.workers or 4)
         else:
-            planner(workload, arguments.workers or 8)
+            planner(workload, arguments.workers or 8, arguments.splits)
 
 
 if __name__ == "__main__":

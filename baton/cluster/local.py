@@ -85,7 +85,7 @@ class LocalCluster:
     def __exit__(self, *exception: object) -> None:
         if self._serving:
             self._stop_router(signal.SIGINT, _STOP_GRACE_S)
-        for child in self._children:  # SIGKILL loses nothing: workers hold no durable state
+        for child in self._children:  # at worst, SIGKILL loses the blocks that a worker is saving
             child.process.kill()
         for child in self._children:
             child.process.wait()

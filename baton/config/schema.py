@@ -129,9 +129,11 @@ class TransferConfig(Section, frozen=True):
 
 
 class CacheConfig(Section, frozen=True):
-    host_gb: Annotated[float, Meta(ge=0)] | None = None  # for each worker; None takes a share of the machine's
+    host_gb: Annotated[float, Meta(ge=0, le=10**6)] | None = (
+        None  # for each worker; None takes a share of the machine's
+    )
     disk_path: str = ""  # a folder, local or shared by all workers; empty keeps nothing on disk
-    disk_gb: Annotated[float, Meta(gt=0)] = 100.0  # for all the workers that share the folder
+    disk_gb: Annotated[float, Meta(gt=0, le=10**9)] = 100.0  # for all the workers that share the folder
     disk_ttl_h: Annotated[float, Meta(gt=0)] = 72.0  # since a block was last used
 
 

@@ -241,8 +241,10 @@ class Router:
         match message:
             case m.Admitted():
                 self._on_admitted(request, message)
-            case m.Restored():
-                self._on_restored(request, message)
+            case m.Restored(_, start, stop, None):
+                metrics.RESTORED_TOKENS.inc(request.count_restored(start, stop))
+            case m.Restored(_, start, stop, int(size)):
+                self._loans.settle(request, stop - start, size)
             case m.Filled(_, size):
                 self._on_handoff_done(request, size)
             case m.FillFailed(_, reason):
@@ -348,15 +350,6 @@ class Router:
                 else:
                     del self._stranded[request]
                     metrics.MIGRATIONS.inc()
-
-    def _on_restored(self, request: Request, restored: m.Restored) -> None:
-        if restored.borrowed_bytes is None:
-            metrics.RESTORED_TOKENS.inc(request.count_restored(restored.start, restored.stop))
-            return
-        request.borrowed_tokens = restored.stop - restored.start
-        request.served.pulled_bytes += restored.borrowed_bytes
-        metrics.PULLED_BYTES.inc(restored.borrowed_bytes)
-        self._loans.end(request, "delivered" if restored.borrowed_bytes else "failed")
 
     def _on_admitted(self, request: Request, admitted: m.Admitted) -> None:
         self._loans.end(request, "unused")

@@ -6,6 +6,7 @@ from baton.config.schema import Role
 from baton.router.members import Member, Members
 
 _OVERFLOW_FROM, _OVERFLOW_TO = 0.6, 0.9  # of the prefill workers' time
+_STREAMS_SPEED_UP = 4  # a count of streams already sums the arrivals over a reply's length, so it needs less averaging
 
 
 class Demand:
@@ -13,6 +14,7 @@ class Demand:
 
     Decode workers take short prompts by choice, and long ones when prefill workers are behind. So their time on prompts
     counts as their own demand while prefill workers have time to spare, and as prefill demand once those have none.
+    Both are moving averages.
     """
 
     def __init__(self, members: Members, window_s: float) -> None:
@@ -24,7 +26,6 @@ class Demand:
         self._measured_at = math.inf
 
     def measure(self, now: float) -> None:
-        """Each figure is a moving average over `window_s`."""
         prefills, decodes = self._members.of_role("prefill"), self._members.of_role("decode")
         before, seconds, self._measured_at = self._prompt_s, now - self._measured_at, now
         self._prompt_s = {each: each.status.prompt_s for each in prefills + decodes if each.status.newest}
@@ -40,7 +41,7 @@ class Demand:
         prefill = remote + overflow + sum(map(_backlog_s, prefills)) / self._window_s
         decode = sum(map(_fullness, decodes)) + local - overflow
         self.workers["prefill"] += weight * (prefill - self.workers["prefill"])
-        self.workers["decode"] += weight * (decode - self.workers["decode"])
+        self.workers["decode"] += (1 - (1 - weight) ** _STREAMS_SPEED_UP) * (decode - self.workers["decode"])
 
 
 def _backlog_s(prefill: Member) -> float:

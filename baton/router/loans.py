@@ -7,7 +7,7 @@ from baton.cache.matching import Match
 from baton.router import metrics
 from baton.router.members import Member
 from baton.router.request import Request, Transfer
-from baton.router.transfers import Send
+from baton.router.transfers import Send, order_to_lend
 
 
 class Loans:
@@ -28,14 +28,19 @@ class Loans:
         assert loan
         match message:
             case m.Borrow(_, wanted):
-                hashes = {name: {index: request.hashes[index] for index in each} for name, each in wanted.items()}
-                self._send(loan.source.link, m.Lend(loan.id, hashes, loan.target.info.endpoint.parcel_bytes))
+                self._send(loan.source.link, order_to_lend(request, loan, wanted))
             case m.Offer():
                 self._send(loan.target.link, message)
             case m.Acknowledge():
                 self._send(loan.source.link, message)
             case m.NotLent():
                 self.withdraw(request)
+
+    def settle(self, request: Request, tokens: int, size: int) -> None:
+        request.borrowed_tokens = tokens
+        request.served.pulled_bytes += size
+        metrics.PULLED_BYTES.inc(size)
+        self.end(request, "delivered" if size else "failed")
 
     def withdraw(self, request: Request) -> None:
         if loan := request.loan:

@@ -59,6 +59,8 @@ class Planner:
             return None
         if (after := demand[donor] / (counts[donor] - len(ranks))) > _GAIN * loads[taker]:
             return None
+        if donor == "decode" and after > 1:  # its streams would have no place to go
+            return None
         reason = f"{taker} workers are {loads[taker]:.0%} loaded, and {donor} workers will be {after:.0%} without it"
         return ranks, Move(worker=m.worker_of(ranks[0].id), role=taker, reason=reason)
 

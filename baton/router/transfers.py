@@ -3,12 +3,18 @@
 from collections.abc import Callable, Iterator
 
 from baton import messages as m
+from baton.cache.manager import BlockIndices
 from baton.router import metrics
 from baton.router.choice import PrefillChoice
 from baton.router.members import Member, Members
 from baton.router.request import Request, Transfer
 
 Send = Callable[[bytes, m.ToWorker], None]
+
+
+def order_to_lend(request: Request, transfer: Transfer, wanted: BlockIndices) -> m.Lend:
+    hashes = {name: {index: request.hashes[index] for index in each} for name, each in wanted.items()}
+    return m.Lend(transfer.id, hashes, transfer.target.info.endpoint.parcel_bytes)
 
 
 class Transfers:
@@ -52,8 +58,7 @@ class Transfers:
                 self._send((pull if pull and transfer == pull.id else handoff).source.link, message)
             case m.Admitted(wanted=wanted) if wanted is not None:
                 pull = request.pull = self._start(request, handoff.target, handoff.source, handoff.id)
-                hashes = {name: {index: request.hashes[index] for index in each} for name, each in wanted.items()}
-                self._send(pull.source.link, m.Lend(pull.id, hashes, pull.target.info.endpoint.parcel_bytes))
+                self._send(pull.source.link, order_to_lend(request, pull, wanted))
             case m.NotLent():
                 self._send(handoff.source.link, m.Compute(handoff.id))
                 self._end_pull(request, "not_lent")

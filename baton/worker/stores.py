@@ -30,6 +30,8 @@ def open_stores(identity: m.Identity, loaded: LoadedModel, config: Config) -> St
         size /= worker.ranks_per_node if worker.attention_dp else 1
     else:
         size = settings.host_gb * 1e9 / worker.caches
+        if settings.host_gb * 1e9 > host_bytes():
+            logger.warning("cache.host_gb is more than the %.3g GB of memory here", host_bytes() / 1e9)
     if size:
         host = HostTier(identity.id, spec, int(size), start_threads("host"))
     if settings.disk_path:
@@ -37,4 +39,6 @@ def open_stores(identity: m.Identity, loaded: LoadedModel, config: Config) -> St
         disk = DiskTier(root, spec, namespace_of(loaded, root), settings, start_threads("disk"))
         if not wait([disk.open()], _OPEN_WAIT_S).done:
             logger.warning("%s is still being read; until that ends, the older blocks in it are misses", root)
+    for tier in (each for each in (host, disk) if each and not all(map(each.most_in_a_pack, each.block_bytes))):
+        logger.warning("cache.%s_gb is too small for one block, so nothing can be restored from there", tier.name)
     return Stores(host, disk)

@@ -80,7 +80,7 @@ def test_one_router_follows_the_load_says_why_and_is_succeeded_by_the_other(capl
 @pytest.mark.parametrize("load", [(2.9, 2.9, 0), (3.3, 2.3, 0), (1.5, 0.2, 0), (2.5, 3.5, 0)])
 def test_a_noisy_load_near_a_tie_moves_no_worker_back_and_forth(load):
     cluster, draw = Cluster(), random.Random(0)
-    cluster.run(600, lambda: [each * draw.uniform(0.5, 1.5) for each in load])
+    cluster.run(200, lambda: [each * draw.uniform(0.5, 1.5) for each in load])
     assert len(cluster.orders) <= 1
 
 

@@ -10,10 +10,13 @@ import numpy as np
 import pytest
 
 from baton.cache.spec import CacheSpec, Field, Group
-from baton.config.schema import CacheConfig
+from baton.config.schema import CacheConfig, ModelConfig
 from baton.errors import ConfigError
 from baton.kv_transfer.tiers.disk import DiskTier, open_folder
+from baton.kv_transfer.tiers.namespace import namespace_of
 from baton.kv_transfer.tiers.threads import start_threads
+from baton.models.registry import load_model
+from tests.support.families import V41_TINY
 from tests.support.tiered import packs
 
 SPEC = CacheSpec(2, (Group("history", "history", (Field("rows", (1000,), "uint8"),)),))  # two blocks fill a sector
@@ -67,6 +70,15 @@ def test_a_file_of_version_1_is_read_and_is_what_is_written(tmp_path):
     assert rows.tolist() == [[5, 6, 7, 8], [1, 2, 3, 4]]
     open_tier(tmp_path / "new", TINY).write("history", hashes, rows[::-1].copy(), [True, True]).result()
     assert packs(tmp_path / "new")[0].read_bytes() == VERSION_1
+
+
+def test_a_model_keeps_its_namespace_from_release_to_release(tmp_path):
+    """If this changes, every block that users have stored becomes a miss."""
+    loaded = load_model(ModelConfig(name=str(V41_TINY), device="cpu"))
+    for note in "absent", "whole", "damaged":
+        for path in (tmp_path / "weights").glob("*") if note == "damaged" else ():
+            path.write_text(f"{'0' * 32} {path.read_text().split()[1]}")
+        assert namespace_of(loaded, tmp_path).hex() == "2d09fda447dea9afc699082892ab4006"
 
 
 def test_what_any_worker_has_used_outlasts_what_none_has(tmp_path):

@@ -14,6 +14,7 @@ from baton.kv_transfer.tiers.tier import READERS, DamagedError, Tier
 
 _SMALLEST_READ_BYTES = 1 << 20  # a smaller read takes about as long
 _READS_REMEMBERED = 16
+_ENOUGH_S = 0.1  # of reading; less would mostly time how long a thread waited for a core
 _LAPSE_S = 30.0  # a speed that keeps reads away from a tier would never be corrected
 
 
@@ -65,7 +66,8 @@ class _Lane:
 
     def byte_s(self, now: float) -> float:
         """0 until measured."""
-        return self._seconds / self._bytes if now < self._last_end + _LAPSE_S else 0.0
+        is_measured = self._seconds >= _ENOUGH_S and now < self._last_end + _LAPSE_S
+        return self._seconds / self._bytes if is_measured else 0.0
 
     def measure(self, size: int, began: float, now: float) -> None:
         """Reads overlap, so each counts only the time since the one before it ended."""

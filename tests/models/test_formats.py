@@ -136,7 +136,7 @@ def test_the_estimate_of_a_gpus_memory_is_near_what_packed_weights_take(name, tm
         (compressed("pack-quantized", {"type": "int"}, **INT4), "'int' - at `input_activations.type`"),
         (W4A16 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (W4A16 | {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
-        (W4A16 | {"ignore": ["re:("]}, "no regular expression"),
+        (W4A16 | {"config_groups": {"a": {"targets": ["re:("], "weights": INT4}}}, "no regular expression"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

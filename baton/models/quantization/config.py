@@ -1,5 +1,6 @@
 """Gives each of a checkpoint's matrices its quantisation method, or refuses the checkpoint."""
 
+import itertools
 import math
 import re
 from collections.abc import Callable
@@ -35,7 +36,7 @@ _UNUSED = {
 }
 
 
-def find_section(config_json: dict[str, Any]) -> Any:
+def _find_section(config_json: dict[str, Any]) -> Any:
     """The `quantization_config`, at the top level or in the language model's section."""
     text = config_json.get("text_config")
     parts = [config_json, text] if isinstance(text, dict) else [config_json]
@@ -46,7 +47,7 @@ def find_section(config_json: dict[str, Any]) -> Any:
 def with_modelopt_file(config_json: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Older releases of ModelOpt keep their settings only in a file beside config.json."""
     path = folder / "hf_quant_config.json"
-    if find_section(config_json) or not path.exists():
+    if _find_section(config_json) or not path.exists():
         return config_json
     return config_json | {"quantization_config": {"quant_method": "modelopt"} | read_json(path)}
 
@@ -54,9 +55,11 @@ def with_modelopt_file(config_json: dict[str, Any], folder: Path) -> dict[str, A
 class Quantization:
     def __init__(self, config_json: dict[str, Any], weights: Weights, dtype: torch.dtype) -> None:
         self.plain, self._weights, self._dtype = Unquantized(weights, dtype), weights, dtype
-        self._schemes, self._excluded = _read_section(config_json, weights, dtype)
-        names = weights.names()
+        section, names = _read_section(config_json), weights.names()
+        self._schemes = _READERS[section["quant_method"]](section, weights, dtype) if section else []
         self._is_random = not names
+        lists = schemes.convert([section.get(key, []) for key in _EXCLUSIONS if self._is_random], list[list[str]])
+        self._excluded = schemes.modules(list(itertools.chain(*lists)))
         self._stacked = next((method for _, method in self._schemes if isinstance(method, StackedMxfp4)), None)
         if not self._stacked and (stacked := next(filter(_STACKED_EXPERTS.fullmatch, names), None)):
             raise CheckpointError(f"tensor {stacked}: experts that share a tensor can be quantised only as mxfp4")
@@ -95,13 +98,11 @@ class Quantization:
         return self._weights.read(f"{name}.weight", region.shape, self._dtype, std=std, shard=region.shard())
 
 
-def _read_section(
-    config_json: dict[str, Any], weights: Weights, dtype: torch.dtype
-) -> tuple[list[schemes.Scheme], re.Pattern[str]]:
-    """The schemes in the order in which they are tried, and the modules that are said to be left out."""
-    given = find_section(config_json)
+def _read_section(config_json: dict[str, Any]) -> dict[str, Any]:
+    """The `quantization_config` as a flat object without nulls, whose `quant_method` has a reader, or empty."""
+    given = _find_section(config_json)
     if given is None:
-        return [], schemes.modules([])
+        return {}
     if not isinstance(given, dict):
         raise CheckpointError("config.json: quantization_config must be an object")
     if isinstance(nested := given.get("quantization"), dict):  # as in ModelOpt's own file
@@ -109,7 +110,5 @@ def _read_section(
     method = given.get("quant_method", "modelopt" if "quant_algo" in given else None)
     if not isinstance(method, str) or method not in _READERS:
         raise CheckpointError(f"quantization_config: quant_method {method!r} is not one of {', '.join(_READERS)}")
-    given = {key: value for key, value in given.items() if value is not None}
-    lists = schemes.convert({key: given.get(key, []) for key in _EXCLUSIONS}, dict[str, list[str]])
-    found = _READERS[method]({"expert_dtype": config_json.get("expert_dtype")} | given, weights, dtype)
-    return found, schemes.modules([each for names in lists.values() for each in names])
+    given = {"quant_method": method, "expert_dtype": config_json.get("expert_dtype")} | given
+    return {key: value for key, value in given.items() if value is not None}

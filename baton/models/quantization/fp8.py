@@ -21,7 +21,7 @@ from baton.models.quantization.packed import Packed
 logger = logging.getLogger(__name__)
 
 TILE = 128
-_LEAST_BAND = 64
+_LEAST_BAND = 64  # rows to which the block kernel gives one scale
 PER_TENSOR, PER_ROW = (0, 0), (1, 0)  # as tiles
 _RANDOM_STD = 64  # of random E4M3 values, which overflow past 448
 
@@ -72,7 +72,7 @@ class BlockExperts(RoutedExperts):
 class Fp8(Packed):
     """Activations are rounded to E4M3 where the checkpoint is meant for that, and a kernel has its scales.
 
-    Otherwise the weights are widened, which decodes as fast but takes longer over a prompt.
+    Otherwise the weights are widened, like those of the other packed formats.
     """
 
     code = "e4m3"
@@ -140,9 +140,7 @@ def _block_stack(values: Tensor, scales: Tensor) -> BlockStack | None:
     def is_banded(height: int) -> bool:
         return torch.equal(scales[:, ::height].repeat_interleave(height, 1)[:, : scales.shape[1]], scales)
 
-    height = next(
-        filter(is_banded, (TILE, _LEAST_BAND)), None
-    )  # the kernel gives one scale to a whole block of outputs
+    height = next(filter(is_banded, (TILE, _LEAST_BAND)), None)
     if height is None or scales.shape[2] != cdiv(values.shape[2], TILE):
         return None
     return BlockStack(values.view(torch.float8_e4m3fn), scales[:, ::height].contiguous(), height)

@@ -24,7 +24,9 @@ _EVERY_MODULE = re.compile("")
 
 
 class Scheme(NamedTuple):
-    targets: re.Pattern[str]  # matches the names of the modules that have this method
+    """A module has the first of a checkpoint's schemes that targets it."""
+
+    targets: re.Pattern[str]
     method: QuantMethod
 
 

@@ -24,13 +24,9 @@ Code = Literal["int4", "uint4", "e2m1", "e4m3"]  # the zero point of int4 is 8; 
 WORDS = tl.constexpr(16)
 LEAST_GROUP = 16  # of weights that share a scale
 _LIFT = 2.0**126
-LIFT_BITS = tl.constexpr(0x7E800000)
-_WIDENED = {
-    "int4": 2.0**-7,
-    "uint4": 2.0**-7,
-    "e2m1": 1.0,
-    "e4m3": 2.0**6,
-}  # a code as a bfloat16, times the lift, over its value
+LIFT_BITS = tl.constexpr(0x7E800000)  # of that float32
+# A code as a bfloat16, times the lift, over the code's value.
+_WIDENED = {"int4": 2.0**-7, "uint4": 2.0**-7, "e2m1": 1.0, "e4m3": 2.0**6}
 BYTE_SCALE_TOP = tl.constexpr(0x700)  # the bits of a float32 above those that a scale byte keeps
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _NIBBLES = [range(first, first + 4) for first in range(0, 16, 4)]

@@ -97,10 +97,8 @@ def _multiply(x: Tensor, stack: PackedStack, routes: _Routes, tiling: Tiling, sp
     partials = x.new_empty(apart, count, stack.rows, dtype=torch.float32) if apart > 1 else None
     scales, early = stack.scales if encoding.scale_words else None, dependent_launch.supported(x.device)
     ahead = min(split_steps, tiling.prefetched_bytes // (apart * stack.rows * 4 * WORDS.value))
-    stage_bytes = tiling.tokens * encoding.step * x.itemsize + tiling.channels * 4 * (
-        WORDS.value + encoding.scale_words
-    )
-    stages = hardware.stages_that_fit(x.device, tiling.stages, stage_bytes)
+    row_bytes, x_bytes = 4 * (WORDS.value + encoding.scale_words), encoding.step * x.itemsize
+    stages = hardware.stages_that_fit(x.device, tiling.stages, tiling.channels * row_bytes + tiling.tokens * x_bytes)
     _product_kernel[token_tiles * runs, apart](
         x.contiguous(), stack.codes, scales, stack.factors, stack.bias, out, partials, stack.arrivals,
         routes.order, routes.tiles, routes.weights, count, ahead, len(stack.codes), stack.rows, stack.depth,
@@ -223,6 +221,5 @@ def _product_kernel(
         gate, up = total.reshape(CHANNELS // 16, 2, RUN, TOKENS).permute(0, 2, 3, 1).split()
         middle = swiglu(gate, up, LIMIT, SLOPE, UP_OFFSET).reshape(CHANNELS // 2, TOKENS)
         halved = run * (CHANNELS // 2) + tl.arange(0, CHANNELS // 2)[:, None]
-        tl.store(
-            out + pairs.to(tl.int64)[None, :] * (ROWS // 2) + halved, middle, present[None, :] & (halved < ROWS // 2)
-        )
+        out += pairs.to(tl.int64)[None, :] * (ROWS // 2) + halved
+        tl.store(out, middle, present[None, :] & (halved < ROWS // 2))

@@ -2,11 +2,14 @@
 
 import json
 import os
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated
 
 import typer
 
+from baton.bench.links import links_of
 from baton.cli.http import call
+from baton.config.load import load_config
 from baton.errors import BatonError
 
 _TRANSPORT_NOTE = (
@@ -17,34 +20,38 @@ _TRANSPORT_NOTE = (
 
 def doctor(
     url: Annotated[str | None, typer.Option(help="A router's HTTP address, to check its links.")] = None,
+    config: Annotated[Path | None, typer.Option(help="The file of settings that workers here will get.")] = None,
+    settings: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
 ) -> None:
-    """Show this machine's versions and devices, and the links of a running cluster."""
-    from baton.cluster import machine
+    """Show what this machine offers, run a worker's start-up checks on it, and show the links of a running cluster."""
+    import torch
 
+    from baton.cluster import machine
+    from baton.cluster.trial import try_ranks
+
+    chosen = load_config(config, settings or [])
     _section("Versions", [f"{name} {version}" for name, version in machine.versions().items()])
     _section("GPUs", machine.gpus())
+    _section("Host memory", machine.memory())
     _section("RDMA ports", machine.rdma_ports())
     _section("Network devices", machine.network_devices())
     _section("UCX settings", [f"{name}={value}" for name, value in os.environ.items() if name.startswith("UCX_")])
-    if not url:
+    ranks = max(chosen.prefill.ranks_per_node, chosen.decode.ranks_per_node)
+    findings = try_ranks(chosen, ranks if config or settings else max(1, torch.cuda.device_count()))
+    _section("Start-up checks", [f"{each.check}: {'' if each.passed else 'FAILED: '}{each.text}" for each in findings])
+    problems = [f"the check of {name} failed" for name in {each.check: 0 for each in findings if not each.passed}]
+    if url:
+        with call(url, "/v1/cluster") as response:
+            links = links_of(json.load(response))
+        _section("Links", list(map(str, links)))
+        if links:
+            print(_TRANSPORT_NOTE)
+        if broken := sum(link.bytes_per_s == 0 for link in links):
+            problems.append(f"{broken} of {len(links)} links are unreachable, or slower than transfer.min_gb_per_s")
+    else:
         _section("Links", ["give --url to see those of a running cluster"])
-        return
-    with call(url, "/v1/cluster") as response:
-        workers = [worker for worker in json.load(response)["workers"] if worker["state"] != "loading"]
-    prefills, decodes = ([each for each in workers if each["role"] == role] for role in ("prefill", "decode"))
-    pairs = [(prefill, decode) for prefill in prefills for decode in decodes]
-    _section("Links", [_link(*pair) for pair in pairs])
-    if pairs:
-        print(_TRANSPORT_NOTE)
-    if broken := sum(decode["links"].get(prefill["id"]) == 0 for prefill, decode in pairs):
-        raise BatonError(f"{broken} of {len(pairs)} links are unreachable, or slower than transfer.min_gb_per_s")
-
-
-def _link(prefill: dict[str, Any], decode: dict[str, Any]) -> str:
-    speed = decode["links"].get(prefill["id"])
-    measured = "not measured yet" if speed is None else f"{speed / 1e9:.2f} GB/s" if speed else "broken"
-    transport = decode["transport"].partition(" ")[0]
-    return f"{prefill['id']} on {prefill['host']} -> {decode['id']} on {decode['host']}: {transport}, {measured}"
+    if problems:
+        raise BatonError("; ".join(problems))
 
 
 def _section(title: str, lines: list[str]) -> None:

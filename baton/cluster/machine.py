@@ -2,9 +2,10 @@
 
 import platform
 from importlib import metadata
-from pathlib import Path
 
 import psutil
+
+from baton.kv_transfer import rdma
 
 _PACKAGES = ("baton-serve", "torch", "triton", "nixl", "ray", "grpcio", "pyzmq", "tokenizers")
 
@@ -45,16 +46,21 @@ def network_devices() -> list[str]:
     return [f"{name}, {stats.speed} Mb/s" if stats.speed else name for name, stats in devices if stats.isup]
 
 
-def rdma_ports(devices: Path = Path("/sys/class/infiniband")) -> list[str]:
-    """The RDMA ports, each named as `transfer.interfaces` expects."""
+def rdma_ports() -> list[str]:
+    def describe(port: rdma.Port) -> str:
+        facts = ", ".join([port.name, *map(port.read, ("link_layer", "state", "rate"))])
+        return f"{facts}; it {obstacle}" if (obstacle := port.obstacle()) else facts
 
-    def read(port: Path, attribute: str) -> str:
-        try:
-            return (port / attribute).read_text().strip().rpartition(": ")[2]  # a state reads "4: ACTIVE"
-        except OSError:
-            return f"unknown {attribute}"
+    return list(map(describe, rdma.ports()))
 
+
+def memory() -> list[str]:
+    from baton.distributed.device import obtainable_host_bytes
+    from baton.models.layers.shared_memory import huge_page_setting
+
+    lockable = rdma.lockable_bytes()
     return [
-        f"{port.parents[1].name}:{port.name}, {', '.join(read(port, each) for each in ('link_layer', 'state', 'rate'))}"
-        for port in sorted(devices.glob("*/ports/*"))
+        f"{obtainable_host_bytes() / 1e9:.3g} GB for tables and the cache",
+        f"RDMA may lock {'any amount' if lockable is None else f'{lockable >> 20} MiB'}",
+        f"huge pages for shared tables: {huge_page_setting()}",
     ]

@@ -126,6 +126,7 @@ class TransferConfig(Section, frozen=True):
     staging_parcels: Positive = 8
     timeout_s: Seconds = 8.0  # for one read, and for a silent peer
     min_gb_per_s: Annotated[float, Meta(ge=0)] = 0.0  # a slower link counts as broken
+    allow_tcp: bool = False  # start although the machine's RDMA ports would go unused
 
 
 class CacheConfig(Section, frozen=True):

@@ -14,6 +14,7 @@ import torch
 
 from baton import messages as m
 from baton.config.schema import Config, Role
+from baton.distributed.device import choose_device
 from baton.distributed.rendezvous import Rendezvous, rendezvous
 from baton.engine.engine import BUSY_WAIT_S
 from baton.engine.lockstep import LockstepEngine, Proposal
@@ -25,6 +26,7 @@ from baton.models.registry import LoadedModel, load_model
 from baton.worker.assembly import build_worker, start_engine
 from baton.worker.behaviour import Behaviours
 from baton.worker.device_watch import DeviceWatch
+from baton.worker.preflight import run_checks
 from baton.worker.profiling import Profiler
 from baton.worker.ranks import RankGroup, Work
 from baton.worker.router_connections import RouterConnections
@@ -76,6 +78,8 @@ def _run_rank(role: Role, behaviours: Behaviours, profiler: Profiler, joined: Re
 
 def _load(role: Role, joined: Rendezvous, report: Callable[[str], None]) -> LoadedModel:
     config, settings = joined.config, joined.config.worker(role)
+    report("checking the machine")
+    run_checks(config, joined.ranks, choose_device(config.model, settings.gpu or 0))
     report("fetching the model")
     return load_model(
         config.model,

@@ -44,7 +44,7 @@ def run_benchmark(benchmark: Benchmark, server: Server, files: ReportFiles) -> N
 async def _run_all(benchmark: Benchmark, server: Server, files: ReportFiles) -> None:
     async with server:
         model = benchmark.model or await server.first_model()
-        vocab_size = await _try_requests(benchmark, server, model)
+        vocab_size = await find_vocab_size(server, model, benchmark.form, benchmark.extra_body, benchmark.vocab_size)
         for index, (workload, concurrency) in enumerate(benchmark.runs):
             salt = secrets.randbits(32) if benchmark.salt is None else benchmark.salt + index
             bodies = Bodies(
@@ -84,12 +84,18 @@ async def _watch(replay: Replay, planned: int) -> None:
     await asyncio.wait([progress])
 
 
-async def _try_requests(benchmark: Benchmark, server: Server, model: str) -> int:
-    """Finds out at once what would fail every request of a long run. Returns a vocabulary size that fits."""
-    vocab_size = benchmark.vocab_size or DEFAULT_VOCAB_SIZE
-    while error := await _trial_error(benchmark, server, model, vocab_size):
+async def find_vocab_size(
+    server: Server,
+    model: str,
+    form: PromptForm = "token ids",
+    extra_body: dict[str, Any] | None = None,
+    given: int | None = None,
+) -> int:
+    """By trial requests, which also find out at once what would fail every request of a long run."""
+    vocab_size = given or DEFAULT_VOCAB_SIZE
+    while error := await _trial_error(server, model, form, extra_body or {}, vocab_size):
         is_refused = error.startswith("HTTP 400")
-        may_shrink = benchmark.form == "token ids" and not benchmark.vocab_size and vocab_size >= 2 * MIN_VOCAB_SIZE
+        may_shrink = form == "token ids" and not given and vocab_size >= 2 * MIN_VOCAB_SIZE
         if not (is_refused and may_shrink and "vocab" in error.lower()):
             advice = "; --vocab-size, --text, --chat and --extra-body change what is sent" if is_refused else ""
             raise ServerError(f"a trial request failed: {error}{advice}")
@@ -97,10 +103,10 @@ async def _try_requests(benchmark: Benchmark, server: Server, model: str) -> int
     return vocab_size
 
 
-async def _trial_error(benchmark: Benchmark, server: Server, model: str, vocab_size: int) -> str:
-    prompts, extra = Prompts(_TRIAL.block_tokens, vocab_size, secrets.randbits(32)), benchmark.extra_body
-    if benchmark.form == "token ids":  # it ends with the highest id that a run may send
+async def _trial_error(server: Server, model: str, form: PromptForm, extra: dict[str, Any], vocab_size: int) -> str:
+    prompts = Prompts(_TRIAL.block_tokens, vocab_size, secrets.randbits(32))
+    if form == "token ids":  # it ends with the highest id that a run may send
         extra = {"prompt": [*prompts.token_ids(_TRIAL.requests[0])[:-1], prompts.id_range[-1]]} | extra
-    trial = Replay(server, _TRIAL, Bodies(model, prompts, benchmark.form, extra))
+    trial = Replay(server, _TRIAL, Bodies(model, prompts, form, extra))
     await trial.run()
     return trial.recording.records[0].error

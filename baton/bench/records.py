@@ -38,6 +38,13 @@ class Record(Struct, kw_only=True):
     p99_gap_s: float | None = None  # None if the reply came in one piece
     end_to_end_s: float = 0.0
 
+    @property
+    def stream_tokens_per_s(self) -> float | None:
+        """After the first token."""
+        if self.first_token_s is None or self.output_tokens < 2 or self.end_to_end_s <= self.first_token_s:
+            return None
+        return (self.output_tokens - 1) / (self.end_to_end_s - self.first_token_s)
+
 
 class Recording:
     """The records of one run. Gaps are pooled, since a run has hundreds for each request."""

@@ -39,6 +39,10 @@ AGENTS = Conversations(
     reply_tokens=192,
     agents=True,
 )
+# The load of the figures that are published for V4.1: prompts of 64k tokens, of which 90% have been seen before.
+LONG_AGENTS = Conversations(
+    turns=10, system_tokens=8192, opening_tokens=43_800, follow_up_tokens=2600, reply_tokens=400, agents=True
+)
 
 
 def converse(shape: Conversations) -> Workload:

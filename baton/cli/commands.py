@@ -9,6 +9,7 @@ from typing import Annotated, NamedTuple
 
 import typer
 
+from baton.cli.accept import accept
 from baton.cli.admin import drain, flush, role
 from baton.cli.bench import bench
 from baton.cli.doctor import doctor
@@ -150,6 +151,7 @@ app.command()(flush)
 app.command()(up)
 app.command()(down)
 app.command()(doctor)
+app.command()(accept)
 app.command()(bench)
 app.command()(measure)
 app.command()(simulate)

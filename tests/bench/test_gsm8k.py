@@ -4,7 +4,8 @@ from decimal import Decimal
 import pytest
 from aiohttp import web
 
-from benchmarks.gsm8k import final_number, main, read_problems
+from baton.bench.gsm8k import final_number, read_problems
+from benchmarks.gsm8k import main
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""Checks a running cluster from outside, as a client."""

@@ -1,0 +1,79 @@
+import json
+
+import pytest
+from msgspec.structs import replace
+from typer.testing import CliRunner
+
+from baton.bench.acceptance.checks import Standards, judge_answers, judge_equality, judge_routes
+from baton.bench.acceptance.same_replies import Pair, Reply
+from baton.bench.gsm8k import Answer
+from baton.bench.records import Serving
+from baton.bench.synthetic import LONG_AGENTS, converse
+from baton.cli.commands import app
+from baton.errors import BatonError
+from tests.support.served import serve
+
+PUBLISHED = Standards(1, False, 65536, 64, 51, 96.36, 4.0, 1024)
+ALONE = Reply([5, 6], [-0.5, -1.25], "remote", 0)
+HIT = ALONE._replace(route="local", cached_tokens=128)
+RECOMMENDED = [f"{role}.{key}=2" for role in ("prefill", "decode") for key in ("tp", "ep")]
+RECOMMENDED += ["prefill.attention_cp=true", "decode.attention_dp=true"]
+
+
+def test_the_agents_are_those_of_the_published_figures():
+    load = converse(replace(LONG_AGENTS, count=64))
+    assert sum(each.prompt_tokens for each in load.requests) / 640 == pytest.approx(65536, rel=0.05)
+    assert load.ideal_hit_rate() == pytest.approx(0.9, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("other", "bits", "tokens"),
+    [
+        (HIT, True, True),
+        (HIT._replace(logprobs=[-0.5, -1.2500001]), False, True),
+        (HIT._replace(token_ids=[5, 7]), False, False),
+        (ALONE, False, False),  # nothing was cached, so nothing was shown
+    ],
+)
+def test_one_differing_bit_fails(other, bits, tokens):
+    pairs = [Pair("in a batch", ALONE, ALONE), Pair("after a prefix hit", ALONE, other)]
+    assert [judge_equality(pairs, tokens_only=each).passed for each in (False, True)] == [bits, tokens]
+    assert judge_routes(pairs).passed == (other.route == "local")
+
+
+@pytest.mark.parametrize(
+    ("right", "length", "passed"), [(1271, 4.0, [True, True]), (1255, 3.5, [True, False]), (1245, None, [False, False])]
+)
+def test_accuracy_may_fall_short_only_by_chance(right, length, passed):
+    served = Serving(route="local", acceptance_length=length)
+    answers = [Answer(index=index, correct=index < right, served=served) for index in range(1319)]
+    assert [each.passed for each in judge_answers(answers, 32, PUBLISHED)] == passed
+
+
+@pytest.mark.thorough
+def test_the_mini_passes_all_but_the_released_models_scores(reference_data, device, tmp_path):
+    """On a GPU, the two ranks of each worker share it, and every setting that shapes a result is at its default."""
+    options = ["--shots=0", "--limit=8", "--max-tokens=16", "--context=512", "--clients=2", f"--out={tmp_path / 'out'}"]
+    options += ["--link-gb-per-s=0.01", "--stream-tokens-per-s=0.1", *["--tokens-only"] * (device.type == "cpu")]
+    routing = "policy.type=threshold", "policy.max_local_prefill_tokens=100"
+    with serve(reference_data / "golden" / "deepseek-v4.1-mini", *RECOMMENDED, *routing) as served:
+        arguments = ["accept", str(reference_data / "gsm8k" / "test.jsonl"), f"--url={served.url}", *options]
+        result = CliRunner().invoke(app, arguments)
+    print(result.output)
+    assert isinstance(result.exception, BatonError), result.exception
+    report = json.loads((tmp_path / "out").read_text())
+    assert {each["check"]: each["passed"] for each in report["checks"]} == {
+        **dict.fromkeys(("links", "routes", "equal bits", "speed"), True),
+        **dict.fromkeys(("GSM8K", "acceptance length"), False),
+    }
+    assert not report["passed"]
+
+
+def test_no_report_is_overwritten_or_left_empty(server, tmp_path):
+    (tmp_path / "test.jsonl").write_text('{"question": "One?", "answer": "#### 1"}\n')
+    arguments = ["accept", str(tmp_path / "test.jsonl"), "--shots=0", f"--url={server.url}"]
+    with pytest.raises(BatonError, match=r"cannot create .* File exists"):
+        CliRunner().invoke(app, [*arguments, f"--out={tmp_path / 'test.jsonl'}"], catch_exceptions=False)
+    with pytest.raises(BatonError, match="no decode worker"):
+        CliRunner().invoke(app, [*arguments, f"--out={tmp_path / 'out'}"], catch_exceptions=False)
+    assert not (tmp_path / "out").exists()

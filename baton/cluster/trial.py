@@ -56,7 +56,8 @@ def _run(config: Config, rank: int, count: int, store: Path, pipe: Connection) -
     try:
         device = choose_device(config.model, rank % max(1, torch.cuda.device_count()))
     except BatonError as error:
-        return pipe.send(Finding("device", str(error), False))
+        pipe.send(Finding("device", str(error), False))
+        return
     ranks = Ranks(join(FileStore(str(store), count), rank, count, "127.0.0.1", device)[0]) if count > 1 else ONE_RANK
     for name, check in checks(config, ranks, device).items():
         try:

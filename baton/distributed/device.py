@@ -64,3 +64,9 @@ def why_cuda_is_unusable() -> str:
     except RuntimeError as error:
         return f"{error}{hint}"
     return f"CUDA finds no device{hint}"
+
+
+def obtainable_host_bytes() -> int:
+    """What is free now. Shared memory counts too, as it may be a table that another worker has already loaded."""
+    memory = psutil.virtual_memory()
+    return min(host_bytes(), memory.available + memory.shared)

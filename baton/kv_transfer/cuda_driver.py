@@ -38,7 +38,12 @@ class _Allocation:
                 f"the GPU has no {size / 1e6:.0f} MB for staging (CUDA error {status}): "
                 "lower transfer.staging_parcels or memory_fraction"
             )
-        self.__cuda_array_interface__ = {"shape": (size,), "typestr": "|u1", "data": (address.value, False), "version": 2}
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address.value, False),
+            "version": 2,
+        }
         weakref.finalize(self, _driver().cuMemFree_v2, address).atexit = False
 
 

@@ -72,7 +72,9 @@ def check_rdma(settings: TransferConfig, staging_bytes: int, *, on_gpu: bool, ha
         return ", ".join(usable) + (f"; GPU memory registers by {' or '.join(ways)}" if on_gpu else "")
     if settings.allow_tcp:
         return f"not used: {problem}"
-    raise ConfigError(f"this machine has RDMA ports, but KV would not use them: {problem}. transfer.allow_tcp accepts that")
+    raise ConfigError(
+        f"this machine has RDMA ports, but KV would not use them: {problem}. transfer.allow_tcp accepts that"
+    )
 
 
 def lockable_bytes() -> int | None:

@@ -68,7 +68,9 @@ def test_a_fall_back_to_tcp_is_refused_unless_allowed(changes, interfaces, cause
     assert cause in check(changes, interfaces, allow_tcp=True)
 
 
-@pytest.mark.parametrize(("transports", "works"), [("rc_x,cuda", True), ("^tcp", True), ("tcp,cuda", False), ("^ib", False)])
+@pytest.mark.parametrize(
+    ("transports", "works"), [("rc_x,cuda", True), ("^tcp", True), ("tcp,cuda", False), ("^ib", False)]
+)
 def test_ucx_must_be_allowed_an_rdma_transport(transports, works, check, monkeypatch):
     monkeypatch.setenv("UCX_TLS", transports)
     assert ("UCX_TLS" not in check(allow_tcp=True)) == works

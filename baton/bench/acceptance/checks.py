@@ -97,8 +97,8 @@ class Acceptance:
             return [Verdict("speed", False, finding, summary)]
         speed = median([*filter(None, (each.stream_tokens_per_s for each in replay.recording.records))] or [0])
         finding = (
-            f"{standards.clients} agents get {speed:.0f} tokens/s each (expected {standards.stream_tokens_per_s:g}) and "
-            f"{summary.output_tokens_per_s:.0f} in all; first token {summary.first_token_s.p50:.2f} s at p50 and "
+            f"{standards.clients} agents get {speed:.0f} tokens/s each (expected {standards.stream_tokens_per_s:g}) "
+            f"and {summary.output_tokens_per_s:.0f} in all; first token {summary.first_token_s.p50:.2f} s at p50 and "
             f"{summary.first_token_s.p90:.2f} s at p90; {summary.hit_rate or 0:.0%} cached"
         )
         return [Verdict("speed", speed >= standards.stream_tokens_per_s, finding, summary)]
@@ -124,7 +124,7 @@ def judge_equality(pairs: list[Pair], *, tokens_only: bool) -> Verdict:
         same = {"same tokens": same_tokens, "same bits": same_tokens and alone.logprobs == other.logprobs}
         counts.setdefault(way, Counter()).update({"asked": 1} | {name: int(holds) for name, holds in same.items()})
     total = sum(counts.values(), Counter())
-    finding = f"of {len(pairs)} replies, {total['same tokens']} have a lone request's tokens and {total['same bits']} its bits"
+    finding = f"of {len(pairs)} replies, {total['same tokens']} had the same tokens and {total['same bits']} the same bits"
     has_hits = any(pair.other.cached_tokens for pair in pairs)
     passed = has_hits and total["same tokens" if tokens_only else "same bits"] == len(pairs)
     return Verdict("equal bits", passed, finding + "; but no prefix was cached" * (not has_hits), counts)

@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from baton.distributed.device import host_bytes
+from baton.distributed.device import host_bytes, obtainable_host_bytes
 from baton.errors import ConfigError
 from baton.kernels.engram import gather_rows
 from baton.kernels.engram.operands import SCALE_BLOCK
@@ -43,12 +43,16 @@ def choose_placement(source: ModelSource, size: int) -> Placement:
     placement = preferred_placement(source, size)
     if source.settings.lookup_tables == "auto":
         logger.info("model.lookup_tables: chose %s for %.3g GB of tables", placement, size / 1e9)
-    room = _device_bytes(source.device) if placement == "device" else host_bytes()
+    room = _device_bytes(source.device) if placement == "device" else obtainable_host_bytes()
     if placement != "mapped" and size > room:
         raise ConfigError(
             f"model.lookup_tables: {placement} needs {size / 1e9:.3g} GB of memory, and there are {room / 1e9:.3g}; "
             "mapped serves tables of any size"
         )
+    if placement == "pinned" and source.device.type == "cuda":  # the last table is locked after many layers have loaded
+        page = torch.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), dtype=torch.uint8)
+        _page_lock(page)
+        torch.cuda.cudart().cudaHostUnregister(page.data_ptr())
     return placement
 
 
@@ -93,15 +97,19 @@ def _pin(table: StoredTable, device: torch.device) -> Tensor:
     rows, width = table.shape
     shared = as_table(shared_memory(table.identity, rows * width, fill))
     if device.type == "cuda":
-        # It stays a CPU tensor. Triton's launcher asks CUDA for the address at which the device sees it.
-        runtime = torch.cuda.cudart()
-        status = runtime.cudaHostRegister(shared.data_ptr(), shared.nbytes, _PORTABLE_AND_MAPPED)
-        if int(status):
-            raise ConfigError(
-                f"model.lookup_tables: CUDA could not page-lock {shared.nbytes / 1e9:.3g} GB "
-                f"({runtime.cudaGetErrorString(status)}); mapped needs no locked memory"
-            )
+        _page_lock(shared)
     return shared
+
+
+def _page_lock(memory: Tensor) -> None:
+    """It stays a CPU tensor. Triton's launcher asks CUDA for the address at which the device sees it."""
+    runtime = torch.cuda.cudart()
+    status = runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, _PORTABLE_AND_MAPPED)
+    if int(status):
+        raise ConfigError(
+            f"model.lookup_tables: CUDA could not page-lock {memory.nbytes:,} bytes "
+            f"({runtime.cudaGetErrorString(status)}); mapped needs no locked memory"
+        )
 
 
 def _device_bytes(device: torch.device) -> int:

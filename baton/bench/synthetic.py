@@ -39,10 +39,20 @@ AGENTS = Conversations(
     reply_tokens=192,
     agents=True,
 )
-# The load of the figures that are published for V4.1: prompts of 64k tokens, of which 90% have been seen before.
-LONG_AGENTS = Conversations(
-    turns=10, system_tokens=8192, opening_tokens=43_800, follow_up_tokens=2600, reply_tokens=400, agents=True
-)
+
+
+def long_agents(count: int, context: int = 1 << 16) -> Conversations:
+    """Prompts of `context` tokens on average, 90% of them seen before. V4.1's published figures are for 64k."""
+    scale = context / (1 << 16)
+    return Conversations(
+        count=count,
+        turns=10,
+        system_tokens=round(8192 * scale),
+        opening_tokens=round(43_800 * scale),
+        follow_up_tokens=round(2600 * scale),
+        reply_tokens=max(8, round(400 * scale)),
+        agents=True,
+    )
 
 
 def converse(shape: Conversations) -> Workload:

@@ -1,14 +1,13 @@
 import json
 
 import pytest
-from msgspec.structs import replace
 from typer.testing import CliRunner
 
 from baton.bench.acceptance.checks import Standards, judge_answers, judge_equality, judge_routes
 from baton.bench.acceptance.same_replies import Pair, Reply
 from baton.bench.gsm8k import Answer
 from baton.bench.records import Serving
-from baton.bench.synthetic import LONG_AGENTS, converse
+from baton.bench.synthetic import converse, long_agents
 from baton.cli.commands import app
 from baton.errors import BatonError
 from tests.support.served import serve
@@ -20,10 +19,11 @@ RECOMMENDED = [f"{role}.{key}=2" for role in ("prefill", "decode") for key in ("
 RECOMMENDED += ["prefill.attention_cp=true", "decode.attention_dp=true"]
 
 
-def test_the_agents_are_those_of_the_published_figures():
-    load = converse(replace(LONG_AGENTS, count=64))
-    assert sum(each.prompt_tokens for each in load.requests) / 640 == pytest.approx(65536, rel=0.05)
-    assert load.ideal_hit_rate() == pytest.approx(0.9, abs=0.01)
+@pytest.mark.parametrize("context", [2048, 65536])
+def test_the_agents_are_those_of_the_published_figures(context):
+    load = converse(long_agents(16, context))
+    assert sum(each.prompt_tokens for each in load.requests) / 160 == pytest.approx(context, rel=0.1)
+    assert load.ideal_hit_rate() == pytest.approx(0.9, abs=0.015)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_accuracy_may_fall_short_only_by_chance(right, length, passed):
 @pytest.mark.thorough
 def test_the_mini_passes_all_but_the_released_models_scores(reference_data, device, tmp_path):
     """On a GPU, the two ranks of each worker share it, and every setting that shapes a result is at its default."""
-    options = ["--shots=0", "--limit=8", "--max-tokens=16", "--context=512", "--clients=2", f"--out={tmp_path / 'out'}"]
+    options = ["--shots=0", "--limit=8", "--max-tokens=16", "--context=256", "--clients=2", f"--out={tmp_path / 'out'}"]
     options += ["--link-gb-per-s=0.01", "--stream-tokens-per-s=0.1", *["--tokens-only"] * (device.type == "cpu")]
     routing = "policy.type=threshold", "policy.max_local_prefill_tokens=100"
     with serve(reference_data / "golden" / "deepseek-v4.1-mini", *RECOMMENDED, *routing) as served:

@@ -8,7 +8,6 @@ from statistics import median
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from baton.bench import gsm8k
 from baton.bench.acceptance.same_replies import Pair, ask_in_every_way
@@ -18,9 +17,8 @@ from baton.bench.prompts import Prompts
 from baton.bench.replay import Bodies, Replay
 from baton.bench.server import Server, ServerError, UnreachableError
 from baton.bench.summary import Targets, mean_acceptance_length, summarise
-from baton.bench.synthetic import LONG_AGENTS, converse
+from baton.bench.synthetic import converse, long_agents
 
-PUBLISHED_CONTEXT = 65536
 _CONVERSATIONS_EACH = 2
 _STANDARD_ERRORS = 3  # by which an accuracy may fall short: a sound cluster then fails one run in 700
 _LENGTH_SHARE = 0.9  # of the expected acceptance length; `speculation.shorten` leaves some drafts unverified
@@ -85,8 +83,7 @@ class Acceptance:
 
     async def _speed(self) -> list[Verdict]:
         standards, server = self._standards, self._server
-        load = converse(replace(LONG_AGENTS, count=_CONVERSATIONS_EACH * standards.clients))
-        load = load.scaled(standards.context / PUBLISHED_CONTEXT, min(1, 8 * standards.context / PUBLISHED_CONTEXT))
+        load = converse(long_agents(_CONVERSATIONS_EACH * standards.clients, standards.context))
         load = load.clipped(max(1, self._max_length - max(each.output_tokens for each in load.requests)))
         prompts = Prompts(load.block_tokens, await find_vocab_size(server, self.model), secrets.randbits(32))
         replay = Replay(server, load, Bodies(self.model, prompts), standards.clients)
@@ -124,7 +121,9 @@ def judge_equality(pairs: list[Pair], *, tokens_only: bool) -> Verdict:
         same = {"same tokens": same_tokens, "same bits": same_tokens and alone.logprobs == other.logprobs}
         counts.setdefault(way, Counter()).update({"asked": 1} | {name: int(holds) for name, holds in same.items()})
     total = sum(counts.values(), Counter())
-    finding = f"of {len(pairs)} replies, {total['same tokens']} had the same tokens and {total['same bits']} the same bits"
+    finding = (
+        f"of {len(pairs)} replies, {total['same tokens']} had the same tokens and {total['same bits']} the same bits"
+    )
     has_hits = any(pair.other.cached_tokens for pair in pairs)
     passed = has_hits and total["same tokens" if tokens_only else "same bits"] == len(pairs)
     return Verdict("equal bits", passed, finding + "; but no prefix was cached" * (not has_hits), counts)

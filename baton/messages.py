@@ -45,6 +45,7 @@ class Endpoint(Struct, frozen=True):
     address: int
     parcel_bytes: int
     gpu: int | None
+    others: tuple["Endpoint", ...] = ()  # those of the ranks after the first, if several share the worker's cache
 
 
 class Job(Struct):

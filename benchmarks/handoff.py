@@ -24,6 +24,7 @@ from baton.config.schema import TransferConfig
 from baton.kv_transfer.agent import Agent
 from baton.kv_transfer.device_staging import DeviceStaging
 from baton.kv_transfer.peer_source import Delivered, PeerSource
+from baton.kv_transfer.rank_transport import RankTransport
 from baton.kv_transfer.reader import Reader
 from baton.kv_transfer.sender import Sender
 from baton.models.cache_tensors import CacheTensors
@@ -112,7 +113,7 @@ def main() -> None:
     sending = multiprocessing.get_context("spawn").Process(target=send, args=(other_end, tokens), daemon=True)
     sending.start()
     side = Side("receiver", tokens)
-    reader = Reader(side.agent, side.device, side.staging.slot_bytes)
+    reader = RankTransport(side.staging, Reader(side.agent, side.device, side.staging.slot_bytes))
     source = pipe.recv()
     reader.add_peer("sender", source)
     receiver = PeerSource(side.cache, side.staging, reader, 30, time.monotonic)

@@ -103,7 +103,7 @@ class PeerSource:
             return
         delivery.unverified += 1
         delivery.last = offer if offer.last else delivery.last
-        read = self._transport.read(delivery.peer, offer.offset, slot, size)
+        read = self._transport.read(delivery.peer, offer.offset, slot, size, blocks)
         self._parcels.append(_Parcel(offer, delivery.peer, blocks, slot, size, self._clock() + self._timeout_s, read))
 
     def _settle(self, parcel: _Parcel) -> bool:

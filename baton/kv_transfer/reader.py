@@ -1,4 +1,4 @@
-"""The NIXL transport. Reads run on a thread, since some transports copy inside the call that starts one."""
+"""Reads by NIXL. They run on a thread, since some transports copy inside the call that starts one."""
 
 import math
 import threading
@@ -50,12 +50,16 @@ class Reader:
         self._commands.put(lambda: self._drain(peer))
 
     def read(self, peer: str, remote_offset: int, local_offset: int, size: int) -> Future[float]:
-        return self._read_into(Future(), peer, remote_offset, local_offset, size)
+        return self.read_pieces(peer, [(remote_offset, local_offset, size)])
+
+    def read_pieces(self, peer: str, pieces: list[tuple[int, int, int]]) -> Future[float]:
+        """Each is a remote offset, a local offset and a size."""
+        return self._read_into(Future(), peer, pieces)
 
     def measure(self, peer: str, local_offset: int, size: int) -> Future[float]:
         second: Future[float] = Future()
         first = self.read(peer, 0, local_offset, size)
-        first.add_done_callback(lambda _: self._read_into(second, peer, 0, local_offset, size))
+        first.add_done_callback(lambda _: self._read_into(second, peer, [(0, local_offset, size)]))
         return second
 
     def close(self) -> None:
@@ -76,9 +80,7 @@ class Reader:
         self._endpoints.clear()
         self._close_deadline = time.monotonic() + _CLOSE_WAIT_S
 
-    def _read_into(
-        self, future: Future[float], peer: str, remote_offset: int, local_offset: int, size: int
-    ) -> Future[float]:
+    def _read_into(self, future: Future[float], peer: str, pieces: list[tuple[int, int, int]]) -> Future[float]:
         def start() -> None:
             try:
                 if (endpoint := self._endpoints.get(peer)) is None:
@@ -87,7 +89,7 @@ class Reader:
                     raise LinkError("an earlier read from the peer has not ended")
                 self._agent.connect(endpoint)
                 read = _Read(endpoint, time.perf_counter(), future)
-                self._reads[self._agent.start_read(endpoint, (remote_offset, local_offset, size))] = read
+                self._reads[self._agent.start_read(endpoint, *pieces)] = read
             except Exception as error:  # an error that ended this thread would leave every later read hanging
                 self._drain(peer)
                 future.set_exception(error)

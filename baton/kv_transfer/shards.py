@@ -1,123 +1,99 @@
-"""Copies blocks between a parcel and the ranks that share them. A parcel has the same bytes under any layout."""
+"""Which bytes of a parcel each of a worker's ranks has. A parcel has the same bytes under any layout.
+
+A block's fields are laid out in **bands**, one for each number of heads by which ranks divide them, and head by head
+within a band. A field that is not divided counts as one head. So a rank's heads lie together, and one read moves them.
+Several ranks may **hold** a head. The first of them **owns** it: it alone packs that head, and fetches it from a peer.
+"""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
-import torch
-from msgspec import Struct
-from torch import Tensor
-
 from baton.cache.spec import ITEM_BYTES, CacheSpec, Field, Group, held_heads
-from baton.distributed.process_group import ProcessGroup
-from baton.engine.runner.copies import upload
-from baton.kernels.kv_cache import parcel
-from baton.models.cache_tensors import CacheTensors
+from baton.kernels.kv_cache.parcel import Run
 
-_Shape = tuple[int, tuple[tuple[int, int], ...]]  # of a field's block: rows, and each section's (heads, bytes of one)
+Heads = Callable[[int], range]  # the heads that are meant, of a band that has so many
+Piece = tuple[int, int]  # offset and size
 
 
-class Places(NamedTuple):
-    """Block ids."""
+class _Section(NamedTuple):
+    """Of a field's block, which is [rows, each section's heads, bytes]."""
 
-    listed: list[int]
-    on_device: Tensor
-
-
-class Copy(Struct, tag=True, array_like=True):
-    """Tells the other ranks to do their part."""
-
-    packing: bool
-    group: str
-    blocks: list[int]
+    heads: int
+    rows: int
+    width: int  # bytes of one head in a row
 
 
-class Shards:
-    """Only the first rank has parcels. Whole blocks pass through a scratch buffer, and are checksummed from there."""
-
-    def __init__(
-        self,
-        spec: CacheSpec,
-        cache: CacheTensors,
-        process_group: ProcessGroup,
-        parcel_bytes: int,
-        tell: Callable[[Copy], None],
-    ) -> None:
-        self._spec, self._process_group, self._tell = spec, process_group, tell
-        self._groups = {group.name: group for group in spec.groups}
-        self._own = {name: parcel.BlockLayout(arena, cache.layouts[name]) for name, arena in cache.arenas.items()}
-        self._scratch = torch.empty(parcel_bytes, dtype=torch.uint8, device=cache.device)
-        self._whole = {g.name: parcel.BlockLayout(self._scratch, [(0, spec.block_bytes(g))]) for g in spec.groups}
-
-    def pack(self, group: str, blocks: Places, out: Tensor) -> Tensor:
-        """Gives the checksum as `parcel.pack` does."""
-        if not any(field.split for field in self._groups[group].fields):
-            return parcel.pack(self._own[group], blocks.on_device, out)
-        self._tell(Copy(True, group, blocks.listed))
-        gathered = self._gather(group, blocks.on_device)
-        for whole, parts in self._sections(group, self._rows(group, blocks.on_device), gathered):
-            copies = max(1, self._process_group.size // whole.shape[2])
-            whole.unflatten(2, (-1, parts.shape[3])).copy_(parts[::copies].movedim(0, 2))
-        return parcel.pack(self._whole[group], _in_order(blocks.on_device), out)
-
-    def unpack(self, group: str, blocks: Places, received: Tensor) -> Tensor:
-        self._tell(Copy(False, group, blocks.listed))
-        checksum = parcel.unpack(self._whole[group], _in_order(blocks.on_device), received)
-        self._spread(group, blocks.on_device)
-        return checksum
-
-    def follow(self, copy: Copy) -> None:
-        (blocks,) = upload(self._scratch.device, np.array(copy.blocks, np.int32))
-        (self._gather if copy.packing else self._spread)(copy.group, blocks)
-
-    def _gather(self, group: str, blocks: Tensor) -> Tensor:
-        own = self._scratch.new_empty(len(blocks), self._own[group].block_bytes)
-        parcel.pack(self._own[group], blocks, own.view(-1))
-        return self._process_group.all_gather(own)
-
-    def _spread(self, group: str, blocks: Tensor) -> None:
-        rows = self._process_group.broadcast(self._rows(group, blocks))
-        own = rows.new_empty(len(blocks), self._own[group].block_bytes)
-        for whole, part in self._sections(group, rows, own):
-            held = held_heads(whole.shape[2], self._process_group.rank, self._process_group.size)
-            part.copy_(whole[:, :, held.start : held.stop])
-        parcel.unpack(self._own[group], blocks, own.view(-1))
-
-    def _rows(self, group: str, blocks: Tensor) -> Tensor:
-        return self._scratch[: len(blocks) * self._whole[group].block_bytes].view(len(blocks), -1)
-
-    def _sections(self, group: str, whole: Tensor, parts: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        shapes = _shapes(self._groups[group], self._spec.block_tokens)
-        return zip(_views(whole, shapes, 1), _views(parts, shapes, self._process_group.size), strict=True)
+def held(rank: int, ranks: int) -> Heads:
+    return lambda heads: held_heads(heads, rank, ranks)
 
 
-def _in_order(blocks: Tensor) -> Tensor:
-    return torch.arange(len(blocks), dtype=blocks.dtype, device=blocks.device)
+def owned(rank: int, ranks: int) -> Heads:
+    return lambda heads: range(-(-rank * heads // ranks), -(-(rank + 1) * heads // ranks))
 
 
-def _shapes(group: Group, block_tokens: int) -> list[_Shape]:
-    """Neighbouring fields that are alike count as one, which saves a copy for each layer."""
-    runs = groupby((_shape(field, block_tokens) for field in group.fields), key=lambda shape: shape[1])
-    return [(sum(rows for rows, _ in run), sections) for sections, run in runs]
+class GroupShards:
+    def __init__(self, spec: CacheSpec, group: Group) -> None:
+        self.block_bytes = spec.block_bytes(group)
+        self._fields = [_sections(field, spec.block_tokens) for field in group.fields]
+        self._head_bytes = Counter[int]()  # by band
+        for heads, rows, width in (section for sections in self._fields for section in sections):
+            self._head_bytes[heads] += rows * width
+        self._starts, start = {}, 0
+        for heads in sorted(self._head_bytes):
+            self._starts[heads], start = start, start + heads * self._head_bytes[heads]
+
+    def has_any(self, wanted: Heads) -> bool:
+        return any(map(wanted, self._starts))
+
+    def runs(self, offsets: list[int], rank: int, ranks: int, *, packing: bool) -> Iterator[Run]:
+        """What a rank copies. `offsets` are those of the fields in its arena.
+
+        The ranks' checksums add up to a lone rank's: the holders of a head weigh it by numbers that add up to 1.
+        """
+        columns, own = dict(self._starts), owned(rank, ranks)
+        for offset, sections in zip(offsets, self._fields, strict=True):
+            pitch = sum(len(held_heads(heads, rank, ranks)) * width for heads, _, width in sections)
+            for heads, rows, width in sections:
+                for head in held_heads(heads, rank, ranks):
+                    if head in own(heads) or not packing:
+                        column, copies = columns[heads] + head * self._head_bytes[heads], max(1, ranks // heads)
+                        weight = 1 if packing else 3 - 2 * copies if head in own(heads) else 2
+                        yield Run(offset, rows * pitch, column, rows * width, width, pitch, weight)
+                    offset += width
+                columns[heads] += rows * width
+
+    def pieces(self, blocks: int, wanted: Heads, ranks: int) -> dict[int, list[Piece]]:
+        """Where the wanted heads of so many blocks lie, by their owner among `ranks`."""
+        in_a_block: defaultdict[int, list[Piece]] = defaultdict(list)
+        for heads, start in self._starts.items():
+            for head in wanted(heads):
+                size = self._head_bytes[heads]
+                in_a_block[head * ranks // heads].append((start + head * size, size))
+        by_owner = {}
+        for owner, pieces in in_a_block.items():
+            if (pieces := _joined(pieces)) == [(0, self.block_bytes)]:
+                by_owner[owner] = [(0, blocks * self.block_bytes)]
+            else:
+                by_owner[owner] = [(n * self.block_bytes + at, size) for n in range(blocks) for at, size in pieces]
+        return by_owner
 
 
-def _shape(field: Field, block_tokens: int) -> _Shape:
-    if field.split is None:  # like one head, of which every rank has a copy
-        return field.block_bytes(block_tokens) // 4, ((1, 4),)
+def _sections(field: Field, block_tokens: int) -> list[_Section]:
+    if field.split is None:
+        return [_Section(1, 1, field.block_bytes(block_tokens))]
     axis = field.split.axis
     rows = block_tokens // field.tokens_per_row * math.prod(field.shape[:axis])
     item = math.prod(field.shape[axis + 1 :]) * ITEM_BYTES[field.dtype]
-    return rows, tuple((heads, width * item) for heads, width in field.split.sections)
+    return [_Section(heads, rows, width * item) for heads, width in field.split.sections]
 
 
-def _views(blocks: Tensor, shapes: list[_Shape], ranks: int) -> Iterator[Tensor]:
-    """Each section [..., rows, heads, bytes] of the bytes [..., block] that one of `ranks` holds."""
-    offset = 0
-    for rows, sections in shapes:
-        held = [(len(held_heads(heads, 0, ranks)), width) for heads, width in sections]
-        sizes = [heads * width for heads, width in held]
-        field = torch.narrow(blocks, -1, offset, rows * sum(sizes)).unflatten(-1, (rows, -1))
-        yield from (part.unflatten(-1, shape) for part, shape in zip(field.split(sizes, -1), held, strict=True))
-        offset += rows * sum(sizes)
+def _joined(pieces: list[Piece]) -> list[Piece]:
+    joined = pieces[:1]
+    for offset, size in pieces[1:]:
+        if sum(joined[-1]) == offset:
+            joined[-1] = joined[-1][0], joined[-1][1] + size
+        else:
+            joined.append((offset, size))
+    return joined

@@ -1,4 +1,4 @@
-"""A lone rank's copies between its cache and one slot of staging.
+"""A rank's copies between its cache and one slot of staging.
 
 They delay a first token, and launches from Python are slow on a core that has been idle. So each is one CUDA graph.
 """
@@ -25,14 +25,19 @@ class SlotCopies:
     """One at a time: a copy's download must be read before the next is launched."""
 
     def __init__(
-        self, layouts: dict[str, BlockLayout], room: dict[str, int], slot: Tensor, stream: torch.cuda.Stream | None
+        self,
+        layouts: dict[bool, dict[str, BlockLayout]],
+        room: dict[str, int],
+        slot: Tensor,
+        stream: torch.cuda.Stream | None,
     ) -> None:
-        """`room` is the most blocks of each group in a parcel. On a GPU there must be a `stream`."""
+        """`layouts` are by `packing`. `room` is the most blocks of each group in a parcel. A GPU needs a `stream`."""
         self._layouts, self._slot, self._stream = layouts, slot, stream
-        self._sizes = [LISTING_HEADER + room[name] for name in layouts]
-        self._starts = dict(zip(layouts, accumulate(self._sizes, initial=0), strict=False))
+        groups = layouts[True]
+        self._sizes = [LISTING_HEADER + room[name] for name in groups]
+        self._starts = dict(zip(groups, accumulate(self._sizes, initial=0), strict=False))
         self._host_listings = torch.zeros(sum(self._sizes), dtype=torch.int64, pin_memory=slot.is_cuda)
-        self._host_checksums = torch.zeros(len(layouts), dtype=torch.int64, pin_memory=slot.is_cuda)
+        self._host_checksums = torch.zeros(len(groups), dtype=torch.int64, pin_memory=slot.is_cuda)
         self._entries = self._host_listings.numpy()
         self._listings = torch.empty_like(self._host_listings, device=slot.device)
         self._checksums = torch.empty_like(self._host_checksums, device=slot.device)
@@ -54,7 +59,7 @@ class SlotCopies:
     def _copy(self, packing: bool) -> None:
         self._listings.copy_(self._host_listings, non_blocking=True)
         self._checksums.zero_()
-        for layout, listing in zip(self._layouts.values(), self._listings.split(self._sizes), strict=True):
+        for layout, listing in zip(self._layouts[packing].values(), self._listings.split(self._sizes), strict=True):
             copy_listed(layout, listing, self._slot, self._checksums, packing=packing)
         self._host_checksums.copy_(self._checksums, non_blocking=True)
 

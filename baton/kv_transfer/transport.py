@@ -3,6 +3,7 @@
 from concurrent.futures import Future
 from typing import Protocol
 
+from baton.kv_transfer.staging import Blocks
 from baton.messages import Endpoint
 
 
@@ -16,8 +17,13 @@ class Transport(Protocol):
     def reset(self, peer: str) -> None:
         """Close the connection once its reads have ended. Until then, new reads from the peer fail at once."""
 
-    def read(self, peer: str, remote_offset: int, local_offset: int, size: int) -> Future[float]:
-        """The future gives the seconds taken, or the error. Until then the local bytes may be written to."""
+    def read(
+        self, peer: str, remote_offset: int, local_offset: int, size: int, blocks: Blocks | None = None
+    ) -> Future[float]:
+        """The future gives the seconds taken, or the error. Until then the local bytes may be written to.
+
+        A parcel's `blocks` tell ranks which parts of it are theirs.
+        """
 
     def measure(self, peer: str, local_offset: int, size: int) -> Future[float]:
         """Like `read`, but after a first read that pays for the connection."""

@@ -20,10 +20,10 @@ from baton.engine.engine import BUSY_WAIT_S
 from baton.engine.lockstep import LockstepEngine, Proposal
 from baton.engine.runner.step import Step
 from baton.errors import BatonError
-from baton.kv_transfer.shards import Copy, Shards
-from baton.kv_transfer.staging import slot_bytes
+from baton.kv_transfer.rank_part import Done, Order
+from baton.kv_transfer.replica import Replica
 from baton.models.registry import LoadedModel, load_model
-from baton.worker.assembly import build_worker, start_engine
+from baton.worker.assembly import build_worker, start_engine, start_transfers
 from baton.worker.behaviour import Behaviours
 from baton.worker.device_watch import DeviceWatch
 from baton.worker.preflight import run_checks
@@ -140,9 +140,14 @@ def _serve(worker: Worker, connections: RouterConnections, group: RankGroup, wat
             return
         for message in connections.receive(wait):
             worker.handle(message)
-        for proposal in group.receive():
-            assert isinstance(proposal, Proposal) and isinstance(worker.engine, LockstepEngine)
-            worker.engine.hear(proposal)
+        for work in group.receive():
+            match work, worker.engine, worker.staging:
+                case Proposal() as proposal, LockstepEngine() as engine, _:
+                    engine.hear(proposal)
+                case Done() as done, _, Replica() as replica:
+                    replica.hear(done)
+        if isinstance(worker.staging, Replica):
+            worker.staging.advance()
         progressed = worker.advance()
         yield progressed or not worker.engine.busy
         wait = 0 if progressed else BUSY_WAIT_S if worker.busy else _IDLE_WAIT_S
@@ -152,19 +157,22 @@ def _follow(role: Role, joined: Rendezvous, group: RankGroup, watchdog: Watchdog
     """The part of a rank that does its share of whatever the first one does."""
     loaded = _load(role, joined, lambda activity: None)
     _, runner = start_engine(loaded, joined.config, role, lambda _: None, group.tell)
-    spec = loaded.model.cache_spec
-    shards = Shards(spec, runner.cache, loaded.ranks.replica, slot_bytes(spec, joined.config.transfer), group.tell)
+    part = start_transfers(f"{joined.worker}-{loaded.ranks.all.rank}", loaded, runner, joined.config)
+    part.answer = group.tell
     gc.freeze()
     group.listen_for_sigterm()
-    while not group.has_ended:
-        watchdog.feed()
-        profiler.advance()
-        for work in group.receive(_IDLE_WAIT_S):
-            match work:
-                case Step():
+    with closing(part.transport):
+        while not group.has_ended:
+            watchdog.feed()
+            profiler.advance()
+            for work in group.receive(0 if part.busy else _IDLE_WAIT_S):
+                if isinstance(work, Step):
                     runner.run(work)
-                case Copy():
-                    shards.follow(work)
+                elif isinstance(work, Order):
+                    part.obey(work)
+            part.advance()
+            if part.busy:
+                time.sleep(BUSY_WAIT_S)
 
 
 class _Reporter:

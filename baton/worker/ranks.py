@@ -6,9 +6,9 @@ import time
 from baton.distributed.rank_channel import Control, Drain, Finished, RankChannel, Stop
 from baton.engine.lockstep import Proposal
 from baton.engine.runner.step import Step
-from baton.kv_transfer.shards import Copy
+from baton.kv_transfer.rank_part import Done, Order
 
-Work = Step | Copy | Proposal
+Work = Step | Proposal | Order | Done
 
 
 class RankGroup:
@@ -42,14 +42,14 @@ class RankGroup:
         work = []
         for message in self._channel.receive(timeout_s) if self._channel else ():
             match message:
-                case Step() | Copy() | Proposal():
-                    work.append(message)
                 case Drain():
                     self._begin_draining()
                 case Finished(rank):
                     self._serving.discard(rank)
                 case Stop():
                     self._was_stopped = True
+                case _ if isinstance(message, Work):
+                    work.append(message)
         return work
 
     def drain(self) -> None:

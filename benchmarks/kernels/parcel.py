@@ -17,7 +17,7 @@ def measure(name: str, sizes: list[int]) -> None:
     count = PARCEL_BYTES // sum(sizes)
     pool = 16 * count
     arena = torch.randint(256, (pool * sum(sizes),), dtype=torch.uint8, device="cuda")
-    layout = BlockLayout(arena, [(pool * sum(sizes[:index]), size) for index, size in enumerate(sizes)])
+    layout = BlockLayout.of_fields(arena, [(pool * sum(sizes[:index]), size) for index, size in enumerate(sizes)])
     blocks = torch.randperm(pool, device="cuda")[:count]
     parcel, expected = torch.empty(2, count * sum(sizes), dtype=torch.uint8, device="cuda")
     listing = torch.cat([torch.tensor([count, 0, 0], device="cuda"), blocks])

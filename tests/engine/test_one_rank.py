@@ -31,8 +31,8 @@ def test_an_ordered_sum_moves_a_rings_bytes_unless_it_is_small(ranks, tokens):
 @pytest.mark.parametrize(
     ("attention", "collectives"),
     [
-        ("attention_cp=false", 1 + 1 + 2 * 12 + 1),  # the newest tokens, the embedding, each sublayer, the logits
-        ("attention_cp=true", 1 + 3 * 12 + 3 + 3 + 1),  # rows and experts, history, the tail, the outputs
+        ("attention_cp=false", 2 + 1 + 2 * 12 + 1),  # at both ends, the embedding, each sublayer, the logits
+        ("attention_cp=true", 2 + 3 * 12 + 3 + 3 + 1),  # rows and experts, history, the tail, the outputs
         ("attention_dp=true", 2 * 12),
     ],
 )

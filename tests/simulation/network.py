@@ -94,7 +94,7 @@ class Transport:
     def measure(self, peer, local_offset, size):
         return self.read(peer, 0, local_offset, size)
 
-    def read(self, peer, remote_offset, local_offset, size):
+    def read(self, peer, remote_offset, local_offset, size, blocks=None):
         world, future = self._world, Future()
         source = world.workers.get(peer) if peer in self._peers else None
 

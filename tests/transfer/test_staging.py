@@ -38,7 +38,7 @@ def sides(request, device):
 
 
 def twin_checksum(cache, name, ids):
-    layout = BlockLayout(cache.arenas[name], cache.layouts[name])
+    layout = BlockLayout.of_fields(cache.arenas[name], cache.layouts[name])
     parcel = cache.arenas[name].new_empty(len(ids) * layout.block_bytes)
     return pack_torch(layout, torch.tensor(ids, device=cache.device), parcel).item() if ids else 0
 

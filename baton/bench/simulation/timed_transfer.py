@@ -55,7 +55,9 @@ class TimedTransport:
         self._bytes_per_s = bytes_per_s
         self._free_at = 0.0
 
-    def read(self, peer: str, remote_offset: int, local_offset: int, size: int) -> Future[float]:
+    def read(
+        self, peer: str, remote_offset: int, local_offset: int, size: int, blocks: Blocks | None = None
+    ) -> Future[float]:
         future: Future[float] = Future()
         seconds = size / self._bytes_per_s
         if local_offset == self._probe_slot:

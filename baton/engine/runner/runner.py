@@ -104,6 +104,8 @@ class Runner:
         logits = self._loaded.model.forward(batch, self.cache)
         if count := min(len(logits), len(self.sampler.logits)):
             self.sampler.logits[:count] = logits[:count]
+        # Once the first rank's step has ended, all have written their rows, so a transfer may copy them.
+        self._loaded.ranks.replica.all_gather(self._tables.newest[0])
         return logits
 
     def _image_runs(self, step: Step) -> tuple[ImageRun, ...]:

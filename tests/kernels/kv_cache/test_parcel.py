@@ -49,11 +49,13 @@ def test_round_trip_moves_the_blocks_and_nothing_else(device, form, shape, count
     for place, piece in zip(pieces(expected, fields, received), pieces(source, fields, sent), strict=True):
         place.copy_(piece)
 
-    checksum = pack(BlockLayout(source, fields), sent, parcel)
+    checksum = pack(BlockLayout.of_fields(source, fields), sent, parcel)
     assert torch.equal(parcel, torch.cat(pieces(source, fields, sent)))
     assert staging[:16].eq(7).all() and staging[-16:].eq(7).all()
-    assert torch.equal(checksum, kernels.pack_torch(BlockLayout(source, fields), sent, torch.empty_like(parcel)))
-    assert torch.equal(unpack(BlockLayout(target, fields), received, parcel), checksum)
+    assert torch.equal(
+        checksum, kernels.pack_torch(BlockLayout.of_fields(source, fields), sent, torch.empty_like(parcel))
+    )
+    assert torch.equal(unpack(BlockLayout.of_fields(target, fields), received, parcel), checksum)
     assert torch.equal(target, expected)
 
 
@@ -61,7 +63,7 @@ def test_round_trip_moves_the_blocks_and_nothing_else(device, form, shape, count
 def test_every_kind_of_damage_changes_the_checksum(device, form):
     _, unpack = operations(form)
     arena, fields = make_arena([8, 12], device)
-    layout, blocks = BlockLayout(arena, fields), block_ids(3, device, 0)
+    layout, blocks = BlockLayout.of_fields(arena, fields), block_ids(3, device, 0)
     words = arena[:60].view(torch.int32).clone()
     versions = [words, words.view(3, 5)[[1, 0, 2]].flatten(), torch.zeros_like(words)]
     for place, bit in itertools.product(range(15), [1, -(2**31)]):
@@ -82,7 +84,7 @@ def test_blocks_past_eight_gibibytes(device, form, tmp_path):
     else:  # a sparse file, which takes neither memory nor disk
         arena = torch.from_file(str(tmp_path / "arena"), shared=True, size=total, dtype=torch.uint8)
     fields = [(0, size)]
-    layout = BlockLayout(arena, fields)
+    layout = BlockLayout.of_fields(arena, fields)
     blocks = torch.tensor([2**21 + 1, 1, 2**20 + 1], dtype=torch.int32, device=device)  # equal, modulo 2**32 bytes
     parcel = torch.randint(256, (3 * size,), dtype=torch.uint8, device=device)
     checksum = unpack(layout, blocks, parcel)
@@ -94,7 +96,7 @@ def test_blocks_past_eight_gibibytes(device, form, tmp_path):
 def test_an_empty_parcel_sums_to_zero_and_a_wrong_size_is_refused(device, form):
     pack, _ = operations(form)
     arena, fields = make_arena([16], device)
-    layout = BlockLayout(arena, fields)
+    layout = BlockLayout.of_fields(arena, fields)
     assert pack(layout, block_ids(0, device, 0), arena[:0]).tolist() == [0]
     with pytest.raises(ValueError, match="48 bytes is not 2 blocks of 16"):
         pack(layout, block_ids(2, device, 0), arena[:48])
@@ -103,7 +105,7 @@ def test_an_empty_parcel_sums_to_zero_and_a_wrong_size_is_refused(device, form):
 @pytest.mark.gpu
 def test_large_fields_match_the_reference(device):
     arena, fields = make_arena([2**20, 32768, 16, 2**19], device)
-    layout, blocks = BlockLayout(arena, fields), block_ids(33, device, 0)
+    layout, blocks = BlockLayout.of_fields(arena, fields), block_ids(33, device, 0)
     actual, expected = torch.empty(2, 33 * layout.block_bytes, dtype=torch.uint8, device=device)
     assert torch.equal(kernels.pack_triton(layout, blocks, actual), kernels.pack_torch(layout, blocks, expected))
     assert torch.equal(actual, expected)

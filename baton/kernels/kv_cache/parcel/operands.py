@@ -1,6 +1,9 @@
 """The types and constants that the reference and the kernels share."""
 
+import functools
 from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -10,28 +13,50 @@ from baton.kernels.splitmix import splitmix_torch
 ROW_KEY_STREAM = 1
 _COLUMN_KEY_STREAM = 2
 WORDS_PER_TILE = 256
+TILE_ENTRIES = 8
+
+
+class Run(NamedTuple):
+    """Bytes of each block that lie together in a parcel, and in pieces at even steps in the arena."""
+
+    offset: int  # in the arena, of block 0's
+    stride: int  # between blocks
+    column: int  # in a parcel's block
+    size: int
+    width: int  # of a piece
+    pitch: int  # between pieces
+    weight: int = 1  # multiplies its part of the checksum
 
 
 class BlockLayout:
-    """Where a group's blocks lie in its uint8 arena. Build it once, and pass it to `pack` and `unpack`.
+    """Where a group's blocks lie in its uint8 arena. Build it once.
 
-    `fields` holds each field's (offset in the arena, bytes per block), all multiples of 4.
+    The runs may leave out some of a parcel's `block_bytes`, which are then not touched.
     """
 
-    def __init__(self, arena: Tensor, fields: Sequence[tuple[int, int]]) -> None:
-        if any(offset % 4 or size % 4 for offset, size in fields):
-            raise ValueError(f"field offsets and sizes must be multiples of 4 bytes, not {list(fields)}")
-        self.words = arena.view(torch.int32)
-        self.fields = [(offset // 4, size // 4) for offset, size in fields]
-        self.block_bytes = sum(size for _, size in fields)
-        self.vector_words = 1 if any(offset % 16 or size % 16 for offset, size in fields) else 4
-        tiles, column = [], 0
-        for offset, size in self.fields:
-            tiles += [(offset + start, size, column + start, size - start) for start in range(0, size, WORDS_PER_TILE)]
-            column += size
-        # In words: (place in the arena for block 0, stride between blocks, column in the parcel, rest of the field)
-        self.tiles = torch.tensor(tiles, dtype=torch.int64, device=arena.device)
-        self.column_keys = splitmix_torch(_COLUMN_KEY_STREAM, torch.arange(column, device=arena.device)) | 1
+    def __init__(self, arena: Tensor, runs: Sequence[Run], block_bytes: int) -> None:
+        sizes = [block_bytes, *(size for run in runs for size in run[:-1])]
+        if any(size % 4 for size in sizes):
+            raise ValueError(f"offsets and sizes must be multiples of 4 bytes, not {list(runs)}")
+        self.words, self.block_bytes = arena.view(torch.int32), block_bytes
+        self.runs = [Run._make([*(size // 4 for size in run[:-1]), run.weight]) for run in runs]
+        self.vector_words = 1 if any(size % 16 for size in sizes) else 4
+        self.has_gaps = any(run.width < run.pitch for run in runs)
+        tiles = [(*run, start) for run in self.runs for start in range(0, run.size, WORDS_PER_TILE)]
+        self.tiles = torch.tensor(tiles, dtype=torch.int64, device=arena.device)  # a run in words, and a start in it
+        self.column_keys = _column_keys(block_bytes // 4, arena.device)
+
+    @classmethod
+    def of_fields(cls, arena: Tensor, fields: Sequence[tuple[int, int]]) -> Self:
+        """Whole fields, one after another. Each is (offset in the arena, bytes per block)."""
+        *columns, total = accumulate((size for _, size in fields), initial=0)
+        runs = [Run(at, size, column, size, size, size) for (at, size), column in zip(fields, columns, strict=True)]
+        return cls(arena, runs, total)
+
+
+@functools.cache
+def _column_keys(words: int, device: torch.device) -> Tensor:
+    return splitmix_torch(_COLUMN_KEY_STREAM, torch.arange(words, device=device)) | 1
 
 
 def parcel_rows(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:

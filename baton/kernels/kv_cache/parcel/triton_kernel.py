@@ -5,7 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.kv_cache.parcel.operands import ROW_KEY_STREAM, WORDS_PER_TILE, BlockLayout, parcel_rows
+from baton.kernels.kv_cache.parcel.operands import (
+    ROW_KEY_STREAM,
+    TILE_ENTRIES,
+    WORDS_PER_TILE,
+    BlockLayout,
+    parcel_rows,
+)
 from baton.kernels.sizes import cdiv
 from baton.kernels.splitmix import splitmix
 
@@ -25,6 +31,8 @@ def unpack_triton(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor
 def launch(
     layout: BlockLayout, blocks: Tensor, words: Tensor, checksum: Tensor, header: Tensor | None, *, packing: bool
 ) -> Tensor:
+    if not layout.runs:
+        return checksum
     _copy_kernel[(len(layout.tiles) * cdiv(len(blocks), _TILE_BLOCKS),)](
         layout.words,
         layout.tiles,
@@ -37,10 +45,12 @@ def launch(
         TILES=len(layout.tiles),
         BLOCK_WORDS=layout.block_bytes // 4,
         VECTOR_WORDS=layout.vector_words,
+        HAS_GAPS=layout.has_gaps,
         PACKING=packing,
         ROW_STREAM=ROW_KEY_STREAM,
         TILE_BLOCKS=_TILE_BLOCKS,
         TILE_WORDS=WORDS_PER_TILE,
+        ENTRIES=TILE_ENTRIES,
         num_warps=8,
     )
     return checksum
@@ -59,10 +69,12 @@ def _copy_kernel(
     TILES: tl.constexpr,
     BLOCK_WORDS: tl.constexpr,
     VECTOR_WORDS: tl.constexpr,
+    HAS_GAPS: tl.constexpr,
     PACKING: tl.constexpr,
     ROW_STREAM: tl.constexpr,
     TILE_BLOCKS: tl.constexpr,
     TILE_WORDS: tl.constexpr,
+    ENTRIES: tl.constexpr,
 ) -> None:
     if header is not None:
         block_count = tl.load(header)
@@ -70,18 +82,24 @@ def _copy_kernel(
         checksum += tl.load(header + 2)
     if tl.program_id(0) // TILES * TILE_BLOCKS >= block_count:
         return
-    tile = tiles + tl.program_id(0) % TILES * 4
+    tile = tiles + tl.program_id(0) % TILES * ENTRIES
     offset = tl.multiple_of(tl.load(tile), VECTOR_WORDS)
     stride = tl.multiple_of(tl.load(tile + 1), VECTOR_WORDS)
-    column = tl.multiple_of(tl.load(tile + 2), VECTOR_WORDS)
-    rest = tl.multiple_of(tl.load(tile + 3), VECTOR_WORDS)
+    start = tl.multiple_of(tl.load(tile + 7), VECTOR_WORDS)
+    column = tl.multiple_of(tl.load(tile + 2), VECTOR_WORDS) + start
+    rest = tl.multiple_of(tl.load(tile + 3), VECTOR_WORDS) - start
+    places = start + tl.arange(0, TILE_WORDS)
+    if HAS_GAPS:
+        width = tl.load(tile + 4).to(tl.int32)
+        places += places.to(tl.int32) // width * (tl.load(tile + 5) - width)
+        places = tl.max_contiguous(tl.multiple_of(places, VECTOR_WORDS), VECTOR_WORDS)
     rows = (tl.program_id(0) // TILES * TILE_BLOCKS + tl.arange(0, TILE_BLOCKS)).to(tl.int64)[:, None]
     lanes = tl.arange(0, TILE_WORDS)[None, :]
-    in_arena = arena + offset + tl.load(blocks + rows, rows < block_count, 0) * stride + lanes
+    in_arena = arena + offset + tl.load(blocks + rows, rows < block_count, 0) * stride + places[None, :]
     in_parcel = parcel + rows * BLOCK_WORDS + column + lanes
     mask = (rows < block_count) & (lanes < rest)
     words = tl.load(in_arena if PACKING else in_parcel, mask, 0)
     tl.store(in_parcel if PACKING else in_arena, words, mask)
     keys = tl.load(column_keys + column + lanes, lanes < rest, 0)
     terms = words.to(tl.int64) * keys * (splitmix(ROW_STREAM, rows) | 1)
-    tl.atomic_add(checksum, tl.sum(terms), sem="relaxed")
+    tl.atomic_add(checksum, tl.sum(terms) * tl.load(tile + 6), sem="relaxed")

@@ -39,6 +39,7 @@ def _chance(value: float) -> float:
 def simulate(
     load: Load,
     costs: Annotated[Path, _cluster("Step costs, from `baton measure`.")],
+    prefill_costs: Annotated[Path | None, _cluster("Those of prefill workers, if their layout differs.")] = None,
     layout: Annotated[list[str] | None, _cluster("Workers of each role, such as 6:2. Repeat it.")] = None,
     workers: Annotated[int | None, _cluster("Try splits of so many workers.", min=1, max=_MAX_WORKERS)] = None,
     policy: Annotated[list[str] | None, _cluster("A type, a threshold in tokens or module:Class. Repeat it.")] = None,
@@ -70,8 +71,6 @@ def simulate(
     targets = {"policy.first_token_ms": first_token_ms, "policy.gap_ms": gap_ms}
     common = [*(settings or []), *(override(key, value) for key, value in targets.items() if value is not None)]
     base = load_config(config, common)
-    if max(base.prefill.tp, base.decode.tp) > 1:
-        raise BatonError("prefill.tp and decode.tp must be 1: only workers of one rank can be simulated")
     layouts = [*map(_read_layout, layout or []), *(_splits(workers) if workers else [])]
     candidates = {}
     for prefill, decode in layouts or [_read_layout(f"{base.prefill.workers}:{base.decode.workers}")]:
@@ -83,7 +82,15 @@ def simulate(
             candidates[label] = Candidate(label, chosen)
     measured = read_costs(costs)
     files = ReportFiles(out or Path(time.strftime("simulated-%Y%m%d-%H%M%S")))
-    simulator = Simulator(load.workload, measured, link_gb_per_s * 1e9, door_ms / 1000, acceptance, disk_gb_per_s * 1e9)
+    simulator = Simulator(
+        load.workload,
+        measured,
+        link_gb_per_s * 1e9,
+        door_ms / 1000,
+        acceptance,
+        disk_gb_per_s * 1e9,
+        read_costs(prefill_costs) if prefill_costs else None,
+    )
     rates: list[float | None] = [*load.rates]
     described = load.settings | ({"settings": " ".join(common)} if common else {})
     if saturation:

@@ -42,6 +42,7 @@ class LockstepEngine(Engine):
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         super().__init__(scheduler, runner, draft_budget, overlap=overlap, clock=clock)
+        scheduler.budget.kept_for_streams = max(scheduler.buckets.stream_counts, default=0) * (1 + draft_budget.widest)
         self._rank = rank
         self._tell = tell
         self._proposals: list[deque[Proposal]] = [deque() for _ in range(ranks)]
@@ -74,6 +75,7 @@ class LockstepEngine(Engine):
             return False
         for each in self._proposals:
             each.popleft()
+        self.scheduler.sibling_streams = sum(each.needs.streams for each in proposals if each.rank != self._rank)
         self._launch(plan)
         self._planned = None
         return True

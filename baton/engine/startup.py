@@ -64,8 +64,6 @@ def build_engine(
     scheduler = Scheduler(cache, max_running, step_tokens, loaded.max_length, loaded.draft_reach, runner.buckets)
     overlap = settings.overlap and runs_ahead
     if ranks.attention_dp:
-        if generates and runner.buckets.has_graphs:
-            scheduler.budget.kept_for_streams = max_running * (1 + draft_budget.widest)
         place = ranks.all.rank, ranks.all.size
         return LockstepEngine(scheduler, runner, draft_budget, *place, tell, overlap=overlap), runner
     runner.on_launch = tell

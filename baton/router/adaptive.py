@@ -20,7 +20,7 @@ class Adaptive(Policy):
 
     def rule(self, situation: Situation) -> Rule:
         decode, prefill, remote_s = situation.decode, situation.prefill, situation.remote_s()
-        has_streams = decode.requests > decode.filling
+        has_streams = decode.requests > decode.filling or any(decode.siblings)
         if decode.pace is None or prefill.pace is None or remote_s is None:
             spares_streams = has_streams and prefill.backlog_tokens <= prefill.step_tokens
             return Rule(0 if spares_streams else self.settings.max_local_prefill_tokens, "unmeasured", "unmeasured")
@@ -28,7 +28,7 @@ class Adaptive(Policy):
         is_at_risk = remote_s > _safely_within(self.settings.first_token_ms, prefill.pace)
         backlog_s = prefill.backlog_tokens * prefill.pace.token_s_at(situation.length / 2)
         chunk = self._unnoticed_chunk(situation, decode.pace)
-        step = chunk if chunk and decode.requests else decode.step_tokens
+        step = chunk if chunk and decode.batch else decode.step_tokens
         step_s = _step_s(situation, decode.pace, step)
 
         # How many steps the decode worker may spend on prompts, those that it already has included.
@@ -84,11 +84,10 @@ def _saves_time_in_all(situation: Situation, pace: Pace, step: int, remote_s: fl
     """Whether the request would gain more by running locally than the streams beside it would lose between them."""
     decode, steps = situation.decode, math.ceil(situation.uncached / step)
     local_s = steps * _step_s(situation, pace, math.ceil(situation.uncached / steps))
-    lost_s = min(decode.requests, decode.max_running) * (local_s - steps * decode.decode_step_s)
-    return not decode.requests or local_s + lost_s <= remote_s
+    lost_s = decode.affected * (local_s - steps * decode.decode_step_s)
+    return not decode.affected or local_s + lost_s <= remote_s
 
 
 def _step_s(situation: Situation, pace: Pace, tokens: int) -> float:
-    beside = min(situation.decode.requests, situation.decode.max_running)
     token_s = pace.token_s_at(situation.length - situation.uncached / 2)
-    return max(pace.step_s + beside * pace.decode_s + tokens * token_s, 1e-6)
+    return max(pace.step_s + situation.decode.batch * pace.decode_s + tokens * token_s, 1e-6)

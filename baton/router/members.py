@@ -26,6 +26,7 @@ class Member:
         self.id, self.role = info.identity.id, info.identity.role
         self.max_length = info.max_length
         self.status = m.Status()
+        self.siblings: list[Member] = []  # under attention DP, the worker's other ranks
         self.draining = False
         self.ordered_role: Role | None = None  # by this router, until it has registered with it
         self.unanswered = 0  # roll calls
@@ -76,8 +77,12 @@ class Member:
         if not pace and (pace := peer.status.pace):
             pace = replace(pace, error=max(pace.error, _BORROWED_PACE_ERROR))
         tokens = self.tokens_ahead, self.queued_tokens, info.step_tokens
-        filling = status.filling + sum(not work for work, _ in self.unreported.values())
-        return Load(self.load, info.max_running, *tokens, status.decode_step_s, pace, filling)
+        siblings = tuple(min(max(0, each.load - each.filling), info.max_running) for each in self.siblings)
+        return Load(self.load, info.max_running, *tokens, status.decode_step_s, pace, self.filling, siblings)
+
+    @property
+    def filling(self) -> int:
+        return self.status.filling + sum(not work for work, _ in self.unreported.values())
 
     @property
     def restore_cost(self) -> float:
@@ -148,7 +153,11 @@ class Members:
             self.model_number, self.model_change = self.model_number + 1, change
             self._model = {key: value for each in self.by_link.values() for key, value in each.info.fingerprint.items()}
         self._model |= info.fingerprint
-        member = self.by_link[link] = Member(link, info)
+        member, worker = Member(link, info), m.worker_of(info.identity.id)
+        member.siblings = [each for each in self.by_link.values() if m.worker_of(each.id) == worker]
+        for sibling in member.siblings:
+            sibling.siblings.append(member)
+        self.by_link[link] = member
         self._by_role[member.role].append(member)
         self.index.add(member.id)
         return member
@@ -162,6 +171,8 @@ class Members:
 
     def remove(self, member: Member) -> None:
         del self.by_link[member.link]
+        for sibling in member.siblings:
+            sibling.siblings.remove(member)
         self._by_role[member.role].remove(member)
         self.index.remove(member.id)
 

@@ -18,6 +18,17 @@ class Load(NamedTuple):
     decode_step_s: float  # of a step without a prompt; 0 until measured
     pace: Pace | None  # of steps with one: its own, or the other worker's until it has measured that
     filling: int = 0  # those of the requests that wait for a hand-off, which a slow step does not delay
+    siblings: tuple[int, ...] = ()  # under attention DP: the running requests of each other rank, which share its steps
+
+    @property
+    def batch(self) -> int:
+        """The requests by which a step's time goes: those of the rank that has most."""
+        return max([min(self.requests, self.max_running), *self.siblings])
+
+    @property
+    def affected(self) -> int:
+        """The requests that a slow step delays."""
+        return min(self.requests, self.max_running) + sum(self.siblings)
 
 
 class Stream(NamedTuple):
@@ -39,15 +50,15 @@ class Situation(NamedTuple):
     prefill: Load
     prefill_work: int  # tokens that the prefill worker would compute; a pull counts as those that take as long
     transfer_s: float
-    streams: Callable[[], list[Stream]]  # on the decode worker
+    streams: Callable[[], list[Stream]]  # on the decode worker, its other ranks included
 
     def local_s(self, chunk_tokens: int | None = None) -> float | None:
         """None until a worker has measured its pace."""
         decode = self.decode
         if decode.pace is None:
             return None
-        chunk = chunk_tokens if chunk_tokens and decode.requests else decode.step_tokens
-        beside = min(decode.requests, decode.max_running)
+        chunk = chunk_tokens if chunk_tokens and decode.batch else decode.step_tokens
+        beside = decode.batch
         under_way = decode.decode_step_s if beside else 0
         return under_way + self._compute_s(decode.pace, decode.queued_tokens, self.uncached, chunk, beside)
 

@@ -29,8 +29,9 @@ class Streams:
                 self._stopped_tokens += (len(request.reply) - self._stopped_tokens) / _REPLIES_REMEMBERED
 
     def describe(self, decode: Member) -> list[Stream]:
-        own = [self._describe(request) for request in self._on.get(decode, ())]
-        return own + [Stream()] * (decode.load > len(own))
+        ranks = decode, *decode.siblings
+        own = [self._describe(request) for rank in ranks for request in self._on.get(rank, ())]
+        return own + [Stream()] * (sum(rank.load for rank in ranks) > len(own))
 
     def _describe(self, request: Request) -> Stream:
         most, routed = request.job.sampling.max_tokens, request.times["routed"]

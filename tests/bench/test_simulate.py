@@ -17,9 +17,12 @@ from baton.bench.workload import Request, Workload
 from baton.cache.spec import CacheSpec, Field, Group
 from baton.cli.commands import app
 from baton.config.load import load_config
-from baton.engine.step_time import StepShape
+from baton.engine.step_time import StepShape, StepTimeModel
 from baton.errors import BatonError
+from baton.router.adaptive import Adaptive
+from baton.router.policy import Rule
 from tests.support.dense_checkpoints import write_dense
+from tests.support.recording import record_calls
 
 MEASURED = Path(__file__).parents[2] / "examples" / "costs" / "v41-slice-h200.json"
 # A step takes 10 ms and 0.1 ms for each prompt token, and a token has 1 kB.
@@ -87,6 +90,39 @@ def test_skipping_uneventful_steps_changes_nothing(monkeypatch, traits):
     skipping = times()
     monkeypatch.setattr(timed_runner, "_MOST_REPEATS", 1)
     assert skipping == pytest.approx(times())
+
+
+def test_attention_dp_ranks_step_together_and_a_prompt_delays_its_siblings_stream():
+    workload, local = prompts((0, 100), (0.055, 950), reply=50), "prefill.workers=0"
+    apart, together = play(workload, local, "decode.workers=2"), play(workload, local, ranks=2, attention_dp=True)
+    assert [each.serving.decode_worker for each in together] == ["decode-0.0", "decode-0.1"]
+    assert (apart[0].p99_gap_s, together[0].p99_gap_s) == pytest.approx((0.01, 0.105), abs=1e-3)
+
+
+def test_a_siblings_prompt_is_paced_and_never_timed_as_decoding(monkeypatch):
+    recorded = record_calls(monkeypatch, StepTimeModel, "record")
+    monkeypatch.setattr(Adaptive, "rule", lambda policy, situation: Rule(10_000, "paced", chunk_tokens=300))
+    stream, beside = play(prompts((0, 100), (0.2, 3000), reply=100), ranks=2, attention_dp=True)
+    assert beside.serving.route == "local" and beside.serving.decode_worker != stream.serving.decode_worker
+    assert stream.p99_gap_s == pytest.approx(0.04, abs=1e-3)
+    assert max(seconds for (_, shape, _, seconds), _ in recorded if not shape.tokens) < 0.011
+
+
+def test_each_role_has_its_own_costs_and_their_ranks():
+    quick = replace(ROUND, ranks=4, timings=[(shape, seconds / 2) for shape, seconds in ROUND.timings])
+    simulator = Simulator(prompts((0, 1024)), ROUND, 1e12, prefill_costs=quick)
+    (record,) = simulator.run(load_config(overrides=["policy.type=always_remote", "prefill.tp=4"])).records
+    assert record.first_token_s == pytest.approx(0.1124 / 2 + 0.002, abs=1e-4)
+    with pytest.raises(BatonError, match="differ from those of its costs, tp=1"):
+        simulator.run(load_config(overrides=["decode.tp=4"]))
+
+
+def test_clients_keep_to_their_conversations():
+    workload = converse(Conversations(count=6, turns=3, agents=True))
+    records = Simulator(workload, ROUND, 1e9).run_clients(load_config(), 2).records
+    under_way = [sum(0 <= at.arrival_s - it.arrival_s < it.end_to_end_s - 1e-9 for it in records) for at in records]
+    assert len(records) == 18 and max(under_way) == 2
+    assert sum(each.cached_tokens > 512 for each in records) == 12
 
 
 def test_a_late_prompt_yields_to_one_that_can_be_in_time():

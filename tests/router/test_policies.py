@@ -24,13 +24,13 @@ SLUGGISH = replace(NIMBLE, step_s=0.09)  # none do
 
 
 class Cluster:
-    def __init__(self, *settings, prefill=1, decode=1, pace=None, link=50e9):
+    def __init__(self, *settings, prefill=1, decode=1, pace=None, link=50e9, decode_name="decode"):
         self.now, self.sent = 0.0, []
         config = load_config(overrides=settings)
         self.router = Router(config, lambda link, message: self.sent.append(message), clock=lambda: self.now)
         self._status = m.Status(pace=pace, decode_step_s=0.01, links={f"prefill{n}": link for n in range(prefill)})
         for role, count in ("prefill", prefill), ("decode", decode):
-            for name in (f"{role}{number}" for number in range(count)):
+            for name in (f"{decode_name if role == 'decode' else role}{number}" for number in range(count)):
                 identity, endpoint = m.Identity(name, role, "here", 0), m.Endpoint(b"", 0, 1 << 20, None)
                 self.tell(name, m.Register(identity, {}, SPEC, 1000, 1 << 20, 64, 64, endpoint))
                 self.report(name)
@@ -96,6 +96,15 @@ def test_adaptive_takes_what_saves_more_than_its_streams_lose_and_more_as_the_pr
     assert route(9000, queued=0) == ("remote", "long_suffix")
     assert route(9000, queued=8000) == ("remote", "protects_streams")
     assert route(9000, queued=16000) == ("local", "sooner_locally")
+
+
+@pytest.mark.parametrize(("name", "limit"), [("decode", 8192), ("decode.", 0)], ids=["workers", "ranks"])
+def test_an_idle_rank_spares_the_streams_of_its_siblings(name, limit):
+    cluster = Cluster("policy.type=adaptive", pace=SLUGGISH, decode=2, decode_name=name)
+    cluster.stream(1000)
+    request = cluster.ask(4000)
+    assert (request.decode.id, request.served.local_limit) == (f"{name}1", limit)
+    assert outcome(request) == (("local", "short_suffix") if limit else ("remote", "protects_streams"))
 
 
 def test_adaptive_sends_a_long_prompt_to_an_idle_prefill_worker_even_if_the_decode_worker_is_idle_too():

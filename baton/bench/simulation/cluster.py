@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from baton import messages as m
 from baton.bench.prompts import Prompts
@@ -39,10 +40,19 @@ class Simulator:
         door_s: float = 0.0,
         acceptance: float = 0.0,
         disk_bytes_per_s: float = 5e9,
+        prefill_costs: Costs | None = None,
     ) -> None:
-        """`door_s` is what the client, the network and the router's front end add to each request."""
+        """`door_s` is what the client, the network and the router's front end add to each request.
+
+        Each role's workers have the ranks with which its costs were measured.
+        """
+        if prefill_costs and prefill_costs.cache_spec != costs.cache_spec:
+            raise BatonError("the two roles' costs are of different caches: measure one model, with the same settings")
         self.workload, self.door_s = workload, door_s
         self.hardware = Hardware(costs, StepTimes(costs), link_bytes_per_s, acceptance, disk_bytes_per_s)
+        self.hardware_of = {"prefill": self.hardware, "decode": self.hardware}
+        if prefill_costs:
+            self.hardware_of["prefill"] = self.hardware._replace(costs=prefill_costs, times=StepTimes(prefill_costs))
         self.prompts, size = Prompts(workload.block_tokens), costs.cache_spec.block_tokens
         self.hashes = [  # once, for every run's router
             BlockHashes(self.prompts.token_ids(request), size, "").span(0, request.prompt_tokens // size)
@@ -55,13 +65,37 @@ class Simulator:
             cluster.timeline.at(request.arrival_s + self.door_s, partial(cluster.submit, number))
         return cluster.run()
 
+    def run_clients(self, config: Config, clients: int) -> Recording:
+        """Each client sends a request when its last has ended, and stays with a conversation until that is over."""
+        cluster, latest = _Cluster(self, config), dict[int | None, int]()
+        for number, request in enumerate(self.workload.requests):
+            if request.conversation is not None and request.conversation in latest:
+                cluster.next_turns[latest[request.conversation]] = number
+            else:
+                cluster.backlog.append(number)
+            latest[request.conversation] = number
+        for _ in range(clients):
+            cluster.submit_next()
+        return cluster.run()
+
+    def laid_out(self, config: Config) -> Config:
+        roles = {}
+        for role in get_args(Role):
+            costs, given = self.hardware_of[role].costs, config.worker(role)
+            if given.tp > 1 and (given.tp, given.attention_dp) != (costs.ranks, costs.attention_dp):
+                measured = f"tp={costs.ranks} attention_dp={costs.attention_dp}".lower()
+                raise BatonError(f"{role}.tp and {role}.attention_dp differ from those of its costs, {measured}")
+            roles[role] = replace(given, tp=costs.ranks, attention_dp=costs.attention_dp)
+        return replace(config, **roles)
+
     def saturation(self, config: Config) -> float:
         """Requests per second, when they come as fast as the decode workers have places for them.
 
         It is the rate of first tokens, short of the last tenth, because workers fall idle while the last long prompts
         are computed. A load too small to fill the places twice would hide their limit, so that is worked out.
         """
-        places = config.decode.workers * (config.decode.max_running or self.hardware.costs.max_running)
+        decode = self.laid_out(config).decode
+        places = decode.workers * decode.caches * (decode.max_running or self.hardware.costs.max_running)
         cluster = _Cluster(self, config)
         cluster.backlog.extend(range(len(self.hashes)))
         for _ in range(places):
@@ -81,7 +115,9 @@ class _Cluster:
     def __init__(self, simulator: Simulator, config: Config) -> None:
         self.timeline = timeline = Timeline()
         self.backlog: deque[int] = deque()  # each is sent when another has ended
-        self._simulator = simulator
+        self.next_turns: dict[int, int] = {}  # these are sent, in place of one of the backlog, when their keys end
+        self._numbers: dict[Request, int] = {}
+        self._simulator, config = simulator, simulator.laid_out(config)
         self._recording = Recording()
         self._deliveries: dict[Request, list[float]] = {}
         self._arriving: list[float] = []  # when the tokens of the message under way were made
@@ -91,7 +127,11 @@ class _Cluster:
         disk = Medium("disk", int(cache.disk_gb * 1e9), hardware.disk_bytes_per_s) if cache.disk_path else None
         for role in get_args(Role):
             for number in range(config.worker(role).workers):
-                self._connect(TimedWorker(timeline, hardware, config, role, number, disk))
+                worker = timeline, simulator.hardware_of[role], config, role, f"{role}-{number}"
+                ranks = [TimedWorker(*worker, rank, disk) for rank in range(config.worker(role).caches)]
+                for rank in ranks:
+                    rank.siblings = [each for each in ranks if each is not rank]
+                    self._connect(rank)
         timeline.run()
 
     def run(self) -> Recording:
@@ -114,13 +154,16 @@ class _Cluster:
                 arrival_s=arrival_s, prompt_tokens=planned.prompt_tokens, outcome="failed", error=str(error)
             )
             self._recording.add(record, [], now)
-            self.submit_next()
+            self.submit_next(number)
         else:
+            self._numbers[request] = number
             deliveries = self._deliveries[request] = []
             request.on_news = lambda: deliveries.extend(self._arriving)
 
-    def submit_next(self) -> None:
-        if self.backlog:
+    def submit_next(self, ended: int | None = None) -> None:
+        if ended in self.next_turns:
+            self.timeline.at(0, partial(self.submit, self.next_turns[ended]))
+        elif self.backlog:
             self.timeline.at(0, partial(self.submit, self.backlog.popleft()))
 
     def _tick(self) -> None:
@@ -161,4 +204,4 @@ class _Cluster:
             serving=msgspec.convert(request.served, Serving, from_attributes=True),
         )
         self._recording.add(record, self._deliveries.pop(request), self.timeline.now)
-        self.submit_next()
+        self.submit_next(self._numbers.pop(request))

@@ -77,6 +77,8 @@ def _run(simulator: Simulator, candidate: Candidate, rate: float | None, setting
         "link": f"{hardware.link_bytes_per_s / 1e9:g} GB/s",
         "door": f"{simulator.door_s * 1e3:g} ms",
     }
+    if max(ranks := [each.costs.ranks for each in simulator.hardware_of.values()]) > 1:
+        about["ranks"] = "{} in a prefill worker, {} in a decode worker".format(*ranks)
     if costs.drafts and candidate.config.speculation.method != "none":
         about["acceptance"] = f"{hardware.acceptance:g}"
     if candidate.config.cache.disk_path:

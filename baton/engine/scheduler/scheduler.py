@@ -65,6 +65,7 @@ class Scheduler:
         self.max_running = max_running
         self.max_length = min(max_length, cache.history_tokens)
         self.buckets = buckets or Buckets()
+        self.sibling_streams = 0  # under attention DP: those of the other ranks, which a prompt here delays too
         self.budget = PromptBudget(step_tokens, self.buckets, cache.spec.replay_tail > 0)
         self.waiting: list[Sequence] = []
         self.reserved: list[Sequence] = []  # restoring, filling or filled
@@ -417,7 +418,8 @@ class Scheduler:
         return sequence.grammar is None or sequence.grammar.done()
 
     def _is_alone(self, sequence: Sequence) -> bool:
-        return len(self.running) + len(self.reserved) == (sequence.state is State.RUNNING)
+        others = len(self.running) + len(self.reserved) - (sequence.state is State.RUNNING)
+        return not others and not self.sibling_streams
 
     def _spare_blocks(self) -> int:
         """One for each running sequence to grow into."""

@@ -42,7 +42,6 @@ class LockstepEngine(Engine):
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         super().__init__(scheduler, runner, draft_budget, overlap=overlap, clock=clock)
-        scheduler.budget.kept_for_streams = max(scheduler.buckets.stream_counts, default=0) * (1 + draft_budget.widest)
         self._rank = rank
         self._tell = tell
         self._proposals: list[deque[Proposal]] = [deque() for _ in range(ranks)]
@@ -75,7 +74,14 @@ class LockstepEngine(Engine):
             return False
         for each in self._proposals:
             each.popleft()
-        self.scheduler.sibling_streams = sum(each.needs.streams for each in proposals if each.rank != self._rank)
+        self._note_siblings([each.needs.streams for each in proposals if each.rank != self._rank])
         self._launch(plan)
         self._planned = None
         return True
+
+    def _note_siblings(self, streams: list[int]) -> None:
+        """The next step will be padded for the busiest rank's streams, which may be one more by then."""
+        scheduler, most = self.scheduler, max(streams, default=0)
+        scheduler.sibling_streams = sum(streams)
+        padded = next((count for count in scheduler.buckets.stream_counts if count > most), most) if most else 0
+        scheduler.budget.kept_for_streams = padded * (1 + self.draft_budget.widest)

@@ -11,7 +11,7 @@ from torch import Tensor
 from baton.kernels import dispatch
 from baton.kernels.kv_cache.parcel.operands import BlockLayout, Run
 from baton.kernels.kv_cache.parcel.reference import pack_torch, unpack_torch
-from baton.kernels.kv_cache.parcel.triton_kernel import launch
+from baton.kernels.kv_cache.parcel.triton_kernel import copy_listed_triton
 
 __all__ = ["LISTING_HEADER", "BlockLayout", "Run", "copy_listed"]
 
@@ -26,7 +26,7 @@ def copy_listed(layout: BlockLayout, listing: Tensor, buffer: Tensor, checksums:
     """
     header, blocks = listing[:LISTING_HEADER], listing[LISTING_HEADER:]
     if dispatch.runs_triton(buffer):
-        launch(layout, blocks, buffer.view(torch.int32), checksums, header, packing=packing)
+        copy_listed_triton(layout, header, blocks, buffer, checksums, packing=packing)
         return
     count, offset, place = header.tolist()
     if count:

@@ -10,7 +10,6 @@ from baton.kernels.kv_cache.parcel.operands import (
     TILE_ENTRIES,
     WORDS_PER_TILE,
     BlockLayout,
-    parcel_rows,
 )
 from baton.kernels.sizes import cdiv
 from baton.kernels.splitmix import splitmix
@@ -18,29 +17,18 @@ from baton.kernels.splitmix import splitmix
 _TILE_BLOCKS = 16
 
 
-def pack_triton(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
-    rows = parcel_rows(layout, blocks, parcel)
-    return launch(layout, blocks, rows, parcel.new_zeros(1, dtype=torch.int64), None, packing=True)
-
-
-def unpack_triton(layout: BlockLayout, blocks: Tensor, parcel: Tensor) -> Tensor:
-    rows = parcel_rows(layout, blocks, parcel)
-    return launch(layout, blocks, rows, parcel.new_zeros(1, dtype=torch.int64), None, packing=False)
-
-
-def launch(
-    layout: BlockLayout, blocks: Tensor, words: Tensor, checksum: Tensor, header: Tensor | None, *, packing: bool
-) -> Tensor:
+def copy_listed_triton(
+    layout: BlockLayout, header: Tensor, blocks: Tensor, buffer: Tensor, checksums: Tensor, *, packing: bool
+) -> None:
     if not layout.runs:
-        return checksum
+        return
     _copy_kernel[(len(layout.tiles) * cdiv(len(blocks), _TILE_BLOCKS),)](
         layout.words,
         layout.tiles,
         layout.column_keys,
         blocks,
-        words,
-        checksum,
-        len(blocks),
+        buffer.view(torch.int32),
+        checksums,
         header,
         TILES=len(layout.tiles),
         BLOCK_WORDS=layout.block_bytes // 4,
@@ -53,10 +41,9 @@ def launch(
         ENTRIES=TILE_ENTRIES,
         num_warps=8,
     )
-    return checksum
 
 
-@triton.jit(do_not_specialize=["blocks", "block_count", "header"])
+@triton.jit(do_not_specialize=["blocks", "header"])
 def _copy_kernel(
     arena: tl.tensor,
     tiles: tl.tensor,
@@ -64,7 +51,6 @@ def _copy_kernel(
     blocks: tl.tensor,
     parcel: tl.tensor,
     checksum: tl.tensor,
-    block_count: tl.tensor,
     header: tl.tensor,
     TILES: tl.constexpr,
     BLOCK_WORDS: tl.constexpr,
@@ -76,10 +62,9 @@ def _copy_kernel(
     TILE_WORDS: tl.constexpr,
     ENTRIES: tl.constexpr,
 ) -> None:
-    if header is not None:
-        block_count = tl.load(header)
-        parcel += tl.multiple_of(tl.load(header + 1) // 4, 4)
-        checksum += tl.load(header + 2)
+    block_count = tl.load(header)
+    parcel += tl.multiple_of(tl.load(header + 1) // 4, 4)
+    checksum += tl.load(header + 2)
     if tl.program_id(0) // TILES * TILE_BLOCKS >= block_count:
         return
     tile = tiles + tl.program_id(0) % TILES * ENTRIES

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from baton.bench.server import Server
 
-_REPLY_TOKENS = 32
 _TOKEN_IDS = range(16, 256)  # which every vocabulary has
 _COPIES_IN_A_BATCH = 3
 
@@ -25,11 +24,11 @@ class Pair(NamedTuple):
     other: Reply
 
 
-async def ask_in_every_way(server: Server, model: str, longest: int) -> list[Pair]:
+async def ask_in_every_way(server: Server, model: str, longest: int, reply_tokens: int = 32) -> list[Pair]:
     """Prompts have lengths from 1 to `longest`, so that any policy that uses both routes takes both."""
 
     async def ask(prompt: list[int], salt: str = "") -> Reply:
-        options = {"max_tokens": _REPLY_TOKENS, "temperature": 0.8, "seed": len(prompt), "ignore_eos": True}
+        options = {"max_tokens": reply_tokens, "temperature": 0.8, "seed": len(prompt), "ignore_eos": True}
         wanted = {"logprobs": 0, "return_token_ids": True, "cache_salt": salt or secrets.token_hex(8)}
         return _read(await server.call("/v1/completions", {"model": model, "prompt": prompt, **options, **wanted}))
 

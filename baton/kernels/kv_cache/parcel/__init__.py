@@ -5,7 +5,6 @@ its checksum is the sum of word x row key x column key, modulo 2**64. The keys a
 shows, and pseudo-random, so moved words and blocks do too. It detects accidents, not forgery.
 """
 
-import torch
 from torch import Tensor
 
 from baton.kernels import dispatch

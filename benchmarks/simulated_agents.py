@@ -33,8 +33,7 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
     prefill, decode = read_costs(arguments.prefill_costs), read_costs(arguments.costs)
-    rows = [each for each in decode.settings if each.startswith("decode.max_running=")]
-    config, load = load_config(overrides=[*rows, *arguments.set]), converse(long_agents(CONVERSATIONS))
+    config, load = load_config(overrides=arguments.set), converse(long_agents(CONVERSATIONS))
     print(f"{'':<34}{'tokens/s/GPU':>14}{'a stream':>12}{'first token p50':>17}{'p90':>7}")
     show(*PUBLISHED)
     for acceptance in arguments.acceptance:

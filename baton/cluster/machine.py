@@ -55,12 +55,10 @@ def rdma_ports() -> list[str]:
 
 
 def memory() -> list[str]:
-    from baton.distributed.device import obtainable_host_bytes
     from baton.models.layers.shared_memory import huge_page_setting
 
     lockable = rdma.lockable_bytes()
     return [
-        f"{obtainable_host_bytes() / 1e9:.3g} GB for tables and the cache",
         f"RDMA may lock {'any amount' if lockable is None else f'{lockable >> 20} MiB'}",
         f"huge pages for shared tables: {huge_page_setting()}",
     ]

@@ -11,6 +11,7 @@ from contextlib import closing
 import torch
 
 from baton.config.schema import Config
+from baton.distributed.device import obtainable_host_bytes
 from baton.distributed.process_group import SPARE_BYTES, ProcessGroup, Ranks
 from baton.errors import ConfigError
 from baton.kernels import hardware
@@ -32,6 +33,7 @@ def checks(config: Config, ranks: Ranks, device: torch.device) -> dict[str, Call
     staging_bytes = transfer.parcel_kib * 1024 * (transfer.staging_parcels + 1)
     return {
         "device": lambda: _check_device(device),
+        "host memory": lambda: _check_host_memory(config),
         "RDMA": lambda: check_rdma(
             transfer, staging_bytes, on_gpu=on_gpu, has_dma_buf=on_gpu and cuda_driver.has_dma_buf(device)
         ),
@@ -48,6 +50,14 @@ def run_checks(config: Config, ranks: Ranks, device: torch.device) -> None:
 def _check_device(device: torch.device) -> str:
     hardware.check_card(device)
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+
+
+def _check_host_memory(config: Config) -> str:
+    """The cache's pages are touched only as it fills, so too large a one would get the worker killed hours later."""
+    wanted, room = config.cache.host_gb or 0, obtainable_host_bytes() / 1e9
+    if wanted > room:
+        raise ConfigError(f"cache.host_gb is {wanted:g}, and this machine or container has {room:.3g} GB to give")
+    return f"{room:.3g} GB to be had"
 
 
 def _check_collectives(group: ProcessGroup, device: torch.device) -> str:

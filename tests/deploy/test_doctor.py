@@ -19,8 +19,8 @@ def test_it_describes_this_machine_and_tries_the_ranks_of_the_settings(capsys):
 
 
 def test_a_failed_check_is_a_failure(capsys):
-    with pytest.raises(BatonError, match=r"^the check of staging failed$"):
-        doctor(settings=["transfer.interfaces=absent0", "transfer.allow_tcp=true"])
+    with pytest.raises(BatonError, match=r"^the check of host memory failed; the check of staging failed$"):
+        doctor(settings=["transfer.interfaces=absent0", "transfer.allow_tcp=true", "cache.host_gb=1e6"])
     assert "staging: FAILED: transfer.interfaces: UCX did not start on 'absent0'" in capsys.readouterr().out
 
 

@@ -76,7 +76,8 @@ def assert_same(answers, expected):
         assert token_ids(answer) == token_ids(expected[name]), name
         if name != "image":
             torch.testing.assert_close(distributions(answer), distributions(expected[name]), atol=1e-4, rtol=0)
-        assert answer["baton"]["acceptance_length"] == expected[name]["baton"]["acceptance_length"] >= 1, name
+        if not name.startswith("together"):  # where the rounds depend on who arrives when
+            assert answer["baton"]["acceptance_length"] == expected[name]["baton"]["acceptance_length"] >= 1, name
     routes = [answers[name]["baton"]["route"] for name in ("alone 0", "alone 3", "short turn", "long turn")]
     assert routes == ["remote", "local", "local", "remote"]
     assert answers["long turn"]["baton"]["pulled_bytes"]

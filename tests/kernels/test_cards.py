@@ -28,14 +28,14 @@ def assert_fits(model, capability, *arguments):
     assert not {name: size for name, size in shared.items() if size > hardware.CARDS[capability].shared_bytes}
 
 
-@pytest.mark.parametrize("capability", [each for each in hardware.CARDS if each != (8, 9)], ids=str)
+@pytest.mark.parametrize("capability", hardware.CARDS, ids=str)
 def test_the_flagship_fits(capability):
     assert_fits("v4.1", capability, 1, 8192, "--quick")
 
 
 @pytest.mark.thorough
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it takes an hour of CPU time, and no GPU's")
-@pytest.mark.parametrize("capability", [each for each in hardware.CARDS if each != (8, 9)], ids=str)
+@pytest.mark.parametrize("capability", hardware.CARDS, ids=str)
 @pytest.mark.parametrize("model", MODELS)
 def test_every_tiling_of_every_family_becomes_machine_code_that_fits(model, capability):
     assert_fits(model, capability, *EVERY_TILING)

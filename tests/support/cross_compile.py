@@ -24,10 +24,11 @@ from baton.kernels import hardware
 from baton.kernels.sampling import SamplingTables, draw
 from baton.models import registry
 from baton.models.loading.weights import RandomWeights
-from benchmarks import hybrid_slice, llama_slice, v4_slice, v32_slice, v41_slice
+from benchmarks import v41_slice
 from benchmarks.formats import FORMATS
 from benchmarks.slices import write_config
 from tests.support.direct import DirectRunner
+from tests.support.released_widths import RELEASED_WIDTHS
 
 MULTIPROCESSORS = {(8, 9): 142, (9, 0): 132, (10, 0): 148}
 META = torch.device("meta")
@@ -48,16 +49,15 @@ def _v41():
     return config, Ranks(ProcessGroup(0, 128), 128, attention_dp=True)  # a rank with few experts loads quickly
 
 
+def _released(name, **changes):
+    return RELEASED_WIDTHS[name].config | changes, Ranks()
+
+
 MODELS = {
     "v4.1": _v41,
-    "v4": lambda: (v4_slice.slice_config(), Ranks()),
-    "v3.2": lambda: (v32_slice.slice_config(layers=4), Ranks()),
-    "hybrid": lambda: (hybrid_slice.slice_config(), Ranks()),
-    "w4a16": lambda: (
-        llama_slice.slice_config() | {"num_hidden_layers": 1, "quantization_config": FORMATS["w4a16"]},
-        Ranks(),
-    ),
-    "nvfp4-experts": lambda: (hybrid_slice.slice_config() | {"quantization_config": FORMATS["nvfp4"]}, Ranks()),
+    **{name: lambda name=name: _released(name) for name in RELEASED_WIDTHS if "v4.1" not in name},
+    "w4a16": lambda: _released("llama", quantization_config=FORMATS["w4a16"]),
+    "nvfp4-experts": lambda: _released("qwen3.5-moe", quantization_config=FORMATS["nvfp4"]),
 }
 
 
@@ -108,8 +108,10 @@ def _pretend(stack, capability, shared):
         (RandomWeights, "__init__", lambda weights, device: setattr(weights, "_device", device)),
         (registry, "choose_device", lambda settings, gpu: META),
         (RandomWeights, "_draw", lambda _, name, shape, dtype, *rest: torch.empty(shape, dtype=dtype, device=META)),
-        # Loading asks only whether a matrix's scales lie close together, as released ones do.
+        # Loading asks only whether scales are close together, powers of two and equal within a tile, as released.
         (torch.Tensor, "max", lambda tensor, *axes: largest(tensor, *axes) if axes else 0),
+        (torch.Tensor, "__bool__", lambda tensor: tensor.is_meta or tensor.is_nonzero()),
+        (torch, "equal", lambda first, second: True),
     ]:
         stack.enter_context(mock.patch.object(owner, name, value))
 

@@ -43,6 +43,8 @@ class StoredTiles(NamedTuple):
 def tiling_for(queries: Tensor) -> Tiling:
     _, heads, width = queries.shape
     wide = queries.dtype == torch.float32
+    if hardware.shared_bytes(queries.device) < hardware.CARDS[9, 0].shared_bytes:
+        return Tiling(16, 16 if wide else 32, 4)
     tile_heads = 16 if wide else min(64, max(16, next_power_of_2(heads)))
     return Tiling(tile_heads, 32 if wide else 64, 8 if tile_heads * width >= 16384 else 4)
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels import dependent_launch
+from baton.kernels import dependent_launch, hardware
 from baton.kernels.dependent_launch import await_inputs, release_then_await
 from baton.kernels.hardware import COMPILED
 from baton.kernels.moe.routing.operands import Gate
@@ -28,10 +28,11 @@ def route_triton(
     few, spans = tokens <= 512, cdiv(depth, _SPAN.value)
     block_t, block_e, splits = (16, 32, spans) if few else (64, min(128, max(32, next_power_of_2(experts))), 1)
     block_k = 32 if x.dtype == torch.float32 else 128
+    stages = hardware.stages_that_fit(x.device, 4, (block_t + block_e) * block_k * x.itemsize)
     logits = x.new_empty(tokens, splits, experts, dtype=torch.float32)
     _logits_kernel[cdiv(tokens, block_t) * cdiv(experts, block_e), splits](
         x, gate.weight, logits, tokens, x.stride(0), experts, depth, spans // splits, block_t, block_e, block_k, early,
-        num_stages=4, launch_pdl=early,
+        num_stages=stages, launch_pdl=early,
     )  # fmt: skip
     _choose_kernel[(tokens,)](
         logits, gate.bias, gate.image_bias, in_image, gate.table, None if gate.table is None else ids, chosen, weights,

@@ -19,11 +19,16 @@ LAYOUTS = {
     "tp2 to tp1": ["prefill.tp=2"],
     "tp1 to tp2": ["decode.tp=2"],
     "ep to attention dp": ["prefill.tp=2", "prefill.ep=2", *(f"decode.{key}" for key in SPREAD)],
+    "tp4 to tp2": ["prefill.tp=4", "prefill.ep=2", "decode.tp=2"],
     "cp to attention dp": [*(f"prefill.{key}" for key in SPLIT), *(f"decode.{key}" for key in SPREAD)],
     "tp2 to cp": ["prefill.tp=2", *(f"decode.{key}" for key in SPLIT)],
     "cp4 to attention dp4": [*(f"prefill.{key}" for key in SPLIT + FOUR), *(f"decode.{key}" for key in SPREAD + FOUR)],
 }
-CASES_OF_FAMILIES = [("v4.1", name) for name in LAYOUTS] + [("hybrid", name) for name in LAYOUTS if "cp" not in name]
+# V4.1's tiny checkpoint cannot be split four ways by heads, and the hybrid cannot be split by tokens.
+CASES_OF_FAMILIES = [("v4.1", name) for name in LAYOUTS if "tp4" not in name]
+CASES_OF_FAMILIES += [
+    pytest.param("hybrid", name, marks=[pytest.mark.thorough] * ("4" in name)) for name in LAYOUTS if "cp" not in name
+]
 SETTINGS = [
     *EXACT,
     "model.max_length=512",

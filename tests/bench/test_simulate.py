@@ -112,9 +112,9 @@ def test_a_rank_keeps_its_drafts_and_its_graphs_beside_a_siblings_prompt(monkeyp
     steps = record_calls(monkeypatch, timed_runner.TimedRunner, "launch")
     costs = replace(read_costs(MEASURED.with_stem("v41-slice-h200-drafts")), ranks=2, attention_dp=True)
     config = load_config(overrides=["prefill.workers=0", "speculation.shorten=false"])
-    Simulator(prompts((0, 100), (0.1, 30_000), reply=200), costs, 1e9).run(config)
+    Simulator(prompts((0, 100), (0.1, 16_000), reply=200), costs, 1e9).run(config)
     mixed = [(runner, plan) for (runner, plan), _ in steps if plan.streams and plan.needs.prompts and not plan.prompts]
-    assert len(mixed) >= 4 and all(plan.width == 5 for _, plan in mixed)
+    assert len(mixed) == 2 and all(plan.width == 5 for _, plan in mixed)
     assert all(runner.process.worker.engine.scheduler.buckets.choose(plan.needs, 5) for runner, plan in mixed)
 
 

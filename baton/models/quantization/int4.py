@@ -27,9 +27,8 @@ class PackedInt4(Packed):
 
     def read(self, region: Region) -> Quantized:
         width, mean = self._width(region), region.inputs**-0.5 / _RANDOM_RMS
-        codes = within(
-            nibbles(self._read_columns(region, "weight_packed", torch.int32, _PER_WORD)), region.columns, _PER_WORD
-        )
+        packed = self._read_columns(region, "weight_packed", torch.int32, _PER_WORD)
+        codes = within(nibbles(packed), region.columns, _PER_WORD)
         scales = self._read_columns(region, "weight_scale", torch.float32, width, mean)
         if self.code == "int4":
             return self._assemble(region, codes, scales, _SYMMETRIC_ZERO)

@@ -165,10 +165,12 @@ def _product_kernel(
     codes += expert * (STEPS * ROWS * WORDS)
     if scales is not None:
         scales += expert * (STEPS * SCALE_WORDS * ROWS)
-    if USE_PDL and ROWS >= CHANNELS:
-        own = tl.program_id(1) * SPLIT_STEPS
-        start = codes + (own * ROWS + tl.minimum(run * CHANNELS, ROWS - CHANNELS)) * WORDS
-        prefetch(start, tl.minimum(ahead, STEPS - own), ROWS * WORDS, 4 * WORDS * CHANNELS)
+    if USE_PDL and ROWS >= CHANNELS and ROWS % 4 == 0:
+        own, row = tl.program_id(1) * SPLIT_STEPS, tl.minimum(run * CHANNELS, ROWS - CHANNELS)
+        ahead = tl.minimum(ahead, STEPS - own)
+        prefetch(codes + (own * ROWS + row) * WORDS, ahead, ROWS * WORDS, 4 * WORDS * CHANNELS)
+        if scales is not None:
+            prefetch(scales + own * (SCALE_WORDS * ROWS) + row, ahead * SCALE_WORDS, ROWS, 4 * CHANNELS)
     channels = run * CHANNELS + tl.arange(0, CHANNELS)
     rows = channels if ROWS % CHANNELS == 0 else tl.minimum(channels, ROWS - 1)
     row_factors = tl.load(factors + expert * ROWS + rows)[:, None]

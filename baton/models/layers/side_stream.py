@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from baton.kernels import hardware
+
 
 def on_side_stream(name: str, device: torch.device, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
     """Starts `compute`, and returns a function that awaits its result. Keep its inputs alive until then.
@@ -17,7 +19,7 @@ def on_side_stream(name: str, device: torch.device, compute: Callable[[], Tensor
         return lambda: result
     side = _stream(name, device)
     side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
+    with torch.cuda.stream(side), hardware.beside_other_work():
         result = compute()
     done = side.record_event()
 

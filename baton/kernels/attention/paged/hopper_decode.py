@@ -211,7 +211,9 @@ def _attend(
             if SHAPE.skips_first:
                 keys = first + gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))
                 scores = gl.where(keys[None, :] >= start, scores, float("-inf"))
-            weights, peak, total, decay = softmax(scores, peak, total, position - first + pairs // SHAPE.group, SHAPE)
+            # `stop` must have a use here: Triton 3.6 drops a loop-carried value that only bounds an inner loop.
+            last_visible = gl.minimum(position + pairs // SHAPE.group, stop - 1) - first
+            weights, peak, total, decay = softmax(scores, peak, total, last_visible, SHAPE)
             weights = as_operand(weights, held.dtype, MIXED)
             mixed = hopper.warpgroup_mma(weights, take(ring, 2 * tile + 1), mixed * by_row(decay, MIXED))
             release(ring, 2 * tile + 1, 1)

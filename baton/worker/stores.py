@@ -30,8 +30,6 @@ def open_stores(identity: m.Identity, loaded: LoadedModel, config: Config) -> St
         size /= worker.ranks_per_node if worker.attention_dp else 1
     else:
         size = settings.host_gb * 1e9 / worker.caches
-        if settings.host_gb * 1e9 > host_bytes():
-            logger.warning("cache.host_gb is more than the %.3g GB of memory here", host_bytes() / 1e9)
     if size:
         host = HostTier(identity.id, spec, int(size), start_threads("host"))
     if settings.disk_path:

@@ -11,7 +11,8 @@ from baton.kv_transfer.tiers.source import TierSource
 from baton.kv_transfer.tiers.tier import Tier
 from baton.kv_transfer.tiers.writer import TierWriter
 
-_SPILLED_AHEAD = 0.25  # the share of host memory that may hold blocks which the pools have yet to evict
+# The share of host memory that holds blocks which the pools have yet to evict: as a rule, and for long prompts.
+_SPILLED_AHEAD, _SPILLED_AHEAD_AT_MOST = 0.25, 0.5
 _HASHES_IN_A_REPORT = 4096  # a router takes about two milliseconds over these
 
 
@@ -31,6 +32,8 @@ class Tiers:
         self._cache = cache
         self._writers = {tier: TierWriter(tier, cache, staging, clock) for tier in stores if tier}
         self._flushes: dict[int, list[Future[None]]] = {}
+        self._horizons = self._horizons_for(0)
+        self._longest = 0  # of the sequences so far, in blocks
         self.source = TierSource(list(self._writers), cache, staging, clock)
 
     @property
@@ -43,16 +46,16 @@ class Tiers:
         return bool(self._disk and self._writers[self._disk].busy)
 
     def on_release(self, table: BlockTable) -> None:
+        if table.complete > self._longest:
+            self._longest, self._horizons = table.complete, self._horizons_for(table.complete)
         if self._disk:
             for group, hashes in self._cache.worth_keeping(table).items():
                 self._writers[self._disk].save(group, hashes)
 
     def advance(self) -> None:
-        if host := self._host:
-            for group, size in host.block_bytes.items():
-                horizon = max(1, int(_SPILLED_AHEAD * host.capacity) // len(host.block_bytes) // size)
-                if hashes := self._cache.pools[group].spill(horizon):
-                    self._writers[host].save(group, hashes[::-1])  # a sequence's last block is the first to go
+        for group, horizon in self._horizons.items():
+            if self._host and (hashes := self._cache.pools[group].spill(horizon)):
+                self._writers[self._host].save(group, hashes[::-1])  # a sequence's last block is the first to go
         for tier, writer in self._writers.items():
             writer.advance()
             tier.advance()
@@ -83,3 +86,14 @@ class Tiers:
             errors = filter(None, (each.exception() for each in self._flushes.pop(order)))
             news.append(m.Flushed(order, "; ".join(map(str, errors))))
         return news
+
+    def _horizons_for(self, longest: int) -> dict[str, int]:
+        """How many allocations ahead each pool spills. A prompt takes all of its history's blocks at once."""
+        if not (host := self._host):
+            return {}
+        horizons = {}
+        for group in filter(self._cache.spec.is_shared, self._cache.spec.groups):
+            room = host.capacity / host.block_bytes[group.name]
+            burst = min(_SPILLED_AHEAD_AT_MOST * room, 2 * longest) if group.retention == "history" else 0
+            horizons[group.name] = int(max(1, burst, _SPILLED_AHEAD * room / len(host.block_bytes)))
+        return horizons

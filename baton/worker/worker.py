@@ -136,8 +136,7 @@ class Worker:
             self._compiling = {grammar for grammar in self._compiling if not grammar.done()}
         if self._release_ended():  # so that routers hear of those blocks before a step that may hold the host
             return True
-        if not self.sender.busy:  # a hand-off's copies go first
-            self.tiers.advance()
+        self.tiers.advance()  # before a plan can evict what has just been released
         progressed = self.engine.advance()
         progressed |= self._digest_events()
         progressed |= self._advance_fills()

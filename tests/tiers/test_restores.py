@@ -55,6 +55,13 @@ def test_host_memory_adds_to_pools_that_are_larger_than_it(dense):
     dense.assert_right(again)
 
 
+def test_a_prompt_that_takes_the_whole_pool_at_once_loses_nothing_of_the_one_before(dense):
+    block_bytes = dense.spec.block_bytes(dense.spec.groups[0])
+    with dense.cluster("decode.cache_tokens=320", f"cache.host_gb={45 * block_bytes / 1e9}") as cluster:
+        restored = [cluster.ask(tokens(300, seed), 1).served.restored_tokens for seed in (0, 1, 0, 1)]
+    assert restored[:2] == [0, 0] and min(restored[2:]) >= 256  # the pool may still have the first blocks
+
+
 def test_both_workers_restore_before_a_long_suffix_and_the_tokens_count_once(dense, tmp_path):
     with dense.cluster("prefill.workers=1", "policy.max_local_prefill_tokens=50", disk=tmp_path) as cluster:
         first = cluster.ask(PROMPT[:200], 10)

@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,13 +25,22 @@ import aiohttp
 
 from baton.cluster.local import LocalCluster
 from baton.config.load import load_config
-from benchmarks.slices import write_config
+from benchmarks.slices import write_config, write_tokenizer
 
 CONTEXT = 8192
 REPLY = 400
 SLICES = sorted(path.stem.removesuffix("_slice") for path in Path(__file__).parent.glob("*_slice.py"))
 STAGE_NAMES = {"fetching the model": "drawing weights"}
 FREE_PORTS = ["router.port=0", "router.grpc_port=0", "router.worker_port=0"]
+
+_RECORD = {"type": "object", "properties": {"name": {"type": "string", "maxLength": 40}}, "required": ["name"]}
+_RECORDS = {"type": "array", "items": _RECORD | {"additionalProperties": False}, "minItems": REPLY}
+OPTIONS: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "top-p with top-k": {"temperature": 0.7, "top_p": 0.9, "top_k": 20},
+    "penalties": {"presence_penalty": 1.5, "frequency_penalty": 0.1, "repetition_penalty": 1.05},
+    "a JSON schema": {"structured_outputs": {"json": _RECORDS}, "ignore_eos": False},
+}
 
 
 class Stream(NamedTuple):
@@ -44,6 +54,7 @@ class Load:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session = session
         self._random = random.Random(0)
+        self._cached: dict[tuple[int, int], list[list[int]]] = {}
 
     def prompt(self, length: int) -> list[int]:
         return self._random.choices(range(10, 100_000), k=length)
@@ -55,9 +66,9 @@ class Load:
     async def metric(self, name: str) -> float:
         return float(re.findall(rf"^{name} (.+)", await self.metrics(), re.MULTILINE)[0])
 
-    async def stream(self, prompt: list[int], tokens: int, route: str) -> Stream:
+    async def stream(self, prompt: list[int], tokens: int, route: str, **more: Any) -> Stream:
         options = {"max_tokens": tokens, "temperature": 0, "ignore_eos": True, "return_token_ids": True, "stream": True}
-        body = json.dumps({"prompt": prompt} | options)
+        body = json.dumps({"prompt": prompt} | options | more)
         sent, arrivals = time.perf_counter(), []
         async with self._session.post("/v1/completions", data=body) as response:
             response.raise_for_status()
@@ -73,13 +84,18 @@ class Load:
         stream = await self.stream(prompt, 1, "remote")
         return stream.arrivals[0] - stream.sent
 
-    async def decode(self, batch: int, context: int = CONTEXT) -> tuple[float, float]:
+    async def cached_prompts(self, batch: int, context: int) -> list[list[int]]:
+        if (batch, context) not in self._cached:
+            prompts = self._cached[batch, context] = [self.prompt(context) for _ in range(batch)]
+            first_tokens = await asyncio.gather(*map(self.first_token_seconds, prompts))
+            if context > CONTEXT:
+                print(f"{context:,} tokens: {first_tokens[0]:.1f} s to the first token")
+        return self._cached[batch, context]
+
+    async def decode(self, prompts: list[list[int]], **options: Any) -> tuple[float, float]:
         """Seconds per token of each stream while all of a batch are decoding, and the mean acceptance length."""
-        prompts = [self.prompt(context) for _ in range(batch)]
-        first_tokens = await asyncio.gather(*map(self.first_token_seconds, prompts))
-        if context > CONTEXT:
-            print(f"{context:,} tokens: {first_tokens[0]:.1f} s to the first token")
-        streams = await asyncio.gather(*(self.stream(prompt, REPLY, "local") for prompt in prompts))
+        batch = len(prompts)
+        streams = await asyncio.gather(*(self.stream(prompt, REPLY, "local", **options) for prompt in prompts))
         if len({each.last_token for each in streams}) < batch / 2:
             print("warning: the replies have converged, so a step may visit fewer experts than its floor assumes")
         start, stop = max(each.arrivals[16] for each in streams), min(each.arrivals[-16] for each in streams)
@@ -102,12 +118,24 @@ async def follow_up(load: Load) -> float:
 
 
 async def step_of_1(load: Load) -> float:
-    seconds_per_token, acceptance_length = await load.decode(1)
+    seconds_per_token, acceptance_length = await load.decode(await load.cached_prompts(1, CONTEXT))
     return seconds_per_token * acceptance_length
 
 
-async def token_of_64(load: Load) -> float:
-    return (await load.decode(64))[0]
+async def token_of_64(load: Load, **options: Any) -> float:
+    return (await load.decode(await load.cached_prompts(64, CONTEXT), **options))[0]
+
+
+async def penalties_after_128k(load: Load) -> float:
+    """A penalised step as a multiple of a greedy one. The 64 prompts differ only at their ends."""
+    (shared,) = await load.cached_prompts(1, 1 << 17)
+    prompts = [shared + load.prompt(8) for _ in range(64)]
+    return (await load.decode(prompts, **OPTIONS["penalties"]))[0] / (await load.decode(prompts))[0]
+
+
+async def scoring(load: Load) -> float:
+    streams = [await load.stream(load.prompt(CONTEXT), 1, "local", echo=True, logprobs=1) for _ in range(3)]
+    return CONTEXT / statistics.median(each.arrivals[0] - each.sent for each in streams)
 
 
 async def end_of_handoff(load: Load) -> float:
@@ -123,7 +151,7 @@ async def end_of_handoff(load: Load) -> float:
 
 
 async def step_at_1m(load: Load) -> float:
-    return (await load.decode(1, 1_000_000))[0]
+    return (await load.decode(await load.cached_prompts(1, 1_000_000)))[0]
 
 
 async def drafts_beside_prompt(load: Load) -> float:
@@ -149,13 +177,18 @@ PLAIN = ("speculation.method=none",)
 EVERY_LAYER = (*PLAIN, "model.decoder_replay=false", "decode.max_running=1")
 ALL_DRAFTS = ("speculation.shorten=false", "decode.max_running=1")
 ONE_WORKER = ("speculation.shorten=false", "prefill.workers=0", "decode.step_tokens=2048")
+EVERY_DRAFT = ("speculation.shorten=false",)
 DEFAULTS = ()
 Measurement = tuple[tuple[str, ...], Callable[[Load], Awaitable[float]]]
+WITH_OPTIONS = [token_of_64, *(partial(token_of_64, **each) for each in OPTIONS.values() if each), penalties_after_128k]
 PARTS: dict[str, list[Measurement]] = {
     "prefill": [(PLAIN, prefill)],
     "follow-up": [(PLAIN, follow_up)],
     "replay": [(PLAIN, prefill), (EVERY_LAYER, prefill)],
     "decode": [(PLAIN, step_of_1), (PLAIN, token_of_64)],
+    "options": [(PLAIN, each) for each in WITH_OPTIONS],
+    "options-with-drafts": [(EVERY_DRAFT, each) for each in WITH_OPTIONS],
+    "scoring": [(PLAIN, scoring)],
     "speculation": [(PLAIN, step_of_1), (ALL_DRAFTS, step_of_1), (PLAIN, token_of_64), (DEFAULTS, token_of_64)],
     "mixed": [(ONE_WORKER, drafts_beside_prompt)],
     "handoff": [(DEFAULTS, end_of_handoff)],
@@ -174,6 +207,11 @@ def report(part: str, figures: list[float], floors: dict[int, float]) -> None:
         case "decode", steps:
             for (batch, floor), step in zip(floors.items(), steps, strict=True):
                 print(f"decode at 8k, batch {batch}: {step * 1e3:.2f} ms, {step / floor:.2f}× {floor * 1e3:.2f} ms")
+        case "options" | "options-with-drafts", [greedy, *others, long]:
+            shares = (f"{name} {each / greedy - 1:+.1%}" for name, each in zip(list(OPTIONS)[1:], others, strict=True))
+            print(f"{part} at batch 64, against greedy: {', '.join(shares)}, penalties after 128k {long - 1:+.1%}")
+        case "scoring", [rate]:
+            print(f"scoring an 8k prompt: {rate:,.0f} tokens/s")
         case "speculation", [plain, drafted, plain_64, drafted_64]:
             print(f"drafting and verifying five tokens, batch 1: {drafted * 1e3:.2f} ms, {drafted / plain:.2f} steps")
             print(f"useless drafts, batch 64: {plain_64 / drafted_64:.1%} of plain throughput")
@@ -236,6 +274,7 @@ def main() -> None:
     wanted = list(dict.fromkeys(measurement for part in unreported for measurement in PARTS[part]))
     with tempfile.TemporaryDirectory() as folder:
         write_config(Path(folder), model.slice_config())
+        write_tokenizer(Path(folder), model.slice_config())
         for scenario in dict.fromkeys(settings for settings, _ in wanted):
             settings = [f"model.name={folder}", "model.weights=random", "policy.type=threshold", *FREE_PORTS]
             settings += [*scenario, *arguments.settings]

@@ -1,9 +1,13 @@
 """What the `*_slice` modules share: writing a config.json, and counting the bytes of a step."""
 
 import argparse
+import itertools
 import json
+import string
 from pathlib import Path
 from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from baton.models.deepseek.config import StreamConfig
 
@@ -35,6 +39,20 @@ def stream_layer_bytes(config: StreamConfig, visited: float) -> float:
 def write_config(folder: Path, config: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def write_tokenizer(folder: Path, config: dict[str, Any]) -> None:
+    """Bytes and made-up words, so that grammars have a vocabulary of the model's size."""
+    spellings = itertools.chain.from_iterable(itertools.product(string.ascii_lowercase, repeat=n) for n in (2, 3, 4))
+    tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, spellings)]
+    tokens.insert(config["eos_token_id"], "<end>")
+    tokens = tokens[: config.get("text_config", config)["vocab_size"]]
+    merges = [(token[:-1], token[-1]) for token in tokens if len(token) > 1 and token.isalpha()]
+    tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, merges))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<end>"}))
 
 
 def write_from_command_line(description: str | None, config: dict[str, Any]) -> None:

@@ -91,6 +91,18 @@ def measure(sequences: int, tokens: int, drafts: int, state_dtype: torch.dtype, 
         print(f"{label}  rule {time_us(*calls):6.1f} us", options or f" convolution {convolution:5.1f} us")
 
 
+def compare_with_decoding(tokens: int) -> None:
+    """What a prompt would cost if it took decoding's kernel, as it must to get the bits that decoding gives."""
+    case = Case(1, tokens, 1, torch.float32)
+    rows, positions, starts, depths, _, *others = case.layout
+    steps = [Step(case.steps[0].block_table, rows, positions, starts, depths, each, *others) for each in (False, True)]
+    mixed, gates = convolve_triton(case.projected, case.weights, case.recent, steps[0])
+    chunked, recurrent = (
+        time_us(functools.partial(delta_rule_triton, mixed, gates, HEADS, case.states, step)) for step in steps
+    )
+    print(f"{tokens} tokens: {chunked:.0f} us in chunks, {recurrent:.0f} us token by token")
+
+
 def extra_bytes(call: Callable[[], object]) -> int:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
@@ -132,6 +144,7 @@ def main() -> None:
             measure(sequences, tokens, drafts, state_dtype, [{}, *others] if sweep else [{}])
     for sequences in (1, 64, 256):
         compare_with_up_casting(sequences)
+    compare_with_decoding(4096)
 
 
 if __name__ == "__main__":

@@ -46,18 +46,18 @@ def _tiling(
     def rounds(count: int, rows: int) -> int:
         return cdiv(cdiv(tokens, count) * cdiv(width, rows) * groups, room)
 
+    def rows_of(count: int, channels: int) -> int:
+        """Programs that start early crowd into a few clusters and exhaust their bandwidth, unless all are used."""
+        even = (each for each in range(row_unit, channels, row_unit) if channels == 64 and width % each == 0)
+        return next((each for each in even if rounds(count, each) == rounds(count, channels)), channels)
+
     def cycles(tile: tuple[int, int]) -> float:
         """For one slab. A multiprocessor is bound by its products, or by the 56 bytes a cycle that it can load."""
         products = tile[0] * tile[1] / 32 + 40 * tile[0].bit_count()
-        return rounds(*tile) * max(products, sum(tile) * ROW_BYTES / 56)
+        return rounds(*tile) * max(products, (tile[0] + next_power_of_2(rows_of(*tile))) * ROW_BYTES / 56)
 
     count, channels = min((tile for tile in _TILES if tile[0] <= tokens), key=cycles)
-    rows = channels
-    if channels == 64:
-        # Programs that start early crowd into a few clusters of multiprocessors, which then run out of bandwidth. So
-        # every multiprocessor should get a tile.
-        even = (each for each in range(row_unit, 64, row_unit) if width % each == 0)
-        rows = next((each for each in even if rounds(count, each) == rounds(count, 64)), 64)
+    rows = rows_of(count, channels)
     slab_bytes = (count + next_power_of_2(rows)) * ROW_BYTES
     slabs = min(next_power_of_2(cdiv(_STAGE_BYTES, slab_bytes) + 1) // 2, 8, next_power_of_2(depth // ROW_BYTES))
     shared = _FEW_TOKENS_SHARED_BYTES if count <= 16 else _SHARED_BYTES

@@ -78,7 +78,7 @@ def check_rdma(settings: TransferConfig, staging_bytes: int, *, on_gpu: bool, ha
 
 
 def lockable_bytes() -> int | None:
-    """None if there is no limit."""
+    """Raises this process's limit as far as it may, and returns it. None if there is no limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if soft != hard:
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))

@@ -5,6 +5,7 @@ that each kernel asks for is printed as JSON.
 """
 
 import argparse
+import itertools
 import json
 import tempfile
 from contextlib import ExitStack
@@ -21,6 +22,10 @@ from triton.backends.nvidia.compiler import CUDABackend
 from baton.config.schema import ModelConfig, SpeculationConfig
 from baton.distributed.process_group import ProcessGroup, Ranks
 from baton.kernels import hardware
+from baton.kernels.gemm.activations import quantise
+from baton.kernels.kv_cache.parcel import BlockLayout, Run, copy_listed
+from baton.kernels.moe.exchange import RoutedTokens, pack_tokens, unpack_tokens
+from baton.kernels.rank_sum import rank_sum
 from baton.kernels.sampling import SamplingTables, draw
 from baton.models import registry
 from baton.models.loading.weights import RandomWeights
@@ -127,6 +132,17 @@ def _run(model, sizes):
     draw(logits, integers, SamplingTables(1, model.vocab_size, META), integers, integers)
 
 
+def _run_between_ranks():
+    x, ids = torch.empty(8, 5120, dtype=torch.bfloat16, device=META), torch.empty(8, 6, dtype=torch.int32, device=META)
+    tokens = RoutedTokens(quantise(x), ids, ids.float())
+    unpack_tokens(pack_tokens(tokens, ids[:, 0]), tokens, range(48, 96))
+    rank_sum(x, x[0])
+    arena = x.flatten().view(torch.uint8)
+    for pitch, packing in itertools.product((256, 2048), (False, True)):
+        layout, listing = BlockLayout(arena, [Run(0, 1 << 15, 0, 4096, 256, pitch)], 1 << 15), arena.view(torch.int64)
+        copy_listed(layout, listing, arena, listing, packing=packing)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
@@ -142,6 +158,7 @@ def main():
             _stop_before_llvm(stack)
         settings = ModelConfig(name=folder, weights="random", max_length=1 << 16, dtype="bfloat16")
         _run(registry.load_model(settings, SpeculationConfig(), ranks=ranks).model, arguments.tokens)
+        _run_between_ranks()
     print(json.dumps(shared))
 
 

@@ -37,6 +37,8 @@ FAMILIES = {
     "deepseek_v3": "deepseek_v32",
     "deepseek_v32": "deepseek_v32",
     "glm_moe_dsa": "glm_moe_dsa",
+    "glm5_next": "glm5_next",
+    "glm5_next_text": "glm5_next",
     "deepseek_v4": "deepseek_v4",
     "deepseek_v41": "deepseek_v41",
     "deepseek_v41_text": "deepseek_v41",

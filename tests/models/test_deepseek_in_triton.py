@@ -1,4 +1,4 @@
-"""Whole V4, V3.2 and V3 models on their Triton kernels."""
+"""Whole V4, V3.2, V3 and GLM models on their Triton kernels."""
 
 import json
 from dataclasses import replace
@@ -8,9 +8,10 @@ import torch
 
 from baton.config.schema import SpeculationConfig
 from baton.images import Image
-from benchmarks import v4_slice, v4_vision_slice, v32_slice
+from benchmarks import glm_slices, v4_slice, v4_vision_slice, v32_slice
 from tests.support.deepseek_checkpoints import SMALLEST_GLM5, SMALLEST_V4, SMALLEST_V32, write_glm5, write_v4, write_v32
 from tests.support.direct import DirectRunner
+from tests.support.glm5_next_checkpoints import SMALLEST, write_glm5_next
 from tests.support.v41_tiny import EXACT_TOLERANCE, load_exact
 
 CPU = torch.device("cpu")
@@ -20,12 +21,15 @@ WRITERS = {
     "v3.2": lambda folder: write_v32(folder, **SMALLEST_V32),
     "v3": lambda folder: write_v32(folder, **SMALLEST_V32, model_type="deepseek_v3"),
     "glm-5": lambda folder: write_glm5(folder, **SMALLEST_GLM5),
+    "glm-5-next": lambda folder: write_glm5_next(folder, **SMALLEST),
 }
 THIN_SLICES = {
     "v4": v4_slice.slice_config() | {"num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4, 0]},
     "v4-vision": v4_vision_slice.slice_config()
     | {"num_hidden_layers": 4, "compress_ratios": [0, 4, 128, 4, 0, 0, 0], "dspark_target_layer_ids": [1, 2, 3]},
     "v3.2": v32_slice.slice_config(layers=4),
+    "glm-5": glm_slices.glm5_config(layers=4, experts=16),
+    "glm-5-next": glm_slices.glm5_next_config(layers=4, experts=9),
 }
 
 

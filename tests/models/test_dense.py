@@ -99,7 +99,7 @@ def test_logits_match_transformers(tmp_path, device, model_type, steps):
     assert_matches_transformers(write_dense(tmp_path, model_type), device, steps)
 
 
-@pytest.mark.parametrize("model_type", TYPES[:-1])
+@pytest.mark.parametrize("model_type", TYPES)
 def test_triton_path_matches_transformers(tmp_path, device, triton_path, model_type):
     assert_matches_transformers(write_dense(tmp_path, model_type), device, [[17, 1], [1, 4], [1, 1]], block_tokens=8)
 

@@ -33,6 +33,7 @@ LAYOUTS = {
     "v3.2": [TP2, EP2, DP2],
     "v3.2-plain": [TP2],
     "glm-5": [TP2, EP2, DP2],
+    "glm-5-next": [TP2, EP2, DP2],
     "v4-mtp": [TP2, EP2, DP2],
     "v4-plain": [TP2, DP2],
     "v4-vision": [TP2, DP2],

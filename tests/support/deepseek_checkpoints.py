@@ -126,13 +126,13 @@ def write_v4(folder, quantised=True, **overrides):
         tensors.fp8(f"mtp.0.{side}_proj", hidden, hidden)
     if quantised:
         config |= {"quantization_config": FP8 | {"scale_fmt": "ue8m0"}, "expert_dtype": "fp4"}
-    return _save(folder, config, tensors)
+    return save(folder, config, tensors)
 
 
 def write_v32(folder, quantised=True, **overrides):
     """V3.2's scales are powers of two, and V3's and GLM-5's are not."""
     config = V32 | overrides
-    tensors, hidden, vocabulary = _V32Tensors(config, quantised), config["hidden_size"], config["vocab_size"]
+    tensors, hidden, vocabulary = V32Tensors(config, quantised), config["hidden_size"], config["vocab_size"]
     tensors.draw("model.embed_tokens.weight", vocabulary, hidden, std=1)
     tensors.draw("lm_head.weight", vocabulary, hidden)
     tensors.norm("model.norm", hidden)
@@ -145,19 +145,17 @@ def write_v32(folder, quantised=True, **overrides):
         indexed = config["model_type"] != "deepseek_v3" and not shared
         tensors.layer(f"model.layers.{layer}", layer < config["first_k_dense_replace"], indexed)
     mtp = f"model.layers.{config['num_hidden_layers']}"
-    for name in ("enorm", "hnorm", "shared_head.norm"):
-        tensors.norm(f"{mtp}.{name}", hidden)
-    tensors.draw(f"{mtp}.eh_proj.weight", hidden, 2 * hidden)
+    tensors.mtp_ends(mtp)
     tensors[f"{mtp}.embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
     tensors[f"{mtp}.shared_head.head.weight"] = tensors["lm_head.weight"].clone()
-    return _save(folder, config | ({"quantization_config": FP8} if quantised else {}), tensors)
+    return save(folder, config | ({"quantization_config": FP8} if quantised else {}), tensors)
 
 
 def write_glm5(folder, quantised=True, **overrides):
     return write_v32(folder, quantised, **GLM5 | overrides)
 
 
-def _save(folder, config, tensors):
+def save(folder, config, tensors):
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
@@ -184,7 +182,7 @@ class _Tensors(dict):
         """Scales differ from tile to tile."""
         kind = self.config["model_type"]
         exponents = 4 * torch.rand(-(-rows // 128), -(-columns // 128), generator=self.generator) - 9
-        tiles = 2 ** (exponents if kind in ("deepseek_v3", "glm_moe_dsa") else exponents.round())
+        tiles = 2 ** (exponents if kind.startswith("glm") or kind == "deepseek_v3" else exponents.round())
         scales = tiles.repeat_interleave(128, 0).repeat_interleave(128, 1)[:rows, :columns]
         codes = (self.draw(f"{name}.weight", rows, columns) / scales).to(torch.float8_e4m3fn)
         self[f"{name}.weight"] = codes if self.quantised else codes.float() * scales
@@ -192,6 +190,11 @@ class _Tensors(dict):
             self[f"{name}.scale"] = tiles.to(torch.float8_e8m0fnu)
         elif self.quantised:
             self[f"{name}.weight_scale_inv"] = tiles
+
+    def mhc(self, name, gates, scales):
+        self.draw(f"{name}_fn", gates, 4 * self.hidden)
+        self.draw(f"{name}_base", gates)
+        self.draw(f"{name}_scale", scales)
 
     def index_queries(self, prefix):
         heads = self.config["index_n_heads"]
@@ -216,11 +219,6 @@ class _V4Tensors(_Tensors):
         self[f"{name}.weight"] = pairs.view(torch.int8) if self.quantised else dequantise(pairs, scales, FP4_E8M0)
         if self.quantised:
             self[f"{name}.scale"] = scales.view(torch.float8_e8m0fnu)
-
-    def mhc(self, name, gates, scales):
-        self.draw(f"{name}_fn", gates, 4 * self.hidden)
-        self.draw(f"{name}_base", gates)
-        self.draw(f"{name}_scale", scales)
 
     def head(self, prefix):
         self.mhc(f"{prefix}hc_head", 4, 1)
@@ -261,13 +259,17 @@ class _V4Tensors(_Tensors):
             self.draw(f"{prefix}.ffn.gate.bias", experts, std=0.1)
 
 
-class _V32Tensors(_Tensors):
+class V32Tensors(_Tensors):
     def layer(self, prefix, dense, indexed):
-        config, hidden, attention = self.config, self.hidden, f"{prefix}.self_attn"
+        self.norm(f"{prefix}.input_layernorm", self.hidden)
+        self.norm(f"{prefix}.post_attention_layernorm", self.hidden)
+        self.attention(f"{prefix}.self_attn", indexed)
+        self.mlp(prefix, dense)
+
+    def attention(self, attention, indexed):
+        config, hidden = self.config, self.hidden
         heads, rank, width = config["num_attention_heads"], config["q_lora_rank"], config["kv_lora_rank"]
         unrotated, rotated, values = config["qk_nope_head_dim"], config["qk_rope_head_dim"], config["v_head_dim"]
-        self.norm(f"{prefix}.input_layernorm", hidden)
-        self.norm(f"{prefix}.post_attention_layernorm", hidden)
         self.fp8(f"{attention}.q_a_proj", rank, hidden)
         self.fp8(f"{attention}.q_b_proj", heads * (unrotated + rotated), rank)
         self.fp8(f"{attention}.kv_a_proj_with_mqa", width + rotated, hidden)
@@ -280,9 +282,16 @@ class _V32Tensors(_Tensors):
             self.fp8(f"{attention}.indexer.wk", config["index_head_dim"], hidden)
             self.norm(f"{attention}.indexer.k_norm", config["index_head_dim"])
             self.draw(f"{attention}.indexer.k_norm.bias", config["index_head_dim"])
-        names = "gate_proj", "up_proj", "down_proj"
+
+    def mlp(self, prefix, dense):
+        config, names = self.config, ("gate_proj", "up_proj", "down_proj")
         if dense:
             self.swiglu(f"{prefix}.mlp", names, config["intermediate_size"], self.fp8)
         else:
             self.mixture(f"{prefix}.mlp", names, self.fp8)
             self.draw(f"{prefix}.mlp.gate.e_score_correction_bias", config["n_routed_experts"], std=0.1)
+
+    def mtp_ends(self, prefix):
+        for name in ("enorm", "hnorm", "shared_head.norm"):
+            self.norm(f"{prefix}.{name}", self.hidden)
+        self.draw(f"{prefix}.eh_proj.weight", self.hidden, 2 * self.hidden)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from tests.support import glm5_next_checkpoints as glm5_next
 from tests.support.deepseek_checkpoints import SMALLEST_GLM5, SMALLEST_V4, SMALLEST_V32, write_glm5, write_v4, write_v32
 from tests.support.dense_checkpoints import write_dense
 from tests.support.hybrid_checkpoints import SMALLEST, write_hybrid
@@ -32,6 +33,7 @@ FAMILIES = {
     "qwen3.5-moe": (lambda folder: write_hybrid(folder, "qwen3_5_moe", **SMALLEST), ["model.block_tokens=16"]),
     "deepseek-v3.2": (lambda folder: write_v32(folder, **SMALLEST_V32), ["model.block_tokens=8"]),
     "glm-5": (lambda folder: write_glm5(folder, **SMALLEST_GLM5), ["model.block_tokens=8"]),
+    "glm-5-next": (lambda folder: glm5_next.write_glm5_next(folder, **glm5_next.SMALLEST), ["model.block_tokens=8"]),
     "deepseek-v4-mtp": (lambda folder: write_v4(folder, **SMALLEST_V4), ["model.block_tokens=8"]),
     "deepseek-v4-vision": (lambda _: VISION, ["model.block_tokens=16"]),
     "deepseek-v4.1": (lambda _: V41_TINY, ["model.decoder_replay=false", "model.block_tokens=8"]),

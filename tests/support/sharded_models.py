@@ -20,6 +20,7 @@ from tests.support.dense_checkpoints import write_dense
 from tests.support.direct import DirectRunner
 from tests.support.families import V41_TINY
 from tests.support.format_writers import TOKENS
+from tests.support.glm5_next_checkpoints import write_glm5_next
 from tests.support.hybrid_checkpoints import write_hybrid
 from tests.support.matrices import V41_FORMAT, v41_moe
 from tests.support.nvfp4 import convert_to_nvfp4
@@ -56,6 +57,7 @@ WRITERS = {
     "v3.2": functools.partial(write_v32, **_V32),
     "v3.2-plain": functools.partial(write_v32, quantised=False, **_V32),
     "glm-5": functools.partial(write_glm5, num_hidden_layers=2, indexer_types=["full", "shared"], n_routed_experts=5),
+    "glm-5-next": write_glm5_next,
     "v4-mtp": functools.partial(write_v4, **SMALLEST_V4 | {"n_routed_experts": 3, "num_experts_per_tok": 2}),
     "v4-plain": functools.partial(write_v4, quantised=False, **SMALLEST_V4),
     "v4-vision": lambda _: VISION,

@@ -14,7 +14,7 @@ from baton.kernels.norm.rms import rms_norm
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
-from baton.models.deepseek.cached_rows import CachedRows, if_native, pages
+from baton.models.deepseek.cached_rows import CachedRows, if_native, pages, plain_dtype
 from baton.models.deepseek_v32.config import V32Config
 from baton.models.deepseek_v32.indexer import HISTORY, Indexer
 from baton.models.layers.linear import Linear, Part, read_dequantized
@@ -22,7 +22,7 @@ from baton.models.layers.linear import Linear, Part, read_dequantized
 
 class Attention:
     def __init__(
-        self, config: V32Config, source: ModelSource, layer: int, rotary: Tensor, indexer: Indexer | None
+        self, config: V32Config, source: ModelSource, layer: int, rotary: Tensor | None, indexer: Indexer | None
     ) -> None:
         self._config, self._rotary, self._indexer = config, rotary, indexer
         self._skips_first, prefix = layer == config.num_hidden_layers, f"{config.layer_name(layer)}.self_attn"
@@ -32,8 +32,9 @@ class Attention:
 
         row_format = None if source.settings.attention_rows == "bf16" else FP8_FLOAT
         self._latents = CachedRows(f"{prefix}.latents", width, if_native(source, row_format))
-        self._rotated_keys = CachedRows(f"{prefix}.rotated_keys", rotated, None)
-        self.cached = [self._latents, self._rotated_keys, *([indexer.keys] if indexer else [])]
+        self._rotated_keys = CachedRows(f"{prefix}.rotated_keys", rotated, None) if rotated else None
+        kinds = filter(None, [self._latents, self._rotated_keys, indexer.keys if indexer else None])
+        self.fields = [field for rows in kinds for field in rows.fields(plain_dtype(source))]
 
         self._down_widths = [rank, indexer.key_part.outputs if indexer else 0, width, rotated]
         # kv_a_proj_with_mqa comes last, because only its height may not be a multiple of the FP8 scale tile.
@@ -56,7 +57,8 @@ class Attention:
         query_latent, index_key, latent, key = self._down(x).split(self._down_widths, 1)
         place, eps = (batch.positions, batch.slots[HISTORY]), self._config.latent_norm_eps
         store_rows(latent, self._latent_gain, eps, None, *place, 1, self._latents.rows(cache))
-        store_rows(key, None, eps, self._rotary, *place, 1, self._rotated_keys.rows(cache))
+        if self._rotated_keys:
+            store_rows(key, None, eps, self._rotary, *place, 1, self._rotated_keys.rows(cache))
         if self._indexer:
             self._indexer.store(x, index_key, batch, cache)
         return query_latent
@@ -78,5 +80,5 @@ class Attention:
         unrotated, turning = heads.split([config.qk_nope_head_dim, config.qk_rope_head_dim], 2)
         absorbed = dense_linear(unrotated, self._into_latent).unflatten(1, (-1, config.kv_lora_rank))
         queries = Queries(absorbed, turning, self._rotary, batch.positions, config.softmax_scale)
-        outputs = latent_attention(queries, seen, self._rotated_keys.rows(cache).values)
+        outputs = latent_attention(queries, seen, self._rotated_keys.rows(cache).values if self._rotated_keys else None)
         return self._process_group.all_reduce(self._output(dense_linear(outputs, self._from_latent))), selection

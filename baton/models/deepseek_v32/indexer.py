@@ -56,7 +56,7 @@ class Indexer(ABC):
     def _norm(self, keys: Tensor) -> Tensor:
         return layer_norm(keys, self._gain.shape, self._gain, self._bias, INNER_NORM_EPS)
 
-    def _select(self, x: Tensor, latent: Tensor, rotary: Tensor, batch: Batch, cache: CacheTensors) -> Selection:
+    def _select(self, x: Tensor, latent: Tensor, rotary: Tensor | None, batch: Batch, cache: CacheTensors) -> Selection:
         keys, weights = self.keys.rows(cache), dense_linear(x, self._head_weights)
         queries = self._query(latent).unflatten(1, (weights.shape[1], -1))
         queries = index_queries(queries, rotary, batch.positions, keys, lead=True)

@@ -24,8 +24,7 @@ class Layer:
     def finish(self, attended: Tensor, residual: Tensor, next_gain: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Everything after attention. Returns the residual stream under `next_gain`, and the stream itself."""
         x, residual = add_rms_norm(attended, residual, self._middle_gain, self._eps)
-        x = self._mlp(x, rows=rows) if isinstance(self._mlp, MoE) else self._mlp(x)
-        return add_rms_norm(x, residual, next_gain, self._eps)
+        return add_rms_norm(self._mlp(x, rows=rows), residual, next_gain, self._eps)
 
 
 def load_mlp(config: V32Config, source: ModelSource, layer: int) -> FeedForward | MoE:

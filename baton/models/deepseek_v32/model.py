@@ -8,7 +8,6 @@ from baton.kernels.norm.rms import rms_norm
 from baton.models.base import Model, ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
-from baton.models.deepseek.cached_rows import plain_dtype
 from baton.models.deepseek.rotary import rotary_table
 from baton.models.deepseek_v32.attention import Attention
 from baton.models.deepseek_v32.config import V32Config, parse_config
@@ -58,8 +57,7 @@ class V32Model(Model):
 
     def _declare_cache(self, source: ModelSource) -> CacheSpec:
         layers = [*self._layers, self._mtp.layer] if self._mtp else self._layers
-        kinds = [rows for layer in layers for rows in layer.attention.cached]
-        groups = [Group(HISTORY, "history", tuple(each for rows in kinds for each in rows.fields(plain_dtype(source))))]
+        groups = [Group(HISTORY, "history", tuple(field for layer in layers for field in layer.attention.fields))]
         if self._mtp:
             groups.append(Group(_LAST_HIDDEN, "window", (self._last_hidden.field,), lookback=1))
         return CacheSpec(source.settings.block_tokens or _DEFAULT_BLOCK_TOKENS, tuple(groups))

@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from baton.cache.spec import Field, Split
 from baton.distributed.shards import head_range
-from baton.kernels.deltanet import Convolution, Heads, Step, convolve, delta_rule
+from baton.kernels.deltanet import Convolution, Step, convolve, delta_rule
 from baton.kernels.norm.gated import gated_norm
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deltanet.loading import Loader
+from baton.models.deltanet.snapshots import Snapshots, channel_split
 from baton.models.layers.linear import Linear, Part
 
 
 class LinearAttention:
-    def __init__(self, loader: Loader, prefix: str, label: str, block_tokens: int, max_drafts: int) -> None:
+    def __init__(self, loader: Loader, prefix: str, label: str, snapshots: Snapshots) -> None:
         config, source, heads = loader.config, loader.source, loader.config.heads
         read, taps = source.weights.read, config.linear_conv_kernel_dim
         self._process_group = process_group = source.ranks.tensor
@@ -34,12 +34,7 @@ class LinearAttention:
         self._output = Linear(
             source, heads.value_count * heads.value_dim, Part(output, config.hidden_size), columns=own
         )
-        state_shape, input_shape = (*by_head, heads.key_dim, heads.value_dim), (taps - 1 + max_drafts, heads.inputs)
-        each_head, dtype = ((heads.value_count, 1),), str(source.dtype).removeprefix("torch.")
-        self.fields = (
-            Field(f"state.{label}", state_shape, source.settings.state_dtype, block_tokens, Split(0, each_head)),
-            Field(f"inputs.{label}", input_shape, dtype, block_tokens, Split(1, channels.sections + 2 * each_head)),
-        )
+        self.fields = snapshots.layer_fields(label, heads, taps, 2 * ((heads.value_count, 1),))
 
     def __call__(self, hidden: Tensor, step: Step, cache: CacheTensors) -> Tensor:
         heads = self._convolution.heads
@@ -48,12 +43,6 @@ class LinearAttention:
         mixed, gates = convolve(inputs, self._convolution, recent, step)
         reads = delta_rule(mixed, gates, heads, states, step)
         return self._process_group.all_reduce(self._output(gated_norm(reads, output_gate, self._gain, self._eps)))
-
-
-def channel_split(heads: Heads) -> Split:
-    """How ranks shard the convolution's channels: queries, then keys, then values."""
-    keys = heads.key_count, heads.key_dim
-    return Split(0, (keys, keys, (heads.value_count, heads.value_dim)))
 
 
 def _projection_parts(loader: Loader, prefix: str) -> list[Part]:

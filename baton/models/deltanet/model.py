@@ -2,9 +2,7 @@
 
 from torch import Tensor
 
-from baton.cache.spec import CacheSpec, Field, Group
-from baton.kernels.deltanet import Step
-from baton.kernels.deltanet.step import prefill_grain
+from baton.cache.spec import CacheSpec, Group
 from baton.kernels.norm.rms import rms_norm
 from baton.models.base import Model, ModelSource
 from baton.models.batch import Batch
@@ -15,16 +13,12 @@ from baton.models.deltanet.draft_layer import MtpLayer
 from baton.models.deltanet.layer import Layer
 from baton.models.deltanet.linear_attention import LinearAttention
 from baton.models.deltanet.loading import Loader
+from baton.models.deltanet.snapshots import SNAPSHOTS, Snapshots
 from baton.models.dense.attention import Places
 from baton.models.dense.cached_heads import honoured_row_settings
 from baton.models.dense.rotary import Rotary
 from baton.models.layers.mtp import LastHiddenStates, MtpDrafter
 from baton.models.layers.vocabulary import load_embedding_and_head
-
-SNAPSHOTS = "snapshots"
-_REACHED = "reached"
-# Large, because each block has a state snapshot, which in a released model outweighs 2,000 tokens of KV.
-_DEFAULT_BLOCK_TOKENS = 256
 
 
 def honoured_settings(source: ModelSource) -> set[str]:
@@ -39,10 +33,10 @@ class HybridModel(Model):
     def __init__(self, source: ModelSource) -> None:
         text = text_section(source.config)
         config = read_config(text)
-        loader, block_tokens = Loader(source, config), source.settings.block_tokens or _DEFAULT_BLOCK_TOKENS
+        loader = Loader(source, config)
         self._rotary = Rotary(text, config.head_dim, config.max_position_embeddings, source.device, partial=True)
         self._eps = config.rms_norm_eps
-        self._max_drafts = loader.max_drafts
+        self._snapshots = Snapshots(source, loader.max_drafts)
         self.vocab_size, self.max_length = config.vocab_size, self._rotary.max_length
 
         root = loader.root
@@ -56,7 +50,7 @@ class HybridModel(Model):
             self._mixers.append(
                 Attention(loader, f"{prefix}.self_attn", str(index), self._rotary)
                 if kind == "full_attention"
-                else LinearAttention(loader, f"{prefix}.linear_attn", str(index), block_tokens, self._max_drafts)
+                else LinearAttention(loader, f"{prefix}.linear_attn", str(index), self._snapshots)
             )
             self._layers.append(Layer(loader, prefix, has_experts=config.has_experts(index)))
         self._final_norm = loader.norm(f"{root}.norm", config.hidden_size)
@@ -65,37 +59,21 @@ class HybridModel(Model):
         self._last_hidden = LastHiddenStates(SNAPSHOTS, (config.hidden_size,), source.dtype)
         if loader.loads_mtp:
             self._mtp = MtpLayer(loader, self._rotary, self._embedding, self._head)
-            self.drafter = MtpDrafter(self._mtp, self._last_hidden, self._max_drafts)
-        self.cache_spec = self._declare_cache(block_tokens, source)
+            self.drafter = MtpDrafter(self._mtp, self._last_hidden, loader.max_drafts)
+        self.cache_spec = self._declare_cache()
 
-    def _declare_cache(self, block_tokens: int, source: ModelSource) -> CacheSpec:
+    def _declare_cache(self) -> CacheSpec:
         history = [field for mixer in self._mixers if isinstance(mixer, Attention) for field in mixer.fields]
         snapshots = [field for mixer in self._mixers if isinstance(mixer, LinearAttention) for field in mixer.fields]
-        if self._max_drafts:  # one number, padded so that parcels are copied in 16-byte pieces
-            snapshots.append(Field(_REACHED, (4,), "int32", block_tokens))
         if self._mtp:
             history += self._mtp.fields
             snapshots.append(self._last_hidden.field)
-        groups = Group(HISTORY, "history", tuple(history)), Group(SNAPSHOTS, "window", tuple(snapshots), lookback=1)
-        return CacheSpec(block_tokens, groups, prefill_grain=prefill_grain(block_tokens, source.dtype))
+        return self._snapshots.cache_spec(Group(HISTORY, "history", tuple(history)), snapshots)
 
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
-        if batch.max_drafts > self._max_drafts:
-            raise ValueError(f"snapshots have room for {self._max_drafts} drafts, not {batch.max_drafts}")
         places = Places.of(batch, HISTORY, self._rotary.turns(batch.positions))
         residual = self._embedding.embed(batch.tokens)
-        step = Step(
-            batch.block_tables[SNAPSHOTS],
-            batch.rows,
-            batch.positions,
-            batch.query_starts,
-            batch.draft_depths,
-            batch.is_decode or batch.max_query <= 1,
-            self.cache_spec.block_tokens,
-            self._max_drafts,
-            cache[_REACHED] if self._max_drafts else None,
-            residual.dtype,
-        )
+        step = self._snapshots.step(batch, cache)
         hidden = rms_norm(residual, self._layers[0].input_norm, self._eps)
         next_norms = [layer.input_norm for layer in self._layers[1:]] + [self._final_norm]
         for mixer, layer, next_norm in zip(self._mixers, self._layers, next_norms, strict=True):

@@ -3,8 +3,8 @@
 from baton.distributed.sharding_plan import Experts, Heads, Rule, ShardingPlan, swiglu_rules
 from baton.models.base import ModelSource
 from baton.models.deltanet.config import HybridConfig, read_config, text_section
-from baton.models.deltanet.linear_attention import channel_split
 from baton.models.deltanet.loading import Loader
+from baton.models.deltanet.snapshots import channel_split
 from baton.models.dense.sharding import decoder_rules
 from baton.models.layers.feed_forward import dense_mlp_rules, inner_width
 from baton.models.layers.moe import routed_expert_rules

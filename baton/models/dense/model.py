@@ -17,10 +17,11 @@ from baton.models.dense.cached_heads import honoured_row_settings
 from baton.models.dense.config import DenseConfig, read_config
 from baton.models.dense.rotary import Rotary
 from baton.models.layers.feed_forward import FeedForward
+from baton.models.layers.moe import MoE
 from baton.models.layers.vocabulary import load_embedding_and_head
 from baton.models.quantization.method import Mlp
 
-LoadMlp = Callable[[int, str], Callable[[Tensor], Tensor]]  # (a layer, its tensors' prefix) -> its feed-forward layer
+LoadMlp = Callable[[int, str], FeedForward | MoE]  # (a layer, its tensors' prefix) -> its feed-forward layer
 
 _HISTORY, _WINDOW = "history", "window"
 _DEFAULT_BLOCK_TOKENS = 16
@@ -82,5 +83,5 @@ class Decoder(Model):
             if layer is self._layers[-1] and self._skips_last_mlp:
                 attended, residual = (each.index_select(0, batch.outputs) for each in (attended, residual))
             hidden, residual = add_rms_norm(attended, residual, layer.mlp_norm, self._eps)
-            hidden, residual = add_rms_norm(layer.mlp(hidden), residual, next_norm, self._eps)
+            hidden, residual = add_rms_norm(layer.mlp(hidden, rows=batch.rows), residual, next_norm, self._eps)
         return self._head.logits(hidden if self._skips_last_mlp else hidden.index_select(0, batch.outputs))

@@ -21,7 +21,8 @@ class FeedForward:
         self._down = Linear(source, mlp.inner, Part(down, mlp.hidden), columns=own, bias=bias).product
         self.takes_rounded_rows = self._up.takes_rounded_rows
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, *, rows: Tensor | None = None) -> Tensor:
+        """It takes `rows` so that a layer can call it and `MoE` alike."""
         return self._process_group.all_reduce(self.partial_output(x))
 
     def partial_output(self, x: Tensor) -> Tensor:

@@ -13,9 +13,20 @@ from baton.models.base import ModelSource
 
 
 def load_mhc(
-    source: ModelSource, prefix: str, sublayer: str, *, width: int, norm_eps: float, gate_eps: float, rounds: int
+    source: ModelSource,
+    prefix: str,
+    sublayer: str,
+    *,
+    width: int,
+    norm_eps: float,
+    gate_eps: float,
+    rounds: int,
+    norm: str = "",
 ) -> MhcWeights:
-    """The weights around `sublayer` ("attn" or "ffn") of the layer named `prefix`, its input norm included."""
+    """The weights around `sublayer` ("attn" or "ffn") of the layer named `prefix`, its input norm included.
+
+    `norm` is that norm's name within the layer, if it is not DeepSeek's.
+    """
     read, name = source.weights.read, f"{prefix}.hc_{sublayer}"
     projection = read(f"{name}_fn", (GATES, STREAMS * width), torch.float32, std=(STREAMS * width) ** -0.5)
     return MhcWeights(
@@ -24,7 +35,7 @@ def load_mhc(
         # distinct.
         bias=read(f"{name}_base", (GATES,), torch.float32, mean=-2),
         scales=read(f"{name}_scale", (3,), torch.float32, mean=0.25),
-        norm_gain=read(f"{prefix}.{sublayer}_norm.weight", (width,), source.dtype, mean=1),
+        norm_gain=read(f"{prefix}.{norm or sublayer + '_norm'}.weight", (width,), source.dtype, mean=1),
         norm_eps=norm_eps,
         gate_eps=gate_eps,
         sinkhorn_rounds=rounds,
@@ -62,3 +73,9 @@ def select_tokens(streams: Streams, select: Callable[[Tensor], Tensor]) -> Strea
 def collapse_streams(streams: Streams) -> Tensor:
     """The hidden states [T, width] after the last sublayer."""
     return mix_streams(streams)[1]
+
+
+def average_streams(streams: Streams) -> Tensor:
+    """The same, for a model that ends in the streams' plain mean. It overwrites the read gates."""
+    streams.gates[:, :STREAMS].fill_(1 / STREAMS)
+    return collapse_streams(streams)

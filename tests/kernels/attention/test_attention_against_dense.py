@@ -162,7 +162,19 @@ def test_latent_attention_of_a_crowd(device, heads, splits):
     check_latent(device, torch.bfloat16, heads, 512, FP8_FLOAT, 500, splits, CROWD, LENGTHS)
 
 
-def check_latent(device, dtype, heads, width, row_format, selected, splits, tokens, lengths):
+@pytest.mark.parametrize(
+    ("dtype", "heads", "width", "row_format", "selected", "splits"),
+    [
+        (torch.float32, 3, 32, None, SELECTED, 2),
+        *(on_gpu(torch.bfloat16, heads, 512, FP8_FLOAT, 2052, splits) for heads, splits in ((64, 1), (8, 3))),
+    ],
+)
+def test_latent_attention_without_rotation(device, dtype, heads, width, row_format, selected, splits):
+    tokens, lengths = ([*TOKENS, (3, 4999, None)], [*LENGTHS, 5000]) if selected > SELECTED else (TOKENS, LENGTHS)
+    check_latent(device, dtype, heads, width, row_format, selected, splits, tokens, lengths, rotated=0)
+
+
+def check_latent(device, dtype, heads, width, row_format, selected, splits, tokens, lengths, rotated=64):
     """Without a selection, a token sees every row but the first."""
     torch.manual_seed(0)
     store = Store(tokens, lengths, 16, 1, False, width, row_format, dtype, device)
@@ -173,11 +185,13 @@ def check_latent(device, dtype, heads, width, row_format, selected, splits, toke
     else:
         mask, seen = store.finished.clone(), Paged(store.cached, store.pages, 1, 4096, first=1)
         mask[:, 0] = False
-    whole = torch.randn(len(tokens), heads, width + 64, device=device).to(dtype)
-    rows = torch.cat([store.rows, keys.read(store.slots)], 2)[sequences]
-    logits = (turn(whole.double(), table, positions) @ rows.mT * 0.06).masked_fill(~mask[:, None], -torch.inf)
+    whole = torch.randn(len(tokens), heads, width + rotated, device=device).to(dtype)
+    rows = torch.cat([store.rows, keys.read(store.slots)], 2)[sequences, :, : width + rotated]
+    turned = turn(whole.double(), table, positions) if rotated else whole.double()
+    logits = (turned @ rows.mT * 0.06).masked_fill(~mask[:, None], -torch.inf)
+    table, keys = (table, keys.values) if rotated else (None, None)
     expected = logits.softmax(2).nan_to_num() @ rows[..., :width]
     queries = Queries(whole[..., :width].contiguous(), whole[..., width:], table, positions, 0.06)
-    assert_near(latent_attention_torch(queries, seen, keys.values), expected)
+    assert_near(latent_attention_torch(queries, seen, keys), expected)
     with split_among(splits, queries.latent):
-        assert_near(latent_attention_triton(queries, seen, keys.values), expected)
+        assert_near(latent_attention_triton(queries, seen, keys), expected)

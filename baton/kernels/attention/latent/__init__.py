@@ -14,10 +14,10 @@ from baton.kernels.attention.latent.triton_kernel import latent_attention_triton
 __all__ = ["Queries", "latent_attention"]
 
 
-def latent_attention(queries: Queries, latents: Listed | Paged, keys: Tensor) -> Tensor:
-    """Outputs [T, heads, width]. `keys` [slots, rotated] holds the rotated channels.
+def latent_attention(queries: Queries, latents: Listed | Paged, keys: Tensor | None) -> Tensor:
+    """Outputs [T, heads, width]. `keys` [slots, rotated] holds the rotated channels, if there are any.
 
     Of a list, a token at position p reads only the first p + 1 entries. A token that sees no row gets zeros.
     """
-    attend = latent_attention_triton if dispatch.runs_triton(keys) else latent_attention_torch
+    attend = latent_attention_triton if dispatch.runs_triton(queries.latent) else latent_attention_torch
     return attend(queries, latents, keys)

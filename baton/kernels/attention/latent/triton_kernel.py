@@ -37,19 +37,21 @@ from baton.kernels.kv_cache.tail_rotation import rotate_tail
 from baton.kernels.sizes import cdiv
 
 
-def latent_attention_triton(queries: Queries, latents: Listed | Paged, keys: Tensor) -> Tensor:
+def latent_attention_triton(queries: Queries, latents: Listed | Paged, keys: Tensor | None) -> Tensor:
     latent, turning, rotary, positions, scale = queries
     (tokens, heads, width), tiling, outputs = latent.shape, tiling_for(latent), torch.empty_like(latent)
     if isinstance(latents, Listed) and _suits_hopper_kernel(latent, latents, keys):
-        hopper.attend(latent, rotary, positions, scale, latents, None, outputs, apart=(turning, keys))
+        hopper.attend(
+            latent, rotary, positions, scale, latents, None, outputs, apart=None if keys is None else (turning, keys)
+        )
         return outputs
     pieces = segment_count(latents.longest) if isinstance(latents, Paged) else cdiv(latents.longest, tiling.rows)
-    splits, rows = split_count(latent, tiling, pieces), latents.rows
+    splits, rows, rotated = split_count(latent, tiling, pieces), latents.rows, turning.shape[2]
 
     def launch(stored: tuple[Tensor, ...], *source: object) -> None:
         _attend_kernel[tokens, splits, cdiv(heads, tiling.heads)](
             *(latent, turning, *turning.stride()[:2], rotary, positions, scale * LOG2_E.value, outputs, stored, pieces),
-            *(rows.values, rows.scales, keys, heads, rows.codec, *source, width, keys.shape[1], *tiling[:2]),
+            *(rows.values, rows.scales, keys, heads, rows.codec, *source, width, rotated, *tiling[:2]),
             num_warps=tiling.warps,
             num_stages=1,
             enable_fp_fusion=False,
@@ -68,11 +70,11 @@ def latent_attention_triton(queries: Queries, latents: Listed | Paged, keys: Ten
     return outputs
 
 
-def _suits_hopper_kernel(latent: Tensor, latents: Listed, keys: Tensor) -> bool:
-    width, rotated = hopper_tiles.WIDTH.value, hopper_tiles.ROTATED.value
+def _suits_hopper_kernel(latent: Tensor, latents: Listed, keys: Tensor | None) -> bool:
     return (
         hardware.runs_gluon_on(latent)
-        and (latent.shape[2], keys.shape[1], keys.dtype) == (width, rotated, torch.bfloat16)
+        and latent.shape[2] == hopper_tiles.WIDTH.value
+        and (keys is None or (keys.shape[1], keys.dtype) == (hopper_tiles.ROTATED.value, torch.bfloat16))
         and latents.rows.format == FP8_FLOAT
     )
 
@@ -82,12 +84,15 @@ def _logits(
     queries: tl.tuple, values: tl.tensor, scales: tl.tensor, keys: tl.tensor, slots: tl.tensor, CODEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile's logits, and its rows."""
-    query, turned = queries
-    ROTATED: tl.constexpr = turned.shape[1]
+    query = queries[0]
     rows = in_plain_order(load_rows(values, scales, slots, query.shape[1], CODEC, query.dtype))
-    key = tl.load(keys + slots.to(tl.int64)[:, None] * ROTATED + tl.arange(0, ROTATED), (slots >= 0)[:, None], 0.0)
     logits = tl.dot(query, tl.trans(rows), input_precision="ieee")
-    return tl.dot(turned, tl.trans(key.to(query.dtype)), logits, input_precision="ieee"), rows
+    if keys is not None:
+        ROTATED: tl.constexpr = queries[1].shape[1]
+        channels = tl.arange(0, ROTATED)
+        key = tl.load(keys + slots.to(tl.int64)[:, None] * ROTATED + channels, (slots >= 0)[:, None], 0.0)
+        logits = tl.dot(queries[1], tl.trans(key.to(query.dtype)), logits, input_precision="ieee")
+    return logits, rows
 
 
 @triton.jit(do_not_specialize=["positions", "pieces", "table_stride", "sequences"])
@@ -119,12 +124,15 @@ def _attend_kernel(
 ) -> None:
     token, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
     heads = tl.program_id(2) * TILE_HEADS + tl.arange(0, TILE_HEADS)
-    inside, channels = heads < HEADS, tl.arange(0, ROTATED)
+    inside = heads < HEADS
     offsets = heads[:, None] * WIDTH + tl.arange(0, WIDTH)
     position = tl.load(positions + token)
     query = tl.load(queries + token * HEADS * WIDTH + offsets, inside[:, None], 0.0)
-    turned = tl.load(turning + token * token_stride + heads[:, None] * head_stride + channels, inside[:, None], 0.0)
-    turned = rotate_tail(turned.to(tl.float32), rotary, position, ROTATED, False).to(query.dtype)
+    both: tl.tuple = (query,)
+    if keys is not None:
+        turning += token * token_stride + heads[:, None] * head_stride + tl.arange(0, ROTATED)
+        turned = tl.load(turning, inside[:, None], 0.0).to(tl.float32)
+        both += (rotate_tail(turned, rotary, position, ROTATED, False).to(query.dtype),)
     state = initial_state(None, heads, HEADS, WIDTH)
     if sequences is None:
         count = tl.minimum(position + 1, COUNT)
@@ -133,7 +141,7 @@ def _attend_kernel(
         for tile in range(split * share, tl.minimum((split + 1) * share, tiles)):
             entries = tile * TILE_ROWS + tl.arange(0, TILE_ROWS)
             slots = tl.load(lists + token * COUNT + entries, entries < count, -1)
-            logits, rows = _logits((query, turned), values, scales, keys, slots, CODEC)
+            logits, rows = _logits(both, values, scales, keys, slots, CODEC)
             state = take_tile(state, logits, head_scales, rows, slots, stored, token * pieces + tile, heads, HEADS)
         if len(stored):
             tl.store(stored[3] + token, tiles)
@@ -143,7 +151,7 @@ def _attend_kernel(
             own = empty_state(TILE_HEADS, WIDTH)
             for start in range(segment_start(segment), tl.minimum(segment_start(segment + 1), position + 1), TILE_ROWS):
                 slots = paged_slots(blocks, start + tl.arange(0, TILE_ROWS), position + 1, PAGED)
-                logits, rows = _logits((query, turned), values, scales, keys, slots, CODEC)
+                logits, rows = _logits(both, values, scales, keys, slots, CODEC)
                 own = absorb(own, tl.where(slots >= 0, logits, -float("inf")), scale, rows)
             if len(stored):
                 store_state(stored, (token * pieces + segment) * HEADS + heads, own, inside, WIDTH)

@@ -55,7 +55,7 @@ _OUTPUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16]))
 
 def attend(
     queries: Tensor,
-    rotary: Tensor,
+    rotary: Tensor | None,
     positions: Tensor,
     scale: float,
     window: Listed,
@@ -66,7 +66,10 @@ def attend(
     query_eps: float | None = None,
     apart: tuple[Tensor, Tensor] | None = None,
 ) -> None:
-    """Latent attention gives its list as the window, and its rotated queries and keys `apart`."""
+    """Latent attention gives its list as the window, and its rotated queries and keys `apart`.
+
+    If it rotates nothing, it gives no `rotary` either.
+    """
     tokens, heads, _ = queries.shape
     tiles = sum(cdiv(each.longest, TILE.value) for each in (window, history) if each is not None)
     splits = split_count(queries, _TILING, tiles)
@@ -77,7 +80,14 @@ def attend(
     codecs = window.rows.codec, (history or window).rows.codec
     ended_lanes = next_power_of_2(window.longest) if window.ended else 0
     shape = Shape(
-        heads, *codecs, window.longest, history_count, paged, ended_lanes, bool(apart), any(each[4] for each in codecs)
+        heads,
+        *codecs,
+        window.longest,
+        history_count,
+        paged,
+        ended_lanes,
+        sinks is None,
+        any(each[4] for each in codecs),
     )
     _attend_kernel[(min(items, hardware.multiprocessors(queries.device)),)](
         *(queries, *turning, sinks, rotary, positions, scale * LOG2_E.value, query_eps, outputs, tuple(stored or ())),
@@ -179,7 +189,8 @@ def _score(
         token, split, first_head = place(work, item, SHAPE)
         first, stop, _, _, count = span(work, token, split, SHAPE)
         next_item = item + gl.num_programs(0)
-        turns = _load_turns(rotary, position, _LOGITS)
+        if rotary is not None:
+            turns = _load_turns(rotary, position, _LOGITS)
         position = gl.load(work.positions + place(work, gl.minimum(next_item, work.items - 1), SHAPE)[0])
         heads = first_head + gl.arange(0, TILE, _PER_HEAD)
         peak, total = gl.full([TILE], NO_PEAK, gl.float32, _PER_HEAD), gl.zeros([TILE], gl.float32, _PER_HEAD)
@@ -196,7 +207,9 @@ def _score(
         scales = gl.full([TILE], ROW_FACTOR, gl.float32, _PER_HEAD) * scale
         if query_eps is not None:
             scales *= gl.rsqrt(_sums_of_squares(query) / WIDTH + query_eps)
-        if not len(apart):
+        if rotary is None:
+            turned = query.slice(WIDTH - ROTATED, ROTATED, 1).load(_LOGITS)
+        elif not len(apart):
             turns *= 1 / ROW_FACTOR if SHAPE.has_full_tails else 1
             turned = _rotate(query.slice(WIDTH - ROTATED, ROTATED, 1).load(_LOGITS), turns, 1.0)
         # Shared memory's bandwidth is the limit, so as much of the query as fits stays in registers.
@@ -206,7 +219,9 @@ def _score(
         )
         hopper.fence_async_shared()
         gl.thread_barrier()
-        _prefetch(rotary + position.to(gl.int64) * ROTATED + gl.arange(0, 2, in_every_warp(4, 1)) * (ROTATED // 2))
+        if rotary is not None:
+            halves = gl.arange(0, 2, in_every_warp(4, 1)) * (ROTATED // 2)
+            _prefetch(rotary + position.to(gl.int64) * ROTATED + halves)
 
         for tile in range(first, stop):
             stage = turn & 1

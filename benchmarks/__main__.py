@@ -11,6 +11,7 @@ COMMANDS |= {
     name: [f"benchmarks.{name}"]
     for name in ("handoff", "serving", "tiers", "decode_step", "one_rank", "engines", "formats")
 }
+COMMANDS |= {f"floor_{name}": ["benchmarks.memory_floor", name] for name in ("gpt-oss-20b", "glm-5", "glm-5-next")}
 COMMANDS["memory_with_drafts"] = ["benchmarks.decode_step", "--drafts"]
 COMMANDS["engines_on_cpu"] = ["benchmarks.engines", "--cpu"]
 

@@ -13,6 +13,7 @@ from baton.cli.accept import accept
 from baton.cli.admin import drain, flush, role
 from baton.cli.bench import bench
 from baton.cli.doctor import doctor
+from baton.cli.estimate import estimate
 from baton.cli.http import DEFAULT_URL, Url
 from baton.cli.logs import LogLevelOption, set_log_level, start_log
 from baton.cli.measure import measure
@@ -152,6 +153,7 @@ app.command()(up)
 app.command()(down)
 app.command()(doctor)
 app.command()(accept)
+app.command()(estimate)
 app.command()(bench)
 app.command()(measure)
 app.command()(simulate)

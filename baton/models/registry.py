@@ -1,8 +1,11 @@
 """Builds the model that a folder's config.json names."""
 
+import dataclasses
 import importlib
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import torch
 import xxhash
@@ -17,6 +20,7 @@ from baton.errors import CheckpointError, ConfigError
 from baton.hub import model_folder, read_json
 from baton.kernels import hardware
 from baton.models.base import Model, ModelSource
+from baton.models.loading.listing import META, ListedWeights
 from baton.models.loading.memory_estimate import WeightEstimate, room_for_weights
 from baton.models.loading.weights import Checkpoint, Progress, RandomWeights, Weights
 from baton.models.quantization.config import with_modelopt_file
@@ -84,26 +88,18 @@ def load_model(
     dtype = _choose_dtype(settings, device)
     from_checkpoint = settings.weights == "checkpoint"
     folder = model_folder(settings.name, with_weights=from_checkpoint)
-    config = with_modelopt_file(read_json(folder / "config.json"), folder)
-    family = FAMILIES.get(str(config.get("model_type")))
-    if family is None:
-        raise CheckpointError(
-            f"config.json: model_type {config.get('model_type')!r} is not one of {', '.join(sorted(FAMILIES))}"
-        )
+    config = _read_config(folder)
     weights: Weights = Checkpoint(folder, device, progress, ranks) if from_checkpoint else RandomWeights(device)
     stored = weights.stored.values() if isinstance(weights, Checkpoint) else ()
     files = {path: file_identity(path) for path in {each.path for each in stored}}
     source = ModelSource(folder, config, weights, settings, device, dtype, speculation, encoder_only, ranks)
-    module = importlib.import_module(f"baton.models.{family}.model")
-    check_model_settings(settings, config["model_type"], module.honoured_settings(source))
+    plan = _check_and_plan(source)
     hardware.warn_if_hopper_kernels_are_off(device)
-    plan: ShardingPlan = importlib.import_module(f"baton.models.{family}.sharding").plan(source)
-    plan.unused.update(source.quantization.unused)
     plan.check(ranks)
     if isinstance(weights, Checkpoint):
         estimate = WeightEstimate(plan, weights.stored, dtype, on_cpu=device.type == "cpu")
         estimate.check(ranks, room_for_weights(device, memory_fraction or GPU_SHARE))
-    model: Model = module.build(source)
+    model: Model = _module(config, "model").build(source)
     weights.finish(plan.why_unused)
     _check_sizes(settings, model)
     fingerprint = _fingerprint(source, model)
@@ -118,6 +114,44 @@ def file_identity(path: Path) -> str:
     """It changes whenever the file is written to or replaced."""
     status = path.stat()
     return f"{path.resolve()} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def estimate_weights(settings: ModelConfig, speculation: SpeculationConfig) -> WeightEstimate:
+    """What the model would take on GPUs, from its config.json alone. It makes the same checks as `load_model`."""
+    folder, weights = model_folder(settings.name, with_weights=False), ListedWeights()
+    settings = replace(settings, weights="random")
+    config, dtype = _read_config(folder), _choose_dtype(settings, torch.device("cuda"))
+    source = ModelSource(folder, config, weights, settings, META, dtype, speculation)
+    plan = _check_and_plan(source)
+
+    def build(ranks: Ranks) -> None:
+        in_place = replace(settings, lookup_tables="mapped")  # so that no table is allocated
+        _check_sizes(
+            settings, _module(config, "model").build(dataclasses.replace(source, settings=in_place, ranks=ranks))
+        )
+
+    return WeightEstimate(plan, weights.list_tensors(plan, build), dtype)
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    config = with_modelopt_file(read_json(folder / "config.json"), folder)
+    if str(config.get("model_type")) not in FAMILIES:
+        raise CheckpointError(
+            f"config.json: model_type {config.get('model_type')!r} is not one of {', '.join(sorted(FAMILIES))}"
+        )
+    return config
+
+
+def _module(config: dict[str, Any], name: str) -> ModuleType:
+    return importlib.import_module(f"baton.models.{FAMILIES[config['model_type']]}.{name}")
+
+
+def _check_and_plan(source: ModelSource) -> ShardingPlan:
+    honoured = _module(source.config, "model").honoured_settings(source)
+    check_model_settings(source.settings, source.config["model_type"], honoured)
+    plan: ShardingPlan = _module(source.config, "sharding").plan(source)
+    plan.unused.update(source.quantization.unused)
+    return plan
 
 
 def _check_sizes(settings: ModelConfig, model: Model) -> None:

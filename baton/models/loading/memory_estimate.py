@@ -76,6 +76,11 @@ class WeightEstimate:
         if needed > room:
             raise ConfigError(f"the model does not fit: {figures}. {self._advice(ranks, room)}")
 
+    def summary(self, room: int) -> str:
+        tables = f", and tables {_gb(self.host_bytes)} on the host" if self.host_bytes else ""
+        weights = f"Weights take {_gb(self.most_held(ONE_RANK))}{tables}"
+        return f"{weights}. A rank may use {_gb(room)}. {self._advice(ONE_RANK, room)}"
+
     def _advice(self, ranks: Ranks, room: int) -> str:
         for tp in range(1, MOST_RANKS + 1):
             for mode in (ranks, ONE_RANK):

@@ -26,6 +26,7 @@ _TYPES = {
     "I32": torch.int32,
     "I64": torch.int64,
 }
+KINDS = {dtype: kind for kind, dtype in _TYPES.items()}
 PLAIN_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _SAMPLE_RUNS, _SAMPLE_RUN_BYTES = 4, 256
 

@@ -66,7 +66,7 @@ def plain(stored, dtype, hidden, inner):
 @pytest.mark.parametrize("kind", [fp4, block, plain])
 @pytest.mark.parametrize(
     ("tokens", "hidden", "inner"),
-    [(9, 64, 32), *(pytest.param(tokens, 5120, 1152, marks=pytest.mark.gpu) for tokens in (8, 2000))],
+    [(9, 64, 32), (1, 64, 32), *(pytest.param(tokens, 5120, 1152, marks=pytest.mark.gpu) for tokens in (8, 2000))],
 )
 def test_the_sum_over_some_experts_is_that_of_their_pairs(kind, tokens, hidden, inner, device, triton_path, poisoned):
     stored = StoredMatrices(device)

@@ -44,13 +44,14 @@ def plain_moe_triton(
 ) -> Tensor:
     (tokens, visits), pairs, (count, hidden, inner) = chosen.shape, chosen.numel(), experts.down.shape
     tiling, early = tiling or default_tiling(x, visits, among or count), dependent_launch.supported(x.device)
-    order, tiles = sort_pairs(chosen, count, tiling.pairs)
+    # One token's pairs all have different experts, so sorting them would only cost a launch.
+    order, tiles = (None, chosen.flatten()) if tokens == 1 else sort_pairs(chosen, count, tiling.pairs)
 
     def multiply(rows: Tensor, stack: Tensor, bias: Tensor | None, result: Tensor, gated: bool) -> None:
         channels = tiling.rows // 2 if gated else tiling.rows
         _product_kernel[(len(tiles) * cdiv(result.shape[1], channels),)](
-            rows, stack, bias, result, order, tiles, weights, gated, *experts.activation, result.shape[1],
-            rows.shape[1], visits, tiling.pairs, channels, tiling.depth, early,
+            rows, stack, bias, result, order, tiles, weights, gated, *experts.activation, count,
+            result.shape[1], rows.shape[1], visits, tiling.pairs, channels, tiling.depth, early,
             num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=early,
         )  # fmt: skip
 
@@ -74,6 +75,7 @@ def _product_kernel(
     LIMIT: tl.constexpr,
     SLOPE: tl.constexpr,
     UP_OFFSET: tl.constexpr,
+    EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     VISITS: tl.constexpr,
@@ -82,16 +84,23 @@ def _product_kernel(
     STEP: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """If GATED, the gate and up product and SwiGLU, in expert order. Otherwise the down product, in pair order."""
+    """If GATED, the gate and up product and SwiGLU, in expert order. Otherwise the down product, in pair order.
+
+    Without an `order`, each pair is a tile, and `tiles` has its expert.
+    """
     runs: tl.constexpr = (WIDTH + CHANNELS - 1) // CHANNELS
-    tiles += 4 * (tl.program_id(0) // runs)
+    tile = tl.program_id(0) // runs
     await_inputs(USE_PDL)
-    expert, first, end = tl.load(tiles).to(tl.int64), tl.load(tiles + 1), tl.load(tiles + 2)
-    if first >= end:
+    if order is None:
+        expert, first, end = tl.load(tiles + tile).to(tl.int64), tile, tile + 1
+    else:
+        tiles += 4 * tile
+        expert, first, end = tl.load(tiles).to(tl.int64), tl.load(tiles + 1), tl.load(tiles + 2)
+    if first >= end or expert >= EXPERTS:
         return
     places = first + tl.arange(0, PAIRS)
     present = places < end
-    pairs = tl.load(order + places, present, 0)
+    pairs = tl.where(present, places, 0) if order is None else tl.load(order + places, present, 0)
     sources, targets = places, pairs
     if GATED:
         sources, targets = pairs // VISITS, places

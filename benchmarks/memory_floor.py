@@ -49,6 +49,7 @@ QWEN3_30B_A3B = {
     "num_hidden_layers": 48,
     "num_attention_heads": 32,
     "head_dim": 128,
+    "max_position_embeddings": 262144,
     "norm_topk_prob": True,
 }
 MODELS = {"gpt-oss-20b": GPT_OSS_20B, **{name: make() for name, make in SLICES.items()}, "qwen3-30b-a3b": QWEN3_30B_A3B}
@@ -93,7 +94,8 @@ class Timer:
         ):
             write_config(Path(folder), MODELS[name])
             model = [f"model.name={folder}", "model.weights=random", "speculation.method=none"]
-            config = load_config(overrides=[*model, f"model.max_length={2 * context}", *settings])
+            limits = [f"model.max_length={2 * context}", f"decode.max_running={BATCHES[-1]}"]
+            config = load_config(overrides=[*model, *limits, *settings])
             self.engine, _ = build_engine(load_model(config.model), config.decode, report=lambda _: None)
         self._selected = MODELS[name].get("index_topk", context)
 

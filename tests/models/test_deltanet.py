@@ -70,7 +70,7 @@ def test_snapshots_hold_only_what_the_settings_need(tmp_path, device):
         return fields["inputs.0"].shape[0], [name for name in fields if not name[-1].isdigit()], bool(model.drafter)
 
     folder = write_hybrid(tmp_path / "mtp", "qwen3_5")
-    assert snapshot(folder, "auto") == (6, ["reached", "mtp.hidden"], True)
+    assert snapshot(folder, "auto") == (6, ["mtp.hidden", "reached"], True)
     assert snapshot(folder, "ngram") == (7, ["reached"], False)
     assert snapshot(folder, "none") == snapshot(write_hybrid(tmp_path, "qwen3_5", mtp=False), "auto") == (3, [], False)
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from benchmarks import hybrid_slice, llama_slice, v4_slice, v32_slice, v41_slice
+from benchmarks import glm_slices, hybrid_slice, llama_slice, memory_floor, v4_slice, v32_slice, v41_slice
 from benchmarks.formats import FORMATS
 from benchmarks.slices import write_config
 from tests.support.families import NGRAM
@@ -35,4 +35,8 @@ RELEASED_WIDTHS = {
     ),
     "qwen3": Released(_LLAMA | {"model_type": "qwen3", "intermediate_size": 12288}, (NGRAM,)),
     "qwen3.5-moe": Released(hybrid_slice.slice_config() | {"num_hidden_layers": 4}),
+    "qwen3-moe": Released(memory_floor.QWEN3_30B_A3B | {"num_hidden_layers": 2, "num_experts": 32}, (NGRAM,)),
+    "gpt-oss": Released(memory_floor.GPT_OSS_20B | {"num_hidden_layers": 2}, (NGRAM,)),
+    "glm-5": Released(glm_slices.glm5_config(layers=4, experts=16)),
+    "glm-5-next": Released(glm_slices.glm5_next_config(layers=4, experts=18)),
 }

@@ -63,6 +63,9 @@ def prompt(length):
 
 def reference_logits(folder, prompts):
     oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    if (config := oracle.config).model_type == "gpt_oss":  # transformers 5.17 does not read these two keys
+        for experts in (layer.mlp.experts for layer in oracle.model.layers):
+            experts.alpha, experts.limit = getattr(config, "swiglu_alpha", 1.702), getattr(config, "swiglu_limit", 7)
     with torch.inference_mode():
         return [oracle(torch.tensor([tokens])).logits[0] for tokens in prompts]
 

@@ -21,8 +21,8 @@ from baton.config.load import load_config
 
 COSTS = read_costs(Path(__file__).parents[1] / "examples" / "costs" / "v41-slice-h200.json")
 BLOCK_TOKENS = 512
-# Requests a second, and their mean tokens of prompt and of reply. Each alone keeps about six workers full.
-READING, WRITING, MIXED = (10, 20_000, 300), (14, 1500, 2000), (9, 13_000, 1700)
+# Requests a second, and their mean tokens of prompt and of reply. Each alone keeps about seven workers full.
+READING, WRITING, MIXED = (12, 20_000, 300), (17, 1500, 2000), (10, 13_000, 1900)
 
 
 def run(label: str, simulator: Simulator, *settings: str) -> float:
@@ -70,14 +70,12 @@ def planner(workload: Workload, workers: int, splits: list[int]) -> None:
     def split(prefill: int) -> list[str]:
         return [f"prefill.workers={prefill}", f"decode.workers={workers - prefill}", "decode.max_waiting=32"]
 
+    planned = run("planner, from even", simulator, *split(workers // 2), "planner.enabled=true")
     fixed = {
         prefill: run(f"{prefill}:{workers - prefill}", simulator, *split(prefill))
         for prefill in splits or range(1, workers)
     }
-    best = max(fixed, key=fixed.__getitem__)
-    for start in dict.fromkeys((workers // 2, best)):
-        goodput = run(f"planner, from {start}:{workers - start}", simulator, *split(start), "planner.enabled=true")
-        print(f"{'':<24} {goodput / fixed[best]:.2f}× the best fixed split")
+    print(f"the planner gives {planned / max(fixed.values()):.2f}× the goodput of the best fixed split")
 
 
 def phases(name: str, shapes: list[tuple[int, int, int]], seconds: float) -> Workload:
@@ -104,7 +102,7 @@ def main() -> None:
     elif arguments.part == "tiers":
         workloads = [converse(replace(AGENTS, count=320, per_second=2, turns=8, pause_s=60, opening_tokens=28_000))]
     else:
-        workloads = [phases("swinging", [READING, WRITING] * 2, 70), phases("steady", [MIXED], 150)]
+        workloads = [phases("swinging", [READING, WRITING, READING], 100), phases("steady", [MIXED], 150)]
     for workload in workloads:
         if arguments.part == "tiers":
             tiers(workload, arguments.workers or 4)

@@ -24,7 +24,7 @@ from benchmarks.serving import FREE_PORTS
 from benchmarks.slices import write_config
 from benchmarks.v41_slice import slice_config
 
-PROMPTS = 4
+PROMPTS = 6
 CLIENTS, REQUESTS, REPLY = 6, 18, 16  # of a round, whose prompts are an eighth of a long one
 ROUNDS = 4
 
@@ -49,7 +49,7 @@ class Client:
         async with self._session.get(f"{self._url}/v1/cluster") as response:
             return (await response.json())["workers"][0]["tiers"]
 
-    async def restore(self, bodies: list[str], tier: str, length: int, prefill_s: float) -> None:
+    async def restore(self, bodies: list[str], tier: str, length: int, prefill_s: float, remark: str = "") -> None:
         before, seconds, restored = await self.tiers(), [], []
         for body in bodies:
             took, tokens = await self.send(body)
@@ -58,7 +58,7 @@ class Client:
             after = await self.tiers()
         read = {name: after[name]["read_bytes"] - before[name]["read_bytes"] for name in after}
         print(
-            f"from {tier}: {median(seconds) * 1e3:.1f} ms, {prefill_s / median(seconds):.1f}× sooner "
+            f"from {tier}{remark}: {median(seconds) * 1e3:.1f} ms, {prefill_s / median(seconds):.1f}× sooner "
             f"({', '.join(f'{each * 1e3:.0f}' for each in seconds)} ms); {min(restored) / length:.1%} restored, "
             f"{read[tier] / max(1, sum(read.values())):.0%} of it from there",
             flush=True,
@@ -91,7 +91,7 @@ async def measure(urls: list[str], folder: Path, length: int, vocabulary: int) -
         bodies = [tiered.request(length) for _ in range(PROMPTS)]
         prefill_s = median([(await tiered.send(body))[0] for body in bodies])
         print(f"first token of {length:,} by prefill: {prefill_s * 1e3:.0f} ms", flush=True)
-        await tiered.restore(bodies * 2, "host", length, prefill_s)
+        await tiered.restore(bodies, "host", length, prefill_s)
         await plain.send(plain.request(length // 8, REPLY))
         rounds: dict[Client, list[float]] = {tiered: [], plain: []}
         for number in range(ROUNDS):  # these also push the long prompts out of host memory
@@ -104,8 +104,9 @@ async def measure(urls: list[str], folder: Path, length: int, vocabulary: int) -
             + f" s; wrote {' and '.join(written)}",
             flush=True,
         )
+        await tiered.restore(bodies[::2], "disk", length, prefill_s, ", in the page cache")
         drop_page_cache(folder)
-        await tiered.restore(bodies, "disk", length, prefill_s)
+        await tiered.restore(bodies[1::2], "disk", length, prefill_s, ", not in the page cache")
         print("failures:", {name: each["failures"] for name, each in (await tiered.tiers()).items()})
 
 
@@ -113,7 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, help="a checkpoint's folder; by default the V4.1 slice")
     parser.add_argument("--tokens", type=int, default=65536, help="of a long prompt")
-    parser.add_argument("--host-gb", type=float, default=0.45, help="enough for the long prompts, and little more")
+    parser.add_argument("--host-gb", type=float, default=0.5, help="enough for the long prompts, and little more")
     parser.add_argument("--disk", type=Path, help="where the disk tier's folder is made")
     arguments = parser.parse_args()
     with ExitStack() as stack:

@@ -101,6 +101,13 @@ def test_the_prefix_before_a_damaged_file_is_still_restored(dense, stored, tmp_p
     dense.assert_right(request)
 
 
+def test_the_folder_can_be_deleted_under_a_running_worker(dense, stored, tmp_path):
+    shutil.rmtree(tmp_path / "baton-kv-1")
+    assert_missed(dense, stored.ask(PROMPT))
+    stored.evict()
+    assert stored.ask(PROMPT).served.restored_tokens == WHOLE
+
+
 def test_a_file_of_another_version_is_not_read(dense, stored, tmp_path):
     own, _ = packs(tmp_path)
     own.write_bytes(own.read_bytes()[:8] + b"\2" + own.read_bytes()[9:])

@@ -78,7 +78,7 @@ class DiskTier(Tier):
         self._listed_at, self._listing_s = now, min(self._threads.clock() - now, 0.1)
 
     def _identify(self) -> str:
-        """The folder's name in the cluster is that of an empty file. Workers that race agree on the lowest."""
+        """The folder's name in the cluster is that of an empty file. Of several, the lowest counts."""
         if not any(self._root.glob("id-*")):
             (self._root / f"id-{secrets.token_hex(8)}").touch(0o600)
         return min(path.name for path in self._root.glob("id-*"))
@@ -141,7 +141,11 @@ class DiskTier(Tier):
         self._add(Pack(group, hashes, checksums, size, now, f"{stem}.kv"))
 
     def _load(self, pack: Pack, first: int, rows: Rows) -> None:
-        pack_file.read_rows(pack.content, len(pack.hashes) // HASH_BYTES, first, rows)
+        try:
+            pack_file.read_rows(pack.content, len(pack.hashes) // HASH_BYTES, first, rows)
+        except FileNotFoundError:
+            self._scanned_at = 0  # others may have gone with it
+            raise
 
     def _touch(self, pack: Pack) -> None:
         now = self._threads.clock()

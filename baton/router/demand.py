@@ -6,6 +6,7 @@ from baton.config.schema import Role
 from baton.router.members import Member, Members
 
 _OVERFLOW_FROM, _OVERFLOW_TO = 0.6, 0.9  # of the prefill workers' time
+_FULL_BATCH = 0.75
 _STREAMS_SPEED_UP = 4  # a count of streams already sums the arrivals over a reply's length, so it needs less averaging
 
 
@@ -39,7 +40,9 @@ class Demand:
         self._prefill_busy += weight * (remote / max(1, len(prefills)) - self._prefill_busy)
         overflow = local * min(1, max(0, (self._prefill_busy - _OVERFLOW_FROM) / (_OVERFLOW_TO - _OVERFLOW_FROM)))
         prefill = remote + overflow + sum(map(_backlog_s, prefills)) / self._window_s
-        decode = sum(map(_fullness, decodes)) + local - overflow
+        # Prompts slow the streams beside them, which then stay longer. Without those, the batches would be emptier.
+        unslowed = 1 - min(1, local / max(1, len(decodes)))
+        decode = sum(map(_fullness, decodes)) * unslowed + local - overflow
         self.workers["prefill"] += weight * (prefill - self.workers["prefill"])
         self.workers["decode"] += (1 - (1 - weight) ** _STREAMS_SPEED_UP) * (decode - self.workers["decode"])
 
@@ -51,5 +54,7 @@ def _backlog_s(prefill: Member) -> float:
 
 def _fullness(decode: Member) -> float:
     """Of its batch or its pool, whichever is fuller. Requests that wait for a place take it past 1."""
-    status = decode.status
-    return max((status.waiting + status.running - status.filling) / decode.info.max_running, status.cache_usage)
+    status, places = decode.status, decode.info.max_running
+    requests = status.waiting + status.running
+    streams = requests - status.filling  # the others wait for a prefill worker, unless the batch is full
+    return max((requests if streams >= _FULL_BATCH * places else streams) / places, status.cache_usage)

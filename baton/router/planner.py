@@ -14,6 +14,10 @@ _BUSY = 0.7  # a role that is less loaded than this needs no help
 _GAIN = 0.9  # a move must leave its donors at most this share of the load that their takers have now
 _PATIENCE = 0.3  # windows for which a move must have been right
 _REVERSAL = 3  # windows from a move until one the other way
+_HASTE = 1 / 3  # what is left of those two while a role is over 100% loaded
+# For each place that is left. Above 1, some streams pause; but prompts that overflow to decode workers keep their
+# batches full, so waiting for a free place for each could take minutes.
+_MOST_STREAMS = 1.5
 
 
 class Planner:
@@ -46,6 +50,8 @@ class Planner:
         ranks, move = choice
         if not self._wanted or self._wanted[0] != move.role:
             self._wanted = move.role, now
+        is_overloaded = self._demand.workers[move.role] > len(self._members.serving(move.role))
+        window_s *= _HASTE if is_overloaded else 1
         if now >= max(self._wanted[1] + _PATIENCE * window_s, self._grew_at[ranks[0].role] + _REVERSAL * window_s):
             self._moves.appendleft(move)
             self._admin.order_role(ranks, move.role, move.reason)
@@ -59,10 +65,15 @@ class Planner:
             return None
         if (after := demand[donor] / (counts[donor] - len(ranks))) > _GAIN * loads[taker]:
             return None
-        if donor == "decode" and after > 1:  # its streams would have no place to go
+        if donor == "decode" and not self._has_places_without(ranks):
             return None
         reason = f"{taker} workers are {loads[taker]:.0%} loaded, and {donor} workers will be {after:.0%} without it"
         return ranks, Move(worker=m.worker_of(ranks[0].id), role=taker, reason=reason)
+
+    def _has_places_without(self, ranks: list[Member]) -> bool:
+        decoders = self._members.serving("decode")
+        streams = sum(each.load - each.status.filling for each in decoders)
+        return streams <= _MOST_STREAMS * sum(each.info.max_running for each in decoders if each not in ranks)
 
     def _least_busy(self, role: Role) -> list[Member]:
         workers: defaultdict[str, list[Member]] = defaultdict(list)

@@ -11,6 +11,7 @@ CHANCES = {
     "damaged offer": 0.05,
     "failed read": 0.02,
     "lost cache events": 0.1,
+    "drain under a stream": 0.02,
 }
 
 
@@ -69,9 +70,8 @@ def fill_pool(world, seconds):
 
 
 def drain(world, seconds):
-    if world.workers and not (node := world.any_worker()).leaves_at:
-        node.leaves_at = world.timeline.now + seconds
-        node.routers.send([m.Draining()])
+    if world.workers:
+        world.any_worker().drain(seconds)
 
 
 def exchange_role(world, seconds):

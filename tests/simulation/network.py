@@ -62,6 +62,9 @@ class Connection:
     def _to_router(self, frame):
         for message in () if self.is_cut else m.decode_to_router(frame):
             self.router.losses += isinstance(message, m.Register) and self._replaces_a_member(message)
+            may_move = isinstance(message, m.Tokens) and len(self.router.core.members.serving("decode")) > 1
+            if may_move and self._world.happens("drain under a stream"):
+                self.process.drain(0.3)
             if not (isinstance(message, m.CacheEvents) and self._world.happens("lost cache events")):
                 self.router.core.on_message(self.link, message)
 

@@ -79,6 +79,11 @@ class WorkerNode(WorkerProcess):
 
         self.timeline.at(moment, act)
 
+    def drain(self, seconds):
+        if self.is_alive and not self.leaves_at:
+            self.leaves_at = self.timeline.now + seconds
+            self.routers.send([m.Draining()])
+
     def connect(self, router):
         if router.is_alive and self.is_alive:
             self._world.connections.append(Connection(self._world, router, self))

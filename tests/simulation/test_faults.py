@@ -28,7 +28,12 @@ PLANTED = {
     "a lost hand-off is not restarted": (Router._take_work_from, "self._start_handoff", "slice", "never answered"),
 }
 # These take thousands of requests to show.
-RARE = {"blocks are freed under a launched step", "a block is saved though reused", "a lost lender is waited for"}
+RARE = {
+    "a stored block is not verified",
+    "blocks are freed under a launched step",
+    "a block is saved though reused",
+    "a lost lender is waited for",
+}
 
 
 def test_overlapping_faults_spoil_no_request(thorough):
@@ -36,6 +41,7 @@ def test_overlapping_faults_spoil_no_request(thorough):
     kinds = [*faults.CHANCES, *(fault.__name__.replace("_", " ") for fault in faults.FAULTS)]
     assert all(counts[f"fault: {kind}"] for kind in kinds)
     assert all(counts[what] for what in ("migrations", "pulls", "cancelled", "restores", "changes of role"))
+    assert counts["moves with their blocks"]
     assert min(counts[f"answered by the {route} route"] for route in ("local", "remote")) > counts["accepted"] / 5
 
 

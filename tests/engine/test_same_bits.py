@@ -37,7 +37,7 @@ class Served:
         limits = [
             f"{role}.{key}" for role in ("prefill", "decode") for key in ("cache_tokens=400000", "max_running=256")
         ]
-        self.config = load_config(overrides=[*settings, *limits, "transfer.timeout_s=60"])
+        self.config = load_config(overrides=[*settings, *limits, "transfer.timeout_s=60", "cache.host_gb=1"])
         loaded = load_model(self.config.model, self.config.speculation)
         self.cluster = InProcessCluster(loaded, self.config, poisoned=False)
         self.is_recurrent = loaded.model.cache_spec.prefill_grain > 1

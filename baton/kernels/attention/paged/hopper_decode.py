@@ -205,19 +205,18 @@ def _attend(
         q = _load_queries(queries, following, (item + gl.num_programs(0)) % SHAPE.kv_heads, SHAPE, ROWS)
         peak = gl.full([GROUP_ROWS], NO_PEAK, gl.float32, gl.SliceLayout(1, SCORES))
         total, mixed = gl.zeros_like(peak), gl.full([GROUP_ROWS, SHAPE.head_dim], 0, gl.float32, MIXED)
-        for first in range(start // KEYS * KEYS, stop, KEYS):
+        first = start // KEYS * KEYS
+        while first < stop:  # not `for`: Triton 3.6 drops a loop-carried value that only bounds an inner `for`
             scores = hopper.warpgroup_mma_wait(0, (start_scores(ring, held, tile, SCORES),))
             release(ring, 2 * tile, 1)
             if SHAPE.skips_first:
                 keys = first + gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))
                 scores = gl.where(keys[None, :] >= start, scores, float("-inf"))
-            # `stop` must have a use here: Triton 3.6 drops a loop-carried value that only bounds an inner loop.
-            last_visible = gl.minimum(position + pairs // SHAPE.group, stop - 1) - first
-            weights, peak, total, decay = softmax(scores, peak, total, last_visible, SHAPE)
+            weights, peak, total, decay = softmax(scores, peak, total, position - first + pairs // SHAPE.group, SHAPE)
             weights = as_operand(weights, held.dtype, MIXED)
             mixed = hopper.warpgroup_mma(weights, take(ring, 2 * tile + 1), mixed * by_row(decay, MIXED))
             release(ring, 2 * tile + 1, 1)
-            tile += 1
+            first, tile = first + KEYS, tile + 1
         query = (sequence * QUERIES + pairs // SHAPE.group).to(gl.int64)
         places = (
             (query * segments + segment) * SHAPE.kv_heads + item % SHAPE.kv_heads

@@ -80,7 +80,7 @@ class Glm5NextConfig(GlmConfig, frozen=True, kw_only=True):
 
 def parse_config(source: ModelSource) -> Glm5NextConfig:
     text: dict[str, Any] = _section(source.config, "text_config") or source.config
-    outer = {key: source.config.get(key) for key in ("model_type", "tie_word_embeddings", "quantization_config")}
+    outer = {key: source.config.get(key) for key in ("model_type", "tie_word_embeddings")}
     merged = text | {key: value for key, value in outer.items() if value}
     if linear := _section(text, "linear_attn_config"):
         merged |= {key: linear[inner] for inner, key in _LINEAR_KEYS.items() if inner in linear}

@@ -20,11 +20,8 @@ from baton.models.glm5_next.config import Glm5NextConfig
 
 class PooledIndexer(Indexer):
     def __init__(self, config: Glm5NextConfig, source: ModelSource, layer: int) -> None:
-        prefix, width, hidden = (
-            f"{config.layer_name(layer)}.self_attn.indexer",
-            config.index_head_dim,
-            config.hidden_size,
-        )
+        prefix = f"{config.layer_name(layer)}.self_attn.indexer"
+        width, hidden = config.index_head_dim, config.hidden_size
         self._ratio, self._first = config.index_kpool, int(layer == config.num_hidden_layers)  # MTP has no position 0
         super().__init__(config, source, prefix, Search(config.index_topk // self._ratio, self._ratio))
         read, name = source.weights.read, f"{prefix}.index_kpool_compress"

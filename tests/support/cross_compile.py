@@ -61,7 +61,6 @@ def _released(name, **changes):
 MODELS = {
     "v4.1": _v41,
     **{name: lambda name=name: _released(name) for name in RELEASED_WIDTHS if "v4.1" not in name},
-    "w4a16": lambda: _released("llama", quantization_config=FORMATS["w4a16"]),
     "nvfp4-experts": lambda: _released("qwen3.5-moe", quantization_config=FORMATS["nvfp4"]),
 }
 

@@ -100,7 +100,6 @@ def measure(folder: str, files: int, per_file: int) -> None:
     index.share_tier(tier.store, ["worker"])
     tier._report()
     print(f"a router indexes it in {timed(lambda: list(map(index.apply_to_tier, tier.events))):.2f} s of CPU")
-    print(f"flush: {timed(lambda: tier.flush().result()):.2f} s")
 
 
 def main() -> None:

@@ -109,5 +109,6 @@ class Admin:
             if lost := [each.id for each in waiting if self._members.by_link.get(each.link) is not each]:
                 raise UnavailableError(f"{', '.join(lost)} left before answering")
             if time.monotonic() > deadline:
-                raise UnavailableError(f"{', '.join(each.id for each in waiting)} did not answer in {_ANSWER_S:.0f} s")
+                late = ", ".join(each.id for each in waiting)
+                raise UnavailableError(f"{late} did not finish in {_ANSWER_S:.0f} s; the order stands")
             await asyncio.sleep(_POLL_S)

@@ -6,7 +6,7 @@ from baton.config.schema import Role
 from baton.router.members import Member, Members
 
 _OVERFLOW_FROM, _OVERFLOW_TO = 0.6, 0.9  # of the prefill workers' time
-_FULL_BATCH = 0.75
+_FULL_BATCH = 0.75  # of its places; the rest may be reserved for hand-offs
 _STREAMS_SPEED_UP = 4  # a count of streams already sums the arrivals over a reply's length, so it needs less averaging
 
 

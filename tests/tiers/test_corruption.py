@@ -159,6 +159,14 @@ def test_a_flush_spares_nothing(dense, tmp_path):
         assert again.predicted_cached == 0
 
 
+def test_nothing_is_restored_while_a_slow_flush_is_under_way(dense, stored, monkeypatch):
+    release, scan = threading.Event(), stored.tier("disk")._scan_all
+    monkeypatch.setattr(stored.tier("disk"), "_scan_all", lambda: (release.wait(), scan()))
+    stored.workers["decode-0"].tiers.flush(order=1)
+    assert_missed(dense, stored.ask(PROMPT))
+    release.set()
+
+
 def test_a_stream_outlives_a_flush(dense):
     with dense.cluster() as cluster:
         stream = cluster.send(PROMPT, 60)

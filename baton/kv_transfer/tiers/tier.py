@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from itertools import compress, count, groupby
+from itertools import compress, count, groupby, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,12 +69,15 @@ class Tier(ABC):
         self._uses: deque[tuple[str, list[bytes]]] = deque(maxlen=_USES_REMEMBERED)
         self._damaged: list[int] = []  # the numbers of packs
         self._upkeep: Future[None] | None = None
+        self._flushing: Future[None] | None = None
         self._upkeep_at = 0.0
         self._is_reported = False
         self._used_bytes = self.read_bytes = self.written_bytes = 0
         self._failures: dict[str, int] = {}
 
     def has(self, group: str, hashes: list[bytes]) -> Iterator[bool]:
+        if self._flushing and not self._flushing.done():
+            return repeat(False, len(hashes))
         if self._damaged:  # until the keeper has evicted them, which a hung disk may never let it
             bad, places = set(self._damaged), self._places[group]
             return ((place := places.get(each)) is not None and place // MOST_IN_A_PACK not in bad for each in hashes)
@@ -97,7 +100,9 @@ class Tier(ABC):
         return self._threads.readers(partial(self._read, group, hashes, rows))
 
     def flush(self) -> Future[None]:
-        return self._threads.keeper(self._flush)
+        """Its blocks are misses from now on, though deleting many files can take minutes."""
+        self._flushing = self._threads.keeper(self._flush)
+        return self._flushing
 
     def report(self) -> None:
         """From now on, `events` gets all that the tier holds, and then its changes."""

@@ -11,6 +11,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any is imported
     torch.set_num_threads(1)  # tests run side by side, with workers of their own
     adjust_interpreter()
+else:  # or reads between two workers of one test process crawl through the host
+    os.environ["UCX_CUDA_IPC_ENABLE_SAME_PROCESS"] = "y"
 
 
 def pytest_addoption(parser):

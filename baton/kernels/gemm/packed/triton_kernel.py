@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
     channels: int
     warps: int
     stages: int
-    prefetched_bytes: int = 0  # by all programs together
+    prefetched_bytes: int = 0  # of a matrix
 
 
 class _Routes(NamedTuple):
@@ -78,7 +78,10 @@ def packed_moe_triton(
     tiling: Tiling | None = None,
 ) -> Tensor:
     count, top_k = len(experts.up.codes), chosen.shape[1]
-    tiling = tiling or default_tiling(2 * next_power_of_2(len(x)) * top_k / (among or count), x, 1)
+    if tiling is None:
+        tiling = default_tiling(2 * next_power_of_2(len(x)) * top_k / (among or count), x, 1)
+        if len(x) > 1:  # the prefetches of many experts together would overflow the L2 cache
+            tiling = tiling._replace(prefetched_bytes=0)
     # One token's pairs all have different experts, so sorting them would only cost a launch.
     order, tiles = (None, chosen.flatten()) if len(x) <= 1 else sort_pairs(chosen, count, tiling.tokens)
     middle = _multiply(x, experts.up, _Routes(order, tiles, top_k), tiling)

@@ -7,7 +7,8 @@ from baton.router.members import Member, Members
 
 _OVERFLOW_FROM, _OVERFLOW_TO = 0.6, 0.9  # of the prefill workers' time
 _FULL_BATCH = 0.75  # of its places; the rest may be reserved for hand-offs
-_STREAMS_SPEED_UP = 4  # a count of streams already sums the arrivals over a reply's length, so it needs less averaging
+_LONG_BACKLOG = 0.05  # windows
+_SPEED_UP = 4  # of the averages that need less smoothing
 
 
 class Demand:
@@ -39,12 +40,16 @@ class Demand:
         weight = 1 - math.exp(-seconds / self._window_s)
         self._prefill_busy += weight * (remote / max(1, len(prefills)) - self._prefill_busy)
         overflow = local * min(1, max(0, (self._prefill_busy - _OVERFLOW_FROM) / (_OVERFLOW_TO - _OVERFLOW_FROM)))
-        prefill = remote + overflow + sum(map(_backlog_s, prefills)) / self._window_s
+        backlog = sum(map(_backlog_s, prefills)) / self._window_s
+        prefill = remote + overflow + backlog
         # Prompts slow the streams beside them, which then stay longer. Without those, the batches would be emptier.
         unslowed = 1 - min(1, local / max(1, len(decodes)))
         decode = sum(map(_fullness, decodes)) * unslowed + local - overflow
-        self.workers["prefill"] += weight * (prefill - self.workers["prefill"])
-        self.workers["decode"] += (1 - (1 - weight) ** _STREAMS_SPEED_UP) * (decode - self.workers["decode"])
+        # A count of streams already sums the arrivals over a reply's length, and so does a long backlog over its own.
+        quick = 1 - (1 - weight) ** _SPEED_UP
+        is_behind = backlog > _LONG_BACKLOG * len(prefills) and prefill > self.workers["prefill"]
+        self.workers["prefill"] += (quick if is_behind else weight) * (prefill - self.workers["prefill"])
+        self.workers["decode"] += quick * (decode - self.workers["decode"])
 
 
 def _backlog_s(prefill: Member) -> float:

@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import torch
 
+from baton.kernels import hardware
 from baton.kernels.attention import tile_softmax
 from baton.kernels.kv_cache.row_formats import Rows
 from baton.kernels.kv_cache.slot_lists import Pages
@@ -48,6 +49,6 @@ def scattered_pages(spans, block_rows, ratio, device):
 def split_among(splits, queries):
     """Let up to so many programs share each token's rows, as they would on a GPU of the right size."""
     programs = len(queries) * -(-queries.shape[1] // tile_softmax.tiling_for(queries).heads)
-    device = SimpleNamespace(multiprocessors=lambda device: splits * programs)
+    device = SimpleNamespace(**vars(hardware) | {"multiprocessors": lambda device: splits * programs})
     with patch.multiple(tile_softmax, hardware=device, _FEWEST_SPLITS=2):
         yield

@@ -24,9 +24,9 @@ from benchmarks.serving import FREE_PORTS
 from benchmarks.slices import write_config
 from benchmarks.v41_slice import slice_config
 
-PROMPTS = 6
+PROMPTS = 4
 CLIENTS, REQUESTS, REPLY = 6, 18, 16  # of a round, whose prompts are an eighth of a long one
-ROUNDS = 4
+ROUNDS = 2
 
 
 class Client:
@@ -114,7 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", type=Path, help="a checkpoint's folder; by default the V4.1 slice")
     parser.add_argument("--tokens", type=int, default=65536, help="of a long prompt")
-    parser.add_argument("--host-gb", type=float, default=0.5, help="enough for the long prompts, and little more")
+    parser.add_argument("--host-gb", type=float, default=0.28, help="enough for the long prompts, and little more")
     parser.add_argument("--disk", type=Path, help="where the disk tier's folder is made")
     arguments = parser.parse_args()
     with ExitStack() as stack:

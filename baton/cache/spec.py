@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 ITEM_BYTES = {"uint8": 1, "float8_e4m3fn": 1, "float16": 2, "bfloat16": 2, "float32": 4, "int32": 4}
 _CHECKPOINT_SPACINGS = (512, 2048, 8192)  # in tokens
+_REWRITTEN_TOKENS = 32  # a chat template may spell a prompt's end differently once the reply has joined the history
 
 
 def held_heads(heads: int, rank: int, ranks: int) -> range:
@@ -127,7 +128,8 @@ class CacheSpec(Struct, frozen=True):
 
     def checkpoints(self, prompt_length: int) -> list[int]:
         """Positions before a prompt's end, ever further apart, for a later prompt that leaves it earlier than that."""
-        return [max(0, prompt_length - 1) // spacing * spacing for spacing in _CHECKPOINT_SPACINGS]
+        multiples = [max(0, prompt_length - 1) // spacing * spacing for spacing in _CHECKPOINT_SPACINGS]
+        return [self.anchor(prompt_length - _REWRITTEN_TOKENS), *multiples]
 
     def restart_limit(self, length: int, prompt_length: int) -> int:
         """Like `anchor`, for a request that has already generated: private groups restart in its prompt."""

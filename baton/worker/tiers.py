@@ -88,12 +88,13 @@ class Tiers:
         return news
 
     def _horizons_for(self, longest: int) -> dict[str, int]:
-        """How many allocations ahead each pool spills. A prompt takes all of its history's blocks at once."""
+        """How many allocations ahead each pool spills. One plan can take as many blocks as a prompt has."""
         if not (host := self._host):
             return {}
         horizons = {}
         for group in filter(self._cache.spec.is_shared, self._cache.spec.groups):
             room = host.capacity / host.block_bytes[group.name]
-            burst = min(_SPILLED_AHEAD_AT_MOST * room, 2 * longest) if group.retention == "history" else 0
-            horizons[group.name] = int(max(1, burst, _SPILLED_AHEAD * room / len(host.block_bytes)))
+            share = room / len(host.block_bytes)
+            burst = min(2 * longest, _SPILLED_AHEAD_AT_MOST * (room if group.retention == "history" else share))
+            horizons[group.name] = int(max(1, burst, _SPILLED_AHEAD * share))
         return horizons

@@ -53,12 +53,22 @@ class Cluster(InProcessCluster):
         return request
 
     def evict(self):
-        """Empty the pools by filling them, as other requests would."""
+        """Empty the pools by filling them, a few blocks at a time, as other requests' steps would."""
         for worker in self.workers.values():
             for pool in worker.cache.pools.values():
-                for block in [pool.allocate() for _ in range(pool.available)]:
+                taken = []
+                while pool.available:
+                    self._finish_saving()
+                    taken += [pool.allocate() for _ in range(min(pool.available, 16))]
+                for block in taken:
                     pool.unpin(block)
         self.tick()
+
+    def _finish_saving(self):
+        """However slow the disk is."""
+        self.tick()
+        writers = [writer for worker in self.workers.values() for writer in worker.tiers._writers.values()]
+        self.run_until(lambda: not any(writer.busy or writer._writes for writer in writers))
 
     def tier(self, name, worker="decode-0"):
         return getattr(self.workers[worker].tiers, f"_{name}")

@@ -43,6 +43,17 @@ def test_another_cluster_restores_a_prompt_and_its_reply_from_the_folder(family,
     family.assert_right(second)
 
 
+@pytest.mark.thorough_except("qwen3.5-moe")
+def test_a_turn_that_rewrites_the_last_tokens_of_a_prompt_is_a_hit(family, tmp_path):
+    prompt = PROMPT[: family.spec.replay_tail + 130]  # it ends just past a block boundary
+    with family.cluster(disk=tmp_path) as cluster:
+        cluster.ask(prompt, 1)
+        cluster.evict()
+        second = cluster.ask(prompt[:-5] + tokens(9, 1))
+    assert second.served.restored_tokens >= family.spec.anchor(len(prompt) - 32) > 0
+    family.assert_right(second)
+
+
 def test_host_memory_adds_to_pools_that_are_larger_than_it(dense):
     block_bytes = dense.spec.block_bytes(dense.spec.groups[0])
     with dense.cluster(f"cache.host_gb={40 * block_bytes / 1e9}") as cluster:  # the pool has 64 blocks

@@ -77,7 +77,8 @@ class Pod:
         if field := variable["valueFrom"].get("fieldRef"):
             return self._labels[re.fullmatch(r"metadata\.labels\['(.+)']", field["fieldPath"])[1]]
         source = variable["valueFrom"]["secretKeyRef"]
-        return base64.b64decode(manifests["Secret", source["name"]]["data"][source["key"]]).decode()
+        data = manifests["Secret", source["name"]]["data"]
+        return base64.b64decode(data.get(source["key"], "") if source.get("optional") else data[source["key"]]).decode()
 
     def _files(self, volume, manifests):
         match volume:

@@ -294,7 +294,8 @@ class TestThreeNodes:
         with load(router, tiny_moe, pause_s=0) as served:
             wait_until(lambda: any(each["decode_worker"].partition(".")[0] not in before for each in served))
             cluster.up(decode={"workers": 1})
-        assert all(each["pulled_bytes"] for each in served if each["migrations"])
+        with_a_block = [each for each in served if each["uncached_tokens"] > 64]
+        assert all(each["pulled_bytes"] for each in with_a_block if each["migrations"])  # drained, not killed
         assert sum(len(hosts.programs(node, "decode")) for node in NODES) == 2
 
 

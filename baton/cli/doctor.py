@@ -28,6 +28,7 @@ def doctor(
 
     from baton.cluster import machine
     from baton.cluster.trial import try_ranks
+    from baton.kv_transfer.rdma import for_other_nodes
 
     chosen = load_config(config, settings or [])
     _section("Versions", [f"{name} {version}" for name, version in machine.versions().items()])
@@ -36,6 +37,8 @@ def doctor(
     _section("RDMA ports", machine.rdma_ports())
     _section("Network devices", machine.network_devices())
     _section("UCX settings", [f"{name}={value}" for name, value in os.environ.items() if name.startswith("UCX_")])
+    if chosen.ray.address or max(chosen.prefill.nodes, chosen.decode.nodes) > 1:
+        chosen = for_other_nodes(chosen, machine.first_network_device())
     ranks = max(chosen.prefill.ranks_per_node, chosen.decode.ranks_per_node)
     findings = try_ranks(chosen, ranks if config or settings else max(1, torch.cuda.device_count()))
     _section("Start-up checks", [f"{each.check}: {'' if each.passed else 'FAILED: '}{each.text}" for each in findings])

@@ -46,6 +46,10 @@ def network_devices() -> list[str]:
     return [f"{name}, {stats.speed} Mb/s" if stats.speed else name for name, stats in devices if stats.isup]
 
 
+def first_network_device() -> str | None:
+    return next((name for name, stats in psutil.net_if_stats().items() if stats.isup and name != "lo"), None)
+
+
 def rdma_ports() -> list[str]:
     def describe(port: rdma.Port) -> str:
         facts = ", ".join([port.name, *map(port.read, ("link_layer", "state", "rate"))])

@@ -66,7 +66,10 @@ def why_cuda_is_unusable() -> str:
     return f"CUDA finds no device{hint}"
 
 
-def obtainable_host_bytes() -> int:
-    """What is free now. Shared memory counts too, as it may be a table that another worker has already loaded."""
-    memory = psutil.virtual_memory()
-    return min(host_bytes(), memory.available + memory.shared)
+def free_host_bytes() -> int:
+    """What this process could still take, on the machine and within its container. The page cache counts as free."""
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):
+        used = dict(map(str.split, _CGROUP_LIMIT.with_name("memory.stat").read_text().splitlines()))
+        free = min(free, host_bytes() - int(used["anon"]) - int(used["shmem"]))
+    return free

@@ -68,8 +68,6 @@ def rendezvous(config: Config, role: Role, local_rank: int, payload_type: Any) -
         memory_fraction=settings.memory_fraction or (GPU_SHARE if device.type == "cuda" else RAM_SHARE) / sharers,
         threads=settings.threads or max(1, len(os.sched_getaffinity(0)) // settings.ranks_per_node),
     )
-    if settings.nodes > 1 and config.transfer.interfaces == "lo":  # the ranks read KV from each other
-        config = replace(config, transfer=replace(config.transfer, interfaces=interface_of(channel.address) or "lo"))
     return Rendezvous(worker, replace(config, **{role: own}), Ranks.of(process_group, settings), channel)
 
 

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from msgspec.structs import replace
 
-from baton.config.schema import TransferConfig
+from baton.config.schema import Config, TransferConfig
 from baton.errors import ConfigError
 
 ROOT = Path("/")
@@ -45,17 +46,32 @@ def ports() -> list[Port]:
     return [Port(folder) for folder in sorted(ROOT.glob("sys/class/infiniband/*/ports/*"))]
 
 
+def for_other_nodes(config: Config, network_device: str | None) -> Config:
+    """For a worker whose KV must leave its node: replaces the default `lo` with that device, and any RDMA ports."""
+    transfer = config.transfer
+    if transfer.interfaces != "lo" or network_device in (None, "lo"):
+        return config
+    wanted = [] if transfer.allow_tcp or config.model.device == "cpu" else _active_ports()
+    named = [port for port in wanted if not port.obstacle()] or wanted  # if none can be used, the check says why
+    interfaces = ",".join([str(network_device), *(port.name for port in named)])
+    return replace(config, transfer=replace(transfer, interfaces=interfaces))
+
+
 def check_rdma(settings: TransferConfig, staging_bytes: int, *, on_gpu: bool, has_dma_buf: bool) -> str:
-    """Says how KV will leave this machine, or raises if that would be by TCP although there are RDMA ports."""
+    """Says how KV will leave this machine, or raises if that would be by TCP although there are RDMA ports.
+
+    A worker on a CPU is too slow for that to matter.
+    """
     if settings.interfaces == "lo":
         return "not needed, as transfer.interfaces is lo"
-    if not (active := [port for port in ports() if port.read("state") == "ACTIVE"]):
+    if not (active := _active_ports()):
         return "no port is active, so KV leaves this machine by TCP"
     named = [port for port in active if {"all", port.name} & set(settings.interfaces.split(","))]
     usable = [port.name for port in named if not port.obstacle()]
     has_peer_memory = any((ROOT / path).exists() for path in _PEER_MEMORY)
     if not named:
         problem = f"transfer.interfaces is {settings.interfaces}: set it to all, or name {active[0].name}"
+        problem += f", which also {obstacle}" if (obstacle := active[0].obstacle()) else ""
     elif not usable:
         problem = f"{named[0].name} {named[0].obstacle()}"
     elif not _allows_rdma(transports := os.environ.get("UCX_TLS", "all")):
@@ -70,7 +86,7 @@ def check_rdma(settings: TransferConfig, staging_bytes: int, *, on_gpu: bool, ha
     else:
         ways = [way for way, works in (("nvidia_peermem", has_peer_memory), ("dma-buf", has_dma_buf)) if works]
         return ", ".join(usable) + (f"; GPU memory registers by {' or '.join(ways)}" if on_gpu else "")
-    if settings.allow_tcp:
+    if settings.allow_tcp or not on_gpu:
         return f"not used: {problem}"
     raise ConfigError(
         f"this machine has RDMA ports, but KV would not use them: {problem}. transfer.allow_tcp accepts that"
@@ -85,6 +101,10 @@ def lockable_bytes() -> int | None:
     effective = re.search(r"CapEff:\s*(\w+)", _read(ROOT / "proc/self/status"))
     is_exempt = effective and int(effective[1], 16) >> _CAP_IPC_LOCK & 1
     return None if is_exempt or hard == resource.RLIM_INFINITY else hard
+
+
+def _active_ports() -> list[Port]:
+    return [port for port in ports() if port.read("state") == "ACTIVE"]
 
 
 def _allows_rdma(transports: str) -> bool:

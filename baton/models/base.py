@@ -35,6 +35,7 @@ class ModelSource:
     speculation: SpeculationConfig = NO_SPECULATION
     encoder_only: bool = False  # every token will lie below its replay floor: load and declare only what those need
     ranks: Ranks = ONE_RANK
+    host_cache_bytes: int = 0  # host memory that the worker will need besides
 
     @cached_property
     def quantization(self) -> Quantization:

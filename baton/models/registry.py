@@ -81,6 +81,7 @@ def load_model(
     gpu: int = 0,
     ranks: Ranks = ONE_RANK,
     memory_fraction: float | None = None,
+    host_cache_bytes: int = 0,
     progress: Progress = lambda fraction: None,
 ) -> LoadedModel:
     device = choose_device(settings, gpu)
@@ -92,7 +93,9 @@ def load_model(
     weights: Weights = Checkpoint(folder, device, progress, ranks) if from_checkpoint else RandomWeights(device)
     stored = weights.stored.values() if isinstance(weights, Checkpoint) else ()
     files = {path: file_identity(path) for path in {each.path for each in stored}}
-    source = ModelSource(folder, config, weights, settings, device, dtype, speculation, encoder_only, ranks)
+    source = ModelSource(
+        folder, config, weights, settings, device, dtype, speculation, encoder_only, ranks, host_cache_bytes
+    )
     plan = _check_and_plan(source)
     hardware.warn_if_hopper_kernels_are_off(device)
     plan.check(ranks)

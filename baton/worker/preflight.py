@@ -11,8 +11,8 @@ from contextlib import closing
 import torch
 
 from baton.config.schema import Config
-from baton.distributed.device import obtainable_host_bytes
-from baton.distributed.process_group import SPARE_BYTES, ProcessGroup, Ranks
+from baton.distributed.device import free_host_bytes
+from baton.distributed.process_group import ProcessGroup, Ranks
 from baton.errors import ConfigError
 from baton.kernels import hardware
 from baton.kv_transfer import cuda_driver
@@ -54,10 +54,10 @@ def _check_device(device: torch.device) -> str:
 
 def _check_host_memory(config: Config) -> str:
     """The cache's pages are touched only as it fills, so too large a one would get the worker killed hours later."""
-    wanted, room = config.cache.host_gb or 0, obtainable_host_bytes() / 1e9
+    wanted, room = config.cache.host_gb or 0, free_host_bytes() / 1e9
     if wanted > room:
         raise ConfigError(f"cache.host_gb is {wanted:g}, and this machine or container has {room:.3g} GB to give")
-    return f"{room:.3g} GB to be had"
+    return f"{room:.3g} GB free"
 
 
 def _check_collectives(group: ProcessGroup, device: torch.device) -> str:
@@ -67,10 +67,10 @@ def _check_collectives(group: ProcessGroup, device: torch.device) -> str:
     alarm.daemon = True
     alarm.start()
     try:
-        for count in (16, SPARE_BYTES):  # a sum of each kind
-            own = torch.full((count,), 1.0 + group.rank, device=device)
-            if (group.all_reduce(own) != sum(range(1 + group.size))).any() or (group.broadcast(own) != 1).any():
-                raise ConfigError("a collective between the ranks gave a wrong result")
+        own, total = torch.full((group.size, 16), 1.0 + group.rank, device=device), sum(range(1 + group.size))
+        results = group.all_reduce(own) - total, group.reduce_scatter(own) - total, group.broadcast(own) - 1
+        if any(each.any() for each in results):
+            raise ConfigError("a collective between the ranks gave a wrong result")
         small, large = (_gather_s(group, size, device) for size in (16, _TIMED_BYTES[device.type]))
     except RuntimeError as error:
         raise ConfigError(f"a collective between the ranks failed: {error}") from error
@@ -99,19 +99,22 @@ def _give_up() -> None:
 def _check_staging(config: Config, size: int, group: ProcessGroup, device: torch.device) -> str:
     """Ranks that share a cache also read each other's staging."""
     settings, buffer = config.transfer, cuda_driver.shareable_bytes(size, device)
-    found, sibling = f"{size / 1e6:.0f} MB registered with NIXL", (group.rank + 1) % group.size
+    found = f"{size / 1e6:.0f} MB registered with NIXL"
     with closing(Reader(Agent(uuid.uuid4().hex, buffer, settings.interfaces), device, size)) as reader:
         if group.size == 1:
             return found
         buffer[0] = group.rank
         buffer[0].item()
-        reader.add_peer("sibling", group.exchange(reader.endpoint, Endpoint)[sibling])
-        try:
-            reader.read("sibling", 0, 1, 1).result(settings.timeout_s)
-            problem = "" if buffer[1] == sibling else "the bytes were wrong"
-        except (LinkError, TimeoutError) as error:
-            problem = str(error) or "it timed out"
-        for rank, each in enumerate(group.exchange(problem, str)):
-            if each:
-                raise ConfigError(f"transfer.interfaces: rank {rank} cannot read from the next by NIXL: {each}")
+        problem = ""
+        for sibling, endpoint in enumerate(group.exchange(reader.endpoint, Endpoint)):
+            if sibling != group.rank and not problem:
+                reader.add_peer(str(sibling), endpoint)
+                try:
+                    reader.read(str(sibling), 0, 1, 1).result(settings.timeout_s)
+                    cause = "" if buffer[1] == sibling else "the bytes were wrong"
+                except (LinkError, TimeoutError) as error:
+                    cause = str(error) or "it timed out"
+                problem = cause and f"rank {group.rank} cannot read from rank {sibling} by NIXL: {cause}"
+        if problem := next(filter(None, group.exchange(problem, str)), ""):
+            raise ConfigError(f"transfer.interfaces: {problem}")
     return f"{found}, which the ranks can read from each other"

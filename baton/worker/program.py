@@ -21,8 +21,10 @@ from baton.engine.lockstep import LockstepEngine, Proposal
 from baton.engine.runner.step import Step
 from baton.errors import BatonError
 from baton.kv_transfer.rank_part import Done, Order
+from baton.kv_transfer.rdma import for_other_nodes
 from baton.kv_transfer.replica import Replica
 from baton.models.registry import LoadedModel, load_model
+from baton.wire import interface_of
 from baton.worker.assembly import build_worker, start_engine, start_transfers
 from baton.worker.behaviour import Behaviours
 from baton.worker.device_watch import DeviceWatch
@@ -60,6 +62,8 @@ def run_worker(role: Role, behaviours: Behaviours, config: Config, local_rank: i
 
 def _run_rank(role: Role, behaviours: Behaviours, profiler: Profiler, joined: Rendezvous) -> None:
     settings = joined.config.worker(role)
+    if joined.channel and settings.nodes > 1:  # its ranks read KV from each other
+        joined = joined._replace(config=for_other_nodes(joined.config, interface_of(joined.channel.address)))
     if settings.threads:
         torch.set_num_threads(settings.threads)
     sys.setswitchinterval(2e-4)  # the reader thread should not wait long for the interpreter
@@ -88,6 +92,7 @@ def _load(role: Role, joined: Rendezvous, report: Callable[[str], None]) -> Load
         gpu=settings.gpu or 0,
         ranks=joined.ranks,
         memory_fraction=settings.memory_fraction,
+        host_cache_bytes=int((config.cache.host_gb or 0) * 1e9),
         progress=lambda done: report(f"reading weights {done:.0%}"),
     )
 

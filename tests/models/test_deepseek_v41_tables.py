@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import uuid
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -133,6 +134,13 @@ def test_huge_pages_are_asked_for_before_the_first_write(caplog):
     with caplog.at_level(logging.INFO):
         shared_memory(uuid.uuid4().hex, 8 << 20, fill)
     assert "hg" in flags and "0% of a table of 0.00839 GB is in huge pages" in caplog.text
+
+
+def test_pinned_tables_and_the_host_cache_must_fit_together():
+    source, size = source_of(None, CPU, "pinned"), psutil.virtual_memory().total * 3 // 10
+    assert choose_placement(source, size) == "pinned"
+    with pytest.raises(ConfigError, match=r"beside cache\.host_gb"):
+        choose_placement(replace(source, host_cache_bytes=3 * size), size)
 
 
 def test_every_look_up_starts_before_the_first_layer(monkeypatch, device):

@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
+from baton.cli.doctor import doctor
 from baton.cluster.machine import rdma_ports
+from baton.config.load import load_config
 from baton.config.schema import TransferConfig
 from baton.errors import ConfigError
 from baton.kv_transfer import rdma
@@ -25,14 +27,14 @@ READY = {
 
 @pytest.fixture
 def check(tmp_path, monkeypatch):
-    def check(changes=(), interfaces="all", allow_tcp=False, has_dma_buf=False):
+    def check(changes=(), interfaces="all", allow_tcp=False, has_dma_buf=False, on_gpu=True):
         shutil.rmtree(tmp_path)
         for name, text in (READY | dict(changes)).items():
             if text is not None:
                 (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
                 (tmp_path / name).write_text(text)
         settings = TransferConfig(interfaces=interfaces, allow_tcp=allow_tcp)
-        return rdma.check_rdma(settings, 288 << 20, on_gpu=True, has_dma_buf=has_dma_buf)
+        return rdma.check_rdma(settings, 288 << 20, on_gpu=on_gpu, has_dma_buf=has_dma_buf)
 
     monkeypatch.setattr(rdma, "ROOT", tmp_path)
     monkeypatch.setattr(rdma.resource, "getrlimit", lambda kind: (8 << 20, 8 << 20))
@@ -66,6 +68,34 @@ def test_a_fall_back_to_tcp_is_refused_unless_allowed(changes, interfaces, cause
     with pytest.raises(ConfigError, match=cause):
         check(changes, interfaces)
     assert cause in check(changes, interfaces, allow_tcp=True)
+
+
+def test_a_worker_on_a_cpu_is_not_refused(check):
+    assert check(interfaces="eth0", on_gpu=False).startswith("not used")
+
+
+@pytest.mark.parametrize(
+    ("setting", "device", "interfaces"),
+    [
+        ("model.device=auto", "eth0", "eth0,mlx5_0:1"),
+        ("model.device=auto", "lo", "lo"),
+        ("model.device=cpu", "eth0", "eth0"),
+        ("transfer.allow_tcp=true", "eth0", "eth0"),
+        ("transfer.interfaces=eth1", "eth0", "eth1"),
+    ],
+)
+def test_across_nodes_the_default_takes_the_rdma_ports(setting, device, interfaces, check):
+    check()
+    assert rdma.for_other_nodes(load_config(overrides=[setting]), device).transfer.interfaces == interfaces
+
+
+def test_doctor_checks_the_interfaces_that_a_worker_on_ray_would_get(check, monkeypatch):
+    check()
+    tried = []
+    monkeypatch.setattr("baton.cluster.trial.try_ranks", lambda config, count: tried.append(config) or [])
+    monkeypatch.setattr("baton.cluster.machine.first_network_device", lambda: "eth0")
+    doctor(settings=["ray.address=head:6379"])
+    assert tried[0].transfer.interfaces == "eth0,mlx5_0:1"
 
 
 @pytest.mark.parametrize(

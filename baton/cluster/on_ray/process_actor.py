@@ -18,7 +18,8 @@ from msgspec.structs import replace
 
 from baton.cluster.on_ray.placement import Kind
 from baton.cluster.router_query import ask_about_cluster
-from baton.config.schema import Config, PolicyConfig, Role, TransferConfig
+from baton.config.schema import Config, PolicyConfig, Role
+from baton.kv_transfer.rdma import for_other_nodes
 from baton.wire import interface_of
 
 _ANY_HOST = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -102,14 +103,11 @@ class ProcessActor:
             config = replace(config, **{self._kind: replace(worker, threads=worker.threads or 1)})
             if ray.get_gpu_ids():  # under `auto`, a worker that cannot use the GPU reserved for it would take the CPU
                 config = replace(config, model=replace(config.model, device="cuda"))
-        transfer = config.transfer
-        if transfer.interfaces == TransferConfig().interfaces:
-            transfer = replace(transfer, interfaces=interface_of(self._address) or transfer.interfaces)
+        config = for_other_nodes(config, interface_of(self._address))
         return replace(
             config,
             router=replace(config.router, worker_host=self._address, addresses=str(self._routers_file)),
             policy=PolicyConfig(file=str(self._policy_file)),
-            transfer=transfer,
         )
 
     def _start(self, config: Config) -> subprocess.Popen[str]:

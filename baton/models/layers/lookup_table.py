@@ -4,10 +4,11 @@ import logging
 import mmap
 from typing import Literal
 
+import psutil
 import torch
 from torch import Tensor
 
-from baton.distributed.device import host_bytes, obtainable_host_bytes
+from baton.distributed.device import free_host_bytes, host_bytes
 from baton.errors import ConfigError
 from baton.kernels.engram import gather_rows
 from baton.kernels.engram.operands import SCALE_BLOCK
@@ -43,11 +44,14 @@ def choose_placement(source: ModelSource, size: int) -> Placement:
     placement = preferred_placement(source, size)
     if source.settings.lookup_tables == "auto":
         logger.info("model.lookup_tables: chose %s for %.3g GB of tables", placement, size / 1e9)
-    room = _device_bytes(source.device) if placement == "device" else obtainable_host_bytes()
+    room, beside = _device_bytes(source.device), ""
+    if placement == "pinned":  # what is already shared may be these tables, loaded by another worker
+        room = min(host_bytes(), free_host_bytes() + psutil.virtual_memory().shared) - source.host_cache_bytes
+        beside = " beside cache.host_gb" if source.host_cache_bytes else ""
     if placement != "mapped" and size > room:
         raise ConfigError(
-            f"model.lookup_tables: {placement} needs {size / 1e9:.3g} GB of memory, and there are {room / 1e9:.3g}; "
-            "mapped serves tables of any size"
+            f"model.lookup_tables: {placement} needs {size / 1e9:.3g} GB of memory, and there are {room / 1e9:.3g}"
+            f"{beside}; mapped serves tables of any size"
         )
     if placement == "pinned" and source.device.type == "cuda":  # the last table is locked after many layers have loaded
         page = torch.frombuffer(mmap.mmap(-1, mmap.PAGESIZE), dtype=torch.uint8)

@@ -1,0 +1,87 @@
+"""A worker's start-up checks, each with the fault that it is for."""
+
+import threading
+from concurrent.futures import Future
+from unittest import mock
+
+import pytest
+import torch
+
+from baton.config.load import load_config
+from baton.distributed import device
+from baton.distributed.process_group import ProcessGroup
+from baton.distributed.rendezvous import Rendezvous
+from baton.errors import ConfigError
+from baton.kv_transfer.agent import LinkError
+from baton.kv_transfer.reader import Reader
+from baton.worker import preflight, program
+from tests.support.rank_pool import RankPool
+
+CONFIG = load_config(overrides=["transfer.parcel_kib=4"])
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    pool = RankPool(3, tmp_path_factory.mktemp("ranks"))
+    yield pool
+    pool.close()
+
+
+def run(ranks, name):
+    return preflight.checks(CONFIG, ranks, torch.device("cpu"))[name]()
+
+
+def with_a_wrong_all_to_all(ranks):
+    with mock.patch.object(ProcessGroup, "all_to_all", lambda group, x: x):
+        return run(ranks, "collectives")
+
+
+def with_a_hang(ranks):
+    gave_up, real = threading.Event(), ProcessGroup.broadcast
+
+    def hang(group, x):
+        assert gave_up.wait(20)
+        return real(group, x)
+
+    with (
+        mock.patch.multiple(preflight, _HANG_S=0.01, _give_up=gave_up.set),
+        mock.patch.object(ProcessGroup, "broadcast", hang),
+    ):
+        return run(ranks, "collectives")
+
+
+def with_no_link_from_rank_1_to_rank_0(ranks):
+    real, broken = Reader.read, Future()
+    broken.set_exception(LinkError("no route"))
+
+    def read(reader, peer, *rest):
+        return broken if (ranks.all.rank, peer) == (1, "0") else real(reader, peer, *rest)
+
+    with mock.patch.object(Reader, "read", read):
+        return run(ranks, "staging")
+
+
+def test_a_worker_checks_its_machine_before_it_loads(monkeypatch):
+    monkeypatch.delattr(program, "load_model")
+    with pytest.raises(ConfigError, match=r"cache\.host_gb is 1e\+06"):
+        program._load("decode", Rendezvous("worker", load_config(overrides=["cache.host_gb=1e6"])), print)
+
+
+def test_free_memory_leaves_out_what_the_container_holds(monkeypatch, tmp_path):
+    (tmp_path / "memory.max").write_text("1000\n")
+    (tmp_path / "memory.stat").write_text("anon 100\nfile 700\nshmem 600\n")
+    monkeypatch.setattr(device, "_CGROUP_LIMIT", tmp_path / "memory.max")
+    assert device.free_host_bytes() == 300
+
+
+def test_two_ranks_try_the_collective_that_experts_use(pool):
+    assert all("gave a wrong result" in str(each) for each in pool.run((2, 2, True), with_a_wrong_all_to_all))
+
+
+def test_a_collective_that_hangs_sets_off_the_alarm(pool):
+    assert all("2 ranks by gloo" in each for each in pool.run((2, 1), with_a_hang))
+
+
+def test_every_rank_names_a_link_that_one_cannot_read(pool):
+    for error in pool.run((3, 1), with_no_link_from_rank_1_to_rank_0):
+        assert isinstance(error, ConfigError) and "rank 1 cannot read from rank 0 by NIXL: no route" in str(error)

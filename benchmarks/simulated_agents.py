@@ -14,7 +14,7 @@ from baton.bench.synthetic import converse, long_agents
 from baton.config.load import load_config
 
 COSTS = Path(__file__).parents[1] / "examples" / "costs"
-CLIENTS, CONVERSATIONS = 64, 256
+CLIENTS, CONVERSATIONS = 64, 192
 # ai-dynamo/dynamo, recipes/deepseek-v4.1-flash/perf/README.md: vLLM, disaggregated, three drafts
 PUBLISHED = "Dynamo, as published", 359, 51, 0.18, 35
 

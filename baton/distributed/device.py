@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -69,7 +70,7 @@ def why_cuda_is_unusable() -> str:
 def free_host_bytes() -> int:
     """What this process could still take, on the machine and within its container. The page cache counts as free."""
     free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):
-        used = dict(map(str.split, _CGROUP_LIMIT.with_name("memory.stat").read_text().splitlines()))
+    with suppress(OSError, KeyError):  # outside a container, or in a sandbox that keeps no such account
+        used = dict(re.findall(r"(\w+) (\d+)", _CGROUP_LIMIT.with_name("memory.stat").read_text()))
         free = min(free, host_bytes() - int(used["anon"]) - int(used["shmem"]))
     return free

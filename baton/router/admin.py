@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 
@@ -16,6 +17,7 @@ from baton.router.transfers import Send
 logger = logging.getLogger(__name__)
 _POLL_S = 0.005
 _ANSWER_S = 60.0
+_DISCOVERY_S = 15.0  # by when every worker has found a new router
 
 
 class Admin:
@@ -26,6 +28,7 @@ class Admin:
         self._requests = requests
         self._send = send
         self._ids = ids
+        self._knows_all_at = math.inf
         self._flushes: dict[int, dict[Member, str | None]] = {}  # by order: each worker's error, once it has answered
 
     async def set_role(self, worker: str, role: Role) -> list[str]:
@@ -88,10 +91,15 @@ class Admin:
             member.ordered_role = role
             self._send(member.link, m.TakeRole(role, member.info.epoch))
 
-    def keep_a_decode_worker(self) -> None:
+    def keep_a_decode_worker(self, now: float) -> None:
         """If none is left, as when two routers each move one of the last two, one that started as such goes back."""
         prefills = self._members.serving("prefill")
-        if self._members.serving("decode") or any(each.ordered_role for each in prefills):
+        if self._members.serving("decode"):
+            self._knows_all_at = now
+            return
+        if prefills:  # a router that has yet to meet a decode worker may only be new
+            self._knows_all_at = min(self._knows_all_at, now + _DISCOVERY_S)
+        if now < self._knows_all_at or any(each.ordered_role for each in prefills):
             return
         if moved := [each.id for each in prefills if each.info.epoch % 2]:
             ranks = [each for each in self._members.ranks_of(min(moved)) if each.role == "prefill"]

@@ -134,7 +134,7 @@ class Router:
             self._move_streams(member)
             if not member.requests and not member.loans:
                 self._send(member.link, m.Drained())
-        self.admin.keep_a_decode_worker()
+        self.admin.keep_a_decode_worker(self._clock())
         self.demand.measure(self._clock())
         if not self.awaits_launcher:
             self.planner.tick(self._clock())
@@ -266,6 +266,7 @@ class Router:
         for peer in self.members.peers_of(joined):
             self._send(link, m.PeerJoined(peer.id, peer.info.endpoint, peer.role))
         self._welcome(joined)
+        self.admin.keep_a_decode_worker(self._clock())
         self._place_stranded()
 
     def _on_role_changed(self, member: Member, info: m.Register) -> None:
@@ -273,7 +274,7 @@ class Router:
         self.members.change_role(member, info)
         self._welcome(member)
         self._take_work_from(member, is_loss=False)
-        self.admin.keep_a_decode_worker()
+        self.admin.keep_a_decode_worker(self._clock())
 
     def _welcome(self, member: Member) -> None:
         self._send(member.link, m.Welcome(self._tag))

@@ -46,7 +46,7 @@ class Restores:
         else:
             # By the time that computing would have ended, there is nothing left to gain.
             worth_s = max(_SHORTEST_TIMEOUT_S, self._compute_s(restore.start, restore.match))
-            self._tiers.start(sequence.key, sequence.table, wanted, min(self._timeout_s, worth_s))
+            self._tiers.start(sequence.key, sequence.table, wanted, worth_s, self._timeout_s)
 
     def finish(self, sequence: Sequence, *, is_verified: bool, borrowed_bytes: int = 0) -> None:
         restore = sequence.restore

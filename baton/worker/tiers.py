@@ -43,7 +43,7 @@ class Tiers:
     @property
     def is_saving(self) -> bool:
         """Whether blocks would be lost to the disk if the worker ended now."""
-        return bool(self._disk and self._writers[self._disk].busy)
+        return bool(self._disk and self._writers[self._disk].has_work)
 
     def on_release(self, table: BlockTable) -> None:
         if table.complete > self._longest:

@@ -102,3 +102,12 @@ def test_it_is_off_by_default_but_the_demand_is_still_measured():
     cluster.run(90, lambda: (2.9, 0.6, 0))
     assert not cluster.orders
     assert cluster.routers[2].planning().demand == pytest.approx({"prefill": 2.9, "decode": 0.6}, abs=0.01)
+
+
+def test_a_new_router_that_meets_a_moved_worker_first_waits_for_the_others():
+    cluster = Cluster("planner.enabled=false", prefill=1, decode=0)
+    cluster.workers["w0"] = replace(cluster.workers["w0"], epoch=1)
+    cluster._tell("w0", cluster.workers["w0"])
+    for cluster.now in (1, 10, 20):
+        cluster.routers[1].tick()
+        assert bool(cluster.orders) == (cluster.now == 20)

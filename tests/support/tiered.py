@@ -68,7 +68,7 @@ class Cluster(InProcessCluster):
         """However slow the disk is."""
         self.tick()
         writers = [writer for worker in self.workers.values() for writer in worker.tiers._writers.values()]
-        self.run_until(lambda: not any(writer.busy or writer._writes for writer in writers))
+        self.run_until(lambda: not any(writer.has_work for writer in writers))
 
     def tier(self, name, worker="decode-0"):
         return getattr(self.workers[worker].tiers, f"_{name}")

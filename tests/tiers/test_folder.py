@@ -1,9 +1,12 @@
 """The folder by itself: its format, its bounds, and several writers."""
 
+import json
 import os
 import random
+import shutil
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -78,7 +81,7 @@ def test_a_model_keeps_its_namespace_from_release_to_release(tmp_path):
     for note in "absent", "whole", "damaged":
         for path in (tmp_path / "weights").glob("*") if note == "damaged" else ():
             path.write_text(f"{'0' * 32} {path.read_text().split()[1]}")
-        assert namespace_of(loaded, tmp_path).hex() == "2d09fda447dea9afc699082892ab4006"
+        assert namespace_of(loaded, tmp_path).hex() == "993d9b789a53200d3bca5e120b72e064"
 
 
 def test_what_any_worker_has_used_outlasts_what_none_has(tmp_path):
@@ -146,3 +149,33 @@ def test_a_folder_that_cannot_be_used_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: 12345)
     with pytest.raises(ConfigError, match="belongs to another user"):
         open_folder(CacheConfig(disk_path="~/a b"))
+
+
+def test_the_namespace_follows_the_tokenizer_and_the_device_of_random_weights(tmp_path):
+    loaded = load_model(ModelConfig(name=str(V41_TINY), device="cpu"))
+    path = shutil.copytree(V41_TINY, tmp_path / "model") / "tokenizer.json"
+    tokenizer = json.loads(path.read_text())
+    vocab = tokenizer["model"]["vocab"]
+    one, other = list(vocab)[-2:]
+    vocab[one], vocab[other] = vocab[other], vocab[one]
+    path.write_text(json.dumps(tokenizer))
+    drawn = [replace(loaded, fingerprint=loaded.fingerprint | {"tensor random weights": on}) for on in ("cpu", "cuda")]
+    assert len({namespace_of(each, tmp_path) for each in (loaded, replace(loaded, folder=path.parent), *drawn)}) == 4
+
+
+def test_a_note_that_no_worker_has_used_for_months_is_deleted(tmp_path):
+    (stale := tmp_path / "weights" / "stale").parent.mkdir()
+    stale.touch()
+    os.utime(stale, (0, 0))
+    namespace_of(load_model(ModelConfig(name=str(V41_TINY), device="cpu")), tmp_path)
+    assert not stale.exists() and any(stale.parent.iterdir())
+
+
+def test_an_open_folder_is_closed_and_another_users_files_are_not_trusted(tmp_path, monkeypatch):
+    (root := tmp_path / "baton-kv-1").mkdir()
+    root.chmod(0o777)
+    writer, reader = open_tier(tmp_path), open_tier(tmp_path)
+    put(writer, 1)
+    monkeypatch.setattr(os, "geteuid", lambda: 12345)
+    reader._listing_s = 0
+    assert root.stat().st_mode & 0o777 == 0o700 and held(reader, [1]) == [] and reader.status().used_bytes

@@ -1,5 +1,6 @@
 """What the tiers give back, with real workers. The pools' copy is always evicted first."""
 
+import threading
 import time
 
 import pytest
@@ -143,3 +144,26 @@ def test_a_busy_worker_lends_a_prefix_to_the_one_that_takes_its_request(dense):
     assert second.served.decode_worker != first.served.decode_worker and second.served.pulled_bytes
     assert (second.served.uncached_tokens, second.cached_tokens, second.served.restored_tokens) == (24, 0, 0)
     dense.assert_right(second)
+
+
+def test_a_restore_of_many_slow_reads_is_given_up_when_computing_would_have_ended(dense, tmp_path):
+    with dense.cluster("transfer.parcel_kib=8", disk=tmp_path) as cluster:
+        cluster.ask(PROMPT)
+        cluster.evict()
+        tier, load = cluster.tier("disk"), cluster.tier("disk")._load
+        tier._load = lambda *arguments: (time.sleep(0.4), load(*arguments))
+        cluster.workers["decode-0"].restores._compute_s = lambda start, match: 0.5
+        request = cluster.ask(PROMPT)
+        assert cluster.failures("disk")["too_slow"] and request.served.restored_tokens == 0
+    dense.assert_right(request)
+
+
+def test_a_draining_worker_waits_for_a_write_however_slow(dense, tmp_path):
+    with dense.cluster(disk=tmp_path) as cluster:
+        release, store, tiers = threading.Event(), cluster.tier("disk")._store, cluster.workers["decode-0"].tiers
+        cluster.tier("disk")._store = lambda *arguments: (release.wait(), store(*arguments))
+        cluster.ask(PROMPT)
+        assert tiers.is_saving and not tiers.busy
+        release.set()
+        cluster.run_until(lambda: not tiers.is_saving)
+    assert packs(tmp_path)

@@ -30,6 +30,8 @@ def open_folder(settings: CacheConfig) -> Path:
         root.parent.mkdir(0o700, parents=True, exist_ok=True)
         root.mkdir(0o700, exist_ok=True)
         status = root.lstat()
+        if status.st_uid == os.geteuid() and status.st_mode & 0o077:
+            root.chmod(0o700)
     except OSError as error:
         raise ConfigError(f"cache.disk_path: cannot make {root}: {error.strerror}") from error
     if status.st_uid != os.geteuid():  # its owner could plant blocks, whose checksums anyone can compute
@@ -103,7 +105,7 @@ class DiskTier(Tier):
         """A file that is of no use here gives a pack without blocks."""
         status = os.lstat(path)
         pack = Pack("", b"", b"", _on_disk(status.st_size), min(status.st_mtime, self._threads.clock()), path)
-        if self._is_own(path) and path.endswith(".kv"):
+        if self._is_own(path) and path.endswith(".kv") and status.st_uid == os.geteuid():
             try:
                 header = pack_file.read_header(path, status.st_size)
                 if (header.namespace, header.block_bytes) != (self._namespace, self.block_bytes.get(header.group)):

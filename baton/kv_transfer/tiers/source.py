@@ -26,7 +26,9 @@ class Loaded(NamedTuple):
 @dataclass
 class _Restore:
     key: int
-    timeout_s: float
+    timeout_s: float  # for each read
+    deadline: float  # for them all
+    tier: Tier | None = None  # the slowest that it reads
     parcels: int = 0  # that have yet to arrive
 
 
@@ -111,14 +113,15 @@ class TierSource:
             lanes.pop()
         return None
 
-    def start(self, key: int, table: BlockTable, wanted: BlockIndices, timeout_s: float) -> None:
-        """`timeout_s` is for each read."""
-        restore = self._restores[key] = _Restore(key, timeout_s)
+    def start(self, key: int, table: BlockTable, wanted: BlockIndices, worth_s: float, timeout_s: float) -> None:
+        """It is given up after `worth_s`, or when one read has taken `timeout_s`."""
+        restore = self._restores[key] = _Restore(key, min(worth_s, timeout_s), self._clock() + worth_s)
         names = {group: {index: table.hashes[index] for index in indices} for group, indices in wanted.items()}
         shares = _share_out([lane for lane in self._lanes if not lane.is_hung], names)
         if sum(len(indices) for _, _, indices in shares) < sum(map(len, wanted.values())) or not shares:
             self._end(restore, is_verified=False)  # evicted since the match
             return
+        restore.tier = max((lane for lane, _, _ in shares), key=self._lanes.index).tier
         for lane, group, indices in shares:
             most = self._staging.blocks_within(group, self._staging.slot_bytes)
             for part in (indices[start : start + most] for start in range(0, len(indices), most)):
@@ -143,6 +146,10 @@ class TierSource:
                     self._fail(lane, parcel, "read_timed_out")
                 else:
                     self._start_read(lane, parcel)
+        for restore in [each for each in self._restores.values() if self._clock() > each.deadline]:
+            assert restore.tier
+            restore.tier.count_failure("too_slow")
+            self._end(restore, is_verified=False)
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 

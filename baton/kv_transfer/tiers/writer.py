@@ -52,7 +52,12 @@ class TierWriter:
         self._writes: deque[_Write] = deque()
 
     @property
+    def has_work(self) -> bool:
+        return bool(self._queues or self._downloads or self._writes)
+
+    @property
     def busy(self) -> bool:
+        """Whether it is worth polling closely."""
         if self._downloads or not self._writes:
             return bool(self._downloads or self._queues)
         return self._clock() < self._writes[0].began + _SLOW_S

@@ -28,7 +28,7 @@ class DeviceStaging(Staging):
         """`cache` is this rank's share of `spec`."""
         super().__init__(spec, settings)
         self.rank, self.ranks, device = rank, ranks, cache.device
-        self.shards = {group.name: GroupShards(spec, group) for group in spec.groups}
+        self.shards = {group.name: GroupShards(spec, group, ranks) for group in spec.groups}
         self.buffer = shareable_bytes(staging_bytes(spec, settings), device)
         # Copies run beside the engine's steps. Their blocks are pinned, and no launched step writes to them.
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None

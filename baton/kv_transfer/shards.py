@@ -11,7 +11,10 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from baton.cache.spec import ITEM_BYTES, CacheSpec, Field, Group, held_heads
+from baton.errors import ConfigError
 from baton.kernels.kv_cache.parcel import Run
+
+_WORD_BYTES = 4
 
 Heads = Callable[[int], range]  # the heads that are meant, of a band that has so many
 Piece = tuple[int, int]  # offset and size
@@ -34,9 +37,9 @@ def owned(rank: int, ranks: int) -> Heads:
 
 
 class GroupShards:
-    def __init__(self, spec: CacheSpec, group: Group) -> None:
+    def __init__(self, spec: CacheSpec, group: Group, ranks: int) -> None:
         self.block_bytes = spec.block_bytes(group)
-        self._fields = [_sections(field, spec.block_tokens) for field in group.fields]
+        self._fields = [_sections(field, spec.block_tokens, ranks) for field in group.fields]
         self._head_bytes = Counter[int]()  # by band
         for heads, rows, width in (section for sections in self._fields for section in sections):
             self._head_bytes[heads] += rows * width
@@ -80,13 +83,23 @@ class GroupShards:
         return by_owner
 
 
-def _sections(field: Field, block_tokens: int) -> list[_Section]:
+def _sections(field: Field, block_tokens: int, ranks: int) -> list[_Section]:
     if field.split is None:
         return [_Section(1, 1, field.block_bytes(block_tokens))]
     axis = field.split.axis
     rows = block_tokens // field.tokens_per_row * math.prod(field.shape[:axis])
     item = math.prod(field.shape[axis + 1 :]) * ITEM_BYTES[field.dtype]
-    return [_Section(heads, rows, width * item) for heads, width in field.split.sections]
+    sections = []
+    for heads, width in field.split.sections:
+        # Parcels are copied in 32-bit words, so narrower heads, such as a gate's one number, count as one in pairs.
+        together = _WORD_BYTES // math.gcd(width * item, _WORD_BYTES)
+        if max(1, heads // ranks) % together:
+            raise ConfigError(
+                f"each rank must hold a multiple of {together} of the {heads} heads of {field.name} in {field.dtype}; "
+                "use fewer ranks, or model.dtype=float32"
+            )
+        sections.append(_Section(heads // together, rows, width * item * together))
+    return sections
 
 
 def _joined(pieces: list[Piece]) -> list[Piece]:

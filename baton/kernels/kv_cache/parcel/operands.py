@@ -36,8 +36,8 @@ class BlockLayout:
 
     def __init__(self, arena: Tensor, runs: Sequence[Run], block_bytes: int) -> None:
         sizes = [block_bytes, *(size for run in runs for size in run[:-1])]
-        if any(size % 4 for size in sizes):
-            raise ValueError(f"offsets and sizes must be multiples of 4 bytes, not {list(runs)}")
+        if uneven := next((size for size in sizes if size % 4), 0):
+            raise ValueError(f"offsets and sizes must be multiples of 4 bytes, not {uneven}")
         self.words, self.block_bytes = arena.view(torch.int32), block_bytes
         self.runs = [Run._make([*(size // 4 for size in run[:-1]), run.weight]) for run in runs]
         self.vector_words = 1 if any(size % 16 for size in sizes) else 4

@@ -19,6 +19,7 @@ from baton.kv_transfer.rank_part import Copy, RankPart
 from baton.kv_transfer.rank_transport import RankTransport
 from baton.kv_transfer.reader import Reader
 from baton.kv_transfer.replica import Replica
+from baton.kv_transfer.shards import GroupShards
 from baton.models.cache_tensors import CacheTensors
 
 BY_HEAD = Split(0, ((2, 1),))
@@ -27,6 +28,7 @@ SPLIT = (
     Field("values", (2, 6), "bfloat16", split=BY_HEAD),
     Field("latents", (5,), "uint8", tokens_per_row=2),
     Field("inputs", (3, 4 * 3 + 8), "float32", tokens_per_row=8, split=Split(1, ((4, 3), (8, 1)))),
+    Field("gates", (2, 16), "bfloat16", tokens_per_row=8, split=Split(1, ((16, 1),))),
 )
 SPEC = CacheSpec(8, (Group("split", "history", SPLIT), Group("copied", "history", (Field("rows", (8,), "uint8"),))))
 COUNTS, SETTINGS = {"split": 6, "copied": 6}, TransferConfig(parcel_kib=4, staging_parcels=2, timeout_s=20)
@@ -162,3 +164,8 @@ def test_a_failed_read_fails_a_parcel_from_a_peer_and_the_worker_among_siblings(
     receiver.parts[1].transport.remove_peer("this worker")
     with pytest.raises(BatonError, match="rank 1 cannot read KV from its worker's other ranks"):
         receiver.finish(receiver.replica.copy(receiver.slot, PLACED, packing=False))
+
+
+def test_ranks_that_would_divide_a_word_are_refused():
+    with pytest.raises(BatonError, match="a multiple of 2 of the 16 heads of gates in bfloat16"):
+        GroupShards(SPEC, SPEC.groups[0], 16)

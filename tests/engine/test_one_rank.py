@@ -1,5 +1,7 @@
 """One rank with emulated siblings, as the benchmark and `baton measure` run it."""
 
+from unittest import mock
+
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -10,11 +12,13 @@ from baton.config.load import load_config
 from baton.distributed.emulated_group import EmulatedGroup
 from baton.distributed.process_group import SPARE_BYTES
 from baton.engine.one_rank import build_one_rank
+from baton.engine.runner.warm_up import warm_up
 from baton.engine.scheduler.sequence import Sequence
 from baton.messages import Job
 from baton.sampling import Sampling
 from tests.support.families import EXACT, V41_TINY
 from tests.support.hybrid_checkpoints import write_hybrid
+from tests.support.recording import record_calls
 
 SMALL = ["max_running=2", "step_tokens=256", "cache_tokens=1024", "cuda_graphs=false"]
 
@@ -46,6 +50,16 @@ def test_a_prompts_collectives_are_counted(attention, collectives):
     while len(sequence.tokens) == 50:
         engine.advance()
     assert loaded.ranks.all.traffic.collectives - before == collectives
+
+
+def test_attention_dp_warms_up_one_ranks_streams_beside_anothers_whole_prompt(monkeypatch):
+    own = [f"decode.{each}" for each in (*SMALL, "step_tokens=4", "tp=2", "ep=2", "attention_dp=true")]
+    config = load_config(overrides=[f"model.name={V41_TINY}", *EXACT, "speculation.method=none", *own])
+    loaded, _, runner = build_one_rank(config, "decode")
+    monkeypatch.setattr("baton.engine.runner.warm_up.torch", mock.MagicMock())
+    batches = record_calls(monkeypatch, type(loaded.model), "forward")
+    warm_up(runner, loaded, 2, 4, [0], lambda activity: None)
+    assert max(len(batch.tokens) for (_, batch, _), _ in batches) == 2 + 4
 
 
 @pytest.mark.parametrize(("role", "batches"), [("decode", {1, 2}), ("prefill", {1})])

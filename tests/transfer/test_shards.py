@@ -52,7 +52,7 @@ class Ranks:
             for field in (field for group in SPEC.groups for field in group.fields):
                 cache[field.name][:] = share(field, content[field.name], rank, count) if content else 0
             staging = DeviceStaging(SPEC, cache, SETTINGS, rank, count)
-            reader = Reader(Agent(uuid.uuid4().hex, staging.buffer, "lo"), device, staging.slot_bytes)
+            reader = Reader(Agent(uuid.uuid4().hex, staging.buffer, "lo"), staging.buffer.device, staging.slot_bytes)
             reader.read_pieces = self._counted(reader.read_pieces)
             own.append((staging, stack.enter_context(closing(RankTransport(staging, reader)))))
             self.caches.append(cache)

@@ -43,6 +43,9 @@ def warm_up(
     if not loaded.encoder_only:
         tokens = min(scored_tokens(step_tokens), longest)
         steps.append(([], [chunk(tokens, tokens)._replace(scored=tokens - 1)], 0))
+    if loaded.ranks.attention_dp:  # one rank's streams can meet another's whole budget of prompt
+        tokens = min(step_tokens, longest)
+        steps.append(([anchor] * max_running, [chunk(tokens, tokens)], widths[-1]))
     if step_tokens > longest:
         steps.append(([], [chunk(longest, longest)] * (step_tokens // longest), 0))
     if loaded.encoder_only:  # it samples nothing, so it has no streams

@@ -1,3 +1,4 @@
+import logging
 import os
 from pathlib import Path
 
@@ -46,6 +47,13 @@ def pytest_collection_modifyitems(config, items):
         family = item.callspec.params.get("family") if hasattr(item, "callspec") else None
         group = "lab" if "shared_lab" in item.fixturenames else f"{item.path.stem}-{family}"
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.fixture(autouse=True)
+def _default_log_level():
+    """A command that a test runs in its own process sets the level for good."""
+    yield
+    logging.getLogger("baton").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -102,7 +102,8 @@ class Placement:
             return None
         if left and left is not decode and members.by_link.get(left.link) is left:
             _, match = next(match_prefix(*prompt, lambda group, hashes: repeat(1, len(hashes))))  # the index may lag
-            return Lender(left, match) if match.cached > own else None
+            # Offered even where a tier has as much, since the worker may find that tier too slow to use.
+            return Lender(left, match) if match.cached > pooled.on(decode.id) else None
         if max([pooled.usual, *pooled.others.values()]) <= own:
             return None
         peer = max(members.of_role("decode"), key=lambda each: pooled.on(each.id))

@@ -36,7 +36,7 @@ def start_stream(served, prompt):
 
 def assert_moved_whole(served, prompt, events):
     moved = events[-1]["baton"]
-    assert moved["migrations"] == 1 and (moved["pulled_bytes"] or moved["restored_tokens"])
+    assert moved["migrations"] == 1 and (moved["pulled_bytes"] or moved["restored_tokens"]), moved
     assert joined(events)[0] == token_ids(served.complete(prompt, max_tokens=500, cache_salt="again"))
 
 

@@ -27,8 +27,7 @@ def run(tmp_path, monkeypatch):
         result = CliRunner().invoke(app, [*command.split(), "--config=baton.yaml"], catch_exceptions=False)
         return started.pop(), [line.partition("WARNING ")[2] for line in result.stderr.splitlines()]
 
-    yield run
-    logging.getLogger("baton").setLevel(logging.NOTSET)
+    return run
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,19 @@ def test_a_stream_moves_with_its_blocks(family, cause):
     family.assert_right(stream)
 
 
+def test_a_stream_moves_with_its_blocks_though_a_slow_disk_has_them_too(dense, tmp_path):
+    with dense.cluster("decode.workers=2", disk=tmp_path) as cluster:
+        cluster.ask(PROMPT, 1)
+        cluster.run_until(lambda: all(cluster.tier("disk", name).status().blocks for name in cluster.workers))
+        cluster.assert_nothing_held()
+        stream, leaving, _ = streaming(cluster)
+        for worker in cluster.workers.values():
+            worker.tiers.source.find = lambda *arguments: None
+        cluster.router.on_message(leaving.encode(), m.Draining())
+        cluster.finish(stream)
+    assert stream.served.migrations == 1 and stream.served.pulled_bytes
+
+
 @pytest.mark.parametrize("mishap", ["lender lost", "damaged", "evicted"])
 def test_a_stream_whose_blocks_do_not_arrive_is_computed(dense, mishap):
     with dense.cluster("decode.workers=2", "cache.host_gb=0") as cluster:

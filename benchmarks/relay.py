@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import aiohttp
 import psutil
 
+from baton.cluster.ports import reserve_port
 from benchmarks.mock_workers import STEP_S, VOCAB_SIZE
 
 WORKERS = 4
@@ -27,6 +28,7 @@ REPLY = 200
 LONG_PROMPT = 32_768
 LONG_PROMPTS = 40
 EVENT_BYTES = 200  # about those of Baton's
+_reservations: list[socket.socket] = []
 
 
 class Endpoint(NamedTuple):
@@ -129,8 +131,9 @@ def running(*command: object) -> Iterator[psutil.Process]:
 
 
 def free_ports(count: int) -> list[int]:
-    with ExitStack() as held:
-        return [held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+    """They stay reserved until this process ends."""
+    _reservations.extend(reserve_port("127.0.0.1") for _ in range(count))
+    return [each.getsockname()[1] for each in _reservations[-count:]]
 
 
 def main() -> None:

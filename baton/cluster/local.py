@@ -8,10 +8,11 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NoReturn, Self
 
-from baton.cluster.plan import count_gpus, with_ports, worker_configs
+from baton.cluster.plan import count_gpus, worker_configs
+from baton.cluster.ports import router_ports
 from baton.cluster.router_query import ask_about_cluster
 from baton.config.load import as_overrides
 from baton.config.schema import Config
@@ -69,8 +70,8 @@ class LocalCluster:
     """A context manager: no process outlives it."""
 
     def __init__(self, config: Config, popen: Popen = subprocess.Popen) -> None:
-        self._popen = popen
-        self.config = with_ports(config)
+        self._popen, self._ports = popen, ExitStack()
+        self.config = self._ports.enter_context(router_ports(config))
         self.gpus = count_gpus(config)
         self._planned = worker_configs(self.config, self.gpus)
         self._children: list[_Child] = []
@@ -89,6 +90,7 @@ class LocalCluster:
             child.process.kill()
         for child in self._children:
             child.process.wait()
+        self._ports.close()
 
     def drain(self) -> None:
         """Refuse new requests, and return when the others have ended or `router.drain_s` is up."""

@@ -3,44 +3,18 @@
 import ctypes
 import logging
 import os
-import socket
 import subprocess
 import sys
 from collections import Counter
-from contextlib import ExitStack
 from itertools import chain
 from typing import get_args
 
 from msgspec.structs import replace
 
-from baton.config.schema import GPU_SHARE, RAM_SHARE, Config, Role, RouterConfig
+from baton.config.schema import GPU_SHARE, RAM_SHARE, Config, Role
 from baton.errors import ConfigError
 
 logger = logging.getLogger(__name__)
-
-
-def with_ports(config: Config) -> Config:
-    """Checks that the router's ports are free, and chooses those given as 0."""
-    router = config.router
-    with ExitStack() as held:  # each port stays bound until all are chosen, so that they differ
-
-        def claim(key: str, host: str, port: int) -> int:
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            try:
-                return int(held.enter_context(socket.create_server((host, port), family=family)).getsockname()[1])
-            except OSError as error:
-                raise ConfigError(f"router.{key}: cannot listen on {host}:{port}: {error.strerror}") from error
-
-        port, grpc_port = claim("port", router.host, router.port), claim("grpc_port", router.host, router.grpc_port)
-        try:
-            worker_port = claim("worker_port", router.worker_host, router.worker_port)
-        except ConfigError:
-            if router.worker_port != RouterConfig().worker_port:
-                raise
-            # The default port is taken, as by another cluster on this machine.
-            worker_port = claim("worker_port", router.worker_host, 0)
-            logger.warning("router.worker_port %d is taken, so workers join on %d", router.worker_port, worker_port)
-    return replace(config, router=replace(router, port=port, grpc_port=grpc_port, worker_port=worker_port))
 
 
 def worker_configs(config: Config, gpus: int) -> list[tuple[Role, Config]]:

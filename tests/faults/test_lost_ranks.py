@@ -1,11 +1,11 @@
 """A worker of two nodes, both on loopback, so that each rank is a program that can be hurt."""
 
 import signal
-import socket
 from contextlib import ExitStack, suppress
 
 import pytest
 
+from baton.cluster.ports import reserve_port
 from tests.support.families import EXACT
 from tests.support.hybrid_checkpoints import SMALLEST, write_hybrid
 from tests.support.lab import Lab
@@ -19,11 +19,12 @@ CASES = [pytest.param(TP, "frozen", 1, marks=pytest.mark.thorough), (ATTENTION_D
 
 @pytest.fixture
 def nodes(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        meeting = ["decode.nodes=2", "decode.first_node=localhost", f"decode.rank_port={free.getsockname()[1]}"]
     model = write_hybrid(tmp_path / "model", "qwen3_5_moe", mtp=False, **SMALLEST | {"linear_num_key_heads": 2})
-    with Lab(model, tmp_path, *EXACT, *meeting, "decode.tp=2", "transfer.timeout_s=3", "model.max_length=512") as lab:
-        yield lab
+    settings = [*EXACT, "decode.tp=2", "decode.nodes=2", "transfer.timeout_s=3", "model.max_length=512"]
+    with reserve_port("127.0.0.1") as free:
+        meeting = ["decode.first_node=localhost", f"decode.rank_port={free.getsockname()[1]}"]
+        with Lab(model, tmp_path, *settings, *meeting) as lab:
+            yield lab
 
 
 def await_ready(lab, count):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from baton import messages as m
 from baton.cache import hashing
-from baton.cluster.plan import with_ports
+from baton.cluster.ports import router_ports
 from baton.config.load import load_config
 from baton.images import Image
 from baton.router.core import Router
@@ -29,9 +29,9 @@ def choices(count, prompt=PROMPT):
 
 def over_a_link(generations):
     """The jobs as a worker gets them, and the bytes that brought them."""
-    config, jobs, frames = with_ports(load_config(overrides=FREE_PORTS)), [], []
+    jobs, frames = [], []
 
-    async def scenario():
+    async def scenario(config):
         links = WorkerLinks(config)
         router = Router(config, links.send)
         relaying = asyncio.create_task(links.run(router.on_message, router.on_link_lost, router.tick))
@@ -51,7 +51,8 @@ def over_a_link(generations):
         relaying.cancel()
         link.close()
 
-    asyncio.run(asyncio.wait_for(scenario(), 60))
+    with router_ports(load_config(overrides=FREE_PORTS)) as config:
+        asyncio.run(asyncio.wait_for(scenario(config), 60))
     return jobs, sum(map(len, frames))
 
 

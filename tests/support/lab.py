@@ -3,9 +3,9 @@
 import os
 import signal
 import sys
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
-from baton.cluster.plan import with_ports
+from baton.cluster.ports import router_ports
 from baton.config.load import load_config
 from tests.support.forked import popen
 from tests.support.network import INTERFACE
@@ -48,7 +48,8 @@ class Lab(Served):
     """With a network, the router runs on its node "router", and the caller must be inside that node."""
 
     def __init__(self, model, logs, *settings, network=None):
-        ports = with_ports(load_config(overrides=FREE_PORTS)).router
+        self._ports = ExitStack()  # reserved also while a killed router is away
+        ports = self._ports.enter_context(router_ports(load_config(overrides=FREE_PORTS))).router
         self.settings = [f"model.name={model}", "model.dtype=float32", *MODEST]  # so every path gives equal tokens
         self.settings += [f"router.{key}={getattr(ports, key)}" for key in ("port", "grpc_port", "worker_port")]
         self._environment = {}
@@ -65,6 +66,7 @@ class Lab(Served):
     def __exit__(self, *exception):
         for component in self.components:
             component.kill()
+        self._ports.close()
 
     def start(self, role, *settings, node=None, environment=None):
         command = [sys.executable, "-m", "baton", role, *(f"--set={each}" for each in (*self.settings, *settings))]

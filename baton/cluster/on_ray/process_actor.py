@@ -17,6 +17,7 @@ import ray
 from msgspec.structs import replace
 
 from baton.cluster.on_ray.placement import Kind
+from baton.cluster.ports import reserve_port
 from baton.cluster.router_query import ask_about_cluster
 from baton.config.schema import Config, PolicyConfig, Role
 from baton.kv_transfer.rdma import for_other_nodes
@@ -57,7 +58,7 @@ class ProcessActor:
 
     def __init__(self, kind: Kind, addresses: list[str], node: int) -> None:
         self._kind, self._address, self._first_node, self._node = kind, addresses[node], addresses[0], node
-        self._reservation = _reserve_port(self._address) if len(addresses) > 1 and node == 0 else None
+        self._reservation = reserve_port(self._address) if len(addresses) > 1 and node == 0 else None
         # Keep the files in Ray's session folder, because an actor that is killed cannot delete a temporary one.
         session = ray._private.worker.global_worker.node.get_session_dir_path()
         folder = Path(tempfile.mkdtemp(prefix=f"baton-{kind}-", dir=session))
@@ -134,14 +135,6 @@ def _write(path: Path, content: bytes) -> None:
         draft = path.with_suffix(".new")
         draft.write_bytes(content)
         draft.replace(path)
-
-
-def _reserve_port(address: str) -> socket.socket:
-    """A socket that is bound but not listening stops the kernel giving the port away, and lets the child bind it."""
-    reservation = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind((address, 0))
-    return reservation
 
 
 def _bracketed(host: str) -> str:

@@ -3,9 +3,11 @@
 python -m benchmarks.kernels.parcel
 """
 
+from itertools import accumulate
+
 import torch
 
-from baton.kernels.kv_cache.parcel import BlockLayout, copy_listed
+from baton.kernels.kv_cache.parcel import BlockLayout, Run, copy_listed
 from baton.kernels.kv_cache.parcel.reference import pack_torch
 from benchmarks.kernels.timing import time_us
 
@@ -17,7 +19,8 @@ def measure(name: str, sizes: list[int]) -> None:
     count = PARCEL_BYTES // sum(sizes)
     pool = 16 * count
     arena = torch.randint(256, (pool * sum(sizes),), dtype=torch.uint8, device="cuda")
-    layout = BlockLayout.of_fields(arena, [(pool * sum(sizes[:index]), size) for index, size in enumerate(sizes)])
+    columns = zip(accumulate(sizes, initial=0), sizes, strict=False)
+    layout = BlockLayout(arena, [Run(pool * at, size, at, size, size, size) for at, size in columns], sum(sizes))
     blocks = torch.randperm(pool, device="cuda")[:count]
     parcel, expected = torch.empty(2, count * sum(sizes), dtype=torch.uint8, device="cuda")
     listing = torch.cat([torch.tensor([count, 0, 0], device="cuda"), blocks])

@@ -5,10 +5,10 @@ import torch
 
 from baton.cache.spec import CacheSpec, Field, Group
 from baton.config.schema import TransferConfig
-from baton.kernels.kv_cache.parcel import BlockLayout
 from baton.kernels.kv_cache.parcel.reference import pack_torch
 from baton.kv_transfer.device_staging import DeviceStaging
 from baton.models.cache_tensors import CacheTensors
+from tests.support.parcels import whole_fields
 
 SPEC = CacheSpec(
     8,
@@ -38,7 +38,7 @@ def sides(request, device):
 
 
 def twin_checksum(cache, name, ids):
-    layout = BlockLayout.of_fields(cache.arenas[name], cache.layouts[name])
+    layout = whole_fields(cache.arenas[name], cache.layouts[name])
     parcel = cache.arenas[name].new_empty(len(ids) * layout.block_bytes)
     return pack_torch(layout, torch.tensor(ids, device=cache.device), parcel).item() if ids else 0
 

@@ -4,10 +4,10 @@ import itertools
 import pytest
 import torch
 
-from baton.kernels.kv_cache.parcel import BlockLayout
 from baton.kernels.kv_cache.parcel.reference import pack_torch, unpack_torch
 from baton.kernels.kv_cache.parcel.triton_kernel import copy_listed_triton
 from baton.kernels.splitmix import splitmix_torch
+from tests.support.parcels import whole_fields
 
 BLOCKS = 40
 FIELD_BYTES = {"aligned": [16, 4112, 1024, 48], "ragged": [8, 1028, 12, 2056], "single": [8]}
@@ -58,11 +58,11 @@ def test_round_trip_moves_the_blocks_and_nothing_else(device, form, shape, count
     for place, piece in zip(pieces(expected, fields, received), pieces(source, fields, sent), strict=True):
         place.copy_(piece)
 
-    checksum = pack(BlockLayout.of_fields(source, fields), sent, parcel)
+    checksum = pack(whole_fields(source, fields), sent, parcel)
     assert torch.equal(parcel, torch.cat(pieces(source, fields, sent)))
     assert staging[:16].eq(7).all() and staging[-16:].eq(7).all()
-    assert torch.equal(checksum, pack_torch(BlockLayout.of_fields(source, fields), sent, torch.empty_like(parcel)))
-    assert torch.equal(unpack(BlockLayout.of_fields(target, fields), received, parcel), checksum)
+    assert torch.equal(checksum, pack_torch(whole_fields(source, fields), sent, torch.empty_like(parcel)))
+    assert torch.equal(unpack(whole_fields(target, fields), received, parcel), checksum)
     assert torch.equal(target, expected)
 
 
@@ -70,7 +70,7 @@ def test_round_trip_moves_the_blocks_and_nothing_else(device, form, shape, count
 def test_every_kind_of_damage_changes_the_checksum(device, form):
     _, unpack = operations(form)
     arena, fields = make_arena([8, 12], device)
-    layout, blocks = BlockLayout.of_fields(arena, fields), block_ids(3, device, 0)
+    layout, blocks = whole_fields(arena, fields), block_ids(3, device, 0)
     words = arena[:60].view(torch.int32).clone()
     versions = [words, words.view(3, 5)[[1, 0, 2]].flatten(), torch.zeros_like(words)]
     for place, bit in itertools.product(range(15), [1, -(2**31)]):
@@ -91,7 +91,7 @@ def test_blocks_past_eight_gibibytes(device, form, tmp_path):
     else:  # a sparse file, which takes neither memory nor disk
         arena = torch.from_file(str(tmp_path / "arena"), shared=True, size=total, dtype=torch.uint8)
     fields = [(0, size)]
-    layout = BlockLayout.of_fields(arena, fields)
+    layout = whole_fields(arena, fields)
     blocks = torch.tensor([2**21 + 1, 1, 2**20 + 1], dtype=torch.int32, device=device)  # equal, modulo 2**32 bytes
     parcel = torch.randint(256, (3 * size,), dtype=torch.uint8, device=device)
     checksum = unpack(layout, blocks, parcel)
@@ -103,7 +103,7 @@ def test_blocks_past_eight_gibibytes(device, form, tmp_path):
 def test_an_empty_parcel_sums_to_zero_and_a_wrong_size_is_refused(device, form):
     pack, _ = operations(form)
     arena, fields = make_arena([16], device)
-    layout = BlockLayout.of_fields(arena, fields)
+    layout = whole_fields(arena, fields)
     assert pack(layout, block_ids(0, device, 0), arena[:0]).tolist() == [0]
     with pytest.raises(ValueError, match="48 bytes is not 2 blocks of 16"):
         pack_torch(layout, block_ids(2, device, 0), arena[:48])
@@ -112,7 +112,7 @@ def test_an_empty_parcel_sums_to_zero_and_a_wrong_size_is_refused(device, form):
 @pytest.mark.gpu
 def test_large_fields_match_the_reference(device):
     arena, fields = make_arena([2**20, 32768, 16, 2**19], device)
-    layout, blocks = BlockLayout.of_fields(arena, fields), block_ids(33, device, 0)
+    layout, blocks = whole_fields(arena, fields), block_ids(33, device, 0)
     actual, expected = torch.empty(2, 33 * layout.block_bytes, dtype=torch.uint8, device=device)
     assert torch.equal(operations("triton")[0](layout, blocks, actual), pack_torch(layout, blocks, expected))
     assert torch.equal(actual, expected)

@@ -2,8 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,13 +44,6 @@ class BlockLayout:
         tiles = [(*run, start) for run in self.runs for start in range(0, run.size, WORDS_PER_TILE)]
         self.tiles = torch.tensor(tiles, dtype=torch.int64, device=arena.device)  # a run in words, and a start in it
         self.column_keys = _column_keys(block_bytes // 4, arena.device)
-
-    @classmethod
-    def of_fields(cls, arena: Tensor, fields: Sequence[tuple[int, int]]) -> Self:
-        """Whole fields, one after another. Each is (offset in the arena, bytes per block)."""
-        *columns, total = accumulate((size for _, size in fields), initial=0)
-        runs = [Run(at, size, column, size, size, size) for (at, size), column in zip(fields, columns, strict=True)]
-        return cls(arena, runs, total)
 
 
 @functools.cache

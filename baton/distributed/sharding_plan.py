@@ -20,6 +20,7 @@ class Heads:
     key: str  # in config.json
     sections: tuple[tuple[int, int], ...]  # as in `Split`
     copied: bool = False  # there may be more ranks than heads
+    paired: bool = False  # the cache has a 16-bit number for each head, and parcels are copied in 32-bit words
 
     @classmethod
     def of(cls, key: str, count: int, width: int = 1, *, copied: bool = False) -> "Heads":
@@ -36,6 +37,8 @@ class Heads:
         (count, _), size = self.sections[0], ranks.tensor.size
         if count % size and (size % count or not self.copied):
             return f"tp must divide{' or be a multiple of' * self.copied} {self.key}, which is {count}"
+        if self.paired and count // size % 2:
+            return f"unless model.dtype is float32, each rank must hold an even share of {self.key}, which is {count}"
         return None
 
 
@@ -134,10 +137,8 @@ class ShardingPlan:
         same_size = [describe(each) for mode in modes for each in self.layouts(ranks.all.size, mode)]
         sizes = [str(tp) for tp in range(1, MOST_RANKS + 1) if any(self.layouts(tp))]
         nearest = f", and these would work: {'; '.join(same_size[:3])}" if same_size else ""
-        raise ConfigError(
-            f"the model cannot run with {describe(ranks)}: {problem}. "
-            f"Without attention_dp it takes a tp of {', '.join(sizes)}{nearest}"
-        )
+        advice = f". Without attention_dp it takes a tp of {', '.join(sizes)}{nearest}" if sizes else ""
+        raise ConfigError(f"the model cannot run with {describe(ranks)}: {problem}{advice}")
 
 
 def swiglu_rules(prefix: str, inner: Inner, experts: Experts | None = None, padded: int = 1) -> list[Rule]:

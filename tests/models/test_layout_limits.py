@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from baton.config.schema import ModelConfig
 from baton.distributed.process_group import ProcessGroup, Ranks
 from baton.errors import ConfigError
 from baton.models import registry
@@ -44,6 +45,13 @@ def test_a_refusal_names_the_cause_and_what_would_work(name, layout, problem, ad
     tp, *rest = layout
     with pytest.raises(ConfigError, match=f"{re.escape(problem)}.*{re.escape(advice)}($|;)"):
         load(Ranks(ProcessGroup(0, tp), *rest), WRITERS[name](tmp_path), CPU)
+
+
+@pytest.mark.parametrize(("name", "tp", "advice"), [("qwen3.5", 4, "a tp of 1, 2"), ("glm-5-next", 2, "a tp of 1")])
+def test_an_odd_share_of_sixteen_bit_gates_is_refused(name, tp, advice, tmp_path, no_reads):
+    settings = ModelConfig(name=str(WRITERS[name](tmp_path)), dtype="bfloat16", device="cpu")
+    with pytest.raises(ConfigError, match=rf"an even share of linear_num_\w*heads.*{advice}($|, and)"):
+        registry.load_model(settings, ranks=Ranks(ProcessGroup(0, tp)))
 
 
 def test_weights_that_fit_no_layout_are_refused(tmp_path, monkeypatch, no_reads):

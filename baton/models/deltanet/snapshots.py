@@ -1,6 +1,7 @@
 """The cache group of a model with linear attention: for each block, a snapshot of every layer's recurrent state."""
 
 from baton.cache.spec import CacheSpec, Field, Group, Split
+from baton.distributed import sharding_plan
 from baton.kernels.deltanet import Heads, Step
 from baton.kernels.deltanet.step import prefill_grain
 from baton.models.base import ModelSource
@@ -49,6 +50,11 @@ class Snapshots:
             cache[_REACHED] if self._max_drafts else None,
             self._source.dtype,
         )
+
+
+def gated_heads(source: ModelSource, key: str, count: int) -> sharding_plan.Heads:
+    """For a sharding plan: the heads for which a snapshot keeps a gate's input, in the model's dtype."""
+    return sharding_plan.Heads(key, ((count, 1),), paired=source.dtype.itemsize == 2)
 
 
 def channel_split(heads: Heads) -> Split:

@@ -13,6 +13,7 @@ from baton.engine.step_time import StepShape, StepTimeModel
 BUSY_WAIT_S = 50e-6  # between calls of `advance`, while the device is at work
 # A request that arrives after a step has been planned misses it. So a long step has this share of its time to itself.
 _PLAN_AFTER = 0.8
+_LAUNCH_DECAY = 0.9  # each step, of the longest that a launch has lately taken
 
 
 class RunningStep(Protocol):
@@ -54,6 +55,7 @@ class Engine:
         self.plan_at = 0.0  # when to plan a step behind the oldest
         self._clock = clock
         self._planned: Plan | None = None  # and not yet launched
+        self._launch_s = 0.0
         self._step_began = 0.0  # when the oldest launched step got the device
 
     @property
@@ -95,6 +97,7 @@ class Engine:
         padding = bucket.tokens - shape.tokens - shape.decodes - shape.drafts if bucket else 0
         began = self._clock()
         self.launched.append(Launched(plan, self.runner.launch(plan), shape, padding))
+        self._launch_s = max(self._clock() - began, self._launch_s * _LAUNCH_DECAY)
         if len(self.launched) == 1:
             self._begin(began)
 
@@ -112,7 +115,7 @@ class Engine:
     def _begin(self, now: float) -> None:
         self._step_began = self.plan_at = now
         if self.launched and (oldest := self.launched[0]).shape.tokens:
-            self.plan_at += _PLAN_AFTER * self.step_times.predict(oldest.shape, oldest.padding)
+            self.plan_at += _PLAN_AFTER * self.step_times.predict(oldest.shape, oldest.padding) - self._launch_s
 
     def _width(self) -> int:
         if not self.draft_budget.adapts:

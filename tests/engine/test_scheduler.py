@@ -153,13 +153,15 @@ def test_a_full_step_beside_a_full_batch_with_drafts_has_a_graph():
     assert bucket.tokens == 8192 and bucket.context >= 70_000
 
 
-def test_a_step_is_launched_behind_a_prompt_shortly_before_that_ends():
+@pytest.mark.parametrize("launch_s", [0, 0.4])
+def test_a_step_is_launched_behind_a_prompt_shortly_before_that_ends(launch_s):
     now, launches = [0.0], []
 
     class Step:
         is_drawn = True
 
         def __init__(self, plan):
+            now[0] += launch_s
             launches.append(now[0])
             self.plan, self.ends = plan, len(launches)
 
@@ -173,9 +175,9 @@ def test_a_step_is_launched_behind_a_prompt_shortly_before_that_ends():
     runner = type("Runner", (), {"launch": staticmethod(Step)})
     engine = Engine(scheduler, runner, DraftBudget(0, False), overlap=True, clock=lambda: now[0])
     add(scheduler, 1, 4000, max_tokens=1)
-    for tick in range(800):
-        now[0] = tick / 100
+    while now[0] < 8:
         engine.advance()
+        now[0] += 0.01
     assert len(launches) == 8
     assert all(number - 0.3 < launch < number for number, launch in list(enumerate(launches))[5:])
 

@@ -9,7 +9,7 @@ from baton.cache.spec import CacheSpec
 
 PROMPT_ENDS = 2  # under bounded replay, every bucket has room for the tails of this many prompts
 # Launching a large model's kernels one by one takes longer than running these, so any padding is worth it.
-SHORT_SIZES = (32, 64, 128, 192, 256, 384, 512, 640, 768, 1024, 1280, 1536, 1792, 2048, 2560, 3072, 3584, 4096)
+SHORT_SIZES = (32, *range(64, 512, 64), *range(512, 1536, 128), *range(1536, 3072, 256), 3072, 3584, 4096)
 _SIZES_WITH_MORE_ROOM = (256, 512, 1024, 1536, 2048, 3072, 4096)
 # A sparse model's work follows the context that a graph was captured for, which a long step would feel.
 _LONG_CONTEXTS = (1 << 14, 1 << 16, 1 << 18)

@@ -21,6 +21,7 @@ from baton.kernels import hardware
 from baton.kernels.dependent_launch import await_inputs
 from baton.kernels.gemm.hopper_tiling import ROW_BYTES, tiling
 from baton.kernels.gemm.paired_rows import RUN, gated_silu_of_pairs
+from baton.kernels.gemm.spare_rows import with_spare_rows
 from baton.kernels.sizes import cdiv, next_power_of_2
 
 _ALIGNMENT = 16  # bytes, of what the copy engine reads
@@ -76,7 +77,7 @@ def multiply(
     )
     width = tile.rows if tile.rows < tile.channels else len(weights) // groups
     pieces, steps = len(weights) // width, cdiv(depth * x.itemsize, tile.slabs * ROW_BYTES)
-    first, *rest = (_in_slabs(x.transpose(0, 1), run, tile.slabs) for run in tile.runs)
+    first, *rest = (_in_slabs(with_spare_rows(x).transpose(0, 1), run, tile.slabs) for run in tile.runs)
     tiles = cdiv(tokens, tile.tokens) * cdiv(width, tile.channels) * pieces
     warps = 8 if tile.channels == 128 and tile.tokens > 64 else 4
     _product_kernel[(cdiv(tiles, cdiv(tiles, room)),)](

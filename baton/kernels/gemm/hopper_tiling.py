@@ -3,13 +3,11 @@
 import functools
 from typing import NamedTuple
 
-from baton.kernels import hardware
 from baton.kernels.sizes import cdiv, next_power_of_2
 
 ROW_BYTES = 128  # a stage is made of slabs this deep
 _SHARED_BYTES = 226 * 1024
 _FEW_TOKENS_SHARED_BYTES = 184 * 1024  # the rest lets the next small kernel start, and fetch what it needs
-_SIDE_SHARED_BYTES = 72 * 1024  # the rest holds two programs of the routed experts
 _STAGE_BYTES = 20 * 1024  # with smaller stages, barriers take longer than products
 _TILES = [(count, 64) for count in (8, 16, 32, 64, 128)] + [(count, 128) for count in (64, 128, 192, 256)]
 
@@ -28,21 +26,24 @@ class Tiling(NamedTuple):
         return (head, self.tokens - head) if head < self.tokens else (head,)
 
 
-def tiling(tokens: int, groups: int, width: int, depth: int, row_unit: int, out_bytes: int, room: int) -> Tiling:
-    """`depth` is in bytes, a tile's rows are a multiple of `row_unit`, and `room` counts multiprocessors.
+@functools.cache
+def covered_tokens(tokens: int) -> int:
+    """How far the tiles of so many tokens can reach."""
+    return max(cdiv(tokens, count) * count for count, _ in _TILES if count <= _rounded(tokens))
 
-    Counts of tokens are rounded up, so that the sizes which a worker warms up and captures compile every variant.
-    """
-    rounded = next_power_of_2(tokens) if tokens <= 128 or tokens > 4096 else cdiv(tokens, 64) * 64
-    return _tiling(
-        max(8, rounded), groups, width, depth, row_unit, out_bytes, room, hardware.is_beside_other_work.get()
-    )
+
+def _rounded(tokens: int) -> int:
+    """So that the sizes which a worker warms up and captures compile every variant."""
+    return max(8, next_power_of_2(tokens)) if tokens <= 128 or tokens > 4096 else cdiv(tokens, 64) * 64
+
+
+def tiling(tokens: int, groups: int, width: int, depth: int, row_unit: int, out_bytes: int, room: int) -> Tiling:
+    """`depth` is in bytes, a tile's rows are a multiple of `row_unit`, and `room` counts multiprocessors."""
+    return _tiling(_rounded(tokens), groups, width, depth, row_unit, out_bytes, room)
 
 
 @functools.cache
-def _tiling(
-    tokens: int, groups: int, width: int, depth: int, row_unit: int, out_bytes: int, room: int, is_beside: bool
-) -> Tiling:
+def _tiling(tokens: int, groups: int, width: int, depth: int, row_unit: int, out_bytes: int, room: int) -> Tiling:
     def rounds(count: int, rows: int) -> int:
         return cdiv(cdiv(tokens, count) * cdiv(width, rows) * groups, room)
 
@@ -61,8 +62,6 @@ def _tiling(
     slab_bytes = (count + next_power_of_2(rows)) * ROW_BYTES
     slabs = min(next_power_of_2(cdiv(_STAGE_BYTES, slab_bytes) + 1) // 2, 8, next_power_of_2(depth // ROW_BYTES))
     shared = _FEW_TOKENS_SHARED_BYTES if count <= 16 else _SHARED_BYTES
-    if is_beside and tokens <= 64:
-        shared = _SIDE_SHARED_BYTES
     shared -= (channels - next_power_of_2(rows)) * ROW_BYTES  # what the last product reads past its slab
     shared -= min(channels * count * out_bytes, 16384 if out_bytes == 4 else 4096)  # what Triton takes to transpose
     return Tiling(count, channels, rows, slabs, shared // (slabs * slab_bytes))

@@ -11,6 +11,7 @@ from baton.kernels.attention.paged import hopper_decode, hopper_prefill
 from baton.kernels.attention.paged.operands import PagedSequences
 from baton.kernels.attention.paged.triton_kernel import Shape, decode_kernel, merge_kernel, prefill_kernel
 from baton.kernels.attention.segments import LOG2_E, segment_count, segment_storage
+from baton.kernels.gemm.spare_rows import empty_rows
 from baton.kernels.sizes import next_power_of_2
 
 _MIN_SPLITS = 3  # so that one long sequence in a large batch does not finish alone
@@ -61,7 +62,7 @@ def paged_attention_triton(
     block_tokens, kv_heads = keys.shape[1:3]
     group, count, table = heads // kv_heads, len(sequences.query_starts) - 1, sequences.block_table
     queries = queries.contiguous()
-    out = torch.empty_like(queries)
+    out = empty_rows(queries, *queries.shape)
     if count == 0:
         return out
     sizes = kv_heads, group, head_dim, max(16, next_power_of_2(head_dim)), block_tokens, key_tile(queries, keys)

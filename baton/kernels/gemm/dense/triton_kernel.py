@@ -10,6 +10,7 @@ from baton.kernels.dependent_launch import await_inputs
 from baton.kernels.gemm import hopper
 from baton.kernels.gemm.dense.operands import DenseMatrix
 from baton.kernels.gemm.paired_rows import gated_silu_of_pairs
+from baton.kernels.gemm.spare_rows import empty_rows
 from baton.kernels.hardware import COMPILED
 from baton.kernels.sizes import cdiv, next_power_of_2
 
@@ -28,7 +29,7 @@ def dense_linear_triton(x: Tensor, matrix: DenseMatrix, float32: bool = False) -
     x = x if x.ndim == 3 else x[:, None]
     x = x if x.stride(2) == 1 else x.contiguous()
     tokens, groups, depth = x.shape
-    out = x.new_empty(tokens, len(values) // (2 if gated else 1), dtype=torch.float32 if float32 else x.dtype)
+    out = empty_rows(x, tokens, len(values) // (2 if gated else 1), dtype=torch.float32 if float32 else x.dtype)
     if not tokens:
         return out
     if x.itemsize == 2 and hopper.takes(values) and hardware.runs_gluon(x.device):

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from baton.kernels import dependent_launch
 from baton.kernels.dependent_launch import release_then_await
+from baton.kernels.gemm.spare_rows import empty_rows
 from baton.kernels.sizes import cdiv
 
 _TILE = 1024
@@ -13,7 +14,7 @@ _TILE = 1024
 
 def gated_silu_triton(gate_up: Tensor) -> Tensor:
     tokens, width = len(gate_up), gate_up.shape[1] // 2
-    out = gate_up.new_empty(tokens, width)
+    out = empty_rows(gate_up, tokens, width)
     _gated_silu_kernel[(tokens * cdiv(width, _TILE),)](
         gate_up.contiguous(), out, WIDTH=width, TILE=_TILE, **dependent_launch.options(out.device)
     )

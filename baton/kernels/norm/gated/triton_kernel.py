@@ -6,6 +6,7 @@ from torch import Tensor
 
 from baton.kernels import dependent_launch
 from baton.kernels.dependent_launch import release_then_await
+from baton.kernels.gemm.spare_rows import empty_rows
 from baton.kernels.sizes import cdiv
 
 _TILE_HEADS = 8
@@ -13,7 +14,7 @@ _TILE_HEADS = 8
 
 def gated_norm_triton(x: Tensor, gate: Tensor, weight: Tensor, eps: float, sigmoid: bool = False) -> Tensor:
     (tokens, heads, width), early = x.shape, dependent_launch.supported(x.device)
-    out = x.new_empty(tokens, heads * width)
+    out = empty_rows(x, tokens, heads * width)
     _gated_norm_kernel[(tokens * cdiv(heads, _TILE_HEADS),)](
         x.contiguous(), gate, weight, out, eps, sigmoid, gate.stride(0), heads, width, _TILE_HEADS, early,
         num_warps=2, launch_pdl=early,

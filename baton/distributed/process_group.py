@@ -4,7 +4,6 @@ Every rank must make the same calls in the same order. The library only moves by
 with the size of a message, and with an element's place in it. Here terms are always added in the order of their ranks.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -53,9 +52,9 @@ class ProcessGroup:
         parts = (pad(x.flatten(), (0, missing)) if missing else x).reshape(size, -1)
         return self.all_gather(self.reduce_scatter(parts)).flatten()[:count].view(x.shape)
 
-    def reduce_scatter(self, x: Tensor, last: Callable[[], Tensor | None] = lambda: None) -> Tensor:
-        """Of [size, *shape], this rank's entry summed over all ranks. `last` may give one more term, once they have."""
-        return rank_sum(self.all_to_all(x), last())
+    def reduce_scatter(self, x: Tensor, last: Tensor | None = None) -> Tensor:
+        """Of [size, *shape], this rank's entry summed over all ranks. `last` is one more term."""
+        return rank_sum(self.all_to_all(x), last)
 
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's x, which have one shape, as [size, *shape]."""

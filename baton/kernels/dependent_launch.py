@@ -51,3 +51,9 @@ def prefetch(start: tl.tensor, runs: tl.tensor, STRIDE: tl.constexpr, size: tl.t
     for run in range(runs):
         address = (start + run * STRIDE).to(tl.int64)
         tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r", [address, tl.cast(size, tl.int32)], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_lines(pointers: tl.tensor) -> None:
+    """Starts the cache lines at `pointers` on their way to L2. Earlier kernels may still be writing them."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; // $0", "=r,l", [pointers.to(tl.int64)], tl.int32, False, 1)

@@ -2,9 +2,6 @@
 
 import functools
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -17,7 +14,6 @@ from baton.errors import ConfigError
 logger = logging.getLogger(__name__)
 GLUON_RELEASE = "3.6."
 COMPILED = tl.constexpr(not triton.knobs.runtime.interpret)  # the interpreter runs no PTX
-is_beside_other_work = ContextVar("is_beside_other_work", default=False)
 
 
 class Card(NamedTuple):
@@ -86,13 +82,3 @@ def warn_if_hopper_kernels_are_off(device: torch.device) -> None:
 
 def runs_gluon_on(tensor: Tensor) -> bool:
     return tensor.is_cuda and tensor.dtype == torch.bfloat16 and runs_gluon(tensor.device)
-
-
-@contextmanager
-def beside_other_work() -> Iterator[None]:
-    """Kernels launched within this leave shared memory for those of another stream."""
-    token = is_beside_other_work.set(True)
-    try:
-        yield
-    finally:
-        is_beside_other_work.reset(token)

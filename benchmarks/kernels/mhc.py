@@ -22,8 +22,8 @@ def random_case(tokens: int) -> tuple[Streams, MhcWeights]:
 
 
 def check_against_reference(streams: Streams, weights: MhcWeights) -> None:
-    x, entered = enter_sublayer_triton(streams, weights)
-    expected_x, expected = enter_sublayer_torch(streams, weights)
+    (x, _), entered = enter_sublayer_triton(streams, weights)
+    (expected_x, _), expected = enter_sublayer_torch(streams, weights)
     torch.testing.assert_close(entered.values, expected.values)
     # A stream value that rounds the other way moves what is computed from it.
     torch.testing.assert_close(entered.gates, expected.gates, atol=1e-3, rtol=0)

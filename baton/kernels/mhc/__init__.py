@@ -10,6 +10,7 @@ A sublayer reads through the gates of the one before it, or through its own. Onl
 from torch import Tensor
 
 from baton.kernels import dispatch
+from baton.kernels.gemm.activations import Input
 from baton.kernels.mhc.operands import MhcWeights, Streams, split_projection
 from baton.kernels.mhc.reference import enter_sublayer_torch, mix_streams_torch
 from baton.kernels.mhc.triton_kernel import enter_sublayer_triton, mix_streams_triton
@@ -22,6 +23,6 @@ def mix_streams(streams: Streams) -> tuple[Tensor, Tensor]:
     return (mix_streams_triton if dispatch.runs_triton(streams.values) else mix_streams_torch)(streams)
 
 
-def enter_sublayer(streams: Streams, weights: MhcWeights) -> tuple[Tensor, Streams]:
+def enter_sublayer(streams: Streams, weights: MhcWeights) -> tuple[Input, Streams]:
     """A sublayer's normalised input [T, width], and the mixed streams with that sublayer's gates."""
     return (enter_sublayer_triton if dispatch.runs_triton(streams.values) else enter_sublayer_torch)(streams, weights)

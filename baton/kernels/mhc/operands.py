@@ -23,6 +23,7 @@ class MhcWeights(NamedTuple):
     gate_eps: float
     sinkhorn_rounds: int
     reads_own_gates: bool = False
+    rounds_input: bool = False  # to E4M3, beside the plain one
 
 
 def split_projection(matrix: Tensor, dtype: torch.dtype) -> Tensor:

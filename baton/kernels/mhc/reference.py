@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from baton.kernels.gemm.activations import Input
+from baton.kernels.gemm.activations.reference import quantise_torch
 from baton.kernels.mhc.operands import MhcWeights, Streams
 from baton.kernels.norm.rms.reference import rms_norm_torch
 
@@ -18,7 +20,7 @@ def mix_streams_torch(streams: Streams) -> tuple[Tensor, Tensor]:
     return values, torch.bmm(read[:, None], values.float())[:, 0].to(values.dtype)
 
 
-def enter_sublayer_torch(streams: Streams, weights: MhcWeights) -> tuple[Tensor, Streams]:
+def enter_sublayer_torch(streams: Streams, weights: MhcWeights) -> tuple[Input, Streams]:
     values, read = mix_streams_torch(streams)
     flat = values.flatten(1).float()
     inverse_rms = torch.rsqrt(flat.square().mean(1, keepdim=True) + weights.norm_eps)
@@ -34,4 +36,5 @@ def enter_sublayer_torch(streams: Streams, weights: MhcWeights) -> tuple[Tensor,
     entered = Streams(values, torch.cat(gates, 1))
     if weights.reads_own_gates:
         read = mix_streams_torch(entered)[1]
-    return rms_norm_torch(read, weights.norm_gain, weights.norm_eps), entered
+    normed = rms_norm_torch(read, weights.norm_gain, weights.norm_eps)
+    return Input(normed, quantise_torch(normed) if weights.rounds_input else None), entered

@@ -6,7 +6,11 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dependent_launch
-from baton.kernels.dependent_launch import await_inputs, release_then_await
+from baton.kernels.dependent_launch import await_inputs, prefetch_lines, release_then_await
+from baton.kernels.gemm.activations import Input, Rows
+from baton.kernels.gemm.activations.triton_kernel import round_row
+from baton.kernels.gemm.spare_rows import empty_rows
+from baton.kernels.hardware import COMPILED
 from baton.kernels.mhc.operands import MhcWeights, Streams
 from baton.kernels.sizes import cdiv, next_power_of_2
 
@@ -33,15 +37,16 @@ def mix_streams_triton(streams: Streams) -> tuple[Tensor, Tensor]:
     return values, read
 
 
-def enter_sublayer_triton(streams: Streams, weights: MhcWeights) -> tuple[Tensor, Streams]:
+def enter_sublayer_triton(streams: Streams, weights: MhcWeights) -> tuple[Input, Streams]:
     values, read, sums = _launch_mix(streams, weights.projection, reads=not weights.reads_own_gates)
     tokens, width = read.shape
-    gates = torch.empty_like(streams.gates)
+    gates, rounded = torch.empty_like(streams.gates), Rows.empty_like(read) if weights.rounds_input else None
     if tokens:
         _finish_kernel[(tokens, 2)](
             sums,
             values if weights.reads_own_gates else None,
             read,
+            *(rounded[:2] if rounded else (None, None)),
             weights.norm_gain,
             weights.bias,
             weights.scales,
@@ -59,7 +64,7 @@ def enter_sublayer_triton(streams: Streams, weights: MhcWeights) -> tuple[Tensor
             num_warps=8 if weights.reads_own_gates else 4,
             enable_fp_fusion=False,
         )
-    return read, Streams(values, gates)
+    return Input(read, rounded), Streams(values, gates)
 
 
 def _launch_mix(streams: Streams, projection: Tensor | None, reads: bool = True) -> tuple[Tensor, Tensor, Tensor]:
@@ -68,7 +73,7 @@ def _launch_mix(streams: Streams, projection: Tensor | None, reads: bool = True)
     block_tokens, pieces = (16, _RUN) if tokens <= _FEW_TOKENS else (32, 1)
     runs = cdiv(width, _RUN * _BLOCK_COLUMNS)
     mixed = values if pending is None else torch.empty_like(values)
-    read = values.new_empty(tokens, width)
+    read = empty_rows(values, tokens, width)
     sums = gates.new_empty(tokens, runs, pieces, _SUMS.value)
     if tokens:
         _mix_kernel[(runs * pieces, cdiv(tokens, block_tokens))](
@@ -135,6 +140,10 @@ def _mix_kernel(
             in_matrix = (gate_row < _GATES) & (column < WIDTH)
             matrices = _load_streams(projection + matrix_row * 4 * WIDTH + column, in_matrix, WIDTH)
         if STEPS == 1:  # the weights are on their way meanwhile
+            if USE_PDL:  # so are the streams, which the last sublayer's weights have pushed out of L2
+                first = token * 4 * WIDTH + split * BLOCK_COLUMNS + tl.arange(0, 4)[None, :] * WIDTH
+                prefetch_lines(values + tl.minimum(first, tokens * 4 * WIDTH - 1))
+                prefetch_lines(gate + tl.arange(0, 2)[None, :] * (_GATES - 1))
             await_inputs(USE_PDL)
         x = _load_streams(values + in_streams, inside, WIDTH)
         if pending is not None:
@@ -206,6 +215,8 @@ def _finish_kernel(
     sums: tl.tensor,
     own_streams: tl.tensor,
     read: tl.tensor,
+    codes: tl.tensor,
+    code_scales: tl.tensor,
     norm_gain: tl.tensor,
     bias: tl.tensor,
     scales: tl.tensor,
@@ -240,10 +251,10 @@ def _finish_kernel(
     else:
         column = tl.arange(0, BLOCK_WIDTH)
         inside = column < WIDTH
-        gain = tl.load(norm_gain + column, inside)
+        gain = tl.load(norm_gain + column, inside, 0.0)
         release_then_await(USE_PDL)
         if own_streams is None:
-            x = tl.load(read + token * WIDTH + column, inside)
+            x = tl.load(read + token * WIDTH + column, inside, 0.0)
             read_squares = _add_up(row + _READ_SQUARES, real, PIECES)
         else:
             streams = _load_streams(own_streams + token * 4 * WIDTH + column, inside, WIDTH)
@@ -255,15 +266,42 @@ def _finish_kernel(
                 x += (1 / (1 + tl.exp(-logit)) + gate_eps) * streams[stream].to(tl.float32)
             read_squares = tl.sum(x * x)
         normed = x.to(tl.float32) * tl.rsqrt(read_squares / WIDTH + norm_eps) * gain.to(tl.float32)
+        normed = normed.to(read.dtype.element_ty)
         tl.store(read + token * WIDTH + column, normed, inside)
+        if codes is not None:
+            tl.store(codes + token * WIDTH + column, round_row(normed.to(tl.float32), code_scales + token), inside)
 
 
 @triton.jit
 def _sinkhorn(logits: tl.tensor, eps: tl.tensor, ROUNDS: tl.constexpr) -> tl.tensor:
+    """The rounds are one long chain. So they leave the matrix alone, and track what each line has been divided by."""
     mix = tl.exp(logits - tl.max(logits, 1)[:, None])
     mix = mix / tl.sum(mix, 1)[:, None] + eps
-    mix /= tl.sum(mix, 0)[None, :] + eps
+    rows, columns = _lines(mix, 4, 1), _lines(mix, 1, 4)
+    row_sums = tl.full((4,), 1.0, tl.float32)
+    column_sums = _sums(row_sums, row_sums, rows, eps)
     for _ in range(ROUNDS - 1):
-        mix /= tl.sum(mix, 1)[:, None] + eps
-        mix /= tl.sum(mix, 0)[None, :] + eps
-    return mix
+        row_sums = _sums(row_sums, column_sums, columns, eps)
+        column_sums = _sums(column_sums, row_sums, rows, eps)
+    return mix / row_sums[:, None] / column_sums[None, :]
+
+
+@triton.jit
+def _lines(mix: tl.tensor, BETWEEN: tl.constexpr, WITHIN: tl.constexpr) -> tl.tuple:
+    lines: tl.tuple = ()
+    for line in tl.static_range(4):
+        lines += (tl.gather(mix.reshape(16), line * BETWEEN + tl.arange(0, 4) * WITHIN, 0),)
+    return lines
+
+
+@triton.jit
+def _sums(own: tl.tensor, across: tl.tensor, lines: tl.tuple, eps: tl.tensor) -> tl.tensor:
+    """What each row, or each column, has been divided by after one more turn."""
+    if COMPILED:  # a division would also check the range
+        factors = tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [across], tl.float32, True, 1)
+    else:
+        factors = 1 / across
+    total = eps * own
+    for line in tl.static_range(4):
+        total = tl.fma(lines[line], tl.gather(factors, tl.full((4,), line, tl.int32), 0), total)
+    return total

@@ -8,9 +8,10 @@ from torch import Tensor
 from baton.distributed.shards import head_range
 from baton.kernels.attention.attended_rows import Listed, Paged
 from baton.kernels.attention.sparse import sparse_attention
+from baton.kernels.gemm.activations import Input
 from baton.kernels.kv_cache.slot_lists import window_slots
 from baton.kernels.kv_cache.store_rows import store_rows
-from baton.kernels.norm.rms import rms_norm
+from baton.kernels.norm.rms import rms_norm, rounded_rms_norm
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
@@ -60,6 +61,7 @@ class WindowAttention:
             source, heads * width // groups, Part(f"{prefix}.wo_a", mixed, own), groups=groups // process_group.size
         )
         self._output = Linear(source, mixed, Part(f"{prefix}.wo_b", config.hidden_size), columns=own)
+        self.takes_rounded_rows = self._down.product.takes_rounded_rows
 
     def floors(self, batch: Batch) -> Tensor | None:
         """For each token, the position below which the window holds nothing."""
@@ -70,16 +72,17 @@ class WindowAttention:
         place = self._rotary, batch.positions, batch.slots[self.group], 1
         store_rows(rows, self._row_gain, self._config.rms_norm_eps, *place, self._window.rows(cache))
 
-    def write_window_alone(self, x: Tensor, batch: Batch, cache: CacheTensors) -> None:
+    def write_window_alone(self, x: Input, batch: Batch, cache: CacheTensors) -> None:
         """Cache the window rows of the normed input x, without attending."""
-        self.write_window(self._down(x)[:, self._config.q_lora_rank :], batch, cache)
+        self.write_window(self._down.product.of_input(x)[:, self._config.q_lora_rank :], batch, cache)
 
-    def __call__(self, x: Tensor, batch: Batch, cache: CacheTensors, state: AttentionState) -> Tensor:
+    def __call__(self, x: Input, batch: Batch, cache: CacheTensors, state: AttentionState) -> Tensor:
         """Attend from the normed input x [T, hidden], where T > 0."""
         config, eps = self._config, self._config.rms_norm_eps
-        latent, row = self._down(x).split([config.q_lora_rank, config.head_dim], 1)
-        latent = rms_norm(latent, self._query_gain, eps)
-        queries = self._query(latent).unflatten(1, (-1, config.head_dim))
+        latent, row = self._down.product.of_input(x).split([config.q_lora_rank, config.head_dim], 1)
+        query, norm = self._query.product, (latent, self._query_gain, eps)
+        normed = rounded_rms_norm(*norm) if query.takes_rounded_rows else Input(rms_norm(*norm))
+        queries = query.of_input(normed).unflatten(1, (-1, config.head_dim))
         if self.group not in state.window_slots:
             own = pages(batch, cache, self.group)
             state.window_slots[self.group] = window_slots(own, config.sliding_window, self.floors(batch))
@@ -88,12 +91,12 @@ class WindowAttention:
             self.write_window(state.split.gather(row), state.split.whole, cache)
         else:
             self.write_window(row, batch, cache)
-        history = self._long_range(x, latent, batch, cache, state) if self._ratio else None
+        history = self._long_range(x.values, normed, batch, cache, state) if self._ratio else None
         operands = queries, self._sinks, self._rotary, batch.positions, window, history
         outputs = sparse_attention(*operands, query_eps=eps if self.normalises_heads else None)
         return self._process_group.all_reduce(self._output(self._mix_heads(outputs.flatten(1))))
 
     def _long_range(
-        self, x: Tensor, latent: Tensor, batch: Batch, cache: CacheTensors, state: AttentionState
+        self, x: Tensor, latent: Input, batch: Batch, cache: CacheTensors, state: AttentionState
     ) -> Listed | Paged:
         raise NotImplementedError

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from baton.kernels.gemm.activations import Input
 from baton.kernels.gemm.dense import DenseMatrix, dense_linear
 from baton.kernels.indexer.queries import index_queries
 from baton.kernels.kv_cache.row_formats import Rows
@@ -21,10 +22,10 @@ class Indexer:
         self._head_weights = DenseMatrix(source.quantization.read_floats(f"{prefix}.weights_proj", heads, hidden))
 
     def __call__(
-        self, x: Tensor, latent: Tensor, keys: Rows, pages: Pages, batch: Batch, pool: Tensor | None = None
+        self, x: Tensor, latent: Input, keys: Rows, pages: Pages, batch: Batch, pool: Tensor | None = None
     ) -> Selection:
         """Select for the normed input x and its query latent."""
         weights = dense_linear(x, self._head_weights)
-        queries = self._query(latent).unflatten(1, (weights.shape[1], -1))
+        queries = self._query.product.of_input(latent).unflatten(1, (weights.shape[1], -1))
         queries = index_queries(queries, self._rotary, batch.positions, keys)
         return select_rows(self._search, queries, weights, keys, pages, batch, pool)

@@ -4,6 +4,7 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
+from baton.kernels.gemm.activations import Input
 from baton.kernels.mhc import MhcWeights, Streams, enter_sublayer
 from baton.models.base import ModelSource
 from baton.models.deepseek.attention import WindowAttention
@@ -31,7 +32,7 @@ class StreamLayer(Generic[AnyAttention]):
         hashed: bool = False,
     ) -> None:
         self.attention = attention
-        self._attention_mhc, self._moe_mhc = (sublayer_mhc(config, source, index, name) for name in ("attn", "ffn"))
+        attention_mhc, moe_mhc = (sublayer_mhc(config, source, index, name) for name in ("attn", "ffn"))
         prefix, inner, limit = f"{config.layer_name(index)}.ffn", config.moe_intermediate_size, config.swiglu_limit
         router = load_v4_router(
             source,
@@ -46,8 +47,10 @@ class StreamLayer(Generic[AnyAttention]):
         )
         expert = Mlp(config.hidden_size, inner, ("w1", "w3", "w2"), limit)
         self._moe = MoE(source, prefix, router, expert, SharedExpert("shared_experts", inner))
+        self._attention_mhc = attention_mhc._replace(rounds_input=attention.takes_rounded_rows)
+        self._moe_mhc = moe_mhc._replace(rounds_input=self._moe.experts.takes_rounded_rows)
 
-    def before_attention(self, streams: Streams) -> tuple[Tensor, Streams]:
+    def before_attention(self, streams: Streams) -> tuple[Input, Streams]:
         """Attention's input, and the streams that await its output."""
         return enter_sublayer(streams, self._attention_mhc)
 
@@ -60,7 +63,7 @@ class StreamLayer(Generic[AnyAttention]):
         ids: Tensor | None = None,
     ) -> Streams:
         x, streams = enter_sublayer(streams._replace(pending=attended), self._moe_mhc)
-        return streams._replace(pending=self._moe(x, in_image, ids, rows=rows))
+        return streams._replace(pending=self._moe(x.values, in_image, ids, rows=rows, rounded=x.rounded))
 
 
 def sublayer_mhc(config: StreamConfig, source: ModelSource, layer: int, sublayer: str) -> MhcWeights:

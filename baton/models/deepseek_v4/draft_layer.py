@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from baton.kernels.gemm.activations import Input
 from baton.kernels.kv_cache.slot_lists import window_slots
 from baton.kernels.mhc import Streams, enter_sublayer
 from baton.kernels.mhc.reference import STREAMS
@@ -49,9 +50,9 @@ class MtpLayer:
         x, streams = self._enter(self._embedding.embed(batch.tokens), previous)
         attended = self._layer.attention(x, batch, cache, AttentionState({WINDOW: seen}))
         hidden, streams = enter_sublayer(self._layer.after_attention(attended, streams, batch.rows), self._head_mhc)
-        return streams.values, self._head.logits(hidden)
+        return streams.values, self._head.logits(hidden.values)
 
-    def _enter(self, embeddings: Tensor, previous: Tensor) -> tuple[Tensor, Streams]:
+    def _enter(self, embeddings: Tensor, previous: Tensor) -> tuple[Input, Streams]:
         eps = self._config.rms_norm_eps
         embedded = self._from_embedding(rms_norm(embeddings, self._embedding_gain, eps))
         carried = self._from_hidden(rms_norm(previous.flatten(0, 1), self._hidden_gain, eps))

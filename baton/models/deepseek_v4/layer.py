@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from baton.kernels.attention.attended_rows import Listed, Paged
+from baton.kernels.gemm.activations import Input
 from baton.kernels.mhc import MhcWeights
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
@@ -31,7 +32,7 @@ class Attention(WindowAttention):
             self._indexer = Indexer(config, source, layer, self._rotary, Search(config.index_topk, self._ratio))
 
     def _long_range(
-        self, x: Tensor, latent: Tensor, batch: Batch, cache: CacheTensors, state: AttentionState
+        self, x: Tensor, latent: Input, batch: Batch, cache: CacheTensors, state: AttentionState
     ) -> Listed | Paged:
         self._compressor(x, batch, cache)
         rows, *keys = self._compressor.outputs

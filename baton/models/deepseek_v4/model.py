@@ -77,7 +77,7 @@ class V4Model(Model):
         if self._mtp:
             self._last_hidden.store(streams.values, batch, cache)
             self._mtp.store(embeddings, self._last_hidden.previous(batch, cache), batch, cache)
-        return self._head.logits(hidden.index_select(0, batch.outputs))
+        return self._head.logits(hidden.values.index_select(0, batch.outputs))
 
     def _load_dspark(self, source: ModelSource, rotary: RotaryTables) -> DSpark:
         config = self._config

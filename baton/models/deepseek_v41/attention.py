@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from baton.kernels.attention.attended_rows import Listed
+from baton.kernels.gemm.activations import Input
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
@@ -40,9 +41,7 @@ class Attention(WindowAttention):
         if self._compressor is not None:
             self._compressor(x, split, cache)
 
-    def _long_range(
-        self, x: Tensor, latent: Tensor, batch: Batch, cache: CacheTensors, state: AttentionState
-    ) -> Listed:
+    def _long_range(self, x: Tensor, latent: Input, batch: Batch, cache: CacheTensors, state: AttentionState) -> Listed:
         if self._indexer is not None:
             own = pages(batch, cache, cache_layout.HISTORY, self._ratio)
             pool = state.selection.pool if state.selection else None

@@ -46,6 +46,6 @@ class Encoder:
         streams, state = start_streams(split.take(embeddings)), AttentionState(split=split)
         for index, layer in enumerate(self._layers):
             x, streams = layer.before_attention(remember(streams, index))
-            layer.attention.write_history(x, split, cache)
+            layer.attention.write_history(x.values, split, cache)
             streams = layer.after_attention(layer.attention(x, batch, cache, state), streams, batch.rows, in_image)
         return remember(streams, len(self._layers)), whole_in_image

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from baton.errors import ConfigError
 from baton.images import Image
+from baton.kernels.gemm.activations import Input
 from baton.kernels.mhc import enter_sublayer
 from baton.kernels.norm.rms import rms_norm
 from baton.models.base import Model, ModelSource
@@ -68,7 +69,7 @@ class EncoderOnlyModel(_EncodingModel):
     def forward(self, batch: Batch, cache: CacheTensors) -> Tensor:
         split = TokenSplit(batch, self._context_group)
         streams, _ = self._encoder(split, cache)
-        self._compressor(enter_sublayer(streams, self._decoder_entry)[0], split, cache)
+        self._compressor(enter_sublayer(streams, self._decoder_entry)[0].values, split, cache)
         return self._no_logits(batch)
 
 
@@ -92,14 +93,14 @@ class WholeModel(_EncodingModel):
         streams, in_image = self._encoder(split, cache)
         first = self._decoder[config.decoder_start]
         x, streams = first.before_attention(streams)
-        first.attention.write_history(x, split, cache)
+        first.attention.write_history(x.values, split, cache)
         if batch.tail is not None and (kept := batch.tail_tokens) is not None:
             # Bounded replay: history is complete, so tokens before their floor have nothing left to do.
             if len(kept) == 0:
                 return self._no_logits(batch)
             tail = TokenSplit(batch.tail, self._context_group)
             redeal = functools.partial(split.redeal, indices=kept, into=tail)
-            split, x, streams = tail, redeal(x), select_tokens(streams, redeal)
+            split, x, streams = tail, Input(redeal(x.values)), select_tokens(streams, redeal)
             in_image = None if in_image is None else in_image.index_select(0, kept)
         own, in_image, state, target_states = split.own, split.take_any(in_image), AttentionState(split=split), []
         for index, layer in self._decoder.items():

@@ -89,12 +89,12 @@ class Glm5NextModel(Model):
         step, selection = self._snapshots.step(batch, cache), None
         streams = start_streams(self._embedding.embed(batch.tokens))
         for layer in self._layers:
-            x, streams = enter_sublayer(streams, layer.attention_mhc)
+            (x, _), streams = enter_sublayer(streams, layer.attention_mhc)
             if isinstance(layer.attention, LinearAttention):
                 attended = layer.attention(x, step, cache)
             else:
                 attended, selection = layer.attention(x, selection, batch, cache)
-            x, streams = enter_sublayer(streams._replace(pending=attended), layer.mlp_mhc)
+            (x, _), streams = enter_sublayer(streams._replace(pending=attended), layer.mlp_mhc)
             streams = streams._replace(pending=layer.mlp(x, rows=batch.rows))
         hidden = rms_norm(average_streams(streams), self._final_gain, self._eps)
         if self._mtp:

@@ -1,7 +1,5 @@
 """One rank's part of a layer's routed experts, and how the ranks' results are put together."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -27,28 +25,25 @@ class ExpertShard:
         )
         # The layer's expert count, or None if this rank serves every (token, expert) pair.
         self.among = count if self._gathers or len(self.experts) < count else None
-        # Global expert id -> local id. Experts held elsewhere map past the last local one.
-        ids = [self.experts.index(each) if each in self.experts else len(self.experts) for each in range(count)]
-        self._local_ids = torch.tensor(ids, dtype=torch.int32, device=source.device)
+        # The experts that a router numbers from zero. Gathered tokens keep the layer's ids until they have arrived.
+        self.numbered = None if self._gathers or self.among is None else self.experts
+
+    def gather(self, tokens: RoutedTokens, rows: Tensor | None) -> Tensor | None:
+        """All ranks' packed tokens, if each has its own. They must have the same number, and `rows` tells padding."""
+        return self._process_group.all_gather(pack_tokens(tokens, rows)).flatten(0, 1) if self._gathers else None
 
     def mix(
-        self, tokens: RoutedTokens, rows: Tensor | None, experts: RoutedExperts, shared: Callable[[], Tensor | None]
+        self, tokens: RoutedTokens, gathered: Tensor | None, experts: RoutedExperts, shared: Tensor | None
     ) -> Tensor:
-        """The layer's output [T, D]. `shared`, called last, gives this rank's term of any shared expert.
-
-        Ranks that have tokens of their own must all have the same number. `rows` tells padding, as in `pack_tokens`.
-        """
+        """The layer's output [T, D]. `shared` is this rank's term of any shared expert."""
         group = self._process_group
-        if self._gathers:
-            gathered = group.all_gather(pack_tokens(tokens, rows)).flatten(0, 1)
+        if gathered is not None:
             turns = [self._serve(turn, tokens, experts) for turn in gathered.split(TOKENS_AT_ONCE)]
             terms = turns[0] if len(turns) == 1 else torch.cat(turns)
             return group.reduce_scatter(terms.unflatten(0, (group.size, -1)), shared)
         x, chosen, weights = tokens
-        if self.among is not None:
-            chosen = self._local_ids.index_select(0, chosen.flatten()).view_as(chosen)
         routed = experts(x, chosen, weights, self.among)
-        return group.all_reduce(combine(routed, shared(), None if self.among is None else chosen, len(self.experts)))
+        return group.all_reduce(combine(routed, shared, None if self.among is None else chosen, len(self.experts)))
 
     def _serve(self, packed: Tensor, like: RoutedTokens, experts: RoutedExperts) -> Tensor:
         tokens = unpack_tokens(packed, like, self.experts)

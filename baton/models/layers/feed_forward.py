@@ -4,7 +4,7 @@ from torch import Tensor
 
 from baton.distributed.sharding_plan import Inner, Rule, swiglu_rules
 from baton.distributed.shards import shard_range
-from baton.kernels.gemm.activations import Rows
+from baton.kernels.gemm.activations import Input
 from baton.models.base import ModelSource
 from baton.models.layers.linear import Linear, Part
 from baton.models.quantization.method import Mlp
@@ -19,21 +19,14 @@ class FeedForward:
         gated = both.with_gated_silu() if mlp.limit is None else None
         self._up, self._is_gated = gated or both, gated is not None
         self._down = Linear(source, mlp.inner, Part(down, mlp.hidden), columns=own, bias=bias).product
-        self.takes_rounded_rows = self._up.takes_rounded_rows
 
     def __call__(self, x: Tensor, *, rows: Tensor | None = None) -> Tensor:
         """It takes `rows` so that a layer can call it and `MoE` alike."""
-        return self._process_group.all_reduce(self.partial_output(x))
+        return self._process_group.all_reduce(self.partial_output(Input(x)))
 
-    def partial_output(self, x: Tensor) -> Tensor:
+    def partial_output(self, x: Input) -> Tensor:
         """This rank's output, before the all-reduce."""
-        return self._project_down(self._up(x))
-
-    def partial_output_of_rows(self, x: Rows) -> Tensor:
-        """The same for `Rows`, which must be quantised if and only if `takes_rounded_rows`."""
-        return self._project_down(self._up.of_rows(x))
-
-    def _project_down(self, up: Tensor) -> Tensor:
+        up = self._up.of_input(x)
         return self._down(up) if self._is_gated else self._down.of_swiglu(up, self._limit)
 
 

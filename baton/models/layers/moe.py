@@ -1,14 +1,12 @@
 """The mixture of experts, in any weight format: routed SwiGLUs, and perhaps a shared one that every token visits."""
 
-import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor
 
 from baton.distributed.sharding_plan import Experts, Rule, swiglu_rules
 from baton.distributed.shards import shard_range
-from baton.kernels.gemm.activations import Rows, quantise
+from baton.kernels.gemm.activations import Input, Rows, quantise
 from baton.kernels.moe.exchange import RoutedTokens
 from baton.kernels.moe.routing import combine
 from baton.models.base import ModelSource
@@ -53,37 +51,43 @@ class MoE:
             self.experts, self._shared = method.experts(*stored), FeedForward(source, name, mlp)
 
     def route(self, x: Tensor, in_image: Tensor | None = None, ids: Tensor | None = None) -> Routes:
-        return self.router(x, in_image, ids)
+        return self.router(x, in_image, ids, self._shard.numbered)
 
     def __call__(
-        self, x: Tensor, in_image: Tensor | None = None, ids: Tensor | None = None, *, rows: Tensor | None = None
+        self,
+        x: Tensor,
+        in_image: Tensor | None = None,
+        ids: Tensor | None = None,
+        *,
+        rows: Tensor | None = None,
+        rounded: Rows | None = None,
     ) -> Tensor:
         """[T, hidden] -> [T, hidden]. Some routers need bool `in_image` [T], or the tokens' `ids`.
 
-        With the batch's `rows`, padding is not sent to other ranks' experts.
+        With the batch's `rows`, padding is not sent to other ranks' experts. `rounded` is as in `Input`.
         """
-        experts, shared = self.experts, self._shared
-        rounded = functools.cache(lambda: quantise(x))
-        await_shared: Callable[[], Tensor] | None = None
-        if shared and experts.overlaps_shared_expert:
-            if experts.takes_rounded_rows:
-                rounded()  # quantise before forking the side stream, because both streams read the result
-            for_shared = rounded() if shared.takes_rounded_rows else Rows.unrounded(x)
+        experts, shared, term = self.experts, self._shared, None
+        for_routed = Rows.unrounded(x)
+        if experts.takes_rounded_rows:
+            for_routed = rounded = rounded or quantise(x)
+
+        def dispatch() -> tuple[RoutedTokens, Tensor | None, Tensor | None]:
+            chosen, weights, shared_logits = self.route(x, in_image, ids)
+            tokens = RoutedTokens(for_routed, chosen, weights)
+            return tokens, self._shard.gather(tokens, rows), shared_logits
+
+        if shared is None:
+            tokens, gathered, _ = dispatch()
+        else:
             # Routing is a chain of small kernels. The shared expert keeps memory busy meanwhile.
-            await_shared = on_side_stream("shared expert", x.device, lambda: shared.partial_output_of_rows(for_shared))
-        routes = self.route(x, in_image, ids)
-        for_routed = rounded() if experts.takes_rounded_rows else Rows.unrounded(x)
-        tokens = RoutedTokens(for_routed, routes.chosen, routes.weights)
-
-        def shared_term() -> Tensor | None:
-            if shared is None:
-                return None
-            term = await_shared() if await_shared else shared.partial_output(x)
-            return term if routes.shared_logits is None else term.mul_(routes.shared_logits.sigmoid())
-
+            await_dispatch = on_side_stream("routing", x.device, dispatch)
+            term = shared.partial_output(Input(x, rounded))
+            tokens, gathered, shared_logits = await_dispatch()
+            if shared_logits is not None:
+                term.mul_(shared_logits.sigmoid())
         if self._has_pieces:
             return self._process_group.all_reduce(combine(experts(*tokens, None), None))
-        return self._shard.mix(tokens, rows, experts, shared_term)
+        return self._shard.mix(tokens, gathered, experts, term)
 
 
 def routed_expert_rules(source: ModelSource, experts: Experts, size: int) -> list[Rule]:

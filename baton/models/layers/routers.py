@@ -32,8 +32,8 @@ class BiasedRouter:
     def experts(self) -> int:
         return len(self.gate.weight)
 
-    def __call__(self, x: Tensor, in_image: Tensor | None, ids: Tensor | None) -> Routes:
-        return Routes(*route(x, self.gate, in_image, ids))
+    def __call__(self, x: Tensor, in_image: Tensor | None, ids: Tensor | None, held: range | None) -> Routes:
+        return Routes(*route(x, self.gate, in_image, ids, held))
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,10 @@ class SoftmaxRouter:
         """Also sends every token to so many experts after the routed ones, with the gate's weight."""
         return SoftmaxRouter(self.weight, self.routing._replace(shared=pieces), False, self.bias)
 
-    def __call__(self, x: Tensor, in_image: Tensor | None, ids: Tensor | None) -> Routes:
+    def __call__(self, x: Tensor, in_image: Tensor | None, ids: Tensor | None, held: range | None) -> Routes:
         logits = dense_linear(x, DenseMatrix(self.weight), float32=True)
         return Routes(
-            *choose_experts(logits, self.routing, self.bias),
+            *choose_experts(logits, self.routing, self.bias, held),
             logits[:, self.experts, None] if self.gates_shared else None,
         )
 

@@ -2,28 +2,28 @@
 
 import functools
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
-from torch import Tensor
 
-from baton.kernels import hardware
+Result = TypeVar("Result")
 
 
-def on_side_stream(name: str, device: torch.device, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+def on_side_stream(name: str, device: torch.device, compute: Callable[[], Result]) -> Callable[[], Result]:
     """Starts `compute`, and returns a function that awaits its result. Keep its inputs alive until then.
 
-    Work of one `name` runs in order.
+    Work of one `name` runs in order. The first kernel after the wait gets no dependent launch.
     """
     if device.type != "cuda":
         result = compute()
         return lambda: result
     side = _stream(name, device)
     side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side), hardware.beside_other_work():
+    with torch.cuda.stream(side):
         result = compute()
     done = side.record_event()
 
-    def await_result() -> Tensor:
+    def await_result() -> Result:
         torch.cuda.current_stream().wait_event(done)
         return result
 

@@ -22,8 +22,6 @@ logger = logging.getLogger(__name__)
 
 
 class FoldedFp4Experts(RoutedExperts):
-    overlaps_shared_expert = True
-
     def __init__(self, stacks: Fp4Experts) -> None:
         self.stacks, self.takes_rounded_rows = stacks, stacks.up.folded
 

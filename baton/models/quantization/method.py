@@ -11,7 +11,7 @@ from torch import Tensor
 
 from baton.distributed.shards import Shard, covering
 from baton.errors import CheckpointError
-from baton.kernels.gemm.activations import Rows, swiglu
+from baton.kernels.gemm.activations import Input, Rows, swiglu
 from baton.kernels.gemm.gated_silu import gated_silu
 from baton.kernels.moe.swiglu import ExpertBiases, Swiglu
 from baton.models.loading.weights import Weights
@@ -84,6 +84,9 @@ class Product(ABC):
         """The same product of `Rows`, which must be quantised if and only if `takes_rounded_rows`."""
         return self(x.values)
 
+    def of_input(self, x: Input) -> Tensor:
+        return self.of_rows(x.rounded) if x.rounded and self.takes_rounded_rows else self(x.values)
+
     def of_swiglu(self, both: Tensor, limit: float) -> Tensor:
         """The product of the SwiGLU of [gate, up]. The kernel that forms it also quantises it, if that is needed."""
         if limit == math.inf and not self.takes_rounded_rows:
@@ -111,7 +114,6 @@ class RoutedExperts(ABC):
     """A stack of SwiGLUs in the layout of its kernel."""
 
     takes_rounded_rows = False
-    overlaps_shared_expert = False  # the shared expert runs meanwhile, on a CUDA stream of its own
 
     @abstractmethod
     def __call__(self, x: Rows, chosen: Tensor, weights: Tensor, among: int | None) -> Tensor:

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from baton.kernels.gemm.activations.reference import quantise_torch
 from baton.kernels.mhc import MhcWeights, Streams, split_projection
 from baton.kernels.mhc.reference import STREAMS, enter_sublayer_torch, mix_streams_torch
 from baton.kernels.mhc.triton_kernel import GATES, enter_sublayer_triton, mix_streams_triton
@@ -35,11 +36,11 @@ def make_case(tokens, width, dtype, device, pending=True):
 @pytest.mark.parametrize(("tokens", "width"), [(0, 64), (1, 160), (19, 288), (257, 288), *RELEASED])
 def test_entering_a_sublayer_matches_the_reference(tokens, width, pending, dtype, device):
     streams, weights = make_case(tokens, width, dtype, device, pending)
-    x, entered = enter_sublayer_triton(streams, weights)
+    (x, _), entered = enter_sublayer_triton(streams, weights)
     assert entered.pending is None
     torch.testing.assert_close(entered.values, mix_streams_torch(streams)[0])
     # Going on from the kernel's own rounding holds the gates to float32's precision in every dtype.
-    expected_x, expected = enter_sublayer_torch(Streams(entered.values, streams.gates), weights)
+    (expected_x, _), expected = enter_sublayer_torch(Streams(entered.values, streams.gates), weights)
     torch.testing.assert_close(entered.gates, expected.gates, atol=2e-5, rtol=0)
     torch.testing.assert_close(x, expected_x, atol=1e-5, rtol=3 * torch.finfo(dtype).eps)  # it is rounded twice
 
@@ -51,10 +52,24 @@ def test_entering_a_sublayer_matches_the_reference(tokens, width, pending, dtype
 def test_reading_through_its_own_gates_matches_the_reference(tokens, width, dtype, device):
     streams, weights = make_case(tokens, width, dtype, device)
     weights = weights._replace(reads_own_gates=True)
-    x, entered = enter_sublayer_triton(streams, weights)
-    expected_x, expected = enter_sublayer_torch(Streams(entered.values, streams.gates), weights)
+    (x, _), entered = enter_sublayer_triton(streams, weights)
+    (expected_x, _), expected = enter_sublayer_torch(Streams(entered.values, streams.gates), weights)
     torch.testing.assert_close(entered.gates, expected.gates, atol=2e-5, rtol=0)
     torch.testing.assert_close(x, expected_x, atol=1e-4, rtol=3 * torch.finfo(dtype).eps)  # the gates' error reaches it
+
+
+@pytest.mark.parametrize("reads_own_gates", [False, True])
+def test_the_input_is_rounded_as_a_kernel_of_its_own_would(reads_own_gates, device):
+    streams, weights = make_case(3, 160, torch.float16, device)
+    x, _ = enter_sublayer_triton(streams, weights._replace(rounds_input=True, reads_own_gates=reads_own_gates))
+    assert torch.equal(x.rounded.dequantised(), quantise_torch(x.values).dequantised())
+
+
+def test_far_apart_logits_are_balanced_as_the_reference_does(device):
+    streams, weights = make_case(4, 64, torch.float32, device)
+    weights = weights._replace(scales=weights.scales * 20, gate_eps=1e-6, sinkhorn_rounds=20)
+    gates, expected = (enter(streams, weights)[1].gates for enter in (enter_sublayer_triton, enter_sublayer_torch))
+    torch.testing.assert_close(gates, expected, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -75,7 +90,7 @@ def test_a_split_projection_keeps_sixteen_bits(dtype):
 @pytest.mark.parametrize("enter", [enter_sublayer_torch, enter_sublayer_triton])
 def test_zero_rows_stay_finite(enter, device):
     streams, weights = make_case(2, 64, torch.float16, device)
-    x, entered = enter(Streams(streams.values * 0, streams.gates, streams.pending * 0), weights)
+    (x, _), entered = enter(Streams(streams.values * 0, streams.gates, streams.pending * 0), weights)
     assert not x.any()
     assert entered.gates.isfinite().all()
 
@@ -87,7 +102,7 @@ def test_a_tokens_bits_do_not_depend_on_the_others(width, reads_own_gates, devic
 
     def enter(rows):
         own = Streams(*(part[rows].clone() for part in streams))
-        x, entered = enter_sublayer_triton(own, weights._replace(reads_own_gates=reads_own_gates))
+        (x, _), entered = enter_sublayer_triton(own, weights._replace(reads_own_gates=reads_own_gates))
         return x, entered.values, entered.gates, *mix_streams_triton(own)
 
     assert_rows_independent(enter, 1000, [1, 17, 256, 257])

@@ -100,11 +100,10 @@ def assert_near_reference(x, chosen, weights, experts):
     operands = quantise_torch(x) if experts.up.folded else Rows.unrounded(x), chosen, weights, experts
     with patch("baton.kernels.moe.fp4.triton_kernel.quantise_triton", wraps=quantise_triton) as rounding:
         out = fp4_moe_triton(*operands)
-    loads = chosen.unique(return_counts=True)[1].tolist()
-    by_expert = iter(rounding.call_args.args[0].split(loads) if experts.down.folded else ())
 
     def round_the_kernels_instead(middle):
-        theirs = next(by_expert)
+        unordered = rounding.call_args.args[0]
+        theirs = unordered[torch.cdist(middle.double(), unordered.double()).argmin(1)]
         assert worst_row_error(theirs, middle) < REFERENCE_TOLERANCE
         return quantise_torch(theirs)
 
@@ -116,7 +115,7 @@ def assert_near_reference(x, chosen, weights, experts):
 @pytest.mark.parametrize(
     ("hidden", "intermediate", "count", "top_k", "token_counts"),
     [
-        (160, 96, 4, 2, [1, 20, 270]),
+        (160, 96, 4, 2, [1, 7, 20, 270]),
         pytest.param(5120, 2304, 24, 6, [1, 64, 100, 200, 3000], marks=pytest.mark.gpu),
         pytest.param(5120, 288, 24, 6, [1, 100, 3000], marks=pytest.mark.gpu, id="one-of-8-ranks"),
         pytest.param(5120, 2304, 200, 6, [2, 2100], marks=pytest.mark.gpu, id="past-2-GiB"),
@@ -133,6 +132,12 @@ def test_kernels_match_their_reference_under_uneven_load(
         x = (stored.normal(tokens, hidden) * (1 + stored.normal(tokens, 1).abs())).half()
         chosen = (stored.normal(tokens, count) + popularity).topk(top_k).indices.int()
         assert_near_reference(x, chosen, stored.normal(tokens, top_k).exp(), experts)
+
+
+def test_a_token_may_visit_one_expert_twice(device):
+    stored, chosen = StoredMatrices(device, MAX_FOLDED_SPAN), torch.tensor([[2, 0, 2], [0, 1, 0]], dtype=torch.int32)
+    experts = load_folded(stored, ["up", "down"], 3, 64, 32)
+    assert_near_reference(stored.normal(2, 64).half(), chosen.to(device), stored.normal(2, 3).exp(), experts)
 
 
 @pytest.mark.gpu

@@ -4,6 +4,9 @@ import torch
 from baton.kernels.moe.routing import Gate
 from baton.kernels.moe.routing.reference import combine_torch, route_torch
 from baton.kernels.moe.routing.triton_kernel import combine_triton, route_triton
+from baton.kernels.moe.softmax_routing import Routing
+from baton.kernels.moe.softmax_routing.reference import choose_experts_torch
+from baton.kernels.moe.softmax_routing.triton_kernel import choose_experts_triton
 
 either_route = pytest.mark.parametrize("route", [route_torch, route_triton])
 
@@ -42,6 +45,19 @@ def test_tied_and_undefined_scores_name_the_first_experts(device, route):
     gate = Gate(torch.ones(24, 32, device=device), torch.zeros(24, device=device), 3, 1, normalise=True)
     chosen, _ = route(torch.tensor([[0.0], [torch.nan]], device=device).repeat(1, 32), gate)
     assert chosen.tolist() == [[0, 1, 2], [0, 1, 2]]
+
+
+@either_route
+def test_a_rank_numbers_its_own_experts_from_zero(device, route):
+    gate = Gate(torch.ones(6, 32, device=device), torch.arange(6.0, device=device), 5, 1, normalise=True)
+    chosen, _ = route(torch.zeros(1, 32, device=device), gate, held=range(2, 5))
+    assert chosen.tolist() == [[3, 2, 1, 0, 3]]
+
+
+@pytest.mark.parametrize("choose", [choose_experts_torch, choose_experts_triton])
+def test_so_does_softmax_routing(device, choose):
+    chosen, _ = choose(torch.arange(16.0, device=device)[None], Routing(6, 5, 0, True), held=range(2, 5))
+    assert chosen.tolist() == [[3, 2, 1, 0, 3]]
 
 
 @either_route

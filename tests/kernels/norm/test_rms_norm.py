@@ -2,8 +2,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from baton.kernels.gemm.activations.reference import quantise_torch
 from baton.kernels.norm.rms.reference import add_rms_norm_torch, rms_norm_torch
-from baton.kernels.norm.rms.triton_kernel import add_rms_norm_triton, rms_norm_triton
+from baton.kernels.norm.rms.triton_kernel import add_rms_norm_triton, rms_norm_triton, rounded_rms_norm_triton
 
 EPS = 1e-20
 SHAPES = [(0, 64), (1, 576), (5, 5120)]
@@ -29,6 +30,13 @@ def test_rms_norm(run, dtype, tokens, width, device):
     x, weight = strided_rows(tokens, width, dtype, device), torch.randn(width).to(device, dtype)
     x[3:4] = 0
     torch.testing.assert_close(run(x, weight, EPS), expected_norm(x, weight))
+
+
+def test_a_rounded_norm_equals_a_norm_that_is_then_rounded(device):
+    x, weight = strided_rows(3, 576, torch.float16, device), torch.randn(576).to(device, torch.float16)
+    normed, rounded = rounded_rms_norm_triton(x, weight, EPS)
+    assert torch.equal(normed, rms_norm_triton(x, weight, EPS))
+    assert torch.equal(rounded.dequantised(), quantise_torch(normed).dequantised())
 
 
 @pytest.mark.parametrize("run", [add_rms_norm_torch, add_rms_norm_triton])

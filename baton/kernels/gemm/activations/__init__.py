@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from baton.kernels import dispatch
-from baton.kernels.gemm.activations.operands import Rows
+from baton.kernels.gemm.activations.operands import Input, Rows
 from baton.kernels.gemm.activations.reference import quantise_torch, swiglu_torch
 from baton.kernels.gemm.activations.triton_kernel import quantise_triton, swiglu_triton
 
-__all__ = ["Rows", "quantise", "swiglu"]
+__all__ = ["Input", "Rows", "quantise", "swiglu"]
 
 
 def quantise(x: Tensor, groups: int = 1) -> Rows:

@@ -8,6 +8,7 @@ from torch import Tensor
 from baton.kernels import dependent_launch
 from baton.kernels.dependent_launch import release_then_await
 from baton.kernels.gemm.activations.operands import E4M3_MAX, LEAST_PEAK, Rows
+from baton.kernels.gemm.spare_rows import empty_rows
 from baton.kernels.hardware import COMPILED
 from baton.kernels.sizes import next_power_of_2
 
@@ -25,7 +26,7 @@ def _launch(
     x: Tensor, groups: int, width: int, *, limit: float | None, rounded: bool, count: Tensor | None = None
 ) -> Rows:
     x = Rows.unrounded(x).values
-    values = x.new_empty(len(x), groups * width, dtype=torch.float8_e4m3fn if rounded else x.dtype)
+    values = empty_rows(x, len(x), groups * width, dtype=torch.float8_e4m3fn if rounded else x.dtype)
     scales = x.new_empty(len(x), groups, dtype=torch.float32) if rounded else None
     block, early = next_power_of_2(width), dependent_launch.supported(x.device)
     if len(x):
@@ -57,6 +58,15 @@ def to_e4m3(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def round_row(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """A float32 row, whose padding is zero, in E4M3. Its scale is stored."""
+    least = tl.maximum(tl.max(tl.abs(x)), LEAST_PEAK) * (1 / E4M3_MAX)
+    exponent = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+    tl.store(scale, exponent.to(tl.float32, bitcast=True))
+    return to_e4m3(x * (0x7F000000 - exponent).to(tl.float32, bitcast=True))
+
+
+@triton.jit
 def _rows_kernel(
     source: tl.tensor,
     values: tl.tensor,
@@ -81,8 +91,5 @@ def _rows_kernel(
     if swiglu_limit is not None:
         x = clamped_swiglu(x, tl.load(source + WIDTH, inside, 0).to(tl.float32), swiglu_limit)
     if scales is not None:
-        least = tl.maximum(tl.max(tl.abs(x)), LEAST_PEAK) * (1 / E4M3_MAX)
-        exponent = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
-        tl.store(scales + row, exponent.to(tl.float32, bitcast=True))
-        x = to_e4m3(x * (0x7F000000 - exponent).to(tl.float32, bitcast=True))
+        x = round_row(x, scales + row)
     tl.store(values + row * WIDTH + columns, x, inside)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from baton.kernels.moe.exchange.operands import RoutedTokens
+from baton.kernels.moe.held_ids import held_ids_torch
 
 
 def pack_tokens_torch(tokens: RoutedTokens, rows: Tensor | None) -> Tensor:
@@ -19,5 +20,4 @@ def unpack_tokens_torch(packed: Tensor, like: RoutedTokens, held: range) -> Rout
     for part in tokens.as_words():
         part.copy_(packed[:, first : first + part.shape[1]])
         first += part.shape[1]
-    local = tokens.chosen - held.start
-    return tokens._replace(chosen=local.masked_fill_((local < 0) | (local >= len(held)), len(held)))
+    return tokens._replace(chosen=held_ids_torch(tokens.chosen, held))

@@ -10,12 +10,14 @@ from baton.kernels.moe.routing.triton_kernel import combine_triton, route_triton
 __all__ = ["Gate", "combine", "route"]
 
 
-def route(x: Tensor, gate: Gate, in_image: Tensor | None = None, ids: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def route(
+    x: Tensor, gate: Gate, in_image: Tensor | None = None, ids: Tensor | None = None, held: range | None = None
+) -> tuple[Tensor, Tensor]:
     """Each token's experts (int32 [T, top_k], best first, the lower id on a tie) and their float32 weights.
 
-    A gate with a table needs the tokens' `ids`, and keeps the table's order.
+    A gate with a table needs the tokens' `ids`, and keeps the table's order. `held` is as in `held_ids`.
     """
-    return (route_triton if dispatch.runs_triton(x) else route_torch)(x, gate, in_image, ids)
+    return (route_triton if dispatch.runs_triton(x) else route_torch)(x, gate, in_image, ids, held)
 
 
 def combine(routed: Tensor, shared: Tensor | None, chosen: Tensor | None = None, experts: int = 0) -> Tensor:

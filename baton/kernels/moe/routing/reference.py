@@ -4,11 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from baton.kernels.moe.held_ids import held_ids_torch
 from baton.kernels.moe.routing.operands import Gate
 
 
 def route_torch(
-    x: Tensor, gate: Gate, in_image: Tensor | None = None, ids: Tensor | None = None
+    x: Tensor, gate: Gate, in_image: Tensor | None = None, ids: Tensor | None = None, held: range | None = None
 ) -> tuple[Tensor, Tensor]:
     logits = x.float() @ gate.weight.float().T
     scores = logits.sigmoid() if gate.sigmoid else functional.softplus(logits).sqrt()
@@ -27,7 +28,7 @@ def route_torch(
     weights = scores.gather(1, chosen)
     if gate.normalise and gate.top_k > 1:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-    return chosen.int(), weights * gate.scaling
+    return held_ids_torch(chosen.int(), held), weights * gate.scaling
 
 
 def combine_torch(routed: Tensor, shared: Tensor | None, chosen: Tensor | None = None, experts: int = 0) -> Tensor:

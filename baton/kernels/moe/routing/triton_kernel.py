@@ -8,6 +8,7 @@ from torch import Tensor
 from baton.kernels import dependent_launch, hardware
 from baton.kernels.dependent_launch import await_inputs, release_then_await
 from baton.kernels.hardware import COMPILED
+from baton.kernels.moe.held_ids import bounds, held_ids
 from baton.kernels.moe.routing.operands import Gate
 from baton.kernels.sizes import cdiv, next_power_of_2
 
@@ -17,7 +18,7 @@ _SPAN = tl.constexpr(512)
 
 
 def route_triton(
-    x: Tensor, gate: Gate, in_image: Tensor | None = None, ids: Tensor | None = None
+    x: Tensor, gate: Gate, in_image: Tensor | None = None, ids: Tensor | None = None, held: range | None = None
 ) -> tuple[Tensor, Tensor]:
     tokens, (experts, depth), early = len(x), gate.weight.shape, dependent_launch.supported(x.device)
     chosen = x.new_empty(tokens, gate.top_k, dtype=torch.int32)
@@ -37,7 +38,7 @@ def route_triton(
     _choose_kernel[(tokens,)](
         logits, gate.bias, gate.image_bias, in_image, gate.table, None if gate.table is None else ids, chosen, weights,
         float(gate.scaling), experts, splits, gate.top_k, gate.normalise and gate.top_k > 1, gate.sigmoid, gate.groups,
-        gate.kept_groups, next_power_of_2(experts), next_power_of_2(gate.top_k), early,
+        gate.kept_groups, next_power_of_2(experts), next_power_of_2(gate.top_k), bounds(held), early,
         num_warps=1, launch_pdl=early, enable_fp_fusion=False,
     )  # fmt: skip
     return chosen, weights
@@ -131,6 +132,7 @@ def _choose_kernel(
     KEPT_GROUPS: tl.constexpr,
     BLOCK_E: tl.constexpr,
     BLOCK_R: tl.constexpr,
+    HELD: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     token, experts, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_E), tl.arange(0, BLOCK_R)
@@ -158,7 +160,7 @@ def _choose_kernel(
         keys = tl.where(experts == best, -float("inf"), keys)
     if NORMALISE:
         picked /= tl.sum(picked) + 1e-20
-    tl.store(chosen + token * TOP_K + ranks, picks, ranks < TOP_K)
+    tl.store(chosen + token * TOP_K + ranks, held_ids(picks, HELD), ranks < TOP_K)
     tl.store(weights + token * TOP_K + ranks, picked * scaling, ranks < TOP_K)
 
 

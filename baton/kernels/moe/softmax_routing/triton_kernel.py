@@ -7,17 +7,20 @@ from torch import Tensor
 
 from baton.kernels import dependent_launch
 from baton.kernels.dependent_launch import release_then_await
+from baton.kernels.moe.held_ids import bounds, held_ids
 from baton.kernels.moe.softmax_routing.operands import Routing
 from baton.kernels.sizes import next_power_of_2
 
 
-def choose_experts_triton(logits: Tensor, routing: Routing, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+def choose_experts_triton(
+    logits: Tensor, routing: Routing, bias: Tensor | None = None, held: range | None = None
+) -> tuple[Tensor, Tensor]:
     visits, early = routing.top_k + routing.shared, dependent_launch.supported(logits.device)
     weights = logits.new_empty(len(logits), visits)
     chosen = torch.empty_like(weights, dtype=torch.int32)
     _choose_kernel[(len(logits),)](
         logits, bias, chosen, weights, logits.stride(0), *routing, next_power_of_2(routing.experts),
-        next_power_of_2(visits), early, num_warps=1, launch_pdl=early,
+        next_power_of_2(visits), bounds(held), early, num_warps=1, launch_pdl=early,
     )  # fmt: skip
     return chosen, weights
 
@@ -35,6 +38,7 @@ def _choose_kernel(
     NORMALISE: tl.constexpr,
     LANES: tl.constexpr,
     RANKS: tl.constexpr,
+    HELD: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     token, experts, ranks = tl.program_id(0).to(tl.int64), tl.arange(0, LANES), tl.arange(0, RANKS)
@@ -57,5 +61,5 @@ def _choose_kernel(
     if NORMALISE:
         total = tl.sum(picked)
     places = token * (TOP_K + SHARED) + ranks
-    tl.store(chosen + places, picks, ranks < TOP_K + SHARED)
+    tl.store(chosen + places, held_ids(picks, HELD), ranks < TOP_K + SHARED)
     tl.store(weights + places, tl.where(ranks < TOP_K, picked / total, gate), ranks < TOP_K + SHARED)

@@ -6,23 +6,38 @@ from torch import Tensor
 
 from baton.kernels import dependent_launch
 from baton.kernels.dependent_launch import release_then_await
+from baton.kernels.gemm.activations import Input, Rows
+from baton.kernels.gemm.activations.triton_kernel import round_row
+from baton.kernels.gemm.spare_rows import empty_rows
 from baton.kernels.sizes import next_power_of_2
 
 
 def rms_norm_triton(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    normed = x.new_empty(x.shape)
+    normed = empty_rows(x, *x.shape)
     _launch(x, None, weight, normed, None, eps)
     return normed
 
 
+def rounded_rms_norm_triton(x: Tensor, weight: Tensor, eps: float) -> Input:
+    normed, rounded = empty_rows(x, *x.shape), Rows.empty_like(x)
+    _launch(x, None, weight, normed, None, eps, rounded)
+    return Input(normed, rounded)
+
+
 def add_rms_norm_triton(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    normed, total = x.new_empty(x.shape), x.new_empty(x.shape)
+    normed, total = empty_rows(x, *residual.shape), x.new_empty(x.shape)
     _launch(x, residual, weight, normed, total, eps)
     return normed, total
 
 
 def _launch(
-    x: Tensor, residual: Tensor | None, weight: Tensor, normed: Tensor, total: Tensor | None, eps: float
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor,
+    normed: Tensor,
+    total: Tensor | None,
+    eps: float,
+    rounded: Rows | None = None,
 ) -> None:
     tokens, width = x.shape
     if tokens == 0:
@@ -32,8 +47,9 @@ def _launch(
     early = dependent_launch.supported(x.device)
     options = {"num_warps": min(8, max(1, block // 256)), "launch_pdl": early}
     _rms_norm_kernel[(tokens,)](
-        x, x.stride(0), residual, residual_stride, weight, normed, total, eps, width, block, early, **options
-    )
+        x, x.stride(0), residual, residual_stride, weight, normed, total, eps, width, block, early,
+        *(rounded[:2] if rounded else (None, None)), **options,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -49,11 +65,13 @@ def _rms_norm_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
+    codes: tl.tensor,
+    scales: tl.tensor,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gain = tl.load(weight + columns, inside).to(tl.float32)
+    gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
     release_then_await(USE_PDL)
     values = tl.load(x + token * x_stride + columns, inside, 0.0).to(tl.float32)
     if residual is not None:
@@ -62,4 +80,7 @@ def _rms_norm_kernel(
         tl.store(total + token * WIDTH + columns, rounded, inside)
         values = rounded.to(tl.float32)
     inverse_rms = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(normed + token * WIDTH + columns, values * inverse_rms * gain, inside)
+    result = (values * inverse_rms * gain).to(normed.dtype.element_ty)
+    tl.store(normed + token * WIDTH + columns, result, inside)
+    if codes is not None:
+        tl.store(codes + token * WIDTH + columns, round_row(result.to(tl.float32), scales + token), inside)

@@ -30,14 +30,21 @@ def poisoned(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "new_empty", new_empty)
 
 
-@pytest.mark.parametrize(("pairs", "served"), [(2, 0), (2, 2), (3, 1), (200, 0), (200, 37), (200, 200), (700, 90)])
-def test_tiles_hold_each_served_pair_once_and_nothing_else(pairs, served, device, poisoned):
+@pytest.mark.parametrize(
+    ("pairs", "served", "held"),
+    [(2, 0, 3), (2, 2, 3), (3, 1, 3), (200, 0, 3), (200, 37, 3), (1024, 1024, 3), (1100, 900, 513)]
+    + [pytest.param(pairs, 9000, 384, marks=pytest.mark.gpu) for pairs in (16384, 50000)],
+)
+def test_tiles_hold_each_served_pair_once_and_nothing_else(pairs, served, held, device, poisoned):
     torch.manual_seed(0)
-    ids = torch.cat([torch.randint(HELD, (served,)), torch.full((pairs - served,), HELD)])[torch.randperm(pairs)]
-    order, tiles = sort_pairs(ids.int()[:, None].to(device), HELD, 16)
+    ids = torch.cat([torch.randint(held, (served,)), torch.full((pairs - served,), held)])[torch.randperm(pairs)]
+    order, tiles = (each.cpu() for each in sort_pairs(ids.int()[:, None].to(device), held, 16))
     listed = [(expert, pair) for expert, first, end, _ in tiles.tolist() for pair in order[first:end][:16].tolist()]
-    assert listed == sorted((expert, pair) for pair, expert in enumerate(ids.tolist()) if expert < HELD)
-    assert tiles[:, 0].max() < HELD
+    assert sorted(listed) == sorted((expert, pair) for pair, expert in enumerate(ids.tolist()) if expert < held)
+    used = sum(-(-count // 16) for count in ids.bincount()[:held].tolist())
+    assert (tiles[:, 1] < tiles[:, 2]).tolist() == [index < used for index in range(len(tiles))]
+    assert (tiles[:, 3] == used).all()
+    assert tiles[:, 0].max() < held
     assert tiles[-1, 2] == served
 
 

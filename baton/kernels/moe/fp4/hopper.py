@@ -32,7 +32,6 @@ def pipelined_product_kernel(
     tiles: gl.tensor,
     pair_weights: gl.tensor,
     swiglu_limit: gl.tensor,
-    tile_count: gl.tensor,
     ROWS: gl.constexpr,
     DEPTH: gl.constexpr,
     TOP_K: gl.constexpr,
@@ -40,7 +39,6 @@ def pipelined_product_kernel(
     BLOCK_N: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
-    """`tiles` and `tile_count` are from `compact_tiles`."""
     ring = (
         gl.allocate_shared_memory(gl.float8e4nv, [STAGES, BLOCK_P, STEP], gl.NVMMASharedLayout(128, 8, rank=2)),
         gl.allocate_shared_memory(gl.uint8, [STAGES, BLOCK_N, 64], gl.NVMMASharedLayout(64, 8, rank=2)),
@@ -52,7 +50,7 @@ def pipelined_product_kernel(
         mbarrier.init(filled.index(stage), count=_THREADS)
         mbarrier.init(drained.index(stage), count=_SIDES)
     await_inputs(True)
-    task_count = gl.load(tile_count) * (ROWS // BLOCK_N)
+    task_count = gl.load(tiles + 3) * (ROWS // BLOCK_N)
     if gl.program_id(0) >= task_count:
         return
     work = (ring, filled, drained, order, tiles, task_count)

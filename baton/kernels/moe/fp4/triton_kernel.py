@@ -1,7 +1,5 @@
 """The Triton kernels and their launches."""
 
-import functools
-
 import torch
 import triton
 import triton.language as tl
@@ -12,7 +10,6 @@ from baton.kernels.dependent_launch import await_inputs
 from baton.kernels.gemm.activations import Rows
 from baton.kernels.gemm.activations.triton_kernel import clamped_swiglu, quantise_triton
 from baton.kernels.gemm.paired_rows import RUN
-from baton.kernels.moe.fp4.compact_tiles import compact_tiles
 from baton.kernels.moe.fp4.hopper import pipelined_product_kernel
 from baton.kernels.moe.fp4.operands import Fp4Experts
 from baton.kernels.moe.fp4.weights import STEP, Fp4Stack, load_e4m3, load_float32, load_nvfp4
@@ -49,7 +46,6 @@ def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts
     tile, early = _tile_pairs(tokens, top_k, experts, among or count), dependent_launch.supported(out.device)
     fits_one_tile = next_power_of_2(tokens) * top_k <= _NARROWEST_TILE
     order, tiles = (chosen.contiguous(), None) if fits_one_tile else sort_pairs(chosen, count, tile)
-    used_tiles = functools.cache(lambda: compact_tiles(tiles))  # type: ignore[arg-type]
 
     def multiply(rows: Rows, stack: Fp4Stack, result: Tensor, pair_weights: Tensor | None) -> None:
         matrices = stack.codes, stack.scales.view(torch.int32), stack.row_scales
@@ -58,9 +54,8 @@ def fp4_moe_triton(x: Rows, chosen: Tensor, weights: Tensor, experts: Fp4Experts
         shape, hopper = (stack.rows, stack.depth, top_k, tile), hardware.is_hopper(out.device)
         whole = stack.rows % _PIPELINED_CHANNELS == 0 and stack.depth % STEP.value == 0
         if tile == _WIDEST_TILE and stack.folded and whole and hardware.runs_gluon(out.device):
-            used, used_count = used_tiles()
             pipelined_product_kernel[(hardware.multiprocessors(out.device),)](
-                *operands, used, *swiglu, used_count, *shape, _PIPELINED_CHANNELS, _PIPELINED_STAGES, launch_pdl=True
+                *operands, tiles, *swiglu, *shape, _PIPELINED_CHANNELS, _PIPELINED_STAGES, launch_pdl=True
             )
         else:
             channels, stages, unroll = _tiling(stack, tile)

@@ -40,7 +40,7 @@ class BiasedRouter:
 class SoftmaxRouter:
     """Qwen's and gpt-oss's: the best by softmax, and perhaps a sigmoid gate on the shared expert."""
 
-    weight: Tensor  # the experts' rows, then the gate's or zeros, then padding
+    weight: Tensor  # the experts' rows, then any gate's, then padding
     routing: Routing
     gates_shared: bool
     bias: Tensor | None = None  # float32 [experts]
@@ -78,7 +78,7 @@ def load_softmax_router(
     """`name` and `shared_gate` are the prefixes of the tensors."""
     rows = {name: experts, shared_gate: 1} if shared_gate else {name: experts}
     weight = torch.cat([source.quantization.read_floats(each, count, hidden) for each, count in rows.items()])
-    width = -(-(experts + 1) // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
+    width = -(-len(weight) // _ROW_ALIGNMENT) * _ROW_ALIGNMENT
     offset = source.weights.read(f"{name}.bias", (experts,), torch.float32, std=0.1) if bias else None
     routing = Routing(experts, top_k, 0, normalise)
     return SoftmaxRouter(pad(weight, (0, 0, 0, width - len(weight))), routing, bool(shared_gate), offset)

@@ -8,6 +8,7 @@ from torch import Tensor
 from baton.kernels import dependent_launch, hardware
 from baton.kernels.dependent_launch import await_inputs, release_then_await
 from baton.kernels.hardware import COMPILED
+from baton.kernels.moe.best_experts import best_experts
 from baton.kernels.moe.held_ids import bounds, held_ids
 from baton.kernels.moe.routing.operands import Gate
 from baton.kernels.sizes import cdiv, next_power_of_2
@@ -149,15 +150,11 @@ def _choose_kernel(
     keys = tl.where(real, tl.where(scores == scores, tl.maximum(scores + biases, -3e38), 0), -float("inf"))
     if GROUPS > 1:
         keys = _within_best_groups(keys, experts // (EXPERTS // GROUPS), GROUPS, KEPT_GROUPS)
-    picks, picked = tl.zeros((BLOCK_R,), tl.int32), tl.zeros((BLOCK_R,), tl.float32)
-    for rank in tl.static_range(TOP_K):
-        best = tl.min(tl.where(keys == tl.max(keys), experts, BLOCK_E))
-        if table is not None:
-            named = tl.load(table + tl.load(ids + token) * TOP_K + rank)
-            best = named if in_image is None else tl.where(tl.load(in_image + token), best, named)
-        picks = tl.where(ranks == rank, best, picks)
-        picked = tl.where(ranks == rank, tl.sum(tl.where(experts == best, scores, 0)), picked)
-        keys = tl.where(experts == best, -float("inf"), keys)
+    picks = best_experts(keys, TOP_K, BLOCK_R)
+    if table is not None:
+        named = tl.load(table + tl.load(ids + token) * TOP_K + ranks, ranks < TOP_K, 0)
+        picks = named if in_image is None else tl.where(tl.load(in_image + token), picks, named)
+    picked = tl.where(ranks < TOP_K, tl.gather(scores, picks, 0), 0)
     if NORMALISE:
         picked /= tl.sum(picked) + 1e-20
     tl.store(chosen + token * TOP_K + ranks, held_ids(picks, HELD), ranks < TOP_K)

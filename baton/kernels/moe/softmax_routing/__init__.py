@@ -15,7 +15,7 @@ def choose_experts(
 ) -> tuple[Tensor, Tensor]:
     """Int32 experts and float32 weights [T, top_k + shared]: best first, the lower id on a tie, then the shared ones.
 
-    A row of the float32 `logits` holds each expert's, then the shared gate's, then any padding. A float32 `bias`
+    A row of the float32 `logits` holds each expert's, then any shared gate's, then any padding. A float32 `bias`
     [experts] is added to the first. `held` is as in `held_ids`.
     """
     return (choose_experts_triton if dispatch.runs_triton(logits) else choose_experts_torch)(

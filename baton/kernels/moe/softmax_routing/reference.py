@@ -15,5 +15,5 @@ def choose_experts_torch(
     chosen = scores.argsort(dim=1, descending=True, stable=True)[:, :top_k]
     weights = scores.gather(1, chosen).softmax(1) if normalise else scores.softmax(1).gather(1, chosen)
     always = torch.arange(experts, experts + shared, device=logits.device).expand(len(logits), -1)
-    gate = logits[:, experts, None].sigmoid().expand(-1, shared)
+    gate = logits[:, [experts] * shared].sigmoid()
     return held_ids_torch(torch.cat([chosen, always], 1).int(), held), torch.cat([weights, gate], 1)

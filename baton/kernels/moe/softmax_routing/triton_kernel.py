@@ -7,6 +7,7 @@ from torch import Tensor
 
 from baton.kernels import dependent_launch
 from baton.kernels.dependent_launch import release_then_await
+from baton.kernels.moe.best_experts import best_experts
 from baton.kernels.moe.held_ids import bounds, held_ids
 from baton.kernels.moe.softmax_routing.operands import Routing
 from baton.kernels.sizes import next_power_of_2
@@ -46,20 +47,13 @@ def _choose_kernel(
     scores = tl.load(logits + token * STRIDE + experts, experts < EXPERTS, 0)
     if bias is not None:
         scores += tl.load(bias + experts, experts < EXPERTS, 0)
-    gate = tl.sigmoid(tl.load(logits + token * STRIDE + EXPERTS))
+    gate = tl.sigmoid(tl.load(logits + token * STRIDE + EXPERTS)) if SHARED else 0.0
     # Padding tokens may hold NaN, and must still name real, distinct experts.
     scores = tl.where(experts < EXPERTS, tl.where(tl.abs(scores) < 3e38, scores, 0), -float("inf"))
-    peak = tl.max(scores)
-    total = tl.sum(tl.exp(scores - peak))
-    picks, picked = EXPERTS - TOP_K + ranks, tl.zeros([RANKS], tl.float32)
-    for rank in tl.static_range(TOP_K):
-        score = tl.max(scores)
-        best = tl.min(tl.where(scores == score, experts, LANES))
-        picks = tl.where(ranks == rank, best, picks)
-        picked = tl.where(ranks == rank, tl.exp(score - peak), picked)
-        scores = tl.where(experts == best, -float("inf"), scores)
-    if NORMALISE:
-        total = tl.sum(picked)
+    picks, powers = best_experts(scores, TOP_K, RANKS), tl.exp(scores - tl.max(scores))
+    picked = tl.where(ranks < TOP_K, tl.gather(powers, picks, 0), 0)
+    total = tl.sum(picked) if NORMALISE else tl.sum(powers)
     places = token * (TOP_K + SHARED) + ranks
+    picks = tl.where(ranks < TOP_K, picks, EXPERTS - TOP_K + ranks)
     tl.store(chosen + places, held_ids(picks, HELD), ranks < TOP_K + SHARED)
     tl.store(weights + places, tl.where(ranks < TOP_K, picked / total, gate), ranks < TOP_K + SHARED)

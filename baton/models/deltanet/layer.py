@@ -25,7 +25,7 @@ class Layer:
     def finish(self, attended: Tensor, residual: Tensor, next_norm: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Everything after attention. Returns the residual stream under `next_norm`, and the stream itself."""
         hidden, residual = add_rms_norm(attended, residual, self._mlp_norm, self._eps)
-        return add_rms_norm(self._mlp(hidden, rows=rows), residual, next_norm, self._eps)
+        return add_rms_norm(self._mlp.terms(hidden, rows=rows), residual, next_norm, self._eps)
 
 
 def _load_moe(loader: Loader, prefix: str) -> MoE:

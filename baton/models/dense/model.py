@@ -83,5 +83,5 @@ class Decoder(Model):
             if layer is self._layers[-1] and self._skips_last_mlp:
                 attended, residual = (each.index_select(0, batch.outputs) for each in (attended, residual))
             hidden, residual = add_rms_norm(attended, residual, layer.mlp_norm, self._eps)
-            hidden, residual = add_rms_norm(layer.mlp(hidden, rows=batch.rows), residual, next_norm, self._eps)
+            hidden, residual = add_rms_norm(layer.mlp.terms(hidden, rows=batch.rows), residual, next_norm, self._eps)
         return self._head.logits(hidden if self._skips_last_mlp else hidden.index_select(0, batch.outputs))

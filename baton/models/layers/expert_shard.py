@@ -25,6 +25,7 @@ class ExpertShard:
         )
         # The layer's expert count, or None if this rank serves every (token, expert) pair.
         self.among = count if self._gathers or len(self.experts) < count else None
+        self.is_whole = self.among is None and not self._process_group.communicates
         # The experts that a router numbers from zero. Gathered tokens keep the layer's ids until they have arrived.
         self.numbered = None if self._gathers or self.among is None else self.experts
 

@@ -24,6 +24,8 @@ class FeedForward:
         """It takes `rows` so that a layer can call it and `MoE` alike."""
         return self._process_group.all_reduce(self.partial_output(Input(x)))
 
+    terms = __call__  # as in `MoE`
+
     def partial_output(self, x: Input) -> Tensor:
         """This rank's output, before the all-reduce."""
         up = self._up.of_input(x)

@@ -8,7 +8,6 @@ from baton.distributed.sharding_plan import Experts, Rule, swiglu_rules
 from baton.distributed.shards import shard_range
 from baton.kernels.gemm.activations import Input, Rows, quantise
 from baton.kernels.moe.exchange import RoutedTokens
-from baton.kernels.moe.routing import combine
 from baton.models.base import ModelSource
 from baton.models.layers.expert_shard import ExpertShard
 from baton.models.layers.feed_forward import FeedForward, inner_width
@@ -30,7 +29,6 @@ class MoE:
         self.router, self._process_group = router, source.ranks.all
         self._shard = shard = ExpertShard(source, router.experts, expert.inner, source.quantization.unit(expert.inner))
         self._shared: FeedForward | None = None
-        self._has_pieces = False
         self.experts: RoutedExperts
         stored = f"{prefix}.experts", expert, shard.experts, router.experts, shard.inner
         method, plain = source.quantization.of_experts(*stored[:2]), source.quantization.plain
@@ -46,7 +44,7 @@ class MoE:
             pieces = -(-len(own) // len(shard.inner))
             stacks = plain.read_experts(*stored, spare=pieces)
             plain.add_pieces(stacks, len(shard.experts), name, mlp, own)
-            self.router, self.experts, self._has_pieces = router.visiting(pieces), PlainExperts(stacks), True
+            self.router, self.experts = router.visiting(pieces), PlainExperts(stacks)
         else:
             self.experts, self._shared = method.experts(*stored), FeedForward(source, name, mlp)
 
@@ -85,9 +83,15 @@ class MoE:
             tokens, gathered, shared_logits = await_dispatch()
             if shared_logits is not None:
                 term.mul_(shared_logits.sigmoid())
-        if self._has_pieces:
-            return self._process_group.all_reduce(combine(experts(*tokens, None), None))
         return self._shard.mix(tokens, gathered, experts, term)
+
+    def terms(self, x: Tensor, *, rows: Tensor | None = None) -> Tensor:
+        """For `add_rms_norm`: [T, visits, hidden], not yet added up, if this rank's experts make all of it."""
+        if self._shared or not self._shard.is_whole:
+            return self(x, rows=rows)
+        chosen, weights, _ = self.route(x)
+        inputs = quantise(x) if self.experts.takes_rounded_rows else Rows.unrounded(x)
+        return self.experts(inputs, chosen, weights, None)
 
 
 def routed_expert_rules(source: ModelSource, experts: Experts, size: int) -> list[Rule]:

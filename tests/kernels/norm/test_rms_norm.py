@@ -3,6 +3,7 @@ import torch
 from torch.nn import functional
 
 from baton.kernels.gemm.activations.reference import quantise_torch
+from baton.kernels.moe.routing import combine
 from baton.kernels.norm.rms.reference import add_rms_norm_torch, rms_norm_torch
 from baton.kernels.norm.rms.triton_kernel import add_rms_norm_triton, rms_norm_triton, rounded_rms_norm_triton
 
@@ -49,3 +50,11 @@ def test_add_rms_norm_normalises_the_sum_that_it_returns(run, dtype, tokens, wid
     normed, total = run(x, residual, weight, EPS)
     torch.testing.assert_close(total, x + residual)
     torch.testing.assert_close(normed, expected_norm(total, weight))
+
+
+@pytest.mark.parametrize("run", [add_rms_norm_torch, add_rms_norm_triton])
+def test_terms_are_added_as_combine_adds_them(run, device):
+    torch.manual_seed(0)
+    terms, residual, weight = (torch.randn(*shape, 576).to(device, torch.float16) for shape in [(2, 9), (2,), ()])
+    expected = run(combine(terms, None), residual, weight, EPS)
+    torch.testing.assert_close(run(terms, residual, weight, EPS), expected, atol=0, rtol=0)

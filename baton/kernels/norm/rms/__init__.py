@@ -24,5 +24,9 @@ def rounded_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Input:
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Return the norm of x + residual, and that sum. The inputs are left as they are."""
+    """Return the norm of x + residual, and that sum. The inputs are left as they are.
+
+    An x of [T, terms, width] is first added up in order, in float32, and rounded. That saves a mixture of experts the
+    launch of `combine`.
+    """
     return (add_rms_norm_triton if dispatch.runs_triton(x) else add_rms_norm_torch)(x, residual, weight, eps)

@@ -10,5 +10,5 @@ def rms_norm_torch(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def add_rms_norm_torch(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    total = x + residual
+    total = (x if x.ndim == 2 else x.float().sum(1).to(x.dtype)) + residual
     return rms_norm_torch(total, weight, eps), total

@@ -25,7 +25,7 @@ def rounded_rms_norm_triton(x: Tensor, weight: Tensor, eps: float) -> Input:
 
 
 def add_rms_norm_triton(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    normed, total = empty_rows(x, *residual.shape), x.new_empty(x.shape)
+    normed, total = empty_rows(x, *residual.shape), x.new_empty(residual.shape)
     _launch(x, residual, weight, normed, total, eps)
     return normed, total
 
@@ -39,15 +39,15 @@ def _launch(
     eps: float,
     rounded: Rows | None = None,
 ) -> None:
-    tokens, width = x.shape
+    tokens, width = normed.shape
     if tokens == 0:
         return
-    block = next_power_of_2(width)
+    block, terms = next_power_of_2(width), (1, 0) if x.ndim == 2 else (x.shape[1], x.stride(1))
     residual_stride = 0 if residual is None else residual.stride(0)
     early = dependent_launch.supported(x.device)
     options = {"num_warps": min(8, max(1, block // 256)), "launch_pdl": early}
     _rms_norm_kernel[(tokens,)](
-        x, x.stride(0), residual, residual_stride, weight, normed, total, eps, width, block, early,
+        x, x.stride(0), residual, residual_stride, weight, normed, total, eps, *terms, width, block, early,
         *(rounded[:2] if rounded else (None, None)), **options,
     )  # fmt: skip
 
@@ -62,6 +62,8 @@ def _rms_norm_kernel(
     normed: tl.tensor,
     total: tl.tensor,
     eps: tl.tensor,
+    TERMS: tl.constexpr,
+    TERM_STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -73,8 +75,12 @@ def _rms_norm_kernel(
     inside = columns < WIDTH
     gain = tl.load(weight + columns, inside, 0.0).to(tl.float32)
     release_then_await(USE_PDL)
-    values = tl.load(x + token * x_stride + columns, inside, 0.0).to(tl.float32)
+    x += token * x_stride + columns
+    values = tl.load(x, inside, 0.0).to(tl.float32)
     if residual is not None:
+        for term in tl.static_range(1, TERMS):
+            values += tl.load(x + term * TERM_STRIDE, inside, 0.0).to(tl.float32)
+        values = values.to(x.dtype.element_ty).to(tl.float32)
         values += tl.load(residual + token * residual_stride + columns, inside, 0.0).to(tl.float32)
         rounded = values.to(total.dtype.element_ty)
         tl.store(total + token * WIDTH + columns, rounded, inside)

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels.sigmoid import sigmoid
+
 
 class Swiglu(NamedTuple):
     """(clamp(up, ±limit) + up_offset) * g * sigmoid(slope * g), where g = min(gate, limit)."""
@@ -35,4 +37,4 @@ def swiglu(
 ) -> tl.tensor:
     if LIMIT < 3e38:
         gate, up = tl.minimum(gate, LIMIT), tl.minimum(tl.maximum(up, -LIMIT), LIMIT)
-    return gate * tl.sigmoid(SLOPE * gate) * (up + UP_OFFSET)
+    return gate * sigmoid(SLOPE * gate) * (up + UP_OFFSET)

@@ -6,6 +6,7 @@ from torch import Tensor
 from baton.distributed.shards import head_range
 from baton.kernels.attention.paged import paged_attention
 from baton.kernels.kv_cache.rotate_and_store import HeadNorms, rotate_and_store
+from baton.kernels.norm.gated import gated_norm
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deltanet.loading import Loader
 from baton.models.dense.attention import Places
@@ -49,8 +50,8 @@ class Attention:
         projected = self._project(hidden)
         gate, qkv = projected[:, : self._width], projected[:, self._width :]
         queries = rotate_and_store(qkv, places.turns, self._norms, keys, values, places.slots)
-        attended = paged_attention(queries, keys, values, places.sequences).flatten(1)
-        return self._process_group.all_reduce(self._output(attended * gate.sigmoid()))
+        attended = paged_attention(queries, keys, values, places.sequences)
+        return self._process_group.all_reduce(self._output(gated_norm(attended, gate, None, 0.0, sigmoid=True)))
 
     def store(self, hidden: Tensor, places: Places, cache: CacheTensors) -> None:
         """Write the tokens' keys and values, without attending. Needs `stores_alone`."""

@@ -9,6 +9,9 @@ from baton.kernels.norm.gated.triton_kernel import gated_norm_triton
 __all__ = ["gated_norm"]
 
 
-def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float, sigmoid: bool = False) -> Tensor:
-    """[T, heads * width] from x [T, heads, width] and `gate`, whose rows may be strided. The width is a power of 2."""
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, sigmoid: bool = False) -> Tensor:
+    """[T, heads * width] from x [T, heads, width] and `gate`, whose rows may be strided.
+
+    Without a `weight`, x is only gated.
+    """
     return (gated_norm_triton if dispatch.runs_triton(x) else gated_norm_torch)(x, gate, weight, eps, sigmoid)

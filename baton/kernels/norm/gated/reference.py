@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-def gated_norm_torch(x: Tensor, gate: Tensor, weight: Tensor, eps: float, sigmoid: bool = False) -> Tensor:
+def gated_norm_torch(x: Tensor, gate: Tensor, weight: Tensor | None, eps: float, sigmoid: bool = False) -> Tensor:
     values = x.float()
-    normed = values * torch.rsqrt(values.square().mean(2, keepdim=True) + eps) * weight
-    return (normed.flatten(1) * (torch.sigmoid if sigmoid else F.silu)(gate.float())).to(x.dtype)
+    if weight is not None:
+        values = values * torch.rsqrt(values.square().mean(2, keepdim=True) + eps) * weight
+    return (values.flatten(1) * (torch.sigmoid if sigmoid else F.silu)(gate.float())).to(x.dtype)

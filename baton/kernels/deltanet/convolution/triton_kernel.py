@@ -10,9 +10,12 @@ from baton.kernels.deltanet.convolution.operands import NORM_EPS, Convolution
 from baton.kernels.deltanet.step import Step, load_span
 from baton.kernels.dependent_launch import await_inputs
 from baton.kernels.exact_sum import from_fixed_point, to_fixed_point
+from baton.kernels.hardware import COMPILED
+from baton.kernels.sigmoid import sigmoid
 from baton.kernels.sizes import cdiv, next_power_of_2
 
 _LONG_TILE = 32
+_LONG_RUN = 8 if COMPILED else 2  # tokens that a thread takes in turn; the interpreter is slow at turns
 
 
 def convolve_triton(projected: Tensor, weights: Convolution, recent: Tensor, step: Step) -> tuple[Tensor, Tensor]:
@@ -24,13 +27,14 @@ def convolve_triton(projected: Tensor, weights: Convolution, recent: Tensor, ste
     else:
         gates = projected.new_empty(step.row_count, 2, heads.value_count, dtype=torch.float32)
     tile = next_power_of_2(2 * step.max_drafts + 1) if step.is_decode else _LONG_TILE
+    run, warps = (1, max(1, tile // 8)) if step.is_decode else (_LONG_RUN, 2)
     tiles = None if step.is_decode else step.even_tiles(tile).places
     _convolve_kernel[(len(step.spans if tiles is None else tiles) * (2 * heads.key_count + heads.value_count + 1),)](
         projected, weights.taps, weights.decay_rate, weights.decay_bias, recent, step.reached, mixed, gates,
         step.spans, tiles, step.block_table, step.block_table.stride(0), projected.stride(0),
         0 if step.reached is None else step.reached.stride(0), *heads, gate_inputs, gates.stride(0),
         next_power_of_2(gate_inputs), len(weights.taps), step.max_drafts, next_power_of_2(recent.shape[1]),
-        step.block_tokens, tile, early, num_warps=max(1, tile // 8), launch_pdl=early, enable_fp_fusion=False,
+        step.block_tokens, tile, run, early, num_warps=warps, launch_pdl=early, enable_fp_fusion=False,
     )  # fmt: skip
     return mixed, gates
 
@@ -45,15 +49,32 @@ def _inputs_at(positions: tl.tensor, columns: tl.tensor, wanted: tl.tensor, orig
 
 @triton.jit
 def _activate(
-    positions: tl.tensor, columns: tl.tensor, wanted: tl.tensor, origins: tl.tuple, taps: tl.tensor,
-    TAPS: tl.constexpr, CHANNELS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    total = tl.zeros([positions.shape[0], columns.shape[0]], tl.float32)
+    columns: tl.tensor, length: tl.tensor, origins: tl.tuple, taps: tl.tensor, mixed: tl.tensor, first: tl.tensor,
+    stop: tl.tensor, TAPS: tl.constexpr, CHANNELS: tl.constexpr, TILE: tl.constexpr, RUN: tl.constexpr,
+) -> None:  # fmt: skip
+    """Writes a head's results for a tile, scaled to any `length`. `mixed` is the row of the tile's `first` position.
+
+    A thread takes RUN tokens in turn, so that it loads and widens most inputs only once.
+    """
+    offsets = tl.arange(0, TILE // RUN) * RUN
+    inputs: tl.tuple = ()
+    for index in tl.static_range(1 - TAPS, RUN):
+        positions = first + offsets + index
+        inputs += (_inputs_at(positions, columns, (positions < stop)[:, None], origins),)
+    taps = tl.broadcast_to(taps + columns[None, :], inputs[0].shape)  # loaded in the inputs' layout
+    weights: tl.tuple = ()
     for tap in tl.static_range(TAPS):
-        weight = tl.load(taps + tap * CHANNELS + columns).to(tl.float32)
-        inputs = _inputs_at(positions + (tap + 1 - TAPS), columns, wanted, origins).to(tl.float32)
-        total = tl.fma(inputs, weight[None, :], total)
-    return total * tl.sigmoid(total)
+        weights += (tl.load(taps + tap * CHANNELS).to(tl.float32),)
+    for token in tl.static_range(RUN):
+        if first + token < stop:  # beside a prompt, a stream's tile has one token
+            total = inputs[token].to(tl.float32) * weights[0]
+            for tap in tl.static_range(1, TAPS):
+                total = tl.fma(inputs[token + tap].to(tl.float32), weights[tap], total)
+            total *= sigmoid(total)
+            if length is not None:
+                total *= (tl.rsqrt(_sum_of_squares(total) + NORM_EPS) * length)[:, None]
+            rows = (offsets + token)[:, None]
+            tl.store(mixed + rows * CHANNELS + columns[None, :], total, first + rows < stop)
 
 
 @triton.jit
@@ -100,6 +121,7 @@ def _convolve_kernel(
     KEPT_ROWS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     TILE: tl.constexpr,
+    RUN: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """One tile of tokens and one part of the columns: a query, key or value head, or all the gates."""
@@ -118,32 +140,29 @@ def _convolve_kernel(
     # Both are where position 0 would be, if it were counted from the snapshot's first row or the step's.
     old = recent + source * block_size - (start - replayed - (TAPS - 1)).to(tl.int64) * inputs
     origins = (projected + (token - start) * STRIDE, STRIDE, old, tl.full([], inputs, tl.int64), start)
-    positions = first + tl.arange(0, TILE)
-    rows = (token + (sequence + 1) * DRAFTS + (positions - start))[:, None]
-    present = (positions < stop)[:, None]
+    row = token + (sequence + 1) * DRAFTS + (first - start)
+    mixed += row * channels
     blocks = block_table + table_row * table_stride
     keeping = (recent, blocks, target, first, tile, start, certain, stop)
 
     if part < 2 * KEY_HEADS:
         key_columns = part * KEY_DIM + tl.arange(0, KEY_DIM)
-        direction = _activate(positions, key_columns, present, origins, taps, TAPS, channels)
-        scale = tl.rsqrt(_sum_of_squares(direction) + NORM_EPS) * tl.where(part < KEY_HEADS, KEY_DIM**-0.5, 1.0)
-        tl.store(mixed + rows * channels + key_columns[None, :], direction * scale[:, None], present)
+        length = tl.where(part < KEY_HEADS, KEY_DIM**-0.5, 1.0)
+        _activate(key_columns, length, origins, taps, mixed, first, stop, TAPS, channels, TILE, RUN)
         _keep(key_columns, origins, keeping, None, 0, inputs, TAPS, DRAFTS, KEPT_ROWS, BLOCK_TOKENS, TILE)
     elif part < parts - 1:
         value_columns = 2 * KEY_HEADS * KEY_DIM + (part - 2 * KEY_HEADS) * VALUE_DIM + tl.arange(0, VALUE_DIM)
-        value = _activate(positions, value_columns, present, origins, taps, TAPS, channels)
-        tl.store(mixed + rows * channels + value_columns[None, :], value, present)
+        _activate(value_columns, None, origins, taps, mixed, first, stop, TAPS, channels, TILE, RUN)
         _keep(value_columns, origins, keeping, None, 0, inputs, TAPS, DRAFTS, KEPT_ROWS, BLOCK_TOKENS, TILE)
     else:
-        lanes = tl.arange(0, GATE_LANES)
-        real = present & (lanes < GATE_INPUTS)[None, :]
-        raw = _inputs_at(positions, channels + lanes, real, origins).to(tl.float32)
+        offsets, lanes = tl.arange(0, TILE), tl.arange(0, GATE_LANES)
+        real = (first + offsets < stop)[:, None] & (lanes < GATE_INPUTS)[None, :]
+        raw = _inputs_at(first + offsets, channels + lanes, real, origins).to(tl.float32)
         if decay_rate is not None:
             rate, bias = tl.load(decay_rate + lanes % VALUE_HEADS), tl.load(decay_bias + lanes % VALUE_HEADS)
             log_decay = -rate[None, :] * softplus(raw + bias[None, :])
             raw = tl.where((lanes < VALUE_HEADS)[None, :], tl.sigmoid(raw), log_decay)
-        tl.store(gates + rows * GATE_STRIDE + lanes[None, :], raw, real)
+        tl.store(gates + (row + offsets)[:, None] * GATE_STRIDE + lanes[None, :], raw, real)
         _keep(
             channels + lanes, origins, keeping, reached, REACHED_STRIDE, inputs, TAPS, DRAFTS, KEPT_ROWS, BLOCK_TOKENS,
             TILE,

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from baton.kernels.deltanet.rule.channel_decay import decayed_products, log_decays
 from baton.kernels.deltanet.step import load_span
+from baton.kernels.dependent_launch import await_inputs
 
 
 @triton.jit
@@ -47,6 +48,7 @@ def solve_kernel(
     DRAFTS: tl.constexpr,
     CHUNK: tl.constexpr,
     TILE: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """One chunk and value head: W and R to `matrices`, and d and D[-1] to `decays`.
 
@@ -54,6 +56,7 @@ def solve_kernel(
     """
     channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
     chunk, head = tl.program_id(0) // VALUE_HEADS, tl.program_id(0) % VALUE_HEADS
+    await_inputs(USE_PDL)
     sequence, index = tl.load(tiles + 2 * chunk), tl.load(tiles + 2 * chunk + 1)
     token, start, certain, stop, replayed, _, _, _ = load_span(spans, sequence)
     first = ((start - replayed) // CHUNK + index) * CHUNK
@@ -118,6 +121,7 @@ def scan_kernel(
     BLOCK_TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
     STAGES: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """One value head and run of the state's columns, for a share of the sequences.
 
@@ -137,6 +141,7 @@ def scan_kernel(
     values = mixed + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + first_column
     out += head * VALUE_DIM + first_column
 
+    await_inputs(USE_PDL)
     turn, turns = tl.program_id(1), tl.load(sequence_count)
     while turn < turns:
         sequence = tl.load(sequences + turn)

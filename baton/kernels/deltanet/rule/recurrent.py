@@ -50,22 +50,29 @@ def recurrent_kernel(
     DRAFTS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    BESIDE_SCAN: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """One sequence, value head and run of the state's columns, which no other program reads or writes."""
+    """One sequence, value head and run of the state's columns, which no other program reads or writes.
+
+    The state is read before the launch ahead is over, since that one writes no state that is read here. If it is the
+    scan, it writes none of the other inputs either, and the two run side by side.
+    """
     runs: tl.constexpr = VALUE_DIM // COLUMNS
     channels: tl.constexpr = 2 * KEY_HEADS * KEY_DIM + VALUE_HEADS * VALUE_DIM
     block_size: tl.constexpr = VALUE_HEADS * KEY_DIM * VALUE_DIM
     sequence, head = tl.program_id(0) // (VALUE_HEADS * runs), tl.program_id(0) // runs % VALUE_HEADS
     lanes, columns = tl.arange(0, KEY_DIM), tl.program_id(0) % runs * COLUMNS + tl.arange(0, COLUMNS)
-    await_inputs(USE_PDL)
+    if tl.program_id(0) == tl.num_programs(0) - 1:  # a spare one, so that this launch ends after the one ahead
+        await_inputs(USE_PDL)
+        return
     token, start, certain, stop, replayed, source, target, table_row = load_span(spans, sequence)
     if certain - start != 1:
         return
     # Fix the layout. Otherwise a thread takes 4 floats or 8 halves at a time, and the order of every sum follows the
     # pool's dtype.
     cells = tl.max_contiguous((head * KEY_DIM + lanes[:, None]) * VALUE_DIM + columns[None, :], [1, 4])
-    state = tl.load(states + source * block_size + cells, source >= 0, 0).to(tl.float32)
+    state = tl.load(states + source * block_size + cells, source >= 0, 0)
     queries = mixed + head // (VALUE_HEADS // KEY_HEADS) * KEY_DIM + lanes
     values = mixed + 2 * KEY_HEADS * KEY_DIM + head * VALUE_DIM + columns
     own_decays: tl.tuple = ()
@@ -73,6 +80,8 @@ def recurrent_kernel(
         own = head * KEY_DIM + lanes
         own_decays = (by_channel[0] + own, tl.load(by_channel[1] + head), tl.load(by_channel[2] + own))
     places = (queries, queries + KEY_HEADS * KEY_DIM, values, gates + head, own_decays)
+    await_inputs(USE_PDL and not BESIDE_SCAN)
+    state = state.to(tl.float32)
     row = token + (sequence + 1) * DRAFTS
     out += (token * VALUE_HEADS + head) * VALUE_DIM + columns
 

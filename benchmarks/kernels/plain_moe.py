@@ -9,19 +9,20 @@ from functools import partial
 import torch
 
 from baton.kernels.moe.plain import Experts
+from baton.kernels.moe.plain.hopper import Tiling
 from baton.kernels.moe.plain.reference import plain_moe_torch
-from baton.kernels.moe.plain.triton_kernel import Tiling, default_tiling, plain_moe_triton
+from baton.kernels.moe.plain.triton_kernel import plain_moe_triton
 from benchmarks.kernels.linear import checked_error
 from benchmarks.kernels.timing import time_us
 
 EXPERTS, TOP_K, HIDDEN, INNER = 128, 8, 2048, 768
 EXPERT_WEIGHTS = 3 * HIDDEN * INNER
 TOKENS = (1, 8, 64, 256, 512, 1024, 2048, 8192)
-TILINGS = [
-    *(Tiling(16, rows, depth, 4, stages) for rows, depth, stages in ((32, 256, 4), (64, 256, 3), (128, 128, 4))),
-    *(Tiling(32, rows, 128, 4, 4) for rows in (64, 128)),
-    *(Tiling(64, rows, depth, 4, stages) for rows, depth, stages in ((128, 64, 4), (128, 128, 3), (256, 64, 4))),
-    *(Tiling(128, rows, 64, 8, stages) for rows, stages in ((128, 3), (256, 3), (256, 4))),
+TILINGS = [  # of the Hopper kernel
+    *(Tiling(16, rows, 2, stages, programs) for rows, stages in ((64, 5), (128, 3)) for programs in (1, 2)),
+    *(Tiling(pairs, 128, 2, 4) for pairs in (32, 64)),
+    Tiling(64, 256, 1, 5),
+    Tiling(128, 256, 1, 4),
 ]
 
 
@@ -39,10 +40,10 @@ def report(experts: Experts, tokens: int, sweep: bool) -> None:
         calls.append((torch.randn(tokens, HIDDEN, device="cuda", dtype=torch.bfloat16), chosen.int(), weights, experts))
     error = checked_error(plain_moe_triton(*calls[0]), plain_moe_torch(*calls[0]), 0.03)
 
-    def time_with(tiling: Tiling) -> float:
+    def time_with(tiling: Tiling | None) -> float:
         return time_us(*(partial(plain_moe_triton, *each, tiling=tiling) for each in calls), replays=7)
 
-    time = time_with(default_tiling(calls[0][0], TOP_K, EXPERTS))
+    time = time_with(None)
     moved, operations = len(calls[0][1].unique()) * EXPERT_WEIGHTS * 2, 2 * tokens * TOP_K * EXPERT_WEIGHTS
     print(f"{tokens:6}{time:9.1f}{moved / time / 1e6:14.2f}{operations / time / 1e6:9.0f}{error:9.1e}", flush=True)
     if sweep:

@@ -12,3 +12,11 @@ class Experts(NamedTuple):
     down: Tensor  # [E, hidden, inner]
     activation: Swiglu = Swiglu()
     biases: ExpertBiases | None = None
+
+
+class Routes(NamedTuple):
+    """From `sort_pairs`. Without an `order`, each pair is a tile, and `tiles` has its expert."""
+
+    order: Tensor | None
+    tiles: Tensor
+    weights: Tensor  # [T, visits]

@@ -1,5 +1,6 @@
 """The Triton kernels and their launches."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -7,11 +8,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels import dependent_launch, hardware
+from baton.kernels import dependent_launch
 from baton.kernels.dependent_launch import await_inputs
 from baton.kernels.moe.pair_sorting import sort_pairs
-from baton.kernels.moe.plain.operands import Experts
-from baton.kernels.moe.swiglu import swiglu
+from baton.kernels.moe.plain import hopper
+from baton.kernels.moe.plain.operands import Experts, Routes
+from baton.kernels.moe.swiglu import Swiglu, swiglu
 from baton.kernels.sizes import cdiv, next_power_of_2
 
 
@@ -23,14 +25,10 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def default_tiling(x: Tensor, visits: int, among: int) -> Tiling:
-    """Depends on the token count only through the next power of two, so warming those up compiles every variant."""
-    if x.dtype == torch.float32:
+def default_tiling(load: float, dtype: torch.dtype) -> Tiling:
+    if dtype == torch.float32:
         return Tiling(16, 64, 32, 4, 2)
-    load = next_power_of_2(len(x)) * visits / among
-    if load <= 12:
-        return Tiling(16, 64, 128, 4, 5)
-    return Tiling(128, 256, 64, 8, 4) if load > 96 and hardware.is_hopper(x.device) else Tiling(64, 128, 64, 4, 4)
+    return Tiling(16, 64, 128, 4, 5) if load <= 12 else Tiling(64, 128, 64, 4, 4)
 
 
 def plain_moe_triton(
@@ -40,26 +38,32 @@ def plain_moe_triton(
     experts: Experts,
     among: int | None = None,
     *,
-    tiling: Tiling | None = None,
+    tiling: Tiling | hopper.Tiling | None = None,
 ) -> Tensor:
     (tokens, visits), pairs, (count, hidden, inner) = chosen.shape, chosen.numel(), experts.down.shape
-    tiling, early = tiling or default_tiling(x, visits, among or count), dependent_launch.supported(x.device)
-    # One token's pairs all have different experts, so sorting them would only cost a launch.
-    order, tiles = (None, chosen.flatten()) if tokens == 1 else sort_pairs(chosen, count, tiling.pairs)
-
-    def multiply(rows: Tensor, stack: Tensor, bias: Tensor | None, result: Tensor, gated: bool) -> None:
-        channels = tiling.rows // 2 if gated else tiling.rows
-        _product_kernel[(len(tiles) * cdiv(result.shape[1], channels),)](
-            rows, stack, bias, result, order, tiles, weights, gated, *experts.activation, count,
-            result.shape[1], rows.shape[1], visits, tiling.pairs, channels, tiling.depth, early,
-            num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=early,
-        )  # fmt: skip
-
+    # Rounded up to a power of two of tokens, so that warming those up compiles every variant.
+    load = next_power_of_2(tokens) * visits / (among or count)
+    tiling = tiling or (hopper.default_tiling(load) if hopper.takes(experts) else default_tiling(load, x.dtype))
+    # One token's pairs all have different experts, so sorting them would only cost a launch, unless it drops some.
+    is_sorted = tokens == 1 and among is None
+    order, tiles = (None, chosen.flatten()) if is_sorted else sort_pairs(chosen, count, tiling.pairs)
+    routes, (up_bias, down_bias) = Routes(order, tiles, weights), experts.biases or (None, None)
     middle, out = x.new_empty(pairs, inner), x.new_empty(pairs, hidden)
-    up_bias, down_bias = experts.biases or (None, None)
-    multiply(x.contiguous(), experts.gate_up, up_bias, middle, gated=True)
-    multiply(middle, experts.down, down_bias, out, gated=False)
+    multiply: Callable[..., None] = hopper.multiply if isinstance(tiling, hopper.Tiling) else _multiply
+    multiply(x.contiguous(), experts.gate_up, up_bias, middle, routes, experts.activation, tiling)
+    multiply(middle, experts.down, down_bias, out, routes, None, tiling)
     return out.view(tokens, visits, hidden)
+
+
+def _multiply(
+    x: Tensor, stack: Tensor, bias: Tensor | None, out: Tensor, routes: Routes, gate: Swiglu | None, tiling: Tiling
+) -> None:
+    channels = tiling.rows // 2 if gate else tiling.rows
+    _product_kernel[(len(routes.tiles) * cdiv(out.shape[1], channels),)](
+        x, stack, bias, out, *routes, bool(gate), *(gate or Swiglu()), out.shape[1], x.shape[1],
+        routes.weights.shape[1], tiling.pairs, channels, tiling.depth,
+        num_warps=tiling.warps, num_stages=tiling.stages, **dependent_launch.options(x.device),
+    )  # fmt: skip
 
 
 @triton.jit
@@ -75,7 +79,6 @@ def _product_kernel(
     LIMIT: tl.constexpr,
     SLOPE: tl.constexpr,
     UP_OFFSET: tl.constexpr,
-    EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     VISITS: tl.constexpr,
@@ -84,10 +87,7 @@ def _product_kernel(
     STEP: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """If GATED, the gate and up product and SwiGLU, in expert order. Otherwise the down product, in pair order.
-
-    Without an `order`, each pair is a tile, and `tiles` has its expert.
-    """
+    """If GATED, the gate and up product and SwiGLU, in expert order. Otherwise the down product, in pair order."""
     runs: tl.constexpr = (WIDTH + CHANNELS - 1) // CHANNELS
     tile = tl.program_id(0) // runs
     await_inputs(USE_PDL)
@@ -96,7 +96,7 @@ def _product_kernel(
     else:
         tiles += 4 * tile
         expert, first, end = tl.load(tiles).to(tl.int64), tl.load(tiles + 1), tl.load(tiles + 2)
-    if first >= end or expert >= EXPERTS:
+    if first >= end:
         return
     places = first + tl.arange(0, PAIRS)
     present = places < end

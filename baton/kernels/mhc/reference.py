@@ -11,6 +11,16 @@ from baton.kernels.norm.rms.reference import rms_norm_torch
 STREAMS = 4
 
 
+def _sinkhorn(mix: Tensor, weights: MhcWeights) -> Tensor:
+    """Tokens go last, because a CPU is several times slower at summing short rows."""
+    mix, eps = mix.permute(1, 2, 0).contiguous(), mix.new_full((), weights.gate_eps)
+    mix.div_(mix.sum(0).add_(eps))
+    for _ in range(weights.sinkhorn_rounds - 1):
+        mix.div_(mix.sum(1, keepdim=True).add_(eps))
+        mix.div_(mix.sum(0).add_(eps))
+    return mix.permute(2, 0, 1)
+
+
 def mix_streams_torch(streams: Streams) -> tuple[Tensor, Tensor]:
     values, gates, pending = streams
     read, write, mix = gates.split([STREAMS, STREAMS, STREAMS * STREAMS], 1)
@@ -27,11 +37,7 @@ def enter_sublayer_torch(streams: Streams, weights: MhcWeights) -> tuple[Input, 
     projected = (weights.projection.float() @ flat.T).sum(0).T * inverse_rms
     logits = projected[:, None] * weights.scales[:, None] + weights.bias
     eps = weights.gate_eps
-    mix = logits[:, 2, 2 * STREAMS :].unflatten(1, (STREAMS, STREAMS)).softmax(2) + eps
-    mix /= mix.sum(1, keepdim=True).add_(eps)
-    for _ in range(weights.sinkhorn_rounds - 1):
-        mix /= mix.sum(2, keepdim=True).add_(eps)
-        mix /= mix.sum(1, keepdim=True).add_(eps)
+    mix = _sinkhorn(logits[:, 2, 2 * STREAMS :].unflatten(1, (STREAMS, STREAMS)).softmax(2) + eps, weights)
     gates = [logits[:, 0, :STREAMS].sigmoid() + eps, 2 * logits[:, 1, STREAMS : 2 * STREAMS].sigmoid(), mix.flatten(1)]
     entered = Streams(values, torch.cat(gates, 1))
     if weights.reads_own_gates:

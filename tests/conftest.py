@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -25,8 +26,8 @@ def _is_thorough(config):
 
 
 def _is_long(item):
-    quick = item.get_closest_marker("thorough_except")
-    return item.get_closest_marker("thorough") or (quick and item.callspec.params["family"] not in quick.args)
+    is_other = (item.callspec.params["family"] not in quick.args for quick in item.iter_markers("thorough_except"))
+    return item.get_closest_marker("thorough") or any(is_other)
 
 
 def pytest_configure(config):
@@ -47,6 +48,10 @@ def pytest_collection_modifyitems(config, items):
         family = item.callspec.params.get("family") if hasattr(item, "callspec") else None
         group = "lab" if "shared_lab" in item.fixturenames else f"{item.path.stem}-{family}"
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all imported modules
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,9 @@
-"""Starts `python -m baton` from a fork server that has imported torch, which spares each process seconds of CPU.
+"""Starts `python -m baton` from a fork server that has imported Baton, which spares each process seconds of CPU.
 
 The result is still a process of its own. Thorough runs start a fresh interpreter each time instead.
 """
 
+import gc
 import importlib
 import multiprocessing
 import os
@@ -17,8 +18,10 @@ from contextlib import suppress
 from multiprocessing.reduction import DupFd
 
 is_enabled = True  # conftest.py turns it off
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "triton", "aiohttp.web", "jinja2", "typer", "yaml", "pytest"])
+CONTEXT = multiprocessing.get_context("forkserver")
+_PROGRAMS = ["baton.cli.commands", "baton.router.program", "baton.roles", "baton.worker.program"]
+_MODELS = [f"baton.models.{name}.model" for name in ("dense", "deltanet", "deepseek_v41")]
+CONTEXT.set_forkserver_preload([*_PROGRAMS, *_MODELS, "pytest"])
 _HOME_NETWORK = os.readlink("/proc/thread-self/ns/net")
 
 
@@ -34,7 +37,7 @@ class _Forked:
     def __init__(self, command, environment, stdout, stderr):
         self.args = list(map(str, command))
         arguments = self.args, dict(environment), _Descriptor(stdout), _Descriptor(stderr)
-        self._process = _CONTEXT.Process(target=_run, args=arguments, daemon=True)
+        self._process = CONTEXT.Process(target=_run, args=arguments, daemon=True)
         self._process.start()
         self._lock = threading.Lock()  # the exit status can be read from the fork server only once
         self.pid = self._process.pid
@@ -84,6 +87,7 @@ def _receive(duplicate):
 
 
 def _run(command, environment, stdout, stderr):
+    gc.freeze()  # or each collection would copy the fork server's pages
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)
     os.environ.clear()

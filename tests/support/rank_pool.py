@@ -1,6 +1,5 @@
 """Processes joined over gloo on loopback, which run one job after another as the ranks of any layout."""
 
-import multiprocessing
 import os
 import traceback
 from datetime import timedelta
@@ -11,6 +10,7 @@ import torch.distributed as dist
 
 from baton.distributed.process_group import ProcessGroup, Ranks
 from baton.errors import BatonError
+from tests.support.forked import CONTEXT
 
 PATIENCE_S = 240  # a GPU compiles kernels meanwhile
 
@@ -45,13 +45,11 @@ class RankPool:
         self._members = []
 
     def _start(self):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["baton.models.registry"])  # so that torch is imported once
         self._starts += 1
         for rank in range(self._size):
-            ours, theirs = context.Pipe()
+            ours, theirs = CONTEXT.Pipe()
             meeting = self._folder / f"meeting-{self._starts}"
-            process = context.Process(target=_serve, args=(rank, self._size, meeting, theirs), daemon=True)
+            process = CONTEXT.Process(target=_serve, args=(rank, self._size, meeting, theirs), daemon=True)
             process.start()
             theirs.close()
             self._members.append((process, ours))

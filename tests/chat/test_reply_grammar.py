@@ -164,6 +164,11 @@ def test_a_template_that_leaves_thinking_to_the_model(tmp_path):
     assert not model.allows("\n\n{}")  # nothing would take these newlines out of the content
 
 
+@pytest.mark.parametrize(
+    "model",
+    [pytest.param(name, marks=[pytest.mark.thorough] * (name not in ("v4.1", "json", "glm"))) for name in FOLDERS],
+    indirect=True,
+)
 def test_references_that_multiply_are_given_up_on(model):
     shared = {"type": "object", "anyOf": [{"$ref": "#/$defs/shared"}] * 500}
     parameters = {"properties": {f"p{rank}": shared for rank in range(90)}, "$defs": {"shared": shared}}

@@ -72,7 +72,7 @@ def test_mini_recalls_every_definition_by_the_remote_route(reference_data, thoro
     """Each answer's digits come from decode steps that read transferred rows. On a GPU this runs in bfloat16."""
     folder = reference_data / "golden" / "deepseek-v4.1-mini"
     cases = [json.loads(line) for line in (folder / "recall.jsonl").read_text().splitlines()]
-    cases = cases if thorough else sorted(cases, key=lambda case: len(case["prompt_ids"]))[:40]
+    cases = cases if thorough else sorted(cases, key=lambda case: len(case["prompt_ids"]))[:12]
     with serve(folder, "policy.type=always_remote") as served:
         completions = served.complete_all([case["prompt_ids"] for case in cases], max_tokens=6)
         served.wait_until_idle()
@@ -80,4 +80,4 @@ def test_mini_recalls_every_definition_by_the_remote_route(reference_data, thoro
     right = sum(
         token_ids(completion) == case["answer_ids"] for case, completion in zip(cases, completions, strict=True)
     )
-    assert right == len(cases) == (200 if thorough else 40)
+    assert right == len(cases) == (200 if thorough else 12)

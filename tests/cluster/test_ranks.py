@@ -26,8 +26,11 @@ LAYOUTS = {
 }
 # V4.1's tiny checkpoint cannot be split four ways by heads, and the hybrid cannot be split by tokens.
 CASES_OF_FAMILIES = [("v4.1", name) for name in LAYOUTS if "tp4" not in name]
+QUICK = ("tp1 to tp2", "ep to attention dp")  # one scatters a cache's heads, and the other gathers them
 CASES_OF_FAMILIES += [
-    pytest.param("hybrid", name, marks=[pytest.mark.thorough] * ("4" in name)) for name in LAYOUTS if "cp" not in name
+    pytest.param("hybrid", name, marks=[pytest.mark.thorough] * (name not in QUICK))
+    for name in LAYOUTS
+    if "cp" not in name
 ]
 SETTINGS = [
     *EXACT,

@@ -15,9 +15,10 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from safetensors.torch import load_file, save_file
 
+from baton.errors import BatonError
 from tests.support.dense_checkpoints import write_dense
 from tests.support.needs import need_program
-from tests.support.served import FREE_PORTS, MODEST, Served, token_ids, wait_until
+from tests.support.served import FREE_PORTS, MODEST, Served, serve, token_ids, wait_until
 
 BATON = [sys.executable, "-m", "baton"]
 SETTINGS = [f"--set={each}" for each in (*FREE_PORTS, *MODEST)]
@@ -231,11 +232,15 @@ def refusal(*arguments):
     return ended.stderr
 
 
+def test_a_slow_link_stops_the_start(model):
+    with pytest.raises(BatonError, match=r"slower than transfer\.min_gb_per_s"):
+        serve(model, "transfer.min_gb_per_s=100000").__enter__()
+
+
 def test_what_cannot_start_says_why(model, tmp_path):
     assert "did you mean policy.type?" in refusal(model, "--set=policy.typ=threshold")
     assert "always_remote, but prefill.workers is 0" in refusal(model, "--prefill=0", "--set=policy.type=always_remote")
     assert "model.name: /no/such/folder is not a folder" in refusal("/no/such/folder")
-    assert "slower than transfer.min_gb_per_s" in refusal(model, "--set=transfer.min_gb_per_s=100000")
     tensors = load_file(write_dense(tmp_path, "llama") / "model.safetensors")
     save_file({name: each.clone() for name, each in tensors.items() if "1.mlp.up" not in name}, tmp_path / "other")
     (tmp_path / "other").replace(tmp_path / "model.safetensors")

@@ -35,17 +35,18 @@ def served():
 
 
 @pytest.fixture(scope="module")
-def cases():
-    """Eight prompts over the threshold and eight within it, each with transformers' greedy tokens."""
+def cases(thorough):
+    """Prompts over the threshold and as many within it, each with transformers' greedy tokens."""
+    topics = TOPICS if thorough else TOPICS[:3]
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     texts = [
         f"Chapter {n}: {topic}. {PREAMBLE}{'Very ' * n}well, here is how {topic} work:"
-        for n, topic in enumerate(TOPICS)
+        for n, topic in enumerate(topics)
     ]
     texts += [
         f"{topic.title()} are a subject on which many people have written at length. In short, {topic}"
-        for topic in TOPICS
+        for topic in topics
     ]
     batch = tokenizer(texts, return_tensors="pt", padding=True)
     generated = model.generate(**batch, max_new_tokens=REPLY, do_sample=False, eos_token_id=[])
@@ -60,7 +61,7 @@ def check(completion, expected, route, warm):
 
 
 @pytest.mark.parametrize(
-    "concurrent", [pytest.param(False, marks=pytest.mark.thorough), True], ids=["alone", "among-16"]
+    "concurrent", [pytest.param(False, marks=pytest.mark.thorough), True], ids=["alone", "together"]
 )
 def test_greedy_tokens_by_both_routes_cold_and_warm(served, cases, concurrent):
     cases = cases if concurrent else cases[::5]

@@ -26,28 +26,40 @@ def process_group(device):
     dist.destroy_process_group()
 
 
+def record_groups(patch, collective):
+    """The group of each call. Keeping its tensors would fill a graph's memory pool."""
+    calls, real = [], getattr(ProcessGroup, collective)
+    patch.setattr(ProcessGroup, collective, lambda self, *args: calls.append(self) or real(self, *args))
+    return calls
+
+
 @pytest.mark.parametrize(
-    ("name", "attention"),
-    [
-        *((name, attention) for name in ("deepseek-v4.1-replay", "qwen3.5-moe") for attention in ("tp", "dp")),
-        ("deepseek-v4.1-replay", "cp"),
-    ],
+    ("name", "attentions"),
+    [("deepseek-v4.1-replay", "tp dp cp"), ("qwen3.5-moe", "tp dp")],
+    ids=["v4.1", "qwen3.5-moe"],
 )
-def test_prompts_and_decoding_are_unchanged(name, attention, process_group, device, tmp_path, monkeypatch):
+def test_prompts_and_decoding_are_unchanged(name, attentions, process_group, device, thorough, tmp_path):
     checkpoint, settings = FAMILIES[name]
     config = load_config(overrides=[f"model.name={checkpoint(tmp_path)}", *SETTINGS, *settings])
-    collective = "all_reduce" if attention == "tp" else "reduce_scatter"
-    calls, real, replies = [], getattr(ProcessGroup, collective), []
-    monkeypatch.setattr(ProcessGroup, collective, lambda self, *args: calls.append(self) or real(self, *args))
-    for ranks in (ONE_RANK, Ranks(process_group, 1, attention == "dp", attention == "cp")):
-        with InProcessCluster(load_model(config.model, config.speculation, ranks=ranks), config) as cluster:
-            at_start = len(calls)
-            requests = [cluster.submit(prompt, Sampling(max_tokens=40)) for prompt in PROMPTS]
-            cluster.run_until(lambda requests=requests: all(each.finish_reason for each in requests))
-        replies.append([reply(each) for each in requests])
-    assert replies[0] == replies[1]
-    assert {each.served.route for each in requests} == {"local", "remote"}
-    assert process_group in calls
     on_gpu = device.type == "cuda"
     assert dist.get_backend(process_group.devices) == ("nccl" if on_gpu else "gloo")
-    assert (len(calls) == at_start) == on_gpu  # a replayed graph makes no call from Python
+
+    def start(ranks):
+        return InProcessCluster(load_model(config.model, config.speculation, ranks=ranks), config)
+
+    def replies(cluster):
+        requests = cluster.generate(PROMPTS, Sampling(max_tokens=40 if thorough else 10))
+        assert {each.served.route for each in requests} == {"local", "remote"}
+        return [reply(each) for each in requests]
+
+    with start(ONE_RANK) as cluster:
+        expected = replies(cluster)
+    for attention in attentions.split():
+        collective = "all_reduce" if attention == "tp" else "reduce_scatter"
+        with pytest.MonkeyPatch.context() as patch:
+            calls = record_groups(patch, collective)
+            with start(Ranks(process_group, 1, attention == "dp", attention == "cp")) as cluster:
+                at_start = len(calls)
+                assert replies(cluster) == expected, attention
+        assert process_group in calls, attention
+        assert (len(calls) == at_start) == on_gpu, attention  # a replayed graph makes no call from Python

@@ -28,13 +28,14 @@ FOLLOW_UPS = [(3, True), *(pytest.param(40, kept, marks=pytest.mark.thorough) fo
 
 
 class Family:
-    def __init__(self, folder, settings):
+    def __init__(self, folder, settings, thorough):
         self.settings = [f"model.name={folder}", *EXACT, *SMALL, *settings]
         config = load_config(overrides=self.settings)
         self.loaded = load_model(config.model, config.speculation)
         self.spec = spec = self.loaded.model.cache_spec
         block = spec.block_tokens
-        edges = {2, CHUNK, 2 * CHUNK, block, 2 * block, 4 * block, spec.replay_tail + 2 * block}
+        edges = {2, CHUNK, block, 2 * block, spec.replay_tail + 2 * block}
+        edges |= {2 * CHUNK, 4 * block} if thorough else set()
         edges |= {group.lookback + 1 for group in spec.groups} | {group.stride for group in spec.groups}
         edges |= {field.tokens_per_row for group in spec.groups for field in group.fields}
         lengths = sorted({edge + step for edge in edges for step in (-1, 0, 1)} - {0})
@@ -75,9 +76,9 @@ class Family:
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
-def family(request, tmp_path_factory):
+def family(request, thorough, tmp_path_factory):
     checkpoint, settings = FAMILIES[request.param]
-    return Family(checkpoint(tmp_path_factory.mktemp("checkpoint")), settings)
+    return Family(checkpoint(tmp_path_factory.mktemp("checkpoint")), settings, thorough)
 
 
 def assert_equal(requests, expected):

@@ -11,7 +11,7 @@ from tests.support.in_process import reply, start_cluster
 from tests.support.v41_tiny import CASES, GOLDEN, TINY
 
 
-@pytest.mark.parametrize("policy", ["always_local", "always_remote"])
+@pytest.mark.parametrize("policy", [pytest.param("always_local", marks=pytest.mark.thorough), "always_remote"])
 def test_chunks_hits_and_hand_offs_give_the_goldens_and_other_pixels_share_nothing(policy):
     case, sampling = CASES["two_images"], Sampling(max_tokens=8, top_logprobs=0)
     first, second = (replace(image, digest=bytes([n])) for n, image in enumerate(images_of("two_images")))

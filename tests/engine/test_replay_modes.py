@@ -79,8 +79,14 @@ def test_replay_on_generation_equals_decoder_replay_with_reuse_and_parcels(plain
     assert not any(getattr(offer, "first_token", None) for offer in offers)
 
 
-@pytest.mark.parametrize("decoder_replay", [False, True])
-@pytest.mark.parametrize("rebuilder", ["decode", "prefill"])
+@pytest.mark.parametrize(
+    ("rebuilder", "decoder_replay"),
+    [
+        ("decode", True),
+        ("prefill", False),
+        *(pytest.param(*each, marks=pytest.mark.thorough) for each in (("decode", False), ("prefill", True))),
+    ],
+)
 def test_a_prefix_whose_windows_were_evicted_is_still_a_hit(plain, rebuilder, decoder_replay):
     settings = ["model.encoder_replay=true", f"model.decoder_replay={decoder_replay}", "decode.workers=2"]
     settings += ["policy.type=threshold", f"policy.max_local_prefill_tokens={40 if rebuilder == 'decode' else 8}"]

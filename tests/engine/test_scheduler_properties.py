@@ -120,7 +120,7 @@ def evict_any(pool, chance):
         pool.unpin(block)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", [pytest.param(n, marks=[pytest.mark.thorough] * (n >= 60)) for n in range(100)])
 def test_every_read_is_right_every_request_ends_and_nothing_leaks(seed):
     chance = random.Random(seed)
     spec, step_tokens = random_spec(chance), chance.choice([5, 16, 64])

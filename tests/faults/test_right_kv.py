@@ -22,13 +22,13 @@ def test_lengths_around_every_boundary_by_both_routes_cold_warm_and_batched(lab,
 def test_requests_with_one_client_id_never_cross(lab, new_prompt):
     def complete(prompt):
         body = {"prompt": prompt, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
-        with lab.open("/v1/completions", body, {"x-request-id": "same"}) as answer:
+        with lab.open("/v1/completions", body | {"max_tokens": 4}, {"x-request-id": "same"}) as answer:
             return json.load(answer)
 
     prompts = [new_prompt(100) for _ in range(48)]  # more than the pools hold, so blocks are evicted and reused
     with ThreadPoolExecutor(16) as pool:
         for prompt, completion in zip(prompts, pool.map(complete, prompts), strict=True):
-            assert lab.check(prompt, completion)["transferred_bytes"]
+            assert lab.check(prompt, completion, max_tokens=4)["transferred_bytes"]
 
 
 def test_reuse_stops_at_an_edit_and_at_a_salt(lab, new_prompt):

@@ -44,9 +44,10 @@ def verify_and_draft(runner):
     return torch.cat([verified, runner.draft({0: 11, 2: 0})[1][0]]).cpu()
 
 
-@pytest.mark.parametrize("name", WRITERS)
-def test_verification_and_drafts_equal_the_references(name, device, tmp_path, request):
-    folder, speculation = WRITERS[name](tmp_path), SpeculationConfig(draft_tokens=2)
+@pytest.mark.thorough_except("v4", "v3", "glm-5", "glm-5-next")  # GLM-5 has all of V3.2's kernels
+@pytest.mark.parametrize("family", WRITERS)
+def test_verification_and_drafts_equal_the_references(family, device, tmp_path, request):
+    folder, speculation = WRITERS[family](tmp_path), SpeculationConfig(draft_tokens=2)
     reference, kernels = (
         DirectRunner(load_exact(folder, where, speculation, block_tokens=8).model, where, sequences=2)
         for where in (CPU, device)

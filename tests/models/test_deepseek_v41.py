@@ -30,9 +30,9 @@ def assert_logits(name, variant, prompt, steps, tolerance):
 
 
 @pytest.fixture
-def step_count(chunk_sizes, thorough):
-    """Decoding is the same however the prompt was cut, so a few steps show whether the cuts left the right cache."""
-    return 16 if thorough or chunk_sizes == WHOLE else 4
+def step_count(name, chunk_sizes, thorough):
+    """A few steps show whether a prompt has left the right cache. Two cases also decode across the window's edge."""
+    return 16 if thorough or (chunk_sizes == WHOLE and name in ("len7", "len100")) else 4
 
 
 @pytest.mark.parametrize("chunk_sizes", [WHOLE, UNEVEN], ids=["whole", "uneven"])

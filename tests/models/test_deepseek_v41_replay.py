@@ -30,7 +30,11 @@ def test_the_plain_model_matches_the_goldens_until_it_is_given_a_floor(plain):
     assert (plain.logits(case["prompt_ids"], floor=100 - WINDOW)[-1] - logits[-1]).abs().max() > 1e-2
 
 
-@pytest.mark.parametrize("chunk_sizes", [[512], [3, 1, 17, 2, 8, 33], [14]], ids=["whole", "uneven", "even"])
+@pytest.mark.parametrize(
+    "chunk_sizes",
+    [[512], [3, 1, 17, 2, 8, 33], pytest.param([14], marks=pytest.mark.thorough)],
+    ids=["whole", "uneven", "even"],
+)
 @pytest.mark.parametrize("name", ["len7", "len16", "len17", "len30", "len49", "len100"])
 def test_replay_follows_its_rule_however_the_prompt_is_cut(name, chunk_sizes, plain, device):
     prompt, reply = prompt_and_reply(name)

@@ -102,9 +102,10 @@ def test_logits_match_transformers(tmp_path, device, model_type, steps):
     assert_matches_transformers(write_dense(tmp_path, model_type), device, steps)
 
 
-@pytest.mark.parametrize("model_type", TYPES)
-def test_triton_path_matches_transformers(tmp_path, device, triton_path, model_type):
-    assert_matches_transformers(write_dense(tmp_path, model_type), device, [[17, 1], [1, 4], [1, 1]], block_tokens=8)
+@pytest.mark.thorough_except("qwen2", "qwen3_moe", "gpt_oss")  # the others launch no kernel that these do not
+@pytest.mark.parametrize("family", TYPES)
+def test_triton_path_matches_transformers(tmp_path, device, triton_path, family):
+    assert_matches_transformers(write_dense(tmp_path, family), device, [[17, 1], [1, 4], [1, 1]], block_tokens=8)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

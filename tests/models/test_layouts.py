@@ -40,6 +40,18 @@ LAYOUTS = {
     "v4.1": [TP2, EP2, DP2, (4, 2, True), (1, 1, False, True), CP2, (3, 3, False, True), CP4],
     "v4.1-nvfp4": [TP2, EP2],
 }
+# Another family or layout runs the same code.
+FURTHER = {
+    "gpt-oss": [(4, 2, True)],
+    "qwen3-next": [(4, 2, True)],
+    "v3.2": [EP2],
+    "glm-5": [EP2],
+    "glm-5-next": [EP2],
+    "v4-plain": [DP2],
+    "v4-vision": [DP2],
+    "v4.1": [(4, 2, True), CP2, CP4],
+    "v4.1-nvfp4": [EP2],
+}
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +89,15 @@ def disagreements(ours, theirs):
     return {key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key]}
 
 
-@pytest.mark.parametrize(("name", "layout"), [(name, each) for name in LAYOUTS for each in LAYOUTS[name]], ids=str)
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        pytest.param(name, each, marks=[pytest.mark.thorough] * (each in FURTHER.get(name, ())))
+        for name in LAYOUTS
+        for each in LAYOUTS[name]
+    ],
+    ids=str,
+)
 def test_ranks_compute_and_cache_what_one_does_from_their_shards(name, layout, pool, folder_of, single, device):
     reports, (tp, _, attention_dp) = pool.run(layout, report, folder_of(name), device), layout[:3]
     assert single(name).read_bytes == single(name).estimated_bytes

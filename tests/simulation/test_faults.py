@@ -1,4 +1,5 @@
 import inspect
+import logging
 import os
 import subprocess
 import sys
@@ -34,6 +35,12 @@ RARE = {
     "a block is saved though reused",
     "a lost lender is waited for",
 }
+
+
+@pytest.fixture(autouse=True)
+def _no_warnings(caplog):
+    """Each fault draws some. `python -m tests.simulation --verbose` shows those of a seed that fails."""
+    caplog.set_level(logging.CRITICAL, "baton")
 
 
 def test_overlapping_faults_spoil_no_request(thorough):

@@ -34,7 +34,7 @@ def mutate(offer, chance):
     return msgspec.structs.replace(offer, **{field: changes[field]})
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.thorough)])
 def test_a_mangled_offer_never_gives_a_wrong_token(seed, tmp_path):
     chance, sampling = random.Random(seed), Sampling(max_tokens=3, top_logprobs=0)
     settings = [f"model.name={write_dense(tmp_path, 'llama')}", *EXACT, "policy.type=always_remote"]

@@ -1,6 +1,7 @@
 """Weight formats: as their own libraries write them, in every family, and those that are refused."""
 
 import functools
+import json
 import shutil
 from unittest import mock
 
@@ -14,6 +15,7 @@ from baton.errors import CheckpointError
 from baton.models.loading.memory_estimate import WeightEstimate
 from baton.models.loading.weights import Checkpoint, RandomWeights
 from baton.models.quantization.packed import PackedProduct
+from baton.models.quantization.targets import modules
 from baton.models.registry import load_model
 from tests.support.dense_checkpoints import edit_config, write_dense
 from tests.support.direct import DirectRunner
@@ -61,6 +63,8 @@ def test_random_weights_take_the_format(name, device):
         with mock.patch.object(kind, "read", autospec=True, side_effect=kind.read) as read:
             assert 0.3 < logits(FIXTURES / name, device, weights=weights).std() < 3
         asked.append({call.args[1:] for call in read.call_args_list})
+    if name.endswith("stacked"):  # random experts have tensors of their own, of the same types
+        asked = [{arguments[2:] for arguments in each if ".experts." in arguments[0]} for each in asked]
     assert asked[0] == asked[1]
 
 
@@ -79,6 +83,47 @@ def test_modelopts_mixed_precision_gives_each_layer_its_format(tmp_path, device)
     edit_config(tmp_path, quantization_config={"quant_algo": "MIXED_PRECISION", "quantized_layers": layers})
     mixed, pure = logits(tmp_path, device), [logits(FIXTURES / f"modelopt-{name}", device) for name in ("fp8", "nvfp4")]
     assert all(0 < (mixed - each).norm() < (pure[0] - pure[1]).norm() for each in pure)
+
+
+def test_modelopts_tiles_are_those_of_block_fp8(tmp_path, device):
+    tensors = load_file(copy_of("compressed-fp8-block", tmp_path) / "model.safetensors")
+    scales = {key: each[:, None, :, None].clone() for key, each in tensors.items() if key.endswith("weight_scale")}
+    save_file({key: each.clone() for key, each in tensors.items()} | scales, tmp_path / "model.safetensors")
+    edit_config(tmp_path, quantization_config={"quant_algo": "FP8_PB_WO", "group_size": 128})
+    assert worst_row_error(logits(tmp_path, device), expected_logits("compressed-fp8-block")) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        {"quant_method": "compressed-tensors", "format": "dense", "kv_cache_scheme": {"num_bits": 8, "type": "float"}},
+        {"quant_method": "modelopt", "quant_algo": None, "kv_cache_quant_algo": "FP8"},
+    ],
+    ids=["compressed-tensors", "modelopt"],
+)
+def test_a_checkpoint_with_only_the_caches_scales_is_its_plain_weights(section, tmp_path, device):
+    folder = write_dense(tmp_path / "scaled", "llama", quantization_config=section)
+    tensors = {key: each.clone() for key, each in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | {"model.layers.0.self_attn.k_scale": torch.ones(1)}, folder / "model.safetensors")
+    assert torch.equal(logits(folder, device), logits(write_dense(tmp_path / "plain", "llama"), device))
+
+
+def test_overlapping_targets_have_the_librarys_order(tmp_path, device):
+    """A name beats a regular expression, and of those the first in the alphabet wins, whatever their groups' order."""
+    section = json.loads((copy_of("compressed-mixed", tmp_path) / "config.json").read_text())["quantization_config"]
+    fp8, mxfp4, _ = section["config_groups"].values()
+    fp8["targets"] = [r"re:.*self_attn.*"]
+    mxfp4["targets"] = [r"re:.*\.v_proj", "model.layers.0.self_attn.o_proj"]
+    edit_config(tmp_path, quantization_config=section)
+    assert torch.equal(logits(tmp_path, device), logits(FIXTURES / "compressed-mixed", device))
+
+
+def test_a_list_may_name_every_matrix_of_a_large_model():
+    """As one regular expression, it would try every name for each look-up."""
+    names = [f"model.layers.{layer}.mlp.experts.{expert}.up_proj" for layer in range(1, 79) for expert in range(768)]
+    listed = modules([*names, "model.layers.0.", "gate"])
+    assert all(map(listed, [*names, "model.layers.0.mlp.up_proj", "model.layers.5.mlp.gate"]))
+    assert not any(map(listed, ["model.layers.79.mlp.experts.0.up_proj", "model.layers.5.mlp.shared_expert_gate"]))
 
 
 @pytest.fixture(scope="module")
@@ -101,6 +146,15 @@ def test_every_family_reads_every_format(family, name, folder_of, tmp_path, devi
     assert packed.read_bytes < plain.read_bytes
     for actual, expected in zip(packed.outputs, plain.outputs, strict=True):
         torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["awq", "block-fp8"])
+def test_gpt_osss_biases_and_activation_reach_the_packed_kernel(name, tmp_path, device, monkeypatch):
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 1, "num_local_experts": 2}
+    packed, plain = quantize(write_dense(tmp_path / "source", "gpt_oss", **sizes), tmp_path, name)
+    expected = logits(plain, device)
+    monkeypatch.setattr("baton.models.quantization.packed.dispatch", mock.Mock(runs_triton=lambda tensor: True))
+    assert worst_row_error(logits(packed, device), expected) < 1e-5
 
 
 @pytest.mark.parametrize("name", ["awq", "nvfp4"])
@@ -150,4 +204,14 @@ def test_what_cannot_be_served_is_refused_before_any_weight_is_read(section, nam
 def test_stacked_experts_in_another_format_are_refused(tmp_path, device):
     edit_config(copy_of("mxfp4", tmp_path), quantization_config=W4A16)
     with pytest.raises(CheckpointError, match=r"experts\.\w+_proj_\w+: .* only as mxfp4"):
+        logits(tmp_path, device)
+
+
+def test_experts_of_one_layer_in_two_formats_are_refused_before_any_weight_is_read(tmp_path, device, monkeypatch):
+    tensors = {key: each.clone() for key, each in load_file(FIXTURES / "modelopt-fp8" / "model.safetensors").items()}
+    name = "model.layers.0.mlp.experts.2.down_proj"
+    tensors[f"{name}.weight"] = tensors[f"{name}.weight"].float() * tensors.pop(f"{name}.weight_scale")
+    save_file(tensors, copy_of("modelopt-fp8", tmp_path) / "model.safetensors")
+    monkeypatch.setattr(Checkpoint, "read", lambda *_, **__: pytest.fail("a weight was read"))
+    with pytest.raises(CheckpointError, match=f"{name} .*differ in format"):
         logits(tmp_path, device)

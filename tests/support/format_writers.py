@@ -112,17 +112,28 @@ def modelopt(preset, source, folder, group):
 
 def _modelopt_values(source, folder):
     from modelopt.torch.export.quant_utils import from_quantized_weight
-    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+    from modelopt.torch.quantization.qtensor import MXFP4QTensor, NVFP4QTensor
 
     tensors = load_file(folder / "model.safetensors")
-    for name in [name.removesuffix("_scale") for name in tensors if name.endswith(".weight_scale")]:
-        values, scale = tensors[name], tensors[f"{name}_scale"]
-        if values.dtype == torch.uint8:
-            packed = NVFP4QTensor(torch.Size([len(values), 2 * values.shape[1]]), torch.float32, values)
-            factor = tensors[f"{name}_scale_2"]
-            tensors[name] = packed.dequantize(scale=scale, double_scale=factor, block_sizes={-1: 16})
-        else:
-            tensors[name] = from_quantized_weight(values, scale.view(-1, 1), "fp8", torch.float32)
+
+    def dequantized(values, scale, factor):
+        shape = torch.Size([len(values), 2 * values.shape[1]])
+        if values.dtype != torch.uint8:
+            return from_quantized_weight(values, scale.view(-1, 1), "fp8", torch.float32)
+        if factor is None:
+            return MXFP4QTensor(shape, torch.float32, values).dequantize(scale=scale.view(-1, 1), block_sizes={-1: 32})
+        return NVFP4QTensor(shape, torch.float32, values).dequantize(
+            scale=scale, double_scale=factor, block_sizes={-1: 16}
+        )
+
+    for key in [key for key in tensors if key.endswith("weight_scale")]:
+        scale, factor = tensors[key], tensors.get(f"{key}_2")
+        if key.endswith(".weight_scale"):
+            tensors[name] = dequantized(tensors[name := key.removesuffix("_scale")], scale, factor)
+        else:  # gpt-oss's experts, which it has quantised as [experts, outputs, inputs] and transposed back
+            stack = tensors[name := key.removesuffix("_weight_scale")].mT
+            rows = dequantized(stack.flatten(0, 1).contiguous(), scale.mT.flatten(0, 1).contiguous(), factor)
+            tensors[name] = rows.unflatten(0, stack.shape[:2]).mT.contiguous()
     with tempfile.TemporaryDirectory() as plain:  # transformers stacks the experts as it loads them
         _save(source, Path(plain), {name: value for name, value in tensors.items() if "_scale" not in name}, None)
         return transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
@@ -165,6 +176,8 @@ WRITERS = {
     ),
     "modelopt-fp8": (partial(modelopt, "FP8_DEFAULT_CFG"), "qwen3_moe"),
     "modelopt-nvfp4": (partial(modelopt, "NVFP4_DEFAULT_CFG"), "qwen3_moe"),
+    "modelopt-nvfp4-stacked": (partial(modelopt, "NVFP4_DEFAULT_CFG"), "gpt_oss"),
+    "modelopt-mxfp4": (partial(modelopt, "MXFP4_DEFAULT_CFG"), "llama"),
     "mxfp4": (mxfp4, "gpt_oss"),
     "awq": (awq, "qwen2"),
 }

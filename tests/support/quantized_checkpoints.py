@@ -1,5 +1,6 @@
 """Rewrites any family's checkpoint in a weight format, from the format's definition."""
 
+import itertools
 import json
 import re
 import shutil
@@ -12,6 +13,7 @@ from tests.support.matrices import E2M1
 
 # Every matrix of a layer, routers included, and the head.
 _MATRIX = re.compile(r"(?!.*(embed|vision|aligner|visual|confidence))(.*(layers|mtp)\..+|(lm_)?head)\.weight")
+_STACK = re.compile(r".+\.experts\.(gate_up|down)_proj")
 
 
 def _tiles(matrix, height, width):
@@ -91,12 +93,49 @@ def quantize(source, folder, name):
             packed |= {key.removesuffix("weight") + part: each for part, each in tensors.items()}
         else:
             packed[key] = matrix
+    for key in list(filter(_STACK.fullmatch, plain)):
+        if name in ("block-fp8", "nvfp4"):
+            _quantize_stack(key, name, packed, plain)
+        elif f"{key}_bias" in plain:
+            _quantize_each_expert(key, convert, packed, plain)
     config = json.loads((source / "config.json").read_text()) | {"quantization_config": section}
     for part, tensors in (("packed", packed), ("plain", plain)):
         shutil.copytree(source, folder / part, ignore=shutil.ignore_patterns("model*"), copy_function=shutil.copyfile)
         (folder / part / "config.json").write_text(json.dumps(config))
         save_file({key: each.contiguous() for key, each in tensors.items()}, folder / part / "model.safetensors")
     return folder / "packed", folder / "plain"
+
+
+def _quantize_stack(key, name, packed, plain):
+    """As transformers saves FP8, and as ModelOpt saves NVFP4, with one factor for all. gpt-oss's stay transposed."""
+    stored = (lambda stack: stack.mT) if f"{key}_bias" in plain else (lambda stack: stack)
+    convert, stack = FORMATS[name][0], stored(plain[key])
+    if name == "nvfp4":
+        whole, values = convert(stack.flatten(0, 1))
+        parts = {part: each.unflatten(0, stack.shape[:2]) if each.ndim else each for part, each in whole.items()}
+    else:
+        by_expert, values = zip(*map(convert, stack), strict=True)
+        parts, values = (
+            {part: torch.stack([each[part] for each in by_expert]) for part in by_expert[0]},
+            torch.cat(values),
+        )
+    plain[key] = stored(values.view(stack.shape))
+    for part, each in parts.items():
+        suffix = {"weight": "", "weight_scale_inv": "_scale_inv"}.get(part, f"_{part}")
+        packed[key + suffix] = stored(each) if each.ndim else each
+
+
+def _quantize_each_expert(key, convert, packed, plain):
+    """As auto-round saves gpt-oss: each expert has linear layers of its own."""
+    prefix, _, matrix = key.rpartition(".")
+    stack, biases = packed.pop(key).mT.clone(), packed.pop(f"{key}_bias")
+    names = ["down_proj"] if matrix == "down_proj" else ["gate_proj", "up_proj"]
+    for expert, (first, name) in itertools.product(range(len(stack)), enumerate(names)):
+        rows = expert, slice(first, None, len(names))
+        tensors, stack[rows] = convert(stack[rows].clone())
+        tensors["bias"] = biases[rows].clone()
+        packed |= {f"{prefix}.{expert}.{name}.{part}": each for part, each in tensors.items()}
+    plain[key] = stack.mT
 
 
 def _plain_tensors(source):

@@ -98,7 +98,7 @@ def routed_expert_rules(source: ModelSource, experts: Experts, size: int) -> lis
     """For experts of `moe_intermediate_size`, whether each has its own tensors or they are stacked."""
     inner = inner_width(source, "moe_intermediate_size", size, routed=True)
     return [
-        Rule(r".+\.experts\.gate_up_proj", (experts, inner)),
-        Rule(r".+\.experts\.down_proj", (experts, None, inner)),
+        Rule(r".+\.experts\.gate_up_proj(_.+)?", (experts, inner)),
+        Rule(r".+\.experts\.down_proj(_.+)?", (experts, None, inner)),
         *swiglu_rules(r".+\.experts\.\d+", inner, experts),
     ]

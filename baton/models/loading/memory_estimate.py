@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _WHOLE = Rule(".*", ())
 _SCALES = (".scales", ".weight_scale")  # float ones are held as float32, each with its zero point
-_CODES = (".weight", ".weight_packed", ".qweight", "_blocks")
+_CODES = (".weight", ".weight_packed", ".qweight", "_blocks", "_proj")
 _WEIGHTS_PER_ITEM = {"F8_E4M3": 1, "I8": 2, "U8": 2, "I32": 8}
 
 

@@ -15,7 +15,8 @@ from baton.hub import read_json
 from baton.models.loading.weights import Weights
 from baton.models.quantization import schemes
 from baton.models.quantization.fp4 import StackedMxfp4
-from baton.models.quantization.method import Mlp, QuantMethod, Region
+from baton.models.quantization.method import Mlp, QuantMethod, Region, stores_stacked
+from baton.models.quantization.targets import modules
 from baton.models.quantization.unquantized import Unquantized
 
 _READERS: dict[str, Callable[[dict[str, Any], Weights, torch.dtype], list[schemes.Scheme]]] = {
@@ -26,9 +27,10 @@ _READERS: dict[str, Callable[[dict[str, Any], Weights, torch.dtype], list[scheme
     "mxfp4": schemes.mxfp4,
 }
 _EXCLUSIONS = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
-_STACKED_EXPERTS = re.compile(r".+\.experts\.(gate_up|down)_proj[._](?!bias$).+")
+_STACKED_EXPERTS = re.compile(r"(.+\.experts)\.(gate_up|down)_proj[._](?!bias$).+")
+_LONE_EXPERT = re.compile(r"((.+\.experts)\.\d+\.\w+)\.\w+")
 _UNUSED = {
-    r".+\.(input_scale|input_global_scale|input_zero_point|activation_scale)": (
+    r".+[._](input_scale|input_global_scale|input_zero_point|activation_scale)": (
         "activations stay unrounded, or get a scale for each token"
     ),
     r".+\.([qkv]|kv|prob|[kv]_proj\.output)_(scale|zero_point)": "the cache is stored without scales",
@@ -59,15 +61,10 @@ class Quantization:
         self._schemes = _READERS[section["quant_method"]](section, weights, dtype) if section else []
         self._is_random = not names
         lists = schemes.convert([section.get(key, []) for key in _EXCLUSIONS if self._is_random], list[list[str]])
-        self._excluded = schemes.modules(list(itertools.chain(*lists)))
+        self._excluded = modules(itertools.chain(*lists))
         self._stacked = next((method for _, method in self._schemes if isinstance(method, StackedMxfp4)), None)
-        if not self._stacked and (stacked := next(filter(_STACKED_EXPERTS.fullmatch, names), None)):
-            raise CheckpointError(f"tensor {stacked}: experts that share a tensor can be quantised only as mxfp4")
-
-    @property
-    def unused(self) -> dict[str, str]:
-        """For `ShardingPlan.unused`."""
-        return _UNUSED if self._schemes else {}
+        self.unused = _UNUSED if section else {}  # for `ShardingPlan.unused`
+        self._check_experts(names)
 
     def unit(self, width: int) -> int:
         """Ranks may cut a matrix of `width` inputs at multiples of this, whether or not it is quantised."""
@@ -75,16 +72,17 @@ class Quantization:
 
     def of_matrix(self, name: str) -> QuantMethod:
         """The stored tensors decide whether a matrix is quantised, because the lists in config.json are often wrong."""
-        method = next((method for targets, method in self._schemes if targets.match(name)), None)
-        if method and (not self._excluded.match(name) if self._is_random else method.stores(name)):
+        method = self._targeted(name)
+        if method and (not self._excluded(name) if self._is_random else method.stores(name)):
             return method
         return self.plain
 
     def of_experts(self, prefix: str, mlp: Mlp) -> QuantMethod:
-        if self.plain.stores_stacked(prefix):
-            return self.plain
-        if mlp.interleaved:
-            return self._stacked or self.plain
+        if stores_stacked(self._weights, prefix):
+            name = f"{prefix}.down_proj"
+            return self.plain if self._weights.is_plain(name) else self._targeted(name) or self.plain
+        if mlp.interleaved and self._stacked:
+            return self._stacked
         return self.of_matrix(f"{prefix}.0.{mlp.names[0]}")
 
     def read_floats(
@@ -96,6 +94,22 @@ class Quantization:
             return method.dequantize(method.read(region))
         std = std or inputs**-0.5
         return self._weights.read(f"{name}.weight", region.shape, self._dtype, std=std, shard=region.shard())
+
+    def _targeted(self, name: str) -> QuantMethod | None:
+        return next((method for targets, method in self._schemes if targets(name)), None)
+
+    def _check_experts(self, names: list[str]) -> None:
+        for found in filter(None, map(_STACKED_EXPERTS.fullmatch, names)):
+            method = self._targeted(f"{found[1]}.down_proj")
+            if not (self._stacked or (method and method.reads_stacked)):
+                raise CheckpointError(
+                    f"tensor {found[0]}: experts that share a tensor can be quantised only as mxfp4, as fp8, "
+                    "or as ModelOpt's FP8 or NVFP4"
+                )
+        firsts: dict[str, str] = {}  # of each layer's matrices
+        for matrix, layer in {each[1]: each[2] for each in map(_LONE_EXPERT.fullmatch, names) if each}.items():
+            if self.of_matrix(matrix) is not self.of_matrix(first := firsts.setdefault(layer, matrix)):
+                raise CheckpointError(f"{first} and {matrix} differ in format, but a layer's experts must have one")
 
 
 def _read_section(config_json: dict[str, Any]) -> dict[str, Any]:

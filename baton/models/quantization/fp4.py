@@ -10,8 +10,8 @@ from baton.kernels.gemm.block_scales import SCALE_BLOCK, powers_of_two
 from baton.kernels.gemm.packed.layout import Quantized
 from baton.kernels.moe.fp4.weights import NVFP4_BLOCK
 from baton.models.loading.weights import Weights
-from baton.models.quantization.method import Mlp, Region, RoutedExperts, gate_first
-from baton.models.quantization.packed import Packed, ReadExpert, nibbles
+from baton.models.quantization.method import Mlp, ReadExpert, Region, RoutedExperts, gate_first
+from baton.models.quantization.packed import Packed, nibbles
 
 RANDOM_RMS = 2.9  # of uniformly drawn codes
 
@@ -24,7 +24,7 @@ class Nvfp4(Packed):
 
     def __init__(self, weights: Weights, dtype: torch.dtype, *, inverse: bool) -> None:
         super().__init__(weights, dtype, NVFP4_BLOCK)
-        self._inverse = inverse
+        self._inverse, self.reads_stacked = inverse, not inverse
 
     def read(self, region: Region) -> Quantized:
         values, whole = ("weight_packed", "weight_global_scale") if self._inverse else ("weight", "weight_scale_2")
@@ -36,16 +36,17 @@ class Nvfp4(Packed):
 
 
 class Mxfp4(Packed):
-    """As compressed-tensors stores it."""
+    """compressed-tensors and ModelOpt differ only in the name of the `values`."""
 
     code, byte_scales = "e2m1", True
     scale_names = ("weight_scale",)
 
-    def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
+    def __init__(self, weights: Weights, dtype: torch.dtype, values: str = "weight_packed") -> None:
         super().__init__(weights, dtype, SCALE_BLOCK)
+        self._values = values
 
     def read(self, region: Region) -> Quantized:
-        pairs = self._read_columns(region, "weight_packed", torch.uint8, 2)
+        pairs = self._read_columns(region, self._values, torch.uint8, 2)
         exponents = self._read_columns(
             region, "weight_scale", torch.uint8, SCALE_BLOCK, _random_exponent(region.inputs)
         )
@@ -56,9 +57,7 @@ class StackedMxfp4(Mxfp4):
     """As gpt-oss stores it: only experts are quantised, a tensor holds all of them, and gate and up rows alternate."""
 
     def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> RoutedExperts:
-        both = range(2 * own.start, 2 * own.stop)
-        up = Region(f"{prefix}.gate_up_proj", 2 * mlp.inner, mlp.hidden, [both], range(mlp.hidden))
-        down = Region(f"{prefix}.down_proj", mlp.hidden, mlp.inner, [range(mlp.hidden)], own)
+        up, down = mlp.stacked_regions(prefix, own)
         ups, downs = tuple(map(gate_first, self._read_stack(up, held, count))), self._read_stack(down, held, count)
 
         def reader(region: Region, pairs: Tensor, exponents: Tensor) -> ReadExpert:

@@ -90,6 +90,7 @@ class Fp8(Packed):
         """A side of 0 makes the `tile` as long as the matrix. With `ue8m0`, random scales are powers of two."""
         super().__init__(weights, dtype, tile[1])
         self._height, self._rounds_inputs, self._ue8m0 = tile[0], rounds_inputs, ue8m0
+        self.reads_stacked |= tile == PER_TENSOR  # ModelOpt lays out its other scales differently from the values
 
     def read(self, region: Region) -> Quantized:
         values, mean = read_e4m3(self._weights, region), random_scale(region.inputs) * (1 if self._ue8m0 else 0.9)
@@ -113,8 +114,10 @@ class Fp8(Packed):
         return super().product(name, matrix, groups)
 
     def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> RoutedExperts:
-        if self._height == self._group == TILE and self._fits_tiles(range(mlp.hidden)) and self._fits_tiles(own):
-            up, down = (_block_stack(*stack[:2]) for stack in self._read_stacks(prefix, mlp, held, own))
+        is_tiled = self._height == self._group == TILE and mlp.inner % _LEAST_BAND == 0
+        # The block kernel has neither biases nor gpt-oss's activation.
+        if is_tiled and not mlp.bias and self._fits_tiles(range(mlp.hidden)) and self._fits_tiles(own):
+            up, down = (_block_stack(*stack[:2]) for stack in self._read_stacks(prefix, mlp, held, count, own))
             assert up and down
             return BlockExperts(up, down, mlp.activation.limit)
         return super().experts(prefix, mlp, held, count, own)
@@ -132,6 +135,7 @@ class TransformersFp8(Fp8):
     """`quant_method: fp8`, whose scales go by either name."""
 
     scale_names = ("weight_scale_inv", "weight_scale")
+    reads_stacked = True
 
 
 def _block_stack(values: Tensor, scales: Tensor) -> BlockStack | None:

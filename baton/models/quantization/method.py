@@ -1,10 +1,12 @@
 """What the linear layer and the mixture of experts ask of a weight format."""
 
+import copy
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -15,10 +17,12 @@ from baton.kernels.gemm.activations import Input, Rows, swiglu
 from baton.kernels.gemm.gated_silu import gated_silu
 from baton.kernels.moe.swiglu import ExpertBiases, Swiglu
 from baton.models.loading.weights import Weights
+from baton.models.quantization.stacked import ExpertView
 
 # A matrix as it was read: its values, then whatever scales them. Each tensor has one row for each row of the matrix,
 # so that rows are joined and reordered alike in every format.
 Matrix = tuple[Tensor, ...]
+ReadExpert = Callable[[int], Matrix]  # given its index among those that the rank holds
 
 
 class Region(NamedTuple):
@@ -54,7 +58,7 @@ class Mlp(NamedTuple):
     slope: float = 1.0
     up_offset: float = 0.0
     bias: bool = False
-    interleaved: bool = False  # one tensor holds every expert's gate and up channels, which alternate
+    interleaved: bool = False  # experts that share a tensor lie transposed in it, and gate and up channels alternate
 
     @property
     def activation(self) -> Swiglu:
@@ -68,6 +72,15 @@ class Mlp(NamedTuple):
             Region(gate, self.inner, self.hidden, [own], whole),
             Region(up, self.inner, self.hidden, [own], whole),
             Region(down, self.hidden, self.inner, [whole], own),
+        )
+
+    def stacked_regions(self, prefix: str, own: range) -> tuple[Region, Region]:
+        """The same in one expert's part of tensors that all share, where gate and up are one matrix."""
+        whole, up = range(self.hidden), range(self.inner + own.start, self.inner + own.stop)
+        both = [range(2 * own.start, 2 * own.stop)] if self.interleaved else [own, up]
+        return (
+            Region(f"{prefix}.gate_up_proj", 2 * self.inner, self.hidden, both, whole),
+            Region(f"{prefix}.down_proj", self.hidden, self.inner, [whole], own),
         )
 
 
@@ -122,6 +135,7 @@ class RoutedExperts(ABC):
 
 class QuantMethod(ABC):
     scale_names: tuple[str, ...] = ()  # of the tensors that may lie beside a matrix's values
+    reads_stacked = False  # its experts may share their tensors, as in `ExpertView`
 
     def __init__(self, weights: Weights, dtype: torch.dtype) -> None:
         """`dtype` is the model's. In float32, no activation is rounded."""
@@ -151,19 +165,59 @@ class QuantMethod(ABC):
     def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> RoutedExperts:
         """The experts `held` of the `count` under `prefix`, each cut to the run `own` of its inner width."""
 
-    def _read_stacks(self, prefix: str, mlp: Mlp, held: range, own: range, spare: int = 0) -> tuple[Matrix, Matrix]:
-        """The experts' gate and up matrices joined, and their down matrices, each with a leading axis of experts."""
+    def _read_stacks(
+        self, prefix: str, mlp: Mlp, held: range, count: int, own: range, spare: int = 0
+    ) -> tuple[Matrix, Matrix]:
+        """The matrices of `_expert_readers`, each with a leading axis of experts."""
+        read_up, read_down = self._expert_readers(prefix, mlp, held, count, own)
+        return stack(read_up, len(held), spare), stack(read_down, len(held), spare)
+
+    def _expert_readers(
+        self, prefix: str, mlp: Mlp, held: range, count: int, own: range
+    ) -> tuple[ReadExpert, ReadExpert]:
+        """For an expert's gate and up matrices joined, and for its down matrix."""
+        if stores_stacked(self._weights, prefix):
+            return self._stacked_readers(prefix, mlp, held, count, own)
         regions = [mlp.regions(f"{prefix}.{expert}", own) for expert in held]
-        up = stack(lambda index: join([self.read(each) for each in regions[index][:2]]), len(held), spare)
-        return up, stack(lambda index: self.read(regions[index][2]), len(held), spare)
+        return (
+            lambda index: join([self.read(each) for each in regions[index][:2]]),
+            lambda index: self.read(regions[index][2]),
+        )
+
+    def _stacked_readers(
+        self, prefix: str, mlp: Mlp, held: range, count: int, own: range
+    ) -> tuple[ReadExpert, ReadExpert]:
+        view, method = ExpertView(self._weights, held, count, transposed=mlp.interleaved), copy.copy(self)
+        method._weights = cast(Weights, view)
+
+        def read(region: Region, index: int) -> Matrix:
+            view.index = index
+            return method.read(region)
+
+        def read_up(index: int) -> Matrix:
+            both = read(up, index)
+            return tuple(gate_first(each[None])[0] for each in both) if mlp.interleaved else both
+
+        up, down = mlp.stacked_regions(prefix, own)
+        return read_up, lambda index: read(down, index)
 
     def _read_expert_biases(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> ExpertBiases | None:
         """Of the ranks that share an expert, the one with its first channels adds the down bias."""
         if not mlp.bias:
             return None
-        read, shard = self._weights.read, {0: [held], 1: [range(2 * own.start, 2 * own.stop)]}
-        gate_up = read(f"{prefix}.gate_up_proj_bias", (count, 2 * mlp.inner), torch.float32, std=0.1, shard=shard)
-        down = read(f"{prefix}.down_proj_bias", (count, mlp.hidden), torch.float32, std=0.1, shard={0: [held]})
+
+        read = functools.partial(self._weights.read, dtype=torch.float32, std=0.1)
+        if self._weights.lacks(f"{prefix}.down_proj_bias"):  # each expert has its own tensors
+            by_expert = [mlp.regions(f"{prefix}.{expert}", own) for expert in held]
+            gate, up, down = (
+                torch.stack([read(f"{each.name}.bias", (each.outputs,), shard={0: each.rows}) for each in regions])
+                for regions in zip(*by_expert, strict=True)
+            )
+            return ExpertBiases(torch.cat([gate, up], 1), down * (own.start == 0))
+        gate_up, down = (
+            read(f"{each.name}_bias", (count, each.outputs), shard={0: [held], 1: each.rows})
+            for each in mlp.stacked_regions(prefix, own)
+        )
         return ExpertBiases(gate_first(gate_up), down * (own.start == 0))
 
     def _read_columns(self, region: Region, name: str, dtype: torch.dtype, width: int, mean: float = 0) -> Tensor:
@@ -186,6 +240,11 @@ class QuantMethod(ABC):
         return torch.cat([rows[run.start - first : run.stop - first] for run in region.rows])
 
 
+def stores_stacked(weights: Weights, prefix: str) -> bool:
+    """Whether one tensor holds a matrix of every expert. Random weights lack no tensor, and count as not stacked."""
+    return not weights.lacks(f"{prefix}.down_proj") and weights.lacks(f"{prefix}.0.down_proj.weight")
+
+
 def join(matrices: Sequence[Matrix]) -> Matrix:
     return matrices[0] if len(matrices) == 1 else tuple(map(torch.cat, zip(*matrices, strict=True)))
 
@@ -200,7 +259,7 @@ def _plain_type(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor
 
 
-def stack(read: Callable[[int], Matrix], count: int, spare: int = 0) -> Matrix:
+def stack(read: ReadExpert, count: int, spare: int = 0) -> Matrix:
     """Stacks matrices one by one, so that the device never holds a layer twice.
 
     `spare` matrices of zeros follow them.

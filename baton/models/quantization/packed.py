@@ -5,7 +5,6 @@ A CPU has no kernel for them, so there they are dequantised as they load.
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -20,11 +19,19 @@ from baton.kernels.gemm.paired_rows import RUN
 from baton.kernels.moe.plain import Experts
 from baton.kernels.moe.swiglu import ExpertBiases, Swiglu
 from baton.models.loading.weights import Weights
-from baton.models.quantization.method import Matrix, Mlp, Product, QuantMethod, Region, RoutedExperts, join, stack
+from baton.models.quantization.method import (
+    Matrix,
+    Mlp,
+    Product,
+    QuantMethod,
+    ReadExpert,
+    Region,
+    RoutedExperts,
+    stack,
+)
 from baton.models.quantization.unquantized import PlainExperts, plain_product
 
 _LEAST_UNIT = 32
-ReadExpert = Callable[[int], Matrix]
 
 
 @dataclass(frozen=True)
@@ -89,13 +96,11 @@ class Packed(QuantMethod):
         return PackedProduct(slices[0]) if groups == 1 else _GroupedProduct(slices)
 
     def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> RoutedExperts:
-        regions = [mlp.regions(f"{prefix}.{expert}", own) for expert in held]
-        regions[0][2].require_whole_blocks(RUN.value)
-
-        def read_up(index: int) -> Matrix:
-            return join([self.read(region) for region in regions[index][:2]])
-
-        return self._experts(len(held), read_up, lambda index: self.read(regions[index][2]), mlp.activation, None)
+        mlp.regions(f"{prefix}.{held[0]}", own)[2].require_whole_blocks(RUN.value)
+        stored = prefix, mlp, held, count, own
+        return self._experts(
+            len(held), *self._expert_readers(*stored), mlp.activation, self._read_expert_biases(*stored)
+        )
 
     def _experts(
         self, count: int, read_up: ReadExpert, read_down: ReadExpert, activation: Swiglu, biases: ExpertBiases | None

@@ -1,7 +1,6 @@
 """Reads each library's `quantization_config`. A key with a literal type admits only the values that are implemented."""
 
-import fnmatch
-import re
+import functools
 from collections import defaultdict
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -13,33 +12,22 @@ from baton.errors import CheckpointError
 from baton.models.loading.weights import Weights
 from baton.models.quantization.deepseek import DeepSeekFp8Fp4
 from baton.models.quantization.fp4 import Mxfp4, Nvfp4, StackedMxfp4
-from baton.models.quantization.fp8 import PER_ROW, PER_TENSOR, Fp8, TransformersFp8
+from baton.models.quantization.fp8 import PER_ROW, PER_TENSOR, TILE, Fp8, TransformersFp8
 from baton.models.quantization.int4 import Awq, PackedInt4
 from baton.models.quantization.method import QuantMethod
+from baton.models.quantization.targets import Targets, every_module, modules
 
 T = TypeVar("T")
 Size = Annotated[int, Meta(gt=0)]
 GroupSize = Annotated[int, Meta(ge=-1)]  # -1 is the whole row
-_EVERY_MODULE = re.compile("")
+_CLASSES = {"Embedding": modules(["embed_tokens", "embed"]), "Linear": every_module}
 
 
 class Scheme(NamedTuple):
     """A module has the first of a checkpoint's schemes that targets it."""
 
-    targets: re.Pattern[str]
+    targets: Targets
     method: QuantMethod
-
-
-def modules(patterns: list[str]) -> re.Pattern[str]:
-    """Each pattern is `re:` and a regular expression, or a glob for the end of the name of a module or its parent."""
-    parts = [
-        each[3:] if each.startswith("re:") else f"{fnmatch.translate(f'*{each}')}|{fnmatch.translate(f'*{each}.*')}"
-        for each in patterns
-    ]
-    try:
-        return re.compile("|".join(f"(?:{part})" for part in parts) or "(?!)")
-    except re.error as error:
-        raise CheckpointError(f"quantization_config: a module's pattern is no regular expression: {error}") from error
 
 
 def convert(given: object, kind: type[T], where: str = "") -> T:
@@ -61,9 +49,9 @@ class _Fp8(Struct):
 def fp8(given: dict[str, Any], weights: Weights, dtype: torch.dtype) -> list[Scheme]:
     config = convert(given, _Fp8)
     if config.expert_dtype == "fp4":
-        return [Scheme(_EVERY_MODULE, DeepSeekFp8Fp4(weights, dtype, config.weight_block_size[0]))]
+        return [Scheme(every_module, DeepSeekFp8Fp4(weights, dtype, config.weight_block_size[0]))]
     method = TransformersFp8(weights, dtype, config.weight_block_size, ue8m0=config.scale_fmt == "ue8m0")
-    return [Scheme(_EVERY_MODULE, method)]
+    return [Scheme(every_module, method)]
 
 
 def mxfp4(given: dict[str, Any], weights: Weights, dtype: torch.dtype) -> list[Scheme]:
@@ -80,29 +68,43 @@ class _Awq(Struct):
 def awq(given: dict[str, Any], weights: Weights, dtype: torch.dtype) -> list[Scheme]:
     if given.get("backend") == "llm-awq":
         raise CheckpointError("quantization_config: backend 'llm-awq' has a layout that is not supported")
-    return [Scheme(_EVERY_MODULE, Awq(weights, dtype, max(0, convert(given, _Awq).group_size)))]
+    return [Scheme(every_module, Awq(weights, dtype, max(0, convert(given, _Awq).group_size)))]
 
 
 class _ModelOptLayer(Struct, frozen=True):
-    quant_algo: Literal["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4"]
-    group_size: Literal[16] | None = None
+    quant_algo: Literal[
+        "FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "NVFP4", "W4A16_NVFP4", "MXFP4", "W4A8_MXFP4_FP8"
+    ]
+    group_size: int | None = None
 
 
 def modelopt(given: dict[str, Any], weights: Weights, dtype: torch.dtype) -> list[Scheme]:
-    def method(layer: _ModelOptLayer) -> QuantMethod:
-        if layer.quant_algo.endswith("NVFP4"):
-            return Nvfp4(weights, dtype, inverse=False)
-        return Fp8(weights, dtype, PER_TENSOR if layer.quant_algo == "FP8" else PER_ROW)
+    nvfp4, mxfp4 = Nvfp4(weights, dtype, inverse=False), Mxfp4(weights, dtype, "weight")
+    methods: dict[str, tuple[QuantMethod, int | None]] = {  # each with the size of its groups
+        "FP8": (Fp8(weights, dtype, PER_TENSOR), None),
+        "FP8_PER_CHANNEL_PER_TOKEN": (Fp8(weights, dtype, PER_ROW), None),
+        "FP8_PB_WO": (Fp8(weights, dtype, (TILE, TILE), rounds_inputs=False), TILE),
+        **dict.fromkeys(("NVFP4", "W4A16_NVFP4"), (nvfp4, 16)),
+        **dict.fromkeys(("MXFP4", "W4A8_MXFP4_FP8"), (mxfp4, 32)),
+    }
 
+    def method(layer: _ModelOptLayer) -> QuantMethod:
+        chosen, group = methods[layer.quant_algo]
+        if group and layer.group_size not in (None, group):
+            raise CheckpointError(f"quantization_config: Unsupported value {layer.group_size} - at `group_size`")
+        return chosen
+
+    if "quant_algo" not in given and any(key.startswith("kv_cache") for key in given):  # only its cache is quantised
+        return []
     if given.get("quant_algo") != "MIXED_PRECISION":
-        return [Scheme(_EVERY_MODULE, method(convert(given, _ModelOptLayer)))]
+        return [Scheme(every_module, method(convert(given, _ModelOptLayer)))]
     by_layer = defaultdict(list)
     for name, layer in convert(given.get("quantized_layers"), dict[str, Any], ".quantized_layers").items():
         by_layer[convert(layer, _ModelOptLayer, f".quantized_layers.{name}")].append(name)
     return [Scheme(modules(names), method(layer)) for layer, names in by_layer.items()]
 
 
-class _Weights(Struct):
+class _Weights(Struct, frozen=True):
     type: Literal["int", "float"] = "int"
     num_bits: Literal[4, 8] = 8
     strategy: Literal["tensor", "channel", "block", "group", "tensor_group"] = "tensor"
@@ -136,7 +138,9 @@ class _CompressedTensors(Struct):
 
 
 def compressed_tensors(given: dict[str, Any], weights: Weights, dtype: torch.dtype) -> list[Scheme]:
-    config, by_name, by_class = convert(given, _CompressedTensors), [], []
+    config, by_target = convert(given, _CompressedTensors), dict[str, QuantMethod]()
+    # Groups with equal settings share a method, so that their matrices can be joined.
+    method_of = functools.cache(functools.partial(_compressed_method, weights=weights, dtype=dtype))
     if config.transform_config:
         raise CheckpointError("quantization_config: transform_config is not supported")
     for key, section in config.config_groups.items():
@@ -144,16 +148,22 @@ def compressed_tensors(given: dict[str, Any], weights: Weights, dtype: torch.dty
         if group.weights is None:
             continue
         layout = group.format or config.format
-        method = _compressed_method(layout, group.weights, group.input_activations is not None, weights, dtype)
+        method = method_of(layout, group.weights, group.input_activations is not None)
         if method is None:
             described = ", ".join(f"{name} {value}" for name, value in msgspec.structs.asdict(group.weights).items())
             raise CheckpointError(
                 f"quantization_config.config_groups.{key}: {layout} with {described} is not supported"
             )
-        by_name.append(Scheme(modules(group.targets), method))
-        if "Linear" in group.targets:
-            by_class.append(Scheme(_EVERY_MODULE, method))
-    return by_name + by_class
+        by_target |= dict.fromkeys(group.targets, method)
+    # As in the library, a name goes before the regular expressions, those go by the alphabet, and a class comes last.
+    names, expressions = defaultdict(list), []
+    for target, method in sorted(by_target.items()):
+        if target.startswith("re:"):
+            expressions.append(Scheme(modules([target]), method))
+        elif target not in _CLASSES:
+            names[method].append(target)
+    classes = [Scheme(targets, by_target[name]) for name, targets in _CLASSES.items() if name in by_target]
+    return [*(Scheme(modules(listed), method) for method, listed in names.items()), *expressions, *classes]
 
 
 def _compressed_method(

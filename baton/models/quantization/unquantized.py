@@ -11,7 +11,16 @@ from baton.kernels.gemm.activations import Rows
 from baton.kernels.gemm.dense import DenseMatrix, dense_linear
 from baton.kernels.gemm.paired_rows import RUN, pair_rows
 from baton.kernels.moe.plain import Experts, plain_moe
-from baton.models.quantization.method import Matrix, Mlp, Product, QuantMethod, Region, RoutedExperts, gate_first
+from baton.models.quantization.method import (
+    Matrix,
+    Mlp,
+    Product,
+    QuantMethod,
+    Region,
+    RoutedExperts,
+    gate_first,
+    stores_stacked,
+)
 
 _UNIT = 16  # tensor cores are slow on rows that are not aligned
 
@@ -72,10 +81,6 @@ class Unquantized(QuantMethod):
     def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> RoutedExperts:
         return PlainExperts(self.read_experts(prefix, mlp, held, count, own))
 
-    def stores_stacked(self, prefix: str) -> bool:
-        """Whether one tensor holds a matrix of every expert."""
-        return any(self._weights.is_plain(f"{prefix}.{name}") for name in ("gate_up_proj", "down_proj"))
-
     def read_experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range, spare: int = 0) -> Experts:
         """With `spare` experts of zeros after the others."""
 
@@ -84,17 +89,17 @@ class Unquantized(QuantMethod):
             stack = self._weights.read(f"{prefix}.{name}", shape, self._dtype, std=std, shard=shard)
             return functional.pad(stack, (0, 0, 0, 0, 0, spare)) if spare else stack
 
-        if mlp.interleaved:  # these are stored as [E, inputs, outputs]
+        if mlp.interleaved and not self._weights.is_plain(f"{prefix}.0.down_proj.weight"):
             gate_up = gate_first(
                 read("gate_up_proj", mlp.hidden, 2 * mlp.inner, 2, range(2 * own.start, 2 * own.stop)).mT
             )
             down = read("down_proj", mlp.inner, mlp.hidden, 1, own).mT.contiguous()
-        elif self.stores_stacked(prefix):
+        elif stores_stacked(self._weights, prefix):
             up_rows = range(mlp.inner + own.start, mlp.inner + own.stop)
             gate_up = read("gate_up_proj", 2 * mlp.inner, mlp.hidden, 1, own, up_rows)
             down = read("down_proj", mlp.hidden, mlp.inner, 2, own)
         else:
-            (gate_up,), (down,) = self._read_stacks(prefix, mlp, held, own, spare)
+            (gate_up,), (down,) = self._read_stacks(prefix, mlp, held, count, own, spare)
         return Experts(gate_up, down, mlp.activation, self._read_expert_biases(prefix, mlp, held, count, own))
 
     def add_pieces(self, experts: Experts, first: int, prefix: str, mlp: Mlp, own: range) -> None:

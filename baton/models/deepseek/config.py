@@ -38,6 +38,7 @@ class StreamConfig(Struct, frozen=True, kw_only=True):
     """A model with mHC's residual streams. A key with a literal type admits only the values that are implemented."""
 
     reads_own_gates: ClassVar[bool]
+    normalises_lone_expert: ClassVar[bool] = True  # `norm_topk_prob` also holds when one expert is chosen
 
     vocab_size: Count
     hidden_size: Width

@@ -41,7 +41,7 @@ class StreamLayer(Generic[AnyAttention]):
             experts=experts,
             top_k=top_k,
             scaling=config.routed_scaling_factor,
-            normalise=config.norm_topk_prob,
+            normalise=config.norm_topk_prob and (top_k > 1 or config.normalises_lone_expert),
             routes_images=config.vision is not None and not config.is_draft_stage(index),
             hashed_ids=config.vocab_size if hashed else 0,
         )

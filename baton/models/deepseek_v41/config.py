@@ -14,6 +14,7 @@ from baton.models.layers.vision import TowerConfig
 
 class V41Config(StreamConfig, frozen=True, kw_only=True):
     reads_own_gates: ClassVar[bool] = False
+    normalises_lone_expert: ClassVar[bool] = False
 
     compress_ratios: tuple[Literal[0, 1, 2], ...]
     kv_source_layer_ids: Annotated[tuple[Index, ...], Meta(min_length=1)]

@@ -13,7 +13,7 @@ class Gate:
     bias: Tensor  # float32 [E]
     top_k: int
     scaling: float
-    normalise: bool  # has no effect on a single expert
+    normalise: bool
     image_bias: Tensor | None = None  # takes the place of `bias` for tokens that lie in an image
     table: Tensor | None = None  # int32 [vocabulary, top_k]: outside images, a token's id names its experts
     sigmoid: bool = False

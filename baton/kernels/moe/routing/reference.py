@@ -26,7 +26,7 @@ def route_torch(
         named = gate.table[ids].long()
         chosen = named if in_image is None else torch.where(in_image[:, None], chosen, named)
     weights = scores.gather(1, chosen)
-    if gate.normalise and gate.top_k > 1:
+    if gate.normalise:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
     return held_ids_torch(chosen.int(), held), weights * gate.scaling
 

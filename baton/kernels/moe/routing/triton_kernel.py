@@ -38,7 +38,7 @@ def route_triton(
     )  # fmt: skip
     _choose_kernel[(tokens,)](
         logits, gate.bias, gate.image_bias, in_image, gate.table, None if gate.table is None else ids, chosen, weights,
-        float(gate.scaling), experts, splits, gate.top_k, gate.normalise and gate.top_k > 1, gate.sigmoid, gate.groups,
+        float(gate.scaling), experts, splits, gate.top_k, gate.normalise, gate.sigmoid, gate.groups,
         gate.kept_groups, next_power_of_2(experts), next_power_of_2(gate.top_k), bounds(held), early,
         num_warps=1, launch_pdl=early, enable_fp_fusion=False,
     )  # fmt: skip

@@ -142,6 +142,9 @@ def _read_config(folder: Path) -> dict[str, Any]:
         raise CheckpointError(
             f"config.json: model_type {config.get('model_type')!r} is not one of {', '.join(sorted(FAMILIES))}"
         )
+    sections = [each for each in (config, config.get("text_config")) if isinstance(each, dict)]
+    if any(each.get("is_causal") is False for each in sections):  # transformers honours it in every family
+        raise CheckpointError("config.json: is_causal is supported only when true")
     return config
 
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from baton.config.schema import SpeculationConfig
 from baton.models.deepseek_v32 import attention
-from tests.support.deepseek_checkpoints import V32, write_glm5, write_v4, write_v32
+from tests.support.deepseek_checkpoints import SMALLEST_GLM5, V32, write_glm5, write_v4, write_v32
 from tests.support.direct import DirectRunner
 from tests.support.recording import record_calls
 from tests.support.v41_tiny import EXACT_TOLERANCE, feed, load_exact
@@ -55,6 +55,31 @@ def test_glm5_at_awkward_widths_derives_its_shared_layers(keys, tmp_path):
     for folder in (tmp_path, tmp_path / "saved again"):
         runner = DirectRunner(load_exact(folder, CPU, SpeculationConfig()).model, CPU, sequences=1)
         torch.testing.assert_close(feed(runner, TOKENS[:50], [30, 1]), expected, **EXACT_TOLERANCE)
+
+
+YARN = {"factor": 4.0, "original_max_position_embeddings": 16, "mscale": 1.0, "mscale_all_dim": 1.0}
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"rope_parameters": {"rope_theta": 500.0}},
+        {"rope_parameters": {"rope_type": "yarn", **YARN}, "rope_scaling": None},
+        {"rope_parameters": {"rope_type": "default"}, "rope_scaling": {"type": "yarn", **YARN}},
+        {"tie_word_embeddings": True},
+    ],
+    ids=["a leftover theta", "a leftover null", "scaling added later", "tied"],
+)
+@torch.no_grad()
+def test_glm5s_config_means_what_it_does_to_transformers(keys, tmp_path):
+    """Its router chooses one expert, whose weight `norm_topk_prob` makes 1."""
+    path = write_glm5(tmp_path, False, **SMALLEST_GLM5, num_key_value_heads=2, **keys) / "model.safetensors"
+    if "tie_word_embeddings" in keys:
+        tensors = {name: each.clone() for name, each in load_file(path).items() if name != "lm_head.weight"}
+        save_file(tensors | {"model.embed_tokens.weight": tensors["model.embed_tokens.weight"] / 11}, path)
+    expected = oracle(tmp_path)(torch.tensor([TOKENS[:20]]), use_cache=False).logits[0]
+    runner = DirectRunner(load_exact(tmp_path, CPU, SpeculationConfig()).model, CPU, sequences=1)
+    torch.testing.assert_close(feed(runner, TOKENS[:20], [20]), expected, **EXACT_TOLERANCE)
 
 
 def draft_layer_as_a_model(folder, tensors):

@@ -152,6 +152,7 @@ def test_redundant_tensors_and_null_keys_change_nothing(tmp_path, device):
         ({"head_dim": 512}, "head_dim"),
         ({"num_hidden_layers": 1}, r"tensor model\.layers\.1\."),
         ({"intermediate_size": 128}, "gate_proj.weight has shape"),
+        ({"is_causal": False}, "is_causal"),
     ],
 )
 def test_refusal_names_the_cause(tmp_path, device, changes, named):

@@ -11,6 +11,7 @@ from torch.nn.functional import linear, rms_norm
 
 from baton.config.schema import SpeculationConfig
 from baton.errors import CheckpointError
+from tests.support.deepseek_checkpoints import V32
 from tests.support.direct import DirectRunner
 from tests.support.glm5_next_checkpoints import LINEAR, ROOT, SMALLEST, SPARSE, TEXT, write_glm5_next
 from tests.support.v41_tiny import EXACT_TOLERANCE, feed, load_exact
@@ -29,6 +30,7 @@ VARIANTS = {
     "a shared selection, and unbounded decay": {
         "layer_types": [LINEAR, SPARSE, SPARSE, LINEAR],
         "indexer_types": ["full", "full", "shared", "full"],
+        "rope_parameters": V32["rope_scaling"] | {"rope_theta": 1e4},  # which has nothing to scale
         "linear_attn_config": {"num_heads": 2, "head_dim": 32, "gate_lower_bound": None, "safe_gate": False},
     },
 }

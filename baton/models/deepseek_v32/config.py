@@ -97,7 +97,7 @@ class V32Config(Struct, frozen=True, kw_only=True):
         yield from not_powers_of_two(self, "kv_lora_rank", "index_head_dim", "index_n_heads", "n_group")
         if self.qk_rope_head_dim:
             yield from not_powers_of_two(self, "qk_rope_head_dim")
-        for key, supported in (("tie_word_embeddings", False), ("attention_bias", False), ("rope_interleave", True)):
+        for key, supported in (("attention_bias", False), ("rope_interleave", True)):
             if getattr(self, key) != supported:
                 yield key, f"is supported only when {str(supported).lower()}"
         if self.rope_scaling and self.rope_scaling.mscale != self.rope_scaling.mscale_all_dim:
@@ -118,9 +118,16 @@ def parse_config(config_json: dict[str, Any]) -> V32Config:
 
 
 def parse_as(kind: type[Config], config_json: dict[str, Any], root: str = "model") -> Config:
-    if isinstance(rope := config_json.get("rope_parameters"), dict):  # as transformers 5 saves it
-        scaling = None if rope.get("rope_type") == "default" else rope
-        config_json = {"rope_theta": rope.get("rope_theta"), "rope_scaling": scaling} | config_json
-    config = convert(config_json | {"root": root}, kind)
+    config = convert(config_json | _rope_keys(config_json) | {"root": root}, kind)
     refuse(config.problems())
     return config
+
+
+def _rope_keys(config_json: dict[str, Any]) -> dict[str, Any]:
+    """As in transformers 5, `rope_parameters` overrule a leftover `rope_theta` or a null `rope_scaling`."""
+    saved = config_json.get("rope_parameters")
+    if not isinstance(rope := config_json.get("rope_scaling") or saved, dict):
+        return {}
+    thetas = (each.get("rope_theta") for each in (rope, config_json, saved) if isinstance(each, dict))
+    is_scaled = rope.get("rope_type", rope.get("type", "yarn" if "factor" in rope else "default")) != "default"
+    return {"rope_theta": next(filter(None, thetas), None), "rope_scaling": rope if is_scaled else None}

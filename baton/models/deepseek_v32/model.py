@@ -15,7 +15,7 @@ from baton.models.deepseek_v32.draft_layer import MtpLayer, loads_mtp
 from baton.models.deepseek_v32.indexer import HISTORY, TokenIndexer
 from baton.models.deepseek_v32.layer import Layer, read_gain
 from baton.models.layers.mtp import DEFAULT_DRAFTS, LastHiddenStates, MtpDrafter
-from baton.models.layers.vocabulary import Vocabulary
+from baton.models.layers.vocabulary import load_embedding_and_head
 
 _LAST_HIDDEN = "trail"
 _DEFAULT_BLOCK_TOKENS = 64
@@ -43,10 +43,11 @@ class V32Model(Model):
             indexer = TokenIndexer(config, source, prefix, rotary, drafts) if config.has_indexer(layer) else None
             return Attention(config, source, layer, rotary, indexer)
 
-        self._embedding = Vocabulary(source, "model.embed_tokens", config.vocab_size, hidden, std=1)
+        self._embedding, self._head = load_embedding_and_head(
+            source, "model.embed_tokens", config.vocab_size, hidden, tied=config.tie_word_embeddings, std=1
+        )
         self._layers = [Layer(config, source, index, attention(index)) for index in range(config.num_hidden_layers)]
         self._gains = [layer.input_gain for layer in self._layers] + [read_gain(config, source, "model.norm")]
-        self._head = Vocabulary(source, "lm_head", config.vocab_size, hidden)
 
         self._mtp: MtpLayer | None = None
         self._last_hidden = LastHiddenStates(_LAST_HIDDEN, (hidden,), source.dtype)

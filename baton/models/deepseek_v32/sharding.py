@@ -18,7 +18,7 @@ def plan(source: ModelSource) -> ShardingPlan:
 
 def latent_plan(source: ModelSource, config: V32Config) -> ShardingPlan:
     mtp = config.layer_name(config.num_hidden_layers)
-    unused: dict[str, str] = {}
+    unused = unused_copy(source, "lm_head", f"{config.root}.embed_tokens") if config.tie_word_embeddings else {}
     if loads_mtp(config, source):
         unused |= unused_copy(source, f"{mtp}.embed_tokens", f"{config.root}.embed_tokens")
         unused |= unused_copy(source, f"{mtp}.shared_head.head", "lm_head")

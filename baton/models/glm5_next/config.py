@@ -82,6 +82,7 @@ def parse_config(source: ModelSource) -> Glm5NextConfig:
     text: dict[str, Any] = _section(source.config, "text_config") or source.config
     outer = {key: source.config.get(key) for key in ("model_type", "tie_word_embeddings")}
     merged = text | {key: value for key, value in outer.items() if value}
+    merged |= {"rope_scaling": None, "rope_parameters": None}  # nothing is rotated, so no score is scaled for YaRN
     if linear := _section(text, "linear_attn_config"):
         merged |= {key: linear[inner] for inner, key in _LINEAR_KEYS.items() if inner in linear}
         if merged.get("linear_lower_bound") is None and linear.get("safe_gate", True):

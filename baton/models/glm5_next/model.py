@@ -19,7 +19,7 @@ from baton.models.glm5_next.indexer import PooledIndexer
 from baton.models.glm5_next.linear_attention import LinearAttention
 from baton.models.layers.mhc import average_streams, load_mhc, start_streams
 from baton.models.layers.mtp import DEFAULT_DRAFTS, LastHiddenStates, MtpDrafter
-from baton.models.layers.vocabulary import Vocabulary
+from baton.models.layers.vocabulary import load_embedding_and_head
 
 
 def honoured_settings(source: ModelSource) -> set[str]:
@@ -69,13 +69,14 @@ class Glm5NextModel(Model):
             snapshots.extend(attention.fields)
             return attention
 
-        self._embedding = Vocabulary(source, f"{config.root}.embed_tokens", config.vocab_size, hidden, std=1)
+        self._embedding, self._head = load_embedding_and_head(
+            source, f"{config.root}.embed_tokens", config.vocab_size, hidden, tied=config.tie_word_embeddings, std=1
+        )
         self._layers = [
             Layer(config, source, index, linear(index) if config.is_linear(index) else sparse(index))
             for index in range(config.num_hidden_layers)
         ]
         self._final_gain = read_gain(config, source, f"{config.root}.norm")
-        self._head = Vocabulary(source, "lm_head", config.vocab_size, hidden)
 
         self._mtp: MtpLayer | None = None
         self._last_hidden = LastHiddenStates(SNAPSHOTS, (hidden,), source.dtype)

@@ -39,12 +39,15 @@ class Vocabulary:
 
 
 def load_embedding_and_head(
-    source: ModelSource, embedding_name: str, size: int, width: int, *, tied: bool
+    source: ModelSource, embedding_name: str, size: int, width: int, *, tied: bool, std: float | None = None
 ) -> tuple[Vocabulary, Vocabulary]:
-    """A config that ties the two is overruled by a stored `lm_head` that differs, as it is in transformers."""
+    """A config that ties the two is overruled by a stored `lm_head` that differs, as it is in transformers.
+
+    `std` is that of a random embedding that is not also the head.
+    """
     if tied and source.weights.lacks(f"{embedding_name}.weight") and not source.weights.lacks("lm_head.weight"):
         embedding_name = "lm_head"  # safetensors keeps either name of a shared tensor
-    embedding = Vocabulary(source, embedding_name, size, width)
+    embedding = Vocabulary(source, embedding_name, size, width, std=None if tied else std)
     if tied and not has_own_values(source, "lm_head", embedding_name):
         return embedding, embedding
     if tied:

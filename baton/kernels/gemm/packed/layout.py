@@ -2,7 +2,7 @@
 
 A row is cut into steps of 16 words of codes. A thread loads four consecutive words, which hold exactly the weights that
 it gives the tensor core. Two neighbouring weights lie alike in the halves of a word, so each instruction works on both.
-A mask and a shift turn a code into a bfloat16, with no conversion. It is the code's value times a tiny power of two.
+Masks and shifts turn a code into a bfloat16, with no conversion. It is the code's value times a tiny power of two.
 
 A row's largest scale is taken out, to be applied after the sum. The others are stored relative to it and times 2^126,
 which undoes most of that power. A scale is a word: a float32, with the zero point in its lowest four bits. Or it is a
@@ -30,12 +30,13 @@ _WIDENED = {"int4": 2.0**-7, "uint4": 2.0**-7, "e2m1": 1.0, "e4m3": 2.0**6}
 BYTE_SCALE_TOP = tl.constexpr(0x700)  # the bits of a float32 above those that a scale byte keeps
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _NIBBLES = [range(first, first + 4) for first in range(0, 16, 4)]
-# For each of the weights in half a word: the place of each bit of its code, from the lowest.
+# For each of a word's pairs of weights: the place of each bit of the first one's code, from the lowest. The second's lie
+# alike in the other half. These are the places from which `widening.py` needs the fewest instructions.
 _BIT_PLACES: dict[Code, Sequence[Sequence[int]]] = {
     "int4": _NIBBLES,
     "uint4": _NIBBLES,
-    "e2m1": [[6, 7, 8, 15], [3, 4, 5, 12], [0, 1, 2, 13], [9, 10, 11, 14]],
-    "e4m3": [range(8), range(8, 16)],
+    "e2m1": [[6, 7, 8, 15], [3, 4, 5, 12], [0, 1, 2, 9], [29, 30, 26, 27]],
+    "e4m3": [[4, 5, 6, 7, 8, 9, 10, 15], [0, 1, 2, 3, 12, 13, 14, 11]],
 }
 
 
@@ -91,9 +92,9 @@ def pack(matrix: Quantized, encoding: Encoding, dtype: torch.dtype) -> tuple[Ten
     """Int32 codes [steps, N, 16], int32 scales [steps, words, N] and float32 factors [N], for rows of `dtype`."""
     (rows, depth), step, places = matrix.codes.shape, encoding.step, _BIT_PLACES[encoding.code]
     codes = pad(matrix.codes, (0, -depth % step)).view(rows, -1, 4, len(places), 4, 2)  # word, pair, thread, half
-    spread = _spread_codes(encoding.code, codes.device)
-    halves = _union(table[codes[:, :, :, pair].int()] for pair, table in enumerate(spread))
-    words = halves.permute(1, 0, 3, 2, 4).contiguous().view(torch.int32).view(-1, rows, WORDS.value)
+    spread, pairs = _spread_codes(encoding.code, codes.device), range(len(places))
+    words = _union(spread[pair, half][codes[:, :, :, pair, :, half].int()] for pair in pairs for half in (0, 1))
+    words = words.permute(1, 0, 3, 2).reshape(-1, rows, WORDS.value)
 
     taken, scales = matrix.scales, torch.ones_like(matrix.scales)  # so a row's only scale is never rounded
     if encoding.group:
@@ -115,9 +116,10 @@ def pack(matrix: Quantized, encoding: Encoding, dtype: torch.dtype) -> tuple[Ten
 
 def unpack(words: Tensor, stored: Tensor, factors: Tensor, encoding: Encoding, depth: int) -> Quantized:
     """Undoes `pack`. A group is at most a step long."""
-    halves = words.view(torch.int16).unflatten(2, (4, 4, 2)).permute(1, 0, 3, 2, 4)
+    by_thread, halves = words.unflatten(2, (4, 4, 1)).permute(1, 0, 3, 2, 4), words.new_tensor([0, 16])
     pairs = [
-        _union((halves >> at & 1) << bit for bit, at in enumerate(places)) for places in _BIT_PLACES[encoding.code]
+        _union((by_thread >> (at ^ halves) & 1) << bit for bit, at in enumerate(places))
+        for places in _BIT_PLACES[encoding.code]
     ]
     codes = torch.stack(pairs, 3).flatten(1)[:, :depth].to(torch.uint8)
     stored = stored.permute(2, 0, 1).flatten(1)
@@ -136,9 +138,7 @@ def _union(bits: Iterable[Tensor]) -> Tensor:
 
 @functools.cache
 def _spread_codes(code: Code, device: torch.device) -> Tensor:
-    """Int16 [weights in half a word, codes]: each code with its bits in their places."""
-    table = [
-        [sum((value >> bit & 1) << place for bit, place in enumerate(places)) for value in range(1 << len(places))]
-        for places in _BIT_PLACES[code]
-    ]
-    return torch.tensor(table, device=device).to(torch.int16)
+    """Int32 [pairs in a word, 2, codes]: each code with its bits in their places."""
+    places = torch.tensor(_BIT_PLACES[code])[:, None, None] ^ torch.tensor([0, 16])[:, None, None]
+    bits = torch.arange(1 << places.shape[3])[:, None] >> torch.arange(places.shape[3]) & 1
+    return (bits << places).sum(3).to(device, torch.int32)

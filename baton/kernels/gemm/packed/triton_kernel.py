@@ -16,7 +16,7 @@ from baton.kernels import dependent_launch, hardware
 from baton.kernels.dependent_launch import await_inputs, prefetch
 from baton.kernels.gemm.packed.layout import WORDS
 from baton.kernels.gemm.packed.operands import LEAST_CHANNELS, PackedExperts, PackedStack
-from baton.kernels.gemm.packed.widening import widen
+from baton.kernels.gemm.packed.widening import thread_words, widen
 from baton.kernels.gemm.paired_rows import RUN
 from baton.kernels.moe.pair_sorting import sort_pairs
 from baton.kernels.moe.swiglu import swiglu
@@ -199,7 +199,10 @@ def _product_kernel(
             if HOPPER:
                 # Triton 3.6 leaves the last step's products in flight here, then overwrites the registers they read.
                 tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, False, pack=1)
-            left = widen(words, scales, offsets, ROWS, CODE, GROUP, BYTE_SCALES, right.dtype)
+            held: tl.tuple = ()
+            for word in tl.static_range(SCALE_WORDS):
+                held += (tl.load(scales + offsets + word * ROWS),)
+            left = widen(thread_words(words), held, CODE, GROUP, BYTE_SCALES, right.dtype)
             part = tl.dot(left, right.T, part, "ieee")
         total = part if SPLITS == 1 or partials is not None else total + part
 

@@ -8,34 +8,35 @@ from baton.kernels.hardware import COMPILED
 
 # Pairs of bfloat16. Adding negative zeros changes nothing.
 _ONES, _SIXTEENTHS, _NEGATIVE = tl.constexpr(0x3F803F80), tl.constexpr(0x3D803D80), tl.constexpr(0x80008000)
+_LOW_TWICE = tl.constexpr("{ .reg .b16 low, high; mov.b32 {low, high}, $1; mov.b32 $0, {low, low}; }")
+_HIGH_TWICE = tl.constexpr("{ .reg .b16 low, high; mov.b32 {low, high}, $1; mov.b32 $0, {high, high}; }")
+
+
+@triton.jit
+def thread_words(words: tl.tensor) -> tl.tuple:
+    """[rows, 16] -> the first, second, third and fourth word of each of a row's threads, each [rows, 4]."""
+    even, odd = words.to(tl.uint32).reshape(words.shape[0], 4, 2, 2).split()
+    first, third = even.split()
+    second, fourth = odd.split()
+    return first, second, third, fourth
 
 
 @triton.jit
 def widen(
-    words: tl.tensor,
-    scales: tl.tensor,
-    offsets: tl.tensor,
-    ROWS: tl.constexpr,
+    words: tl.tuple,
+    scales: tl.tuple,
     CODE: tl.constexpr,
     GROUP: tl.constexpr,
     BYTE_SCALES: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """One step's weights [rows, step], without their factors. A row's first word of `scales` is at its offset."""
-    count: tl.constexpr = words.shape[0]
+    """One step's weights [rows, step], without their factors, from `thread_words` and its words of scales [rows]."""
+    count: tl.constexpr = words[0].shape[0]
     PAIRS: tl.constexpr = 2 if CODE == "e4m3" else 4
-    even, odd = words.to(tl.uint32).reshape(count, 4, 2, 2).split()
-    by_parity = (even.split(), odd.split())
     pairs: tl.tuple = ()
     for index in tl.static_range(4 * PAIRS):
-        group = 8 * index // GROUP
-        if scales is None:
-            scale = tl.full((count, 1), LIFT_BITS, tl.uint32)
-        else:
-            scale = tl.load(scales + offsets + group // (4 if BYTE_SCALES else 1) * ROWS).to(tl.uint32)[:, None]
-            if BYTE_SCALES:
-                scale = (scale >> group % 4 * 8 & 0xFF | BYTE_SCALE_TOP) << 20
-        pairs += (_widen_pair(by_parity[index // PAIRS % 2][index // PAIRS // 2], scale, index % PAIRS, CODE, DTYPE),)
+        scale, doubled = _scale(scales, 8 * index // GROUP, BYTE_SCALES)
+        pairs += (_widen_pair(words[index // PAIRS], scale, doubled, index % PAIRS, CODE, DTYPE),)
     # Joins leave every value in its thread's registers. Indexing with an arange would go through shared memory.
     for _ in tl.static_range(2 + PAIRS // 2):
         joined: tl.tuple = ()
@@ -46,8 +47,35 @@ def widen(
 
 
 @triton.jit
+def _scale(scales: tl.tuple, GROUP: tl.constexpr, BYTE_SCALES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A group's scale as a word, and as a pair of bfloat16."""
+    if len(scales) == 0:
+        scale, doubled = tl.cast(LIFT_BITS, tl.uint32), tl.cast((LIFT_BITS >> 16) * 0x10001, tl.uint32)
+    elif BYTE_SCALES:  # two become bfloat16 at once
+        word = scales[GROUP // 4].to(tl.uint32)[:, None]
+        two = (word >> 4 if GROUP % 2 else word << 4) & 0x0FF00FF0 | BYTE_SCALE_TOP * 0x100010
+        doubled = _doubled(two, GROUP // 2 % 2)
+        scale = doubled << 16
+    else:
+        scale = scales[GROUP].to(tl.uint32)[:, None]
+        doubled = _doubled(scale, 1)
+    return scale, doubled
+
+
+@triton.jit
+def _doubled(word: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """One half of a word in both. In this form it costs no instruction, since a product can select the half."""
+    if COMPILED:
+        PTX: tl.constexpr = _HIGH_TWICE if HALF else _LOW_TWICE
+        doubled = tl.inline_asm_elementwise(PTX, "=r,r", [word], tl.uint32, True, pack=1)
+    else:
+        doubled = (word >> 16 * HALF & 0xFFFF) * 0x10001
+    return doubled
+
+
+@triton.jit
 def _widen_pair(
-    word: tl.tensor, scale: tl.tensor, PAIR: tl.constexpr, CODE: tl.constexpr, DTYPE: tl.constexpr
+    word: tl.tensor, scale: tl.tensor, scales: tl.tensor, PAIR: tl.constexpr, CODE: tl.constexpr, DTYPE: tl.constexpr
 ) -> tl.tensor:
     """The two weights numbered PAIR in each word, along a new last axis."""
     INTEGER: tl.constexpr = CODE == "int4" or CODE == "uint4"
@@ -55,14 +83,14 @@ def _widen_pair(
     if INTEGER:
         codes = word >> 8 * (PAIR // 2) & 0x000F000F << RAISED
     elif CODE == "e4m3":
-        codes = word << 8 - 8 * PAIR & 0x80008000 | (word >> 4 if PAIR else word << 4) & 0x07F007F0
+        codes = word << 4 & 0x80F080F0 | word >> 4 & 0x07000700 if PAIR else word & 0x87F087F0
     elif PAIR < 2:
         codes = word << 3 * PAIR & 0x81C081C0
-    else:
-        codes = word << 4 - PAIR & 0x80008000 | (word << 6 if PAIR == 2 else word >> 3) & 0x01C001C0
+    else:  # the last pair has the bits that the others leave, and one product makes all its three shifts
+        turned = word << 6 | word >> 26
+        codes = (turned if PAIR == 2 else (turned & 0x001B001B) * 0x4108) & 0x81C081C0
 
     if COMPILED and tl.bfloat16 == DTYPE:  # both halves at once, with a single rounding
-        scales = (scale >> 16) * 0x10001
         lowered = _fma(scales, _SIXTEENTHS, _NEGATIVE) if RAISED else scales
         if CODE == "uint4":
             both = _fma(_fma(codes, _ONES, (scale & 15) * (0x10001 << RAISED) | _NEGATIVE), lowered, _NEGATIVE)

@@ -1,7 +1,5 @@
 """Times Llama-8B's products in each weight format, and gpt-oss-20b's experts: python -m benchmarks.kernels.packed"""
 
-import argparse
-import itertools
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,12 +9,11 @@ import torch
 from baton.config.schema import ModelConfig
 from baton.kernels.gemm.packed import PackedExperts, packed_moe
 from baton.kernels.gemm.packed.reference import packed_moe_torch
-from baton.kernels.gemm.packed.triton_kernel import Tiling, packed_linear_triton, packed_moe_triton
 from baton.models.base import ModelSource
 from baton.models.layers.linear import Linear, Part, read_dequantized
 from baton.models.loading.weights import RandomWeights
 from baton.models.quantization.method import Mlp
-from baton.models.quantization.packed import PackedProduct, PackedRoutedExperts
+from baton.models.quantization.packed import PackedRoutedExperts
 from benchmarks.formats import FORMATS
 from benchmarks.kernels.linear import checked_error
 from benchmarks.kernels.timing import read_bandwidth, time_us
@@ -76,41 +73,10 @@ def time_experts() -> None:
         print(f"MXFP4 experts, {tokens:4} tokens: {taken:7.1f} µs, {rates}", flush=True)
 
 
-def sweep(tokens: int) -> None:
-    """Prints the fastest tilings, and splits of K, of the 4-bit products."""
-    tile, warps = min(max(16, tokens), 128), (4,) if tokens <= 32 else (4, 8)
-    sizes = itertools.product([tile], (64, 128), warps, (3, 5), (0, 16 << 20))
-    tilings = [tiling for tiling in itertools.starmap(Tiling, sizes) if tiling.channels >= 16 * tiling.warps]
-
-    def report(name: str, times: dict[str, float]) -> None:
-        for label in sorted(times, key=times.__getitem__)[:5]:
-            print(f"{name:14}{times[label]:7.1f} µs  {label}", flush=True)
-
-    for shape, (outputs, depth) in SHAPES.items():
-        source, x = random_source(FORMATS["w4a16"]), torch.randn(tokens, depth, device="cuda", dtype=torch.bfloat16)
-        products = [Linear(source, depth, Part(f"copy{copy}", outputs)).product for copy in range(COPIES)]
-        matrices, times = [each.matrix for each in products if isinstance(each, PackedProduct)], {}
-        for tiling, splits in itertools.product(tilings, (1, 2, 4, 8)):
-            calls = (partial(packed_linear_triton, x, each, tiling=tiling, splits=splits) for each in matrices)
-            times[f"{tiling}, {splits} splits"] = time_us(*calls)
-        report(shape, times)
-    experts, routes, times = random_experts(), random_routes(tokens), {}
-    x = torch.randn(tokens, GPT_OSS.hidden, device="cuda", dtype=torch.bfloat16)
-    for tiling in tilings:
-        times[str(tiling)] = time_us(*(partial(packed_moe_triton, x, *each, experts, tiling=tiling) for each in routes))
-    report("MXFP4 experts", times)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sweep", type=int, metavar="TOKENS", help="try other tilings at a power of two of tokens")
-    tokens = parser.parse_args().sweep
     print(f"{torch.cuda.get_device_name()}, random weights")
-    if tokens:
-        sweep(tokens)
-    else:
-        time_experts()
-        time_linear_layers()
+    time_experts()
+    time_linear_layers()
 
 
 if __name__ == "__main__":

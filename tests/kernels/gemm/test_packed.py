@@ -5,7 +5,6 @@ import torch
 
 from baton.kernels.gemm.packed import PackedExperts, PackedStack, packed_linear, packed_moe
 from baton.kernels.gemm.packed.layout import Quantized
-from baton.kernels.gemm.packed.triton_kernel import default_splits, packed_linear_triton
 from baton.kernels.moe.swiglu import Swiglu
 from tests.support.matrices import E2M1, worst_row_error
 
@@ -96,32 +95,43 @@ def test_each_weight_is_its_dequantised_value_rounded_once(kind, dtype, device, 
     assert torch.equal(packed_linear(torch.eye(160, dtype=dtype, device=device), packed).T, expected)
 
 
-def test_splits_of_unequal_length_add_up_alike_together_and_in_turn(device):
-    (matrix, values), x = draw("uint4", 70, 600, device), normal(device, 17, 600)
-    packed = stack("uint4", [matrix], torch.float32)
-    in_turn = packed_linear_triton(x, packed, splits=3)
+def test_splits_of_unequal_length_add_up_alike_together_and_in_turn(device, triton_path):
+    (matrix, values), x = draw("e4m3", 40, 600, device), normal(device, 17, 600)
+    packed = stack("e4m3", [matrix], torch.float32)
+    assert packed.splits > 1
+    in_turn = packed_linear(x, packed)
     assert worst_row_error(in_turn, x.double() @ values.T) < TOLERANCES[torch.float32]
-    assert torch.equal(packed_linear_triton(x[:16], packed, splits=3), in_turn[:16])
+    assert torch.equal(packed_linear(x[:16], packed), in_turn[:16])
     assert not packed.arrivals.any()
 
 
-def test_a_gated_matrix_applies_its_activation_to_the_sum_of_its_splits(device):
-    (matrix, values), x = draw("int4", 80, 256, device), normal(device, 3, 256)
+@pytest.mark.parametrize(
+    ("dtype", "tokens"), [(torch.float32, 3), *(pytest.param(torch.bfloat16, n, marks=pytest.mark.gpu) for n in (2, 3))]
+)
+def test_a_gated_matrix_applies_its_activation_to_the_sum_of_its_splits(dtype, tokens, device, triton_path):
+    (matrix, values), x = draw("e4m3", 48, 512, device), normal(device, tokens, 512).to(dtype)
+    packed = stack("e4m3", [matrix], dtype).gated(Swiglu())
+    assert packed.splits > 1
     gate, up = (x.double() @ values.T).chunk(2, 1)
-    actual = packed_linear_triton(x, stack("int4", [matrix], torch.float32).gated(Swiglu()), splits=2)
-    assert worst_row_error(actual, gate * gate.sigmoid() * up) < TOLERANCES[torch.float32]
+    assert worst_row_error(packed_linear(x, packed), gate * gate.sigmoid() * up) < TOLERANCES[dtype] * (
+        1 if dtype == torch.float32 else 2
+    )
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "rows"), [("int4", 1000), ("nvfp4", 1000), ("e4m3-by-row", 1000), ("uint4", 40000)])
-def test_a_rows_bits_do_not_depend_on_the_rows_around_it(kind, rows, device):
-    (matrix, values), x = draw(kind, rows, 2880, device), normal(device, 1100, 2880).bfloat16()
+@pytest.mark.parametrize(
+    ("kind", "rows", "depth"),
+    [("int4", 4096, 4096), ("nvfp4", 3001, 2880), ("e4m3-by-row", 3001, 1064), ("uint4", 13000, 1152)],
+)
+def test_a_rows_bits_do_not_depend_on_the_rows_around_it(kind, rows, depth, device):
+    (matrix, values), x = draw(kind, rows, depth, device), normal(device, 1100, depth).bfloat16()
     packed = stack(kind, [matrix], torch.bfloat16)
-    assert (default_splits(packed) > 1) == (rows == 1000)
+    assert (packed.splits > 1) == (rows < 13000)
     whole = packed_linear(x, packed)
     assert worst_row_error(whole, x.double() @ values.T) < TOLERANCES[torch.bfloat16]
-    for tokens in (1, 16, 17, 33, 64, 65, 129, 257, 513):
+    for tokens in (1, 2, 3, 9, 17, 33, 64, 65, 257, 513):
         assert torch.equal(packed_linear(x[-tokens:], packed), whole[-tokens:]), tokens
+    assert not packed.arrivals.any()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BFLOAT16])
@@ -141,5 +151,5 @@ def test_a_tokens_experts_give_the_same_bits_in_any_step(device):
     experts, _ = draw_experts("mxfp4", 4, 704, 320, torch.bfloat16, device)
     x, (chosen, weights) = normal(device, 1100, 704).bfloat16(), draw_routes(1100, 2, 4, 4, device)
     whole = packed_moe(x, chosen, weights, experts)
-    for tokens in (1, 2, 33, 65, 129, 257):
+    for tokens in (1, 2, 9, 17, 33, 65, 257):
         assert torch.equal(packed_moe(x[-tokens:], chosen[-tokens:], weights[-tokens:], experts), whole[-tokens:])

@@ -30,8 +30,8 @@ _WIDENED = {"int4": 2.0**-7, "uint4": 2.0**-7, "e2m1": 1.0, "e4m3": 2.0**6}
 BYTE_SCALE_TOP = tl.constexpr(0x700)  # the bits of a float32 above those that a scale byte keeps
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _NIBBLES = [range(first, first + 4) for first in range(0, 16, 4)]
-# For each of a word's pairs of weights: the place of each bit of the first one's code, from the lowest. The second's lie
-# alike in the other half. These are the places from which `widening.py` needs the fewest instructions.
+# For each of a word's pairs of weights: the place of each bit of the first one's code, from the lowest. The second's
+# lie alike in the other half. These are the places from which `widening.py` needs the fewest instructions.
 _BIT_PLACES: dict[Code, Sequence[Sequence[int]]] = {
     "int4": _NIBBLES,
     "uint4": _NIBBLES,

@@ -10,9 +10,10 @@ from torch import Tensor
 from baton.kernels.gemm.packed.layout import Code, Encoding, Quantized, dequantize, pack, unpack
 from baton.kernels.gemm.paired_rows import pair_rows
 from baton.kernels.moe.swiglu import Swiglu
-from baton.kernels.sizes import cdiv
 
 LEAST_CHANNELS = 64  # of a tile: Hopper's tensor cores take 64 rows on the left
+FEW_TILES = 200  # so many leave a GPU partly idle, unless K is split
+_SPLITS, _LEAST_SPLIT_STEPS = 4, 2
 
 
 @dataclass(frozen=True)
@@ -45,12 +46,21 @@ class PackedStack:
             if index == 0:
                 codes, scales, factors = (part.new_empty(count, *part.shape) for part in parts)
             codes[index], scales[index], factors[index] = parts
-        rows, depth = matrix.codes.shape
-        return cls(codes, scales, factors, encoding, depth, codes.new_zeros(cdiv(rows, LEAST_CHANNELS)), bias)
+        return cls(codes, scales, factors, encoding, matrix.codes.shape[1], codes.new_zeros(FEW_TILES), bias)
 
     @property
     def rows(self) -> int:
         return self.factors.shape[1]
+
+    @property
+    def outputs(self) -> int:
+        return self.rows // 2 if self.activation else self.rows
+
+    @property
+    def splits(self) -> int:
+        """Of K, for a stack of one. They depend on its shape alone, so a row's bits do not depend on its step."""
+        is_narrow = self.rows <= FEW_TILES * LEAST_CHANNELS
+        return _SPLITS if is_narrow and self.codes.shape[1] >= _SPLITS * _LEAST_SPLIT_STEPS else 1
 
     def gated(self, activation: Swiglu) -> Self:
         """For gate rows followed by up rows: the stack whose product is their SwiGLU."""
@@ -70,3 +80,13 @@ class PackedStack:
 class PackedExperts(NamedTuple):
     up: PackedStack  # gated
     down: PackedStack
+
+
+class Routes(NamedTuple):
+    """Which rows meet which matrix. With `tiles` and no `order`, each pair is a tile, and `tiles` has its expert."""
+
+    order: Tensor | None = None
+    tiles: Tensor | None = None
+    tile_pairs: int = 0
+    visits: int = 1  # pairs for each row of the input
+    weights: Tensor | None = None  # of the pairs

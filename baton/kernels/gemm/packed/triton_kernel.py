@@ -1,11 +1,8 @@
-"""The Triton kernels and their launches.
+"""The portable Triton kernel and its launch.
 
-Weights are the left operand, because only that one may come from registers. A matrix with few rows has its K split, at
-places that depend on its shape alone. Few tokens give each split a program; many take the splits in turn. Both add the
-splits' sums in the same order, so a row's bits do not depend on the rows around it.
+Weights are the left operand, because only that one may come from registers. Where K is split, one tile of tokens gives
+each split a program, and more take the splits in turn. Both add the splits' sums in the same order.
 """
-
-from typing import NamedTuple
 
 import torch
 import triton
@@ -13,107 +10,40 @@ import triton.language as tl
 from torch import Tensor
 
 from baton.kernels import dependent_launch, hardware
-from baton.kernels.dependent_launch import await_inputs, prefetch
+from baton.kernels.dependent_launch import await_inputs
 from baton.kernels.gemm.packed.layout import WORDS
-from baton.kernels.gemm.packed.operands import LEAST_CHANNELS, PackedExperts, PackedStack
+from baton.kernels.gemm.packed.operands import LEAST_CHANNELS, PackedStack, Routes
 from baton.kernels.gemm.packed.widening import thread_words, widen
 from baton.kernels.gemm.paired_rows import RUN
-from baton.kernels.moe.pair_sorting import sort_pairs
 from baton.kernels.moe.swiglu import swiglu
-from baton.kernels.sizes import cdiv, next_power_of_2
-
-_WANTED_PROGRAMS = 384  # three on each multiprocessor, so that one widens weights while another's products run
-_LEAST_SPLIT_STEPS = 8
-_PREFETCHED_BYTES = 16 << 20
+from baton.kernels.sizes import cdiv
 
 
-class Tiling(NamedTuple):
-    tokens: int
-    channels: int
-    warps: int
-    stages: int
-    prefetched_bytes: int = 0  # of a matrix
+def tile_tokens(load: float, dtype: torch.dtype) -> int:
+    """`load` is the rows that a matrix may meet."""
+    return 16 if dtype == torch.float32 or load <= 16 else 64
 
 
-class _Routes(NamedTuple):
-    """Which rows meet which matrix. With `tiles` and no `order`, each pair is a tile, and `tiles` has its expert."""
-
-    order: Tensor | None = None
-    tiles: Tensor | None = None
-    visits: int = 1  # pairs for each row of the input
-    weights: Tensor | None = None  # of the pairs
-
-
-def default_splits(matrix: PackedStack) -> int:
-    wanted = cdiv(_WANTED_PROGRAMS, cdiv(matrix.rows, LEAST_CHANNELS))
-    return max(1, min(wanted, matrix.codes.shape[1] // _LEAST_SPLIT_STEPS))
-
-
-def default_tiling(load: float, x: Tensor, splits: int) -> Tiling:
-    """`load`, the rows that a matrix may meet, comes from a power of two, so warming those up compiles all variants."""
-    if x.dtype == torch.float32:
-        return Tiling(16, 64, 4, 1)
-    if load <= 64:
-        return Tiling(max(16, next_power_of_2(int(load))), 64, 4, 4, _PREFETCHED_BYTES)
-    if load <= 256 or not hardware.is_hopper(x.device):
-        return Tiling(64, 128, 8, 3)
-    return Tiling(128 if splits > 1 else 256, 128, 8, 3)
-
-
-def packed_linear_triton(
-    x: Tensor, matrix: PackedStack, *, tiling: Tiling | None = None, splits: int | None = None
-) -> Tensor:
-    splits = splits or default_splits(matrix)
-    tiling = tiling or default_tiling(next_power_of_2(len(x)), x, splits)
-    return _multiply(x, matrix, _Routes(), tiling, splits)
-
-
-def packed_moe_triton(
-    x: Tensor,
-    chosen: Tensor,
-    weights: Tensor,
-    experts: PackedExperts,
-    among: int | None = None,
-    *,
-    tiling: Tiling | None = None,
-) -> Tensor:
-    count, top_k = len(experts.up.codes), chosen.shape[1]
-    if tiling is None:
-        tiling = default_tiling(2 * next_power_of_2(len(x)) * top_k / (among or count), x, 1)
-        if len(x) > 1:  # the prefetches of many experts together would overflow the L2 cache
-            tiling = tiling._replace(prefetched_bytes=0)
-    # One token's pairs all have different experts, so sorting them would only cost a launch.
-    order, tiles = (None, chosen.flatten()) if len(x) <= 1 else sort_pairs(chosen, count, tiling.tokens)
-    middle = _multiply(x, experts.up, _Routes(order, tiles, top_k), tiling)
-    out = _multiply(middle, experts.down, _Routes(order, tiles, 1, weights.contiguous()), tiling)
-    return out.unflatten(0, chosen.shape)
-
-
-def _multiply(x: Tensor, stack: PackedStack, routes: _Routes, tiling: Tiling, splits: int = 1) -> Tensor:
+def multiply(x: Tensor, stack: PackedStack, routes: Routes) -> Tensor:
     count, steps, encoding = len(x) * routes.visits, stack.codes.shape[1], stack.encoding
-    out = x.new_empty(count, stack.rows // 2 if stack.activation else stack.rows)
-    if not count:
-        return out
-    token_tiles = cdiv(count, tiling.tokens) if routes.tiles is None else len(routes.tiles)
-    split_steps, runs = cdiv(steps, splits), cdiv(stack.rows, tiling.channels)
+    tokens = routes.tile_pairs or tile_tokens(count, x.dtype)
+    channels, stages = (LEAST_CHANNELS, 1 if x.dtype == torch.float32 else 4) if tokens == 16 else (128, 3)
+    token_tiles, splits = (cdiv(count, tokens), stack.splits) if routes.tiles is None else (len(routes.tiles), 1)
+    split_steps, out = cdiv(steps, splits), x.new_empty(count, stack.outputs)
     apart = cdiv(steps, split_steps) if token_tiles == 1 else 1
     partials = x.new_empty(apart, count, stack.rows, dtype=torch.float32) if apart > 1 else None
-    scales, early = stack.scales if encoding.scale_words else None, dependent_launch.supported(x.device)
-    ahead = min(split_steps, tiling.prefetched_bytes // (apart * stack.rows * 4 * WORDS.value))
-    row_bytes, x_bytes = 4 * (WORDS.value + encoding.scale_words), encoding.step * x.itemsize
-    stages = hardware.stages_that_fit(x.device, tiling.stages, tiling.channels * row_bytes + tiling.tokens * x_bytes)
-    _product_kernel[token_tiles * runs, apart](
-        x.contiguous(), stack.codes, scales, stack.factors, stack.bias, out, partials, stack.arrivals,
-        routes.order, routes.tiles, routes.weights, count, ahead, len(stack.codes), stack.rows, stack.depth,
-        encoding.code, encoding.step_group, encoding.byte_scales, encoding.step, encoding.scale_words, split_steps,
-        routes.visits, *(stack.activation or (None, None, None)), tiling.tokens, tiling.channels,
-        hardware.is_hopper(x.device), early,
-        num_warps=tiling.warps, num_stages=stages, launch_pdl=early,
+    stage_bytes = channels * 4 * (WORDS.value + encoding.scale_words) + tokens * encoding.step * x.itemsize
+    _product_kernel[token_tiles * cdiv(stack.rows, channels), apart](
+        x.contiguous(), stack.codes, stack.scales, stack.factors, stack.bias, out, partials, stack.arrivals,
+        routes.order, routes.tiles, routes.weights, count, len(stack.codes), stack.rows, stack.depth, encoding,
+        split_steps, routes.visits, stack.activation, tokens, channels, hardware.is_hopper(x.device),
+        num_warps=channels // 16, num_stages=hardware.stages_that_fit(x.device, stages, stage_bytes),
+        **dependent_launch.options(x.device),
     )  # fmt: skip
     return out
 
 
-@triton.jit(do_not_specialize=["count", "ahead"])
+@triton.jit(do_not_specialize=["count"])
 def _product_kernel(
     x: tl.tensor,
     codes: tl.tensor,
@@ -127,29 +57,20 @@ def _product_kernel(
     tiles: tl.tensor,
     pair_weights: tl.tensor,
     count: tl.tensor,
-    ahead: tl.tensor,
     EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
-    CODE: tl.constexpr,
-    GROUP: tl.constexpr,
-    BYTE_SCALES: tl.constexpr,
-    STEP: tl.constexpr,
-    SCALE_WORDS: tl.constexpr,
+    ENCODING: tl.constexpr,
     SPLIT_STEPS: tl.constexpr,
     VISITS: tl.constexpr,
-    LIMIT: tl.constexpr,
-    SLOPE: tl.constexpr,
-    UP_OFFSET: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     TOKENS: tl.constexpr,
     CHANNELS: tl.constexpr,
     HOPPER: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """With a `LIMIT`, the rows are gates and ups, and the output is their SwiGLU.
-
-    A program prefetches the weights of its first `ahead` steps.
-    """
+    STEP: tl.constexpr = ENCODING.step
+    SCALE_WORDS: tl.constexpr = ENCODING.scale_words
     RUNS: tl.constexpr = (ROWS + CHANNELS - 1) // CHANNELS
     STEPS: tl.constexpr = (DEPTH + STEP - 1) // STEP
     SPLITS: tl.constexpr = (STEPS + SPLIT_STEPS - 1) // SPLIT_STEPS
@@ -166,14 +87,7 @@ def _product_kernel(
         if first >= end or expert >= EXPERTS:
             return
     codes += expert * (STEPS * ROWS * WORDS)
-    if scales is not None:
-        scales += expert * (STEPS * SCALE_WORDS * ROWS)
-    if USE_PDL and ROWS >= CHANNELS and ROWS % 4 == 0:
-        own, row = tl.program_id(1) * SPLIT_STEPS, tl.minimum(run * CHANNELS, ROWS - CHANNELS)
-        ahead = tl.minimum(ahead, STEPS - own)
-        prefetch(codes + (own * ROWS + row) * WORDS, ahead, ROWS * WORDS, 4 * WORDS * CHANNELS)
-        if scales is not None:
-            prefetch(scales + own * (SCALE_WORDS * ROWS) + row, ahead * SCALE_WORDS, ROWS, 4 * CHANNELS)
+    scales += expert * (STEPS * SCALE_WORDS * ROWS)
     channels = run * CHANNELS + tl.arange(0, CHANNELS)
     rows = channels if ROWS % CHANNELS == 0 else tl.minimum(channels, ROWS - 1)
     row_factors = tl.load(factors + expert * ROWS + rows)[:, None]
@@ -202,7 +116,7 @@ def _product_kernel(
             held: tl.tuple = ()
             for word in tl.static_range(SCALE_WORDS):
                 held += (tl.load(scales + offsets + word * ROWS),)
-            left = widen(thread_words(words), held, CODE, GROUP, BYTE_SCALES, right.dtype)
+            left = widen(thread_words(words), held, ENCODING, right.dtype)
             part = tl.dot(left, right.T, part, "ieee")
         total = part if SPLITS == 1 or partials is not None else total + part
 
@@ -223,11 +137,13 @@ def _product_kernel(
         total = tl.fma(total, row_factors, tl.load(bias + expert * ROWS + rows)[:, None])
     if pair_weights is not None:
         total *= tl.load(pair_weights + pairs, present, 0)[None, :]
-    if LIMIT is None:
+    if ACTIVATION is None:
         tl.store(out + pairs.to(tl.int64)[None, :] * ROWS + channels[:, None], total, stored)
     else:
         gate, up = total.reshape(CHANNELS // 16, 2, RUN, TOKENS).permute(0, 2, 3, 1).split()
-        middle = swiglu(gate, up, LIMIT, SLOPE, UP_OFFSET).reshape(CHANNELS // 2, TOKENS)
+        middle = swiglu(gate, up, ACTIVATION.limit, ACTIVATION.slope, ACTIVATION.up_offset).reshape(
+            CHANNELS // 2, TOKENS
+        )
         halved = run * (CHANNELS // 2) + tl.arange(0, CHANNELS // 2)[:, None]
         out += pairs.to(tl.int64)[None, :] * (ROWS // 2) + halved
         tl.store(out, middle, present[None, :] & (halved < ROWS // 2))

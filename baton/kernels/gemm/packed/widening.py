@@ -22,20 +22,14 @@ def thread_words(words: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def widen(
-    words: tl.tuple,
-    scales: tl.tuple,
-    CODE: tl.constexpr,
-    GROUP: tl.constexpr,
-    BYTE_SCALES: tl.constexpr,
-    DTYPE: tl.constexpr,
-) -> tl.tensor:
+def widen(words: tl.tuple, scales: tl.tuple, ENCODING: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """One step's weights [rows, step], without their factors, from `thread_words` and its words of scales [rows]."""
+    CODE: tl.constexpr = ENCODING.code
     count: tl.constexpr = words[0].shape[0]
     PAIRS: tl.constexpr = 2 if CODE == "e4m3" else 4
     pairs: tl.tuple = ()
     for index in tl.static_range(4 * PAIRS):
-        scale, doubled = _scale(scales, 8 * index // GROUP, BYTE_SCALES)
+        scale, doubled = _scale(scales, 8 * index // ENCODING.step_group, ENCODING.byte_scales)
         pairs += (_widen_pair(words[index // PAIRS], scale, doubled, index % PAIRS, CODE, DTYPE),)
     # Joins leave every value in its thread's registers. Indexing with an arange would go through shared memory.
     for _ in tl.static_range(2 + PAIRS // 2):
@@ -53,13 +47,24 @@ def _scale(scales: tl.tuple, GROUP: tl.constexpr, BYTE_SCALES: tl.constexpr) -> 
         scale, doubled = tl.cast(LIFT_BITS, tl.uint32), tl.cast((LIFT_BITS >> 16) * 0x10001, tl.uint32)
     elif BYTE_SCALES:  # two become bfloat16 at once
         word = scales[GROUP // 4].to(tl.uint32)[:, None]
-        two = (word >> 4 if GROUP % 2 else word << 4) & 0x0FF00FF0 | BYTE_SCALE_TOP * 0x100010
+        two = _select(0x0FF00FF0, word >> 4 if GROUP % 2 else word << 4, BYTE_SCALE_TOP * 0x100010)
         doubled = _doubled(two, GROUP // 2 % 2)
         scale = doubled << 16
     else:
         scale = scales[GROUP].to(tl.uint32)[:, None]
         doubled = _doubled(scale, 1)
     return scale, doubled
+
+
+@triton.jit
+def _select(MASK: tl.constexpr, word: tl.tensor, OTHERS: tl.constexpr) -> tl.tensor:
+    """The word's bits under the mask, and the OTHERS elsewhere. The compiler would take an instruction for each."""
+    if COMPILED:
+        operands = [tl.cast(MASK, tl.uint32), word, tl.cast(OTHERS, tl.uint32)]
+        word = tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xCA;", "=r,r,r,r", operands, tl.uint32, True, 1)
+    else:
+        word = word & MASK | OTHERS
+    return word
 
 
 @triton.jit

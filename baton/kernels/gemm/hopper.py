@@ -18,13 +18,15 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from baton.kernels import hardware
-from baton.kernels.dependent_launch import await_inputs
-from baton.kernels.gemm.hopper_tiling import ROW_BYTES, tiling
+from baton.kernels.dependent_launch import await_inputs, prefetch
+from baton.kernels.gemm.hopper_scaled_tiles import sum_scaled_tiles
+from baton.kernels.gemm.hopper_tiling import MOST_TOKENS, ROW_BYTES, tiling
 from baton.kernels.gemm.paired_rows import RUN, gated_silu_of_pairs
 from baton.kernels.gemm.spare_rows import with_spare_rows
 from baton.kernels.sizes import cdiv, next_power_of_2
 
 _ALIGNMENT = 16  # bytes, of what the copy engine reads
+_SCALED_TOKENS = 128  # of a tile whose sum is scaled as it goes, which takes twice the registers
 _STORED_TOKENS = gl.constexpr(64)  # a tile is transposed through shared memory this many tokens at a time
 _BAND = gl.constexpr(8)  # token tiles
 
@@ -41,6 +43,8 @@ class _Shape(NamedTuple):
     channels: int
     slabs: int
     stages: int
+    depth_slabs: int
+    scale_rows: int
 
 
 def takes(weights: Tensor) -> bool:
@@ -67,24 +71,31 @@ def multiply(
     *,
     scales: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
     bias: Tensor | None = None,
+    scale_rows: int = 0,
     gated: bool = False,
 ) -> None:
-    """x is [T, groups, K]. `scales` are float32: [T, groups] for x, and one for each row of the weights."""
+    """x is [T, groups, K]. `scales` are float32: [T, groups] for x, and one for each row of the weights.
+
+    With `scale_rows`, the weights have a scale for each tile of so many rows and 128 columns.
+    """
     x = x if _is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
     (tokens, groups, depth), room = x.shape, hardware.multiprocessors(x.device)
-    tile = tiling(
-        tokens, groups, len(weights) // groups, depth * x.itemsize, RUN.value * (1 + gated), out.itemsize, room
-    )
+    sizes = tokens, groups, len(weights) // groups, depth * x.itemsize, RUN.value * (1 + gated), out.itemsize
+    tile = tiling(*sizes, room, _SCALED_TOKENS if scale_rows else MOST_TOKENS)
     width = tile.rows if tile.rows < tile.channels else len(weights) // groups
     pieces, steps = len(weights) // width, cdiv(depth * x.itemsize, tile.slabs * ROW_BYTES)
     first, *rest = (_in_slabs(with_spare_rows(x).transpose(0, 1), run, tile.slabs) for run in tile.runs)
     tiles = cdiv(tokens, tile.tokens) * cdiv(width, tile.channels) * pieces
     warps = 8 if tile.channels == 128 and tile.tokens > 64 else 4
+    shape = _Shape(
+        groups, pieces, width, steps, gated, tile.tokens, tile.channels, tile.slabs, tile.stages,
+        depth * x.itemsize // ROW_BYTES, scale_rows,
+    )  # fmt: skip
     _product_kernel[(cdiv(tiles, cdiv(tiles, room)),)](
         first, rest[0] if rest else None,
         _in_slabs(weights.view(pieces, width, depth), next_power_of_2(tile.rows), tile.slabs), *scales, bias, out,
-        tokens, _Shape(groups, pieces, width, steps, gated, tile.tokens, tile.channels, tile.slabs, tile.stages),
-        num_warps=warps, maxnreg=168 if warps == 8 else 96, launch_pdl=True, enable_fp_fusion=False,
+        tokens, shape, num_warps=warps, maxnreg=168 if warps == 8 or (scale_rows and tile.tokens > 32) else 96,
+        launch_pdl=True, enable_fp_fusion=False,
     )  # fmt: skip
 
 
@@ -218,11 +229,14 @@ def _multiply(
     token_count: gl.tensor,
     SHAPE: gl.constexpr,
 ) -> None:
-    x_rings, weight_ring, filled, drained = ring
+    x_rings = ring[0]
     RUNS: gl.constexpr = len(x_rings)
     CHANNELS: gl.constexpr = SHAPE.channels
-    # Stages whose products still run when the next starts. Where a stage has several slabs, memory is the limit.
-    LAG: gl.constexpr = 1 if SHAPE.slabs == 1 else 0
+    if SHAPE.scale_rows:  # they are read inside the sum, which should never wait for memory
+        SCALES: gl.constexpr = (
+            (SHAPE.pieces * SHAPE.width + SHAPE.scale_rows - 1) // SHAPE.scale_rows * SHAPE.depth_slabs
+        )
+        prefetch(weight_scales, (gl.program_id(0) == 0).to(gl.int32) * (SCALES >= 4), 0, SCALES // 4 * 16)
     await_inputs(True)
     turn = 0
     for tile in range(gl.program_id(0), _tile_count(token_count, SHAPE), gl.num_programs(0)):
@@ -234,30 +248,46 @@ def _multiply(
             # Loaded ahead if there are registers to spare, since then the tile is over in a moment.
             if SHAPE.tokens <= _STORED_TOKENS:
                 terms += (_load_terms(totals[0], x_scales, weight_scales, bias, tile, 0, token_count, SHAPE),)
-        for step in range(SHAPE.steps):
-            stage = turn % SHAPE.stages
-            mbarrier.wait(filled.index(stage), turn // SHAPE.stages & 1)
-            totals = _await_products(_start_products(weight_ring, x_rings, stage, totals, SHAPE), LAG * RUNS)
-            gl.thread_barrier()
-            mbarrier.arrive(drained.index((turn + SHAPE.stages - LAG) % SHAPE.stages), pred=step >= LAG)
-            turn += 1
-        if LAG:
-            totals = _await_products(totals, 0)
-            gl.thread_barrier()
-            mbarrier.arrive(drained.index((turn - 1) % SHAPE.stages))
+        if SHAPE.scale_rows:
+            bands = _rows(totals[0], piece, row, SHAPE) // SHAPE.scale_rows
+            totals = (sum_scaled_tiles(ring, totals[0], weight_scales + bands * SHAPE.depth_slabs, turn, SHAPE),)
+        else:
+            totals = _sum_products(ring, totals, turn, SHAPE)
+        turn += SHAPE.steps
 
         for run in gl.static_range(RUNS):
             total, skipped = totals[run], run * x_rings[0].shape[1]
             if SHAPE.tokens > _STORED_TOKENS:
                 terms += (_load_terms(total, x_scales, weight_scales, bias, tile, skipped, token_count, SHAPE),)
             if x_scales is not None:
-                total = total * terms[run][0][None, :] * terms[run][1][:, None]
+                total *= terms[run][0][None, :]
+                if not SHAPE.scale_rows:
+                    total *= terms[run][1][:, None]
             if bias is not None:
                 total += terms[run][-1].to(gl.float32)[:, None]
             if SHAPE.gated:
                 total = gated_silu_of_pairs(total)
             channel = row // 2 if SHAPE.gated else row
             _store(out, total.to(out.dtype.element_ty), token + skipped, token_count, piece, channel, SHAPE)
+
+
+@gluon.jit
+def _sum_products(ring: gl.tuple, totals: gl.tuple, turn: gl.tensor, SHAPE: gl.constexpr) -> gl.tuple:
+    x_rings, weight_ring, filled, drained = ring
+    # Stages whose products still run when the next starts. Where a stage has several slabs, memory is the limit.
+    LAG: gl.constexpr = 1 if SHAPE.slabs == 1 else 0
+    for step in range(SHAPE.steps):
+        stage = turn % SHAPE.stages
+        mbarrier.wait(filled.index(stage), turn // SHAPE.stages & 1)
+        totals = _await_products(_start_products(weight_ring, x_rings, stage, totals, SHAPE), LAG * len(totals))
+        gl.thread_barrier()
+        mbarrier.arrive(drained.index((turn + SHAPE.stages - LAG) % SHAPE.stages), pred=step >= LAG)
+        turn += 1
+    if LAG:
+        totals = _await_products(totals, 0)
+        gl.thread_barrier()
+        mbarrier.arrive(drained.index((turn - 1) % SHAPE.stages))
+    return totals
 
 
 @gluon.jit
@@ -283,6 +313,13 @@ def _await_products(totals: gl.tuple, OUTSTANDING: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def _rows(total: gl.tensor, piece: gl.tensor, row: gl.tensor, SHAPE: gl.constexpr) -> gl.tensor:
+    """The matrix's row for each of a tile's."""
+    rows = row + gl.arange(0, SHAPE.channels, gl.SliceLayout(1, total.type.layout))
+    return piece * SHAPE.width + gl.minimum(rows, SHAPE.width - 1)
+
+
+@gluon.jit
 def _load_terms(
     total: gl.tensor,
     x_scales: gl.tensor,
@@ -296,12 +333,13 @@ def _load_terms(
     """What a run of a tile's products has of these: its tokens' scales, its rows' scales, and its bias."""
     LAYOUT: gl.constexpr = total.type.layout
     token, group, piece, row = _place(tile, token_count, SHAPE)
-    rows = gl.minimum(row + gl.arange(0, SHAPE.channels, gl.SliceLayout(1, LAYOUT)), SHAPE.width - 1)
-    rows += piece * SHAPE.width
+    rows = _rows(total, piece, row, SHAPE)
     terms: gl.tuple = ()
     if x_scales is not None:
         tokens = gl.minimum(token + skipped + gl.arange(0, total.shape[1], gl.SliceLayout(0, LAYOUT)), token_count - 1)
-        terms += (gl.load(x_scales + tokens * SHAPE.groups + group), gl.load(weight_scales + rows))
+        terms += (gl.load(x_scales + tokens * SHAPE.groups + group),)
+        if not SHAPE.scale_rows:
+            terms += (gl.load(weight_scales + rows),)
     if bias is not None:
         terms += (gl.load(bias + rows),)
     return terms

@@ -6,10 +6,11 @@ from typing import NamedTuple
 from baton.kernels.sizes import cdiv, next_power_of_2
 
 ROW_BYTES = 128  # a stage is made of slabs this deep
+MOST_TOKENS = 256  # of a tile
 _SHARED_BYTES = 226 * 1024
 _FEW_TOKENS_SHARED_BYTES = 184 * 1024  # the rest lets the next small kernel start, and fetch what it needs
 _STAGE_BYTES = 20 * 1024  # with smaller stages, barriers take longer than products
-_TILES = [(count, 64) for count in (8, 16, 32, 64, 128)] + [(count, 128) for count in (64, 128, 192, 256)]
+_TILES = [(count, 64) for count in (8, 16, 32, 64, 128)] + [(count, 128) for count in (64, 128, 192, MOST_TOKENS)]
 
 
 class Tiling(NamedTuple):
@@ -37,13 +38,24 @@ def _rounded(tokens: int) -> int:
     return max(8, next_power_of_2(tokens)) if tokens <= 128 or tokens > 4096 else cdiv(tokens, 64) * 64
 
 
-def tiling(tokens: int, groups: int, width: int, depth: int, row_unit: int, out_bytes: int, room: int) -> Tiling:
+def tiling(
+    tokens: int,
+    groups: int,
+    width: int,
+    depth: int,
+    row_unit: int,
+    out_bytes: int,
+    room: int,
+    most_tokens: int = MOST_TOKENS,
+) -> Tiling:
     """`depth` is in bytes, a tile's rows are a multiple of `row_unit`, and `room` counts multiprocessors."""
-    return _tiling(_rounded(tokens), groups, width, depth, row_unit, out_bytes, room)
+    return _tiling(_rounded(tokens), groups, width, depth, row_unit, out_bytes, room, most_tokens)
 
 
 @functools.cache
-def _tiling(tokens: int, groups: int, width: int, depth: int, row_unit: int, out_bytes: int, room: int) -> Tiling:
+def _tiling(
+    tokens: int, groups: int, width: int, depth: int, row_unit: int, out_bytes: int, room: int, most_tokens: int
+) -> Tiling:
     def rounds(count: int, rows: int) -> int:
         return cdiv(cdiv(tokens, count) * cdiv(width, rows) * groups, room)
 
@@ -57,7 +69,7 @@ def _tiling(tokens: int, groups: int, width: int, depth: int, row_unit: int, out
         products = tile[0] * tile[1] / 32 + 40 * tile[0].bit_count()
         return rounds(*tile) * max(products, (tile[0] + next_power_of_2(rows_of(*tile))) * ROW_BYTES / 56)
 
-    count, channels = min((tile for tile in _TILES if tile[0] <= tokens), key=cycles)
+    count, channels = min((tile for tile in _TILES if tile[0] <= min(tokens, most_tokens)), key=cycles)
     rows = rows_of(count, channels)
     slab_bytes = (count + next_power_of_2(rows)) * ROW_BYTES
     slabs = min(next_power_of_2(cdiv(_STAGE_BYTES, slab_bytes) + 1) // 2, 8, next_power_of_2(depth // ROW_BYTES))

@@ -48,25 +48,27 @@ class Fp8Product(Product):
         return fp8_linear(x, self.matrix)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _BlockProduct(Product):
     stack: BlockStack
+    takes_rounded_rows: bool
 
     def __call__(self, x: Tensor) -> Tensor:
+        return self.of_rows(quantise(x) if self.takes_rounded_rows else Rows.unrounded(x))
+
+    def of_rows(self, x: Rows) -> Tensor:
         return block_linear(x, self.stack)
 
-    def of_swiglu(self, both: Tensor, limit: float) -> Tensor:
-        return block_linear(both, self.stack, limit)
 
-
-@dataclass(frozen=True)
+@dataclass
 class BlockExperts(RoutedExperts):
     up: BlockStack
     down: BlockStack
     limit: float
+    takes_rounded_rows: bool
 
     def __call__(self, x: Rows, chosen: Tensor, weights: Tensor, among: int | None) -> Tensor:
-        return block_moe(x.values, chosen, weights, self.up, self.down, self.limit, among)
+        return block_moe(x, chosen, weights, self.up, self.down, self.limit, among)
 
 
 class Fp8(Packed):
@@ -110,7 +112,7 @@ class Fp8(Packed):
             if scales.shape[1] == 1 and self._dtype != torch.float32:
                 return Fp8Product(Fp8Matrix(values.view(torch.float8_e4m3fn), scales.flatten(), groups))
             if groups == 1 and (stack := _block_stack(values[None], scales[None])):
-                return _BlockProduct(stack)
+                return _BlockProduct(stack, self._dtype != torch.float32)
         return super().product(name, matrix, groups)
 
     def experts(self, prefix: str, mlp: Mlp, held: range, count: int, own: range) -> RoutedExperts:
@@ -119,7 +121,7 @@ class Fp8(Packed):
         if is_tiled and not mlp.bias and self._fits_tiles(range(mlp.hidden)) and self._fits_tiles(own):
             up, down = (_block_stack(*stack[:2]) for stack in self._read_stacks(prefix, mlp, held, count, own))
             assert up and down
-            return BlockExperts(up, down, mlp.activation.limit)
+            return BlockExperts(up, down, mlp.activation.limit, self._dtype != torch.float32)
         return super().experts(prefix, mlp, held, count, own)
 
     def _rounds(self, depth: int, scales: int) -> bool:

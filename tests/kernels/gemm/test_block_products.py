@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.nn.functional import silu
 
-from baton.kernels.gemm.block_activations.reference import quantise_blocks_torch
-from baton.kernels.gemm.block_activations.triton_kernel import quantise_blocks_triton
+from baton.kernels.gemm.activations import Rows
+from baton.kernels.gemm.activations.reference import quantise_torch
 from baton.kernels.gemm.block_fp8 import BlockStack, block_linear, block_moe
 from tests.support.same_bits import assert_rows_independent
 
@@ -20,18 +20,12 @@ def random_stack(count, rows, columns, scale_rows, device):
     return BlockStack(values.to(torch.float8_e4m3fn), scales, scale_rows)
 
 
+def rounded(x):
+    return Rows.unrounded(x) if x.dtype == torch.float32 else quantise_torch(x, 1)
+
+
 def worst_row_error(actual, expected):
     return ((actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
-
-
-@pytest.mark.parametrize("width", [64, 384, 2176])
-def test_each_128_channels_are_rounded_with_their_own_scale(device, width):
-    torch.manual_seed(0)
-    x = (torch.randn(3, width + 32) * torch.logspace(-9, 4, width + 32)).to(device, torch.float16)[:, 32:]
-    reference, kernel = quantise_blocks_torch(x), quantise_blocks_triton(x)
-    assert torch.equal(kernel.values.view(torch.uint8), reference.values.view(torch.uint8))
-    peaks = x.double().abs().unflatten(1, (-1, min(width, 128))).amax(2)
-    assert torch.equal(kernel.scales.double(), (peaks.clamp(min=1e-4) / 448).log2().ceil().exp2())
 
 
 @pytest.mark.parametrize(
@@ -41,6 +35,7 @@ def test_each_128_channels_are_rounded_with_their_own_scale(device, width):
         (torch.float16, 3, 160, 96, 64),
         (torch.float16, 70, 160, 256, 128),
         *(on_gpu(torch.bfloat16, tokens, 2240, 7168, 128) for tokens in (1, 64, 1000)),
+        on_gpu(torch.bfloat16, 5, 200, 640, 64),
     ],
 )
 def test_a_linear_is_the_product_of_its_rounded_operands(device, triton_path, dtype, tokens, rows, columns, scale_rows):
@@ -49,15 +44,14 @@ def test_a_linear_is_the_product_of_its_rounded_operands(device, triton_path, dt
         torch.randn(tokens, columns).to(device, dtype),
         random_stack(1, rows, columns, scale_rows, device),
     )
-    rounded = x if dtype == torch.float32 else quantise_blocks_torch(x).dequantised()
     bound = 1e-5 if dtype == torch.float32 else torch.finfo(dtype).eps
-    assert worst_row_error(block_linear(x, matrix), rounded @ matrix.dequantised(0).T) < bound
+    assert worst_row_error(block_linear(rounded(x), matrix), rounded(x).dequantised() @ matrix.dequantised(0).T) < bound
 
 
 @pytest.mark.parametrize(
     ("dtype", "tokens", "hidden", "inner", "scale_rows", "bound"),
     [
-        (torch.float32, 3, 128, 64, 64, 1e-5),
+        (torch.float32, 1, 128, 64, 64, 1e-5),
         # A value between the two products may round the other way.
         (torch.float16, 2, 128, 256, 128, 0.02),
         *(on_gpu(torch.bfloat16, tokens, 7168, 2048, 128, 0.02) for tokens in (1, 32, 64, 1000)),
@@ -69,15 +63,15 @@ def test_experts_follow_their_definition(device, request, dtype, tokens, hidden,
     up, down = (random_stack(5, *shape, scale_rows, device) for shape in shapes)
     x, (weights, chosen) = torch.randn(tokens, hidden).to(device, dtype), torch.rand(tokens, 5, device=device).topk(2)
 
-    def rounded(rows):
-        return quantise_blocks_torch(rows).dequantised() if dtype != torch.float32 else rows.float()
+    def operand(rows):
+        return rows if dtype == torch.float32 else quantise_torch(rows, 1).dequantised()
 
     def expert(index):
-        gate, linear = (rounded(x) @ up.dequantised(index).T).to(dtype).float().chunk(2, 1)
-        return rounded(silu(gate.clamp(max=LIMIT)) * linear.clamp(-LIMIT, LIMIT)) @ down.dequantised(index).T
+        gate, linear = (operand(x) @ up.dequantised(index).T).to(dtype).float().chunk(2, 1)
+        return operand(silu(gate.clamp(max=LIMIT)) * linear.clamp(-LIMIT, LIMIT)) @ down.dequantised(index).T
 
     expected = torch.stack([expert(index) for index in range(5)], 1).take_along_dim(chosen[..., None], 1)
-    operands = x, chosen.int(), weights, up, down, LIMIT
+    operands = rounded(x), chosen.int(), weights, up, down, LIMIT
     assert worst_row_error(block_moe(*operands), expected * weights[..., None]) < bound
     request.getfixturevalue("triton_path")
     assert worst_row_error(block_moe(*operands), expected * weights[..., None]) < bound
@@ -93,6 +87,7 @@ def test_a_tokens_bits_do_not_depend_on_the_others(device):
     weights, chosen = torch.rand(2100, 16, device=device).topk(8)
 
     def multiply(rows):
-        return block_linear(x[rows], matrix), block_moe(x[rows], chosen[rows].int(), weights[rows], up, down, LIMIT)
+        some = rounded(x[rows])
+        return block_linear(some, matrix), block_moe(some, chosen[rows].int(), weights[rows], up, down, LIMIT)
 
     assert_rows_independent(multiply, len(x))

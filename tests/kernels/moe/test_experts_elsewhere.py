@@ -60,7 +60,7 @@ def block(stored, dtype, hidden, inner):
         return {count: BlockStack(values[:count], scales[:count]) for count in (COUNT, HELD)}
 
     up, down = stack(2 * inner, hidden), stack(hidden, inner)
-    return lambda *given, count, among: block_moe(*given, up[count], down[count], 10, among)
+    return lambda x, *routes, count, among: block_moe(quantise(x), *routes, up[count], down[count], 10, among)
 
 
 def plain(stored, dtype, hidden, inner):

@@ -3,12 +3,10 @@
 Pairs are numbered, sorted and tiled as in `fp4_moe`.
 """
 
-import torch
 from torch import Tensor
 
 from baton.kernels import dispatch
 from baton.kernels.gemm.activations import Rows, swiglu
-from baton.kernels.gemm.block_activations import quantise_blocks
 from baton.kernels.gemm.block_fp8.operands import BlockStack, Routes
 from baton.kernels.gemm.block_fp8.reference import multiply_torch
 from baton.kernels.gemm.block_fp8.triton_kernel import multiply_triton, pairs_per_tile
@@ -18,27 +16,21 @@ from baton.kernels.sizes import next_power_of_2
 __all__ = ["BlockStack", "Routes", "block_linear", "block_moe"]
 
 
-def block_linear(x: Tensor, matrix: BlockStack, swiglu_limit: float | None = None) -> Tensor:
-    """[T, K] -> [T, N], for a stack of one. Given a limit, x is [gate, up] and their SwiGLU is multiplied."""
-    return _multiply(_operand(x, swiglu_limit), matrix, None, None)
+def block_linear(x: Rows, matrix: BlockStack) -> Tensor:
+    """[T, K] -> [T, N], for a stack of one. Rows are quantised unless they are float32."""
+    return _multiply(x, matrix, None, None)
 
 
 def block_moe(
-    x: Tensor, chosen: Tensor, weights: Tensor, up: BlockStack, down: BlockStack, limit: float, among: int | None = None
+    x: Rows, chosen: Tensor, weights: Tensor, up: BlockStack, down: BlockStack, limit: float, among: int | None = None
 ) -> Tensor:
     """Every pair's weighted output, [T, top_k, D]. `up` has the gate's rows first."""
-    tile = pairs_per_tile(next_power_of_2(len(x)) * chosen.shape[1] * 2 / (among or len(up.values)), x.dtype)
+    tile = pairs_per_tile(next_power_of_2(len(chosen)) * chosen.shape[1] * 2 / (among or len(up.values)), x.dtype)
     routes = Routes(chosen, None, None, tile)
-    if dispatch.runs_triton(x):
+    if dispatch.runs_triton(chosen) and len(chosen) > 1:  # one token's pairs all have different experts
         routes = Routes(chosen, *sort_pairs(chosen, len(up.values), tile), tile)
-    both = _multiply(_operand(x), up, routes, None)
-    return _multiply(_operand(both, limit), down, routes, weights).unflatten(0, chosen.shape)
-
-
-def _operand(x: Tensor, swiglu_limit: float | None = None) -> Rows:
-    if x.dtype != torch.float32:
-        return quantise_blocks(x, swiglu_limit)
-    return Rows.unrounded(x) if swiglu_limit is None else swiglu(x, swiglu_limit, rounded=False)
+    middle = swiglu(_multiply(x, up, routes, None), limit, rounded=x.scales is not None)
+    return _multiply(middle, down, routes, weights).unflatten(0, chosen.shape)
 
 
 def _multiply(x: Rows, stack: BlockStack, routes: Routes | None, weights: Tensor | None) -> Tensor:

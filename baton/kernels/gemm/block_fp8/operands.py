@@ -4,9 +4,10 @@ import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import triton.language as tl
 from torch import Tensor
 
-from baton.kernels.gemm.block_activations.operands import BLOCK
+BLOCK = tl.constexpr(128)  # a tile's columns
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,6 @@ class BlockStack:
 
 class Routes(NamedTuple):
     chosen: Tensor  # int32 [T, top_k]
-    order: Tensor | None  # `order` and `tiles` come from `sort_pairs`; the reference needs neither
+    order: Tensor | None  # `order` and `tiles` come from `sort_pairs`; without them, each pair is a tile
     tiles: Tensor | None
     tile_pairs: int

@@ -68,11 +68,12 @@ def test_biases_and_a_clamped_activation_match_the_formula(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("like_gpt_oss", [False, True])
-def test_a_tokens_bits_do_not_depend_on_the_others(device, like_gpt_oss):
-    x, chosen, weights, experts = draw(device, torch.bfloat16, 2048, 31, 3, 2880, 768, like_gpt_oss)
+@pytest.mark.parametrize(("inner", "like_gpt_oss"), [(768, False), (768, True), (720, True)])
+def test_a_tokens_bits_do_not_depend_on_the_others(device, inner, like_gpt_oss):
+    """The Gluon kernel does not take a width of 720."""
+    x, chosen, weights, experts = draw(device, torch.bfloat16, 8192, 31, 3, 2880, inner, like_gpt_oss)
     whole = plain_moe_triton(x, chosen, weights, experts)
-    for tokens in (2**power for power in range(11)):
+    for tokens in (2**power for power in range(13)):
         assert torch.equal(plain_moe_triton(x[:tokens], chosen[:tokens], weights[:tokens], experts), whole[:tokens])
 
 
@@ -80,3 +81,10 @@ def test_a_tokens_bits_do_not_depend_on_the_others(device, like_gpt_oss):
 @pytest.mark.parametrize("tokens", [1, 64, 700, 3000])
 def test_released_shapes(device, tokens):
     assert_both_forms_match_the_formula(device, torch.bfloat16, tokens, count=256, top_k=8, hidden=2048, inner=512)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 3, 300])
+def test_widths_that_end_within_a_tile(device, tokens):
+    sizes = {"count": 7, "top_k": 2, "hidden": 320, "inner": 192}
+    assert_both_forms_match_the_formula(device, torch.bfloat16, tokens, **sizes, like_gpt_oss=True)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton.kernels import dependent_launch
+from baton.kernels import dependent_launch, hardware
 from baton.kernels.dependent_launch import await_inputs
 from baton.kernels.moe.pair_sorting import sort_pairs
 from baton.kernels.moe.plain import hopper
@@ -25,10 +25,12 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def default_tiling(load: float, dtype: torch.dtype) -> Tiling:
-    if dtype == torch.float32:
+def default_tiling(load: float, x: Tensor) -> Tiling:
+    if x.dtype == torch.float32:
         return Tiling(16, 64, 32, 4, 2)
-    return Tiling(16, 64, 128, 4, 5) if load <= 12 else Tiling(64, 128, 64, 4, 4)
+    if load <= 12:
+        return Tiling(16, 64, 128, 4, 5)
+    return Tiling(128, 256, 64, 8, 4) if load > 96 and hardware.is_hopper(x.device) else Tiling(64, 128, 64, 4, 4)
 
 
 def plain_moe_triton(
@@ -43,7 +45,7 @@ def plain_moe_triton(
     (tokens, visits), pairs, (count, hidden, inner) = chosen.shape, chosen.numel(), experts.down.shape
     # Rounded up to a power of two of tokens, so that warming those up compiles every variant.
     load = next_power_of_2(tokens) * visits / (among or count)
-    tiling = tiling or (hopper.default_tiling(load) if hopper.takes(experts) else default_tiling(load, x.dtype))
+    tiling = tiling or (hopper.default_tiling(load) if hopper.takes(experts) else default_tiling(load, x))
     # One token's pairs all have different experts, so sorting them would only cost a launch, unless it drops some.
     is_sorted = tokens == 1 and among is None
     order, tiles = (None, chosen.flatten()) if is_sorted else sort_pairs(chosen, count, tiling.pairs)

@@ -34,6 +34,19 @@ def release_then_await(USE_PDL: tl.constexpr) -> None:
         gdc_wait()
 
 
+@triton.jit
+def release_dependents(USE_PDL: tl.constexpr) -> None:
+    """`release_then_await` in two. If the previous kernel calls `await_inputs`, its inputs can be read in between."""
+    if USE_PDL:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_previous(USE_PDL: tl.constexpr) -> None:
+    if USE_PDL:
+        gdc_wait()
+
+
 _PREFETCH = tl.constexpr("""{
 .reg .pred first;
 mov.u32 $0, %tid.x;

@@ -2,7 +2,7 @@
 
 A *task* is one segment of one sequence, and an *item* is a task for one KV head. One program runs on each
 multiprocessor and takes item after item. One warp group gathers their tiles into a ring, running ahead across items,
-and another attends.
+and another attends. Its products are those of prefill transposed, so that all its threads share a few queries' work.
 """
 
 import triton
@@ -16,15 +16,10 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy
 from baton.kernels import hardware
 from baton.kernels.attention.paged.hopper_tiles import (
     COPIES,
-    GROUP_ROWS,
     SHARED,
     allocate_ring,
-    as_operand,
-    by_row,
     release,
     request_tile,
-    softmax,
-    start_scores,
     take,
     tile_slots,
 )
@@ -32,9 +27,10 @@ from baton.kernels.attention.paged.operands import PagedSequences
 from baton.kernels.attention.paged.triton_kernel import Shape, first_visible
 from baton.kernels.attention.segments import NO_PEAK, segment_start
 from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.exact_sum import from_fixed_point, to_fixed_point
 from baton.kernels.sizes import next_power_of_2
 
-_RING_BYTES = 192 * 1024
+_SHARED_BYTES = 224 * 1024
 _FIELDS = tl.constexpr(8)  # of a task; the list begins with as many places, of which the first counts the tasks
 
 
@@ -53,10 +49,12 @@ def decode(
         sequences.tasks = table.new_empty(1 + count * segments, _FIELDS.value)
         places = sequences.rows, sequences.positions, sequences.query_starts
         _list_tasks_kernel[(1,)](*places, sequences.tasks, count, most_queries, shape, max(512, next_power_of_2(count)))
-    stages = _RING_BYTES // (shape.keys * shape.head_dim * queries.itemsize)
+    pairs = max(8, next_power_of_2(most_queries * shape.group))
+    room = _SHARED_BYTES // queries.itemsize - pairs * (shape.keys + shape.head_dim)
+    stages = room // (shape.keys * shape.head_dim)
     # The kernel reads its tasks before it waits, so it may start early only if an earlier layer listed them.
     _decode_kernel[(min(hardware.multiprocessors(queries.device), count * segments * shape.kv_heads),)](
-        queries, *cache, table, table.stride(0), sequences.tasks, *stored, segments, shape, most_queries, stages,
+        queries, *cache, table, table.stride(0), sequences.tasks, *stored, segments, shape, most_queries, pairs, stages,
         maxnreg=184, launch_pdl=is_listed, enable_fp_fusion=False,
     )  # fmt: skip
 
@@ -104,6 +102,7 @@ def _decode_kernel(
     segments: gl.tensor,
     SHAPE: gl.constexpr,
     QUERIES: gl.constexpr,
+    PAIRS: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     items = gl.load(tasks) * SHAPE.kv_heads
@@ -111,11 +110,12 @@ def _decode_kernel(
         if gl.program_id(0) == 0:  # a kernel must not end before those ahead of it
             await_inputs(True)
         return
-    held = gl.allocate_shared_memory(queries.dtype.element_ty, [GROUP_ROWS, SHAPE.head_dim], SHARED)
+    held = gl.allocate_shared_memory(queries.dtype.element_ty, [PAIRS, SHAPE.head_dim], SHARED)
+    shares = gl.allocate_shared_memory(queries.dtype.element_ty, [PAIRS, SHAPE.keys], SHARED)
     ring = allocate_ring(queries.dtype.element_ty, STAGES, 1, SHAPE)
     gl.warp_specialize(
         [
-            (_attend, (ring, held, tasks, items, queries, parts, totals, segments, SHAPE, QUERIES)),
+            (_attend, (ring, held, shares, tasks, items, queries, parts, totals, segments, SHAPE, QUERIES)),
             (_gather, (ring, tasks, items, keys, values, block_table, table_stride, SHAPE)),
         ],
         [4],
@@ -178,6 +178,7 @@ def _load_queries(
 def _attend(
     ring: gl.tuple,
     held: gl.shared_memory_descriptor,
+    shares: gl.shared_memory_descriptor,
     tasks: gl.tensor,
     items: gl.tensor,
     queries: gl.tensor,
@@ -187,42 +188,66 @@ def _attend(
     SHAPE: gl.constexpr,
     QUERIES: gl.constexpr,
 ) -> None:
-    """Rows past a sequence's last pair hold anything, and are not written."""
+    """A column is a (token, head) pair. Those past a sequence's last hold anything, and are not written."""
     KEYS: gl.constexpr = SHAPE.keys
-    SCORES: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, KEYS, 16])
-    MIXED: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, SHAPE.head_dim, 16])
-    ROWS: gl.constexpr = 16 if QUERIES * SHAPE.group <= 16 else GROUP_ROWS
-    pairs = gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, SCORES))
+    PAIRS: gl.constexpr = held.shape[0]
+    PRODUCTS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, PAIRS, 16])
+    pairs = gl.arange(0, PAIRS, gl.SliceLayout(0, PRODUCTS))
     tile, following = 0, _load_task(tasks, gl.program_id(0), items, 1, _FIELDS, SHAPE)
     await_inputs(True)
-    q = _load_queries(queries, following, gl.program_id(0) % SHAPE.kv_heads, SHAPE, ROWS)
+    q = _load_queries(queries, following, gl.program_id(0) % SHAPE.kv_heads, SHAPE, PAIRS)
     for item in range(gl.program_id(0), items, gl.num_programs(0)):
         position, start, stop, _, query_count, sequence, segment = following
         following = _load_task(tasks, item + gl.num_programs(0), items, 1, _FIELDS, SHAPE)
-        held.slice(0, ROWS).store(q)
+        held.store(q)
         hopper.fence_async_shared()
         gl.thread_barrier()
-        q = _load_queries(queries, following, (item + gl.num_programs(0)) % SHAPE.kv_heads, SHAPE, ROWS)
-        peak = gl.full([GROUP_ROWS], NO_PEAK, gl.float32, gl.SliceLayout(1, SCORES))
-        total, mixed = gl.zeros_like(peak), gl.full([GROUP_ROWS, SHAPE.head_dim], 0, gl.float32, MIXED)
+        q = _load_queries(queries, following, (item + gl.num_programs(0)) % SHAPE.kv_heads, SHAPE, PAIRS)
+        peak = gl.full([PAIRS], NO_PEAK, gl.float32, gl.SliceLayout(0, PRODUCTS))
+        state = peak, gl.zeros_like(peak), gl.full([SHAPE.head_dim, PAIRS], 0, gl.float32, PRODUCTS)
         first = start // KEYS * KEYS
         while first < stop:  # not `for`: Triton 3.6 drops a loop-carried value that only bounds an inner `for`
-            scores = hopper.warpgroup_mma_wait(0, (start_scores(ring, held, tile, SCORES),))
-            release(ring, 2 * tile, 1)
-            if SHAPE.skips_first:
-                keys = first + gl.arange(0, KEYS, gl.SliceLayout(0, SCORES))
-                scores = gl.where(keys[None, :] >= start, scores, float("-inf"))
-            weights, peak, total, decay = softmax(scores, peak, total, position - first + pairs // SHAPE.group, SHAPE)
-            weights = as_operand(weights, held.dtype, MIXED)
-            mixed = hopper.warpgroup_mma(weights, take(ring, 2 * tile + 1), mixed * by_row(decay, MIXED))
-            release(ring, 2 * tile + 1, 1)
+            keys = first + gl.arange(0, KEYS, gl.SliceLayout(1, PRODUCTS))[:, None]
+            own = position + pairs // SHAPE.group
+            seen = keys <= own[None, :]
+            if SHAPE.window or SHAPE.skips_first:
+                seen &= keys >= first_visible(own, SHAPE)[None, :]
+            state = _absorb(state, ring, tile, held, shares, seen, SHAPE)
             first, tile = first + KEYS, tile + 1
         query = (sequence * QUERIES + pairs // SHAPE.group).to(gl.int64)
         places = (
             (query * segments + segment) * SHAPE.kv_heads + item % SHAPE.kv_heads
         ) * SHAPE.group + pairs % SHAPE.group
         real = pairs < query_count * SHAPE.group
-        gl.store(totals + 2 * places, peak, real)
-        gl.store(totals + 2 * places + 1, total, real)
-        lanes = gl.arange(0, SHAPE.head_dim, gl.SliceLayout(0, MIXED))[None, :]
-        gl.store(parts + by_row(places, MIXED) * SHAPE.head_dim + lanes, mixed, by_row(real, MIXED))
+        gl.store(totals + 2 * places, state[0], real)
+        gl.store(totals + 2 * places + 1, state[1], real)
+        lanes = gl.arange(0, SHAPE.head_dim, gl.SliceLayout(1, PRODUCTS))[:, None]
+        gl.store(parts + places[None, :] * SHAPE.head_dim + lanes, state[2], real[None, :])
+
+
+@gluon.jit
+def _absorb(
+    state: gl.tuple,
+    ring: gl.tuple,
+    tile: gl.tensor,
+    held: gl.shared_memory_descriptor,
+    shares: gl.shared_memory_descriptor,
+    seen: gl.tensor,
+    SHAPE: gl.constexpr,
+) -> gl.tuple:
+    """`segments.absorb`, transposed."""
+    peak, total, mixed = state
+    zeros = gl.full(seen.shape, 0, gl.float32, seen.type.layout)
+    scores = hopper.warpgroup_mma(take(ring, 2 * tile), held.permute((1, 0)), zeros, use_acc=False)
+    release(ring, 2 * tile, 1)
+    scores = gl.where(seen, scores, float("-inf"))
+    new_peak = gl.maximum(peak, gl.max(scores, 0) * SHAPE.scale)
+    weights, decay = gl.exp2(gl.fma(scores, SHAPE.scale, -new_peak[None, :])), gl.exp2(peak - new_peak)
+    shares.store(weights.to(shares.dtype).permute((1, 0)))
+    values = take(ring, 2 * tile + 1)  # whose fence also covers the store
+    gl.thread_barrier()
+    mixed = hopper.warpgroup_mma(values.permute((1, 0)), shares.permute((1, 0)), mixed * decay[None, :], is_async=True)
+    total = gl.fma(total, decay, from_fixed_point(gl.sum(to_fixed_point(weights), 0)))
+    mixed = hopper.warpgroup_mma_wait(0, (mixed,))
+    release(ring, 2 * tile + 1, 1)
+    return new_peak, total, mixed

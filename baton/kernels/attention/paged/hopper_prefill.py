@@ -13,17 +13,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
+from baton.kernels.attention.paged.hopper_rows import GROUP_ROWS, as_operand, by_row, softmax, start_scores
 from baton.kernels.attention.paged.hopper_tiles import (
     COPIES,
-    GROUP_ROWS,
     SHARED,
     allocate_ring,
-    as_operand,
-    by_row,
     release,
     request_tile,
-    softmax,
-    start_scores,
     take,
     tile_slots,
 )

@@ -1,4 +1,4 @@
-"""What the Hopper kernels of paged attention share: a ring of tiles, and the softmax of a warp group's rows.
+"""What the Hopper kernels of paged attention share: a ring of tiles.
 
 The keys of a program's tile i are the ring's entry 2i, and its values are entry 2i + 1.
 """
@@ -8,9 +8,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from baton.kernels.exact_sum import from_fixed_point, to_fixed_point
-
-GROUP_ROWS = gl.constexpr(64)  # (token, head) pairs of one warp group
 SHARED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2))
 COPIES = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 _THREADS = gl.constexpr(128)  # of a warp group
@@ -63,36 +60,3 @@ def release(ring: gl.tuple, first_turn: gl.tensor, TURNS: gl.constexpr) -> None:
     gl.thread_barrier()
     for later in gl.static_range(TURNS):
         mbarrier.arrive(ring[2].index((first_turn + later) % ring[0].shape[0]))
-
-
-@gluon.jit
-def start_scores(ring: gl.tuple, q: gl.shared_memory_descriptor, tile: gl.tensor, SCORES: gl.constexpr) -> gl.tensor:
-    keys = take(ring, 2 * tile)
-    zeros = gl.full([GROUP_ROWS, keys.shape[0]], 0, gl.float32, SCORES)
-    return hopper.warpgroup_mma(q, keys.permute((1, 0)), zeros, use_acc=False, is_async=True)
-
-
-@gluon.jit
-def softmax(
-    scores: gl.tensor, peak: gl.tensor, total: gl.tensor, last_visible: gl.tensor, SHAPE: gl.constexpr
-) -> tuple[gl.tensor, ...]:
-    """As in `segments.absorb`: a tile's weights, the new peak and total, and the factor for the values so far."""
-    if last_visible is not None:
-        places = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))[None, :]
-        seen = places <= last_visible[:, None]
-        if SHAPE.window:
-            seen &= places > (last_visible - SHAPE.window)[:, None]
-        scores = gl.where(seen, scores, float("-inf"))
-    new_peak = gl.maximum(peak, gl.max(scores, 1) * SHAPE.scale)
-    weights, decay = gl.exp2(gl.fma(scores, SHAPE.scale, -new_peak[:, None])), gl.exp2(peak - new_peak)
-    return weights, new_peak, gl.fma(total, decay, from_fixed_point(gl.sum(to_fixed_point(weights), 1))), decay
-
-
-@gluon.jit
-def by_row(factors: gl.tensor, MIXED: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(factors, gl.SliceLayout(1, MIXED), assert_trivial=True)[:, None]
-
-
-@gluon.jit
-def as_operand(weights: gl.tensor, DTYPE: gl.constexpr, MIXED: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, MIXED, 2), assert_trivial=True)

@@ -17,7 +17,7 @@ from baton.kernels.attention.segments import (
     segment_start,
     store_state,
 )
-from baton.kernels.dependent_launch import await_inputs, release_then_await
+from baton.kernels.dependent_launch import await_inputs, await_previous, release_dependents
 from baton.kernels.exact_sum import in_plain_order
 
 PER_STEP = ["block_table", "table_stride", "table_rows", "positions", "query_starts"]
@@ -149,14 +149,16 @@ def merge_kernel(
     HEADS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """One query, and HEADS of its heads."""
-    release_then_await(USE_PDL)
+    """One query, and HEADS of its heads. It starts once the decode kernel has awaited the step's inputs."""
+    release_dependents(USE_PDL)
     sequence, index = tl.program_id(0) // QUERIES, tl.program_id(0) % QUERIES
     first_token = tl.load(query_starts + sequence)
     query_count = tl.load(query_starts + sequence + 1) - first_token
-    if (index >= query_count) | (query_count > QUERIES):
+    is_decoded = (index < query_count) & (query_count <= QUERIES)
+    position = tl.load(positions + first_token, is_decoded) + index
+    await_previous(USE_PDL)
+    if not is_decoded:
         return
-    position = tl.load(positions + first_token) + index
     heads: tl.constexpr = SHAPE.kv_heads * SHAPE.group
     head, lanes = tl.program_id(1) * HEADS + tl.arange(0, HEADS), tl.arange(0, SHAPE.lanes)[None, :]
     places, state = tl.program_id(0).to(tl.int64) * segments * heads + head, _initial_state(sinks, head, SHAPE)

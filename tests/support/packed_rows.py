@@ -8,6 +8,7 @@ import torch
 
 from baton.kernels import hardware
 from baton.kernels.attention import tile_softmax
+from baton.kernels.attention.sparse import hopper_split
 from baton.kernels.kv_cache.row_formats import Rows
 from baton.kernels.kv_cache.slot_lists import Pages
 from baton.kernels.kv_cache.tail_rotation import rotation_table
@@ -50,5 +51,9 @@ def split_among(splits, queries):
     """Let up to so many programs share each token's rows, as they would on a GPU of the right size."""
     programs = len(queries) * -(-queries.shape[1] // tile_softmax.tiling_for(queries).heads)
     device = SimpleNamespace(**vars(hardware) | {"multiprocessors": lambda device: splits * programs})
-    with patch.multiple(tile_softmax, hardware=device, _FEWEST_SPLITS=2):
+    with (
+        patch.multiple(tile_softmax, hardware=device, _FEWEST_SPLITS=2),
+        patch.object(hopper_split, "suits", lambda *_: splits > 1),
+        patch.object(hopper_split, "hardware", device),
+    ):
         yield

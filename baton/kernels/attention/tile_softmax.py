@@ -3,6 +3,7 @@
 Each tile of rows is *weighed* under a peak of its own: a whole number, so that changing the peak later is exact. The
 tiles are then *added* in order. With many tokens, one program does both for a token. With few, that would leave the GPU
 idle, so programs weigh tiles side by side and store them, and a second kernel adds them, split by channels.
+The storage and the second kernel here are the portable ones; Hopper's are in `sparse.hopper_split`.
 
 Logits are in base 2. These kernels are compiled without fused multiply-adds, which the compiler would place
 differently in each.
@@ -73,17 +74,13 @@ def add_stored_tiles(
     rotary: Tensor | None,
     positions: Tensor,
     outputs: Tensor,
-    factors: tuple[float, float] = (1.0, 1.0),
 ) -> None:
-    """With a rotary table, outputs are turned back from their positions.
-
-    `factors` undo a scaling of the rows: the first is for all channels, and the second for the last 64 as well.
-    """
+    """With a rotary table, outputs are turned back from their positions."""
     (tokens, heads, width), early = outputs.shape, dependent_launch.supported(outputs.device)
     channels, rotated = min(width, _ADDED_CHANNELS), 0 if rotary is None else rotary.shape[1]
     _add_kernel[width // channels, cdiv(heads, tiling.heads), tokens](
         *stored, stored.rows.shape[1], sinks, rotary, positions, outputs, heads, width, rotated, *tiling[:2], channels,
-        factors, early, launch_pdl=early, enable_fp_fusion=False,
+        early, launch_pdl=early, enable_fp_fusion=False,
     )  # fmt: skip
 
 
@@ -96,6 +93,14 @@ def paged_slots(blocks: tl.tensor, entries: tl.tensor, count: tl.tensor, LAYOUT:
 @triton.jit
 def tile_peak(highest: tl.tensor, scales: tl.tensor) -> tl.tensor:
     return tl.maximum(tl.ceil(highest * scales), NO_PEAK)
+
+
+@triton.jit
+def weigh(logits: tl.tensor, scales: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's weights, its peak and its total."""
+    peak = tile_peak(tl.max(logits, 1), scales)
+    weights = tl.exp2(tl.fma(logits, scales[:, None], -peak[:, None]))
+    return weights, peak, from_fixed_point(tl.sum(to_fixed_point(weights), 1))
 
 
 @triton.jit
@@ -148,10 +153,7 @@ def take_tile(
     HEADS: tl.constexpr,
 ) -> tl.tuple:
     """Weigh a tile. Add it to `state` or, given the tensors of `StoredTiles`, store it as their tile `place`."""
-    logits = tl.where(slots >= 0, logits, -float("inf"))
-    peak = tile_peak(tl.max(logits, 1), scales)
-    weights = tl.exp2(tl.fma(logits, scales[:, None], -peak[:, None]))
-    total = from_fixed_point(tl.sum(to_fixed_point(weights), 1))
+    weights, peak, total = weigh(tl.where(slots >= 0, logits, -float("inf")), scales)
     if len(stored) == 0:
         state = _add(state, peak, total, weights.to(rows.dtype), rows)
     else:
@@ -199,7 +201,6 @@ def _add_kernel(
     TILE_HEADS: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     CHANNELS: tl.constexpr,
-    FACTORS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     first, token = tl.program_id(0) * CHANNELS, tl.program_id(2).to(tl.int64)
@@ -217,9 +218,7 @@ def _add_kernel(
         peak, total = tl.load(totals + tile * 2 * HEADS), tl.load(totals + (tile * 2 + 1) * HEADS)
         shares = tl.load(weights + tile * (HEADS * TILE_ROWS))
         state = _add(state, peak, total, shares, tl.load(rows + tile * (TILE_ROWS * WIDTH)))
-    output = (state[2] * (inverse_total(state[1]) * FACTORS[0])[:, None]).to(outputs.dtype.element_ty)
-    if FACTORS[1] != 1:
-        output *= tl.where(channels >= WIDTH - 64, FACTORS[1], 1.0).to(output.dtype)
+    output = (state[2] * inverse_total(state[1])[:, None]).to(outputs.dtype.element_ty)
     if rotary is not None:
         output = turn_back(output, turns)
     tl.store(outputs + (token * HEADS + heads[:, None]) * WIDTH + channels, output, (heads < HEADS)[:, None])

@@ -1,7 +1,8 @@
-"""The warp group of `hopper` that fetches listed rows and unpacks them into the ring.
+"""The warp group of `hopper_stream` that fetches listed rows and unpacks them into the ring.
 
 Packed rows pass through shared memory, 256 bytes of each at a time, and the next part is in flight while one is
 unpacked. Loads into registers cannot run ahead like that: ptxas makes the use of one wait for all of them.
+Where a format has a bfloat16 tail, it is copied as it is, and then every row's last 64 channels are at full size.
 """
 
 from typing import NamedTuple
@@ -15,23 +16,52 @@ from baton.kernels.attention.sparse.hopper_tiles import (
     ROW_FACTOR,
     TILE,
     WIDTH,
-    Ring,
-    Work,
-    place,
-    span,
+    history_list,
+    row_counts,
+    row_words,
+    scale_words,
+    tile_slots,
 )
-from baton.kernels.attention.sparse.hopper_unpack import unpack_fp4, unpack_fp8
+from baton.kernels.attention.sparse.hopper_unpack import fp4_factors, fp8_factors, unpack_fp4, unpack_fp8
 
 _PART_WORDS = gl.constexpr(64)
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=32, rank=2))
 _FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 _CODE_COPY = gl.constexpr(gl.BlockedLayout([1, 4], [4, 8], [4, 1], [1, 0]))
 _SCALE_COPY = gl.constexpr(gl.BlockedLayout([1, 1], [4, 8], [4, 1], [1, 0]))
+_PER_ROW = gl.constexpr(gl.SliceLayout(1, _CODE_COPY.value))
+
+
+class Ring(NamedTuple):
+    """A program's nth tile, counted across its items, is its turn n and lies in stage n % 2."""
+
+    rows: gl.shared_memory_descriptor
+    masks: gl.shared_memory_descriptor  # by stage: minus infinity for an absent row, or else zero
+    weights: gl.shared_memory_descriptor  # one buffer or, where a tile's keys lie in it first, one a stage
+    decays: gl.shared_memory_descriptor  # what each head's output is multiplied by before the tile is added
+    norms: gl.shared_memory_descriptor  # and after an item's last
+    filled: gl.shared_memory_descriptor  # barriers by stage: the rows are unpacked
+    scored: gl.shared_memory_descriptor  # barrier: weights and decays are written
+    added: gl.shared_memory_descriptor  # barrier: they have been used
+    drained: gl.shared_memory_descriptor  # barriers by stage: it may be filled again
+
+
+class Work(NamedTuple):
+    items: gl.tensor
+    positions: gl.tensor
+    window_slots: gl.tensor
 
 
 class Staging(NamedTuple):
     codes: gl.shared_memory_descriptor
     scales: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def place(item: gl.tensor, SHAPE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """An item's token and its first head."""
+    HEAD_TILES: gl.constexpr = (SHAPE.heads + TILE - 1) // TILE
+    return (item // HEAD_TILES).to(gl.int64), item % HEAD_TILES * TILE
 
 
 @gluon.jit
@@ -57,46 +87,24 @@ def gather(
     HISTORY_CODEC: gl.constexpr = SHAPE.history_codec
     turn = 0
     for item in range(gl.program_id(0), work.items, gl.num_programs(0)):
-        token, split, _ = place(work, item, SHAPE)
-        first, stop, window_count, history_count, _ = span(work, token, split, SHAPE)
+        token, _ = place(item, SHAPE)
+        window_count, history_count, stop = row_counts(work.window_slots, work.positions, token, SHAPE)
         lists: gl.tuple = ((work.window_slots + token * SHAPE.window_count, window_count),)
-        if sequences is not None:
-            lists += ((history_slots + gl.load(sequences + token).to(gl.int64) * table_stride, history_count),)
-        elif history_slots is not None:
-            lists += ((history_slots + token * SHAPE.history_count, history_count),)
-        slots, coming = _slots(lists, first, SHAPE), _slots(lists, first + 1, SHAPE)
-        if history_slots is None or first * TILE < window_count:
-            _request(staging, window, slots, 0, WINDOW_CODEC)
-        else:
-            _request(staging, history, slots, 0, HISTORY_CODEC)
-        for tile in range(first, stop):
-            later = _slots(lists, tile + 2, SHAPE)
-            next_tile = coming, tile + 1 < stop, history_slots is not None and (tile + 1) * TILE >= window_count
-            if history_slots is None or tile * TILE < window_count:
+        if history_slots is not None:
+            lists += ((history_list(history_slots, table_stride, sequences, token, SHAPE), history_count),)
+        slots, coming = tile_slots(lists, 0, _PER_ROW, SHAPE), tile_slots(lists, 1, _PER_ROW, SHAPE)
+        _request(staging, window, slots, 0, WINDOW_CODEC)
+        for tile in range(stop):
+            later = tile_slots(lists, tile + 2, _PER_ROW, SHAPE)
+            next_tile = coming, tile + 1 < stop, (tile + 1) * TILE >= window_count
+            if history_slots is None:
+                _fill(ring, staging, turn, window, keys, slots, next_tile, None, WINDOW_CODEC, SHAPE)
+            elif tile * TILE < window_count:
                 _fill(ring, staging, turn, window, keys, slots, next_tile, history, WINDOW_CODEC, SHAPE)
             else:
                 _fill(ring, staging, turn, history, keys, slots, next_tile, None, HISTORY_CODEC, SHAPE)
             slots, coming = coming, later
             turn += 1
-
-
-@gluon.jit
-def _slots(lists: gl.tuple, tile: gl.tensor, SHAPE: gl.constexpr) -> gl.tensor:
-    """A tile's slots. The history's tiles follow the window's."""
-    PAGED: gl.constexpr = SHAPE.paged
-    entries = tile * TILE + gl.arange(0, TILE, gl.SliceLayout(1, _CODE_COPY))
-    window, window_count = lists[0]
-    if len(lists) == 1 or tile * TILE < window_count:
-        slots = gl.load(window + entries, entries < window_count, -1)
-    else:
-        history, history_count = lists[1]
-        entries -= gl.cdiv(window_count, TILE) * TILE
-        if PAGED is None:
-            slots = gl.load(history + entries, entries < history_count, -1)
-        else:
-            seen, indices = (entries >= PAGED[3]) & (entries < history_count), (entries + 1) * PAGED[2] - 1
-            slots = gl.where(seen, gl.load(history + indices // PAGED[0], seen, 0) * PAGED[0] + indices % PAGED[0], -1)
-    return slots
 
 
 @gluon.jit
@@ -136,7 +144,7 @@ def _fill(
             if keys is not None:
                 _request_rotated(ring.weights.index(stage), keys, slots, ROTATED // 2)
             if CODEC[4]:
-                _request_rotated(rows, source[0], slots, _row_words(CODEC))
+                _request_rotated(rows, source[0], slots, row_words(CODEC))
         if CODEC[0] == 8:
             _unpack_fp8(packed, rows, part, CODEC)
         else:
@@ -149,23 +157,17 @@ def _fill(
     mbarrier.arrive(ring.filled.index(stage))
 
 
-@gluon.constexpr_function
-def _row_words(codec: tuple[int, ...]) -> int:
-    return (WIDTH.value - codec[4]) * codec[0] // 32 + codec[4] // 2
-
-
 @gluon.jit
 def _request(staging: Staging, source: gl.tuple, slots: gl.tensor, PART: gl.constexpr, CODEC: gl.constexpr) -> None:
     """The first part brings all of a row's scales. Filling unused words with zeros would cost as much as copying."""
-    SCALE_WORDS: gl.constexpr = WIDTH // CODEC[1] // (1 if CODEC[3] else 4)
     values, scales = source
     if PART and CODEC[4]:
-        _copy(staging.codes.slice(0, 32, 1), values, slots, _row_words(CODEC), _PART_WORDS, 32, _CODE_COPY)
-        _copy(staging.codes.slice(32, 16, 1), values, slots, _row_words(CODEC), _PART_WORDS + 32, 16, _CODE_COPY)
+        _copy(staging.codes.slice(0, 32, 1), values, slots, row_words(CODEC), _PART_WORDS, 32, _CODE_COPY)
+        _copy(staging.codes.slice(32, 16, 1), values, slots, row_words(CODEC), _PART_WORDS + 32, 16, _CODE_COPY)
     else:
-        _copy(staging.codes, values, slots, _row_words(CODEC), PART * _PART_WORDS, _PART_WORDS, _CODE_COPY)
+        _copy(staging.codes, values, slots, row_words(CODEC), PART * _PART_WORDS, _PART_WORDS, _CODE_COPY)
     if PART == 0:
-        _copy(staging.scales, scales, slots, SCALE_WORDS, 0, SCALE_WORDS, _SCALE_COPY)
+        _copy(staging.scales, scales, slots, scale_words(CODEC), 0, scale_words(CODEC), _SCALE_COPY)
     async_copy.commit_group()
 
 
@@ -224,7 +226,7 @@ def _unpack_fp8(packed: gl.tuple, rows: gl.shared_memory_descriptor, PART: gl.co
     for run in gl.static_range(len(runs)):
         blocks = (run * 64 + gl.arange(0, 2, gl.SliceLayout(0, SEGMENTS))[None, :] * 32) // CODEC[1]
         exponents = (scales >> (blocks * 32 + 23 if CODEC[3] else blocks * 8)).to(gl.int32) & 0xFF
-        numbers = unpack_fp8(runs[run], gl.minimum(exponents + 112, 254)[:, :, None] << 7)
+        numbers = unpack_fp8(runs[run], fp8_factors(exponents)[:, :, None])
         unpacked += (numbers.reshape(TILE, 64),)
     # The compiler puts a barrier between any two stores, so they are as wide as they can be.
     front = _side_by_side(unpacked[0], unpacked[1])
@@ -260,10 +262,7 @@ def _unpack_fp4(halves: gl.tuple, rows: gl.shared_memory_descriptor, CODEC: gl.c
     for half in gl.static_range(2):
         codes, scales = halves[half]
         scales = gl.convert_layout(scales, gl.SliceLayout(2, WORDS), assert_trivial=True).to(gl.int32)[:, :, None]
-        if CODEC[2]:
-            factors = gl.minimum(scales + 118, 254) << 7
-        else:
+        if not CODEC[2]:
             words = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, WORDS)))[None, :][:, None, :]
-            fields = gl.where(words < 2, scales << 20, scales << 12) & 0x7F00000
-            factors = (fields.to(gl.float32, bitcast=True) * 2.0**120 * 2.0**118).to(gl.int32, bitcast=True) >> 16
-        rows.slice(half * 256, 256, 1).store(unpack_fp4(codes, factors).reshape(TILE, 256))
+            scales = gl.where(words < 2, scales, scales >> 8)
+        rows.slice(half * 256, 256, 1).store(unpack_fp4(codes, fp4_factors(scales, CODEC)).reshape(TILE, 256))

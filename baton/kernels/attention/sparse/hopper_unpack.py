@@ -41,3 +41,18 @@ def unpack_fp8(words: gl.tensor, factors: gl.tensor) -> gl.tensor:
         _FP8_PTX, "=h," * 4 + "r,r", [words, factors * 0x10001], (gl.bfloat16,) * 4, True, 1
     )
     return gl.join(gl.join(a, c), gl.join(b, d))
+
+
+@gluon.jit
+def fp8_factors(exponents: gl.tensor) -> gl.tensor:
+    return gl.minimum(exponents + 112, 254) << 7
+
+
+@gluon.jit
+def fp4_factors(scales: gl.tensor, CODEC: gl.constexpr) -> gl.tensor:
+    if CODEC[2]:
+        factors = gl.minimum(scales + 118, 254) << 7
+    else:
+        fields = (scales << 20 & 0x7F00000).to(gl.float32, bitcast=True)
+        factors = (fields * 2.0**120 * 2.0**118).to(gl.int32, bitcast=True) >> 16
+    return factors

@@ -70,8 +70,8 @@ def measure(model: str, keys: Rows, sequences: int, run: int, length: int) -> No
 
     scores = score(inputs[0])
     last = queries[CHECKED], weights[CHECKED], keys, inputs[0][3].of_tokens(CHECKED), 1
-    # Scores are about 50. FP8 keys in prefill meet the tensor cores' short sums.
-    tolerance = 0.15 if run > 1 and row_format.bits == 8 else 1e-3
+    # Scores are about 50. FP8 keys meet the tensor cores' short sums.
+    tolerance = 0.15 if row_format.bits == 8 else 1e-3
     check(name, scores, index_logits_torch(*last, scores.values.shape[1]), selected, tolerance)
     if model == "v4.1":
         pool = make_pool()

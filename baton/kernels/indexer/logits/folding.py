@@ -3,7 +3,8 @@
 That is exact for FP8 rows, and for FP4 rows whose four scales lie within 2^14 of each other. Past that, the values of
 the smallest blocks move by at most 2^-17 of the row's largest. Hopper's tensor cores add FP8 products to about 13 bits:
 sums of FP4 products seldom need more, and FP8 rows' scores come out within about 2e-4 of their size.
-That makes the order of channels matter, so both kernels take `shuffle_channels` and `sum_heads`, and agree to the bit.
+That makes the order of channels matter, so both kernels take `shuffle_channels` for FP4 rows. With `sum_heads` they
+agree to the bit.
 """
 
 import triton
@@ -87,8 +88,9 @@ def sum_heads(products: gl.tensor, weights: gl.tensor, TOKENS: gl.constexpr) -> 
     """
     KEYS: gl.constexpr = products.shape[0]
     weights = gl.broadcast(weights[None, :], products)[0]
-    chains = _chain(_by_chain(gl.maximum(products, 0.0), TOKENS), _by_chain(weights, TOKENS), None)
-    return gl.sum(gl.sum(chains.reshape(KEYS, TOKENS, 2, 2), 2), 2)
+    doubled = products + gl.abs(products)  # a maximum would run at half the rate
+    chains = _chain(_by_chain(doubled, TOKENS), _by_chain(weights, TOKENS), None)
+    return gl.sum(gl.sum(chains.reshape(KEYS, TOKENS, 2, 2), 2), 2) * 0.5
 
 
 @gluon.jit

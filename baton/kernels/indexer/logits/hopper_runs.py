@@ -30,26 +30,34 @@ _WORDS = gl.constexpr(gl.BlockedLayout([1, 1, 4], [8, 4, 1], [4, 1, 1], [2, 1, 0
 _SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
-def fold_queries(queries: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def fold_queries(queries: Tensor, weights: Tensor, key_bits: int) -> tuple[Tensor, Tensor]:
     """E4M3 queries [steps, 128, width], and float32 weights [steps, 128] that include the queries' scales."""
     tokens, heads, _ = queries.shape
     steps = cdiv(tokens * heads, _COLUMNS.value)
     folded = queries.new_empty(steps, _COLUMNS.value, WIDTH.value, dtype=torch.float8_e4m3fn)
     scaled = queries.new_empty(steps, _COLUMNS.value, dtype=torch.float32)
-    _fold_queries_kernel[(steps,)](queries, weights, folded, scaled, tokens, heads, num_warps=8)
+    _fold_queries_kernel[(steps,)](queries, weights, folded, scaled, tokens, heads, key_bits, num_warps=8)
     return folded, scaled
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _fold_queries_kernel(
-    queries: tl.tensor, weights: tl.tensor, folded: tl.tensor, scaled: tl.tensor, tokens: tl.tensor, HEADS: tl.constexpr
+    queries: tl.tensor,
+    weights: tl.tensor,
+    folded: tl.tensor,
+    scaled: tl.tensor,
+    tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    BITS: tl.constexpr,
 ) -> None:
     STEP: tl.constexpr = _COLUMNS // HEADS
     step, columns, channels = tl.program_id(0).to(tl.int64), tl.arange(0, _COLUMNS), tl.arange(0, WIDTH)
     token = step * STEP + columns // 2 % STEP
     heads = token * HEADS + columns // (2 * STEP) * 2 + columns % 2
     rows, scales = fold_floats(tl.load(queries + heads[:, None] * WIDTH + channels, (token < tokens)[:, None], 0.0))
-    tl.store(folded + (step * _COLUMNS + columns[:, None]) * WIDTH + channels, shuffle_channels(rows))
+    tl.store(
+        folded + (step * _COLUMNS + columns[:, None]) * WIDTH + channels, shuffle_channels(rows) if BITS == 4 else rows
+    )
     tl.store(scaled + step * _COLUMNS + columns, tl.load(weights + heads, token < tokens, 0.0) * scales)
 
 
@@ -97,7 +105,7 @@ def run_logits_kernel(
             _fetch_step(ring, queries, weights, start // STEP)
             for part in range(KEYS // _PART):
                 rows, factors = _fold_keys(values, scales, blocks, first_key + part * _PART, length, BITS, BLOCK_ROWS)
-                tile[0].index(part).store(shuffle_channels(rows))
+                tile[0].index(part).store(rows)
                 tile[1].index(part).store(factors)
             for step in range(start // STEP, gl.cdiv(stop, STEP)):
                 async_copy.wait_group(0)
@@ -132,6 +140,7 @@ def _fold_keys(
         fours = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, _WORDS)))[None, :][:, None, :]
         words = gl.load(values.to(gl.pointer_type(gl.int32)) + places[:, :, None] * 4 + fours)
         rows, factors = fold_fp4(words, gl.load(scales + places))
+        rows = shuffle_channels(rows)
     return rows, factors
 
 

@@ -16,6 +16,7 @@ from baton.kernels.sizes import cdiv
 
 _PROGRAMS = 2048  # enough to fill a GPU several times over, and few enough that idle ones cost little
 _FP8_PROGRAMS = 4096
+_TOKEN_PROGRAMS = 8  # to a multiprocessor: two waves, of which the second evens out unequal lengths
 _FP8_FORMATS = FP4_E8M0, FP4_HADAMARD, FP8_FLOAT, FP8_HADAMARD
 # The compiler would fuse multiplies and adds differently in each kernel, and a score must be the same from either.
 _EXACT = {"enable_fp_fusion": False}
@@ -44,7 +45,7 @@ def index_logits_triton(
         token_groups = cdiv(tokens, hopper_runs.TOKENS.value)
         grid = token_groups, _key_programs(scores, hopper_runs.KEYS.value, token_groups, _FP8_PROGRAMS)
         hopper_runs.run_logits_kernel[grid](
-            *hopper_runs.fold_queries(queries, weights),
+            *hopper_runs.fold_queries(queries, weights, keys.codec[0]),
             *operands,
             keys.codec[0],
             pages.block_rows,
@@ -93,13 +94,13 @@ def _score_each_token(
         *(pages.positions, scores.values, scores.values.shape[1], scores.lengths, pool),
         *(pages.block_rows, ratio, 0 if pool is None else pool.shape[1], pool_block),
     )
-    grid = tokens, _key_programs(scores, hopper.KEYS.value, tokens)
     if _suits_hopper(queries, keys, rounded):
-        registers = 96 if (heads, keys.codec[0]) == (32, 4) else None  # room for a fifth program on each multiprocessor
-        hopper.token_logits_kernel[grid](
-            *operands, heads, keys.codec[0], num_warps=hopper.WARPS, maxnreg=registers, launch_pdl=True, **_EXACT
+        room = max(1, _TOKEN_PROGRAMS * hardware.multiprocessors(queries.device) // tokens)
+        hopper.token_logits_kernel[tokens, min(cdiv(scores.values.shape[1], hopper.KEYS.value), room)](
+            *operands, heads, keys.codec[0], num_warps=hopper.WARPS, maxnreg=128, launch_pdl=True, **_EXACT
         )
     else:
+        grid = tokens, _key_programs(scores, hopper.KEYS.value, tokens)
         _token_logits_kernel[grid](*operands, heads, width, keys.codec, _key_tile(queries), num_stages=1, **_EXACT)
     return scores
 

@@ -29,9 +29,11 @@ def top_k_triton(scores: Scores, k: int) -> Tensor:
     _tree_kernel[(tokens, min(tiles, cdiv(_TREE_PROGRAMS, tokens)))](
         *operands, groups, _TREE_TILE, early, launch_pdl=early
     )
-    warps = max(1, groups // _GROUPS_PER_WARP)
-    size = {"num_warps": warps, "maxnreg": 64} if warps <= MOST_WARPS else {"num_warps": MOST_WARPS}
-    _top_k_kernel[(tokens,)](*operands, best, k, groups, early, launch_pdl=early, **size)
+    warps = min(max(1, groups // _GROUPS_PER_WARP), MOST_WARPS)
+    _top_k_kernel[(tokens,)](
+        *operands, best, k, groups, 32 * warps, early,
+        num_warps=warps, maxnreg=64 if groups <= warps * _GROUPS_PER_WARP else None, launch_pdl=early,
+    )  # fmt: skip
     return best
 
 
@@ -95,6 +97,7 @@ def _top_k_kernel(
     best: tl.tensor,
     K: tl.constexpr,
     GROUPS: tl.constexpr,
+    THREADS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
@@ -110,40 +113,69 @@ def _top_k_kernel(
         top = 0
         while _node_count(length, top) > 8 * GROUPS:
             top += 1
-        candidates = tl.arange(0, 8 * GROUPS)
-        for level in range(top, -1, -1):
-            # The top level offers all its groups. Below it, `length` stands for a group that does not exist.
-            ranks = candidates // 8
-            groups = tl.load(best + ranks, (ranks < K) & (level < top), tl.where(level < top, length, ranks))
-            nodes = tree + _level_start(length, level) if level > 0 else scores
-            _keep_best(tl.multiple_of(nodes, 16), _node_count(length, level), groups, bins, best, K)
+        for level in tl.range(top, -1, -1, disable_licm=True):  # hoisted indices would spill
+            nodes = tl.multiple_of(tree + _level_start(length, level) if level > 0 else scores, 16)
+            _keep_best(nodes, _node_count(length, level), level == top, bins, best, K, 8 * GROUPS, THREADS)
             tl.debug_barrier()
 
 
 @triton.jit
 def _keep_best(
-    nodes: tl.tensor, count: tl.tensor, groups: tl.tensor, bins: tl.tensor, best: tl.tensor, K: tl.constexpr
+    nodes: tl.tensor,
+    count: tl.tensor,
+    is_top: tl.tensor,
+    bins: tl.tensor,
+    best: tl.tensor,
+    K: tl.constexpr,
+    ROOM: tl.constexpr,
+    THREADS: tl.constexpr,
 ) -> None:
-    """Write the indices of the K best members of some groups of eight, in order. Each group is listed eight times."""
-    firsts = tl.max_constancy(groups, 8) * 8
-    members = tl.max_contiguous(tl.multiple_of(firsts + tl.arange(0, groups.shape[0]) % 8, 8), 8)
-    values = tl.load(nodes + members, firsts < count)
-    bits = tl.where(values == 0, 0, values.to(tl.int32, bitcast=True))
-    # Unsigned keys that fall as the floats rise. Absent members come last with the greatest key, and lose every tie.
-    keys = tl.where(members < count, bits ^ (~bits >> 31 & 0x7FFFFFFF), -1).to(tl.uint32, bitcast=True)
+    """Write the indices of a level's K best nodes, in order. Below the top, only the children of `best` compete."""
+    if 4 * THREADS < ROOM and 2 * count <= ROOM:
+        _keep_best(nodes, count, is_top, bins, best, K, ROOM // 2, THREADS)
+    else:
+        # A warp takes a run of candidates, in rounds of four to a thread.
+        WARP: tl.constexpr = 128 if ROOM >= 128 else ROOM
+        WARPS: tl.constexpr = THREADS // 32
+        lanes = tl.arange(0, ROOM)
+        places = lanes // WARP % WARPS * (ROOM // WARPS) + lanes // (WARP * WARPS) * WARP + lanes % WARP
+        ranks = tl.max_constancy(places // 8, 8)
+        groups = tl.load(best + ranks, (ranks < K) & (is_top == 0), tl.where(is_top, ranks, count))
+        firsts = tl.max_constancy(groups, 8) * 8
+        members = tl.max_contiguous(tl.multiple_of(firsts + lanes % 8, 8), 8)
+        bits = (tl.load(nodes + members, firsts < count) + 0.0).to(tl.int32, bitcast=True)  # the sum has no minus zero
+        # Unsigned keys that fall as the floats rise. Absent members have the greatest key, and lose every tie.
+        keys = tl.where(members < count, bits ^ (~bits >> 31 & 0x7FFFFFFF), -1).to(tl.uint32, bitcast=True)
+        kept = _least(keys, members, bins, K)
+        _scatter(best + _count_before(kept.to(tl.int32), WARPS, WARP), members, kept)
 
-    # Narrow the range [low, low + 2^shift) that holds the Kth key, until all of it is wanted or it is a single value.
+
+@triton.jit
+def _least(keys: tl.tensor, members: tl.tensor, bins: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    """Marks the K least keys. Of equal ones, those of the first members win."""
+    # Narrow the range [low, low + 2^shift) that holds the Kth key, until all of it is wanted.
     low, shift, wanted, whole = tl.full((), 0, tl.uint32), 32, K, 0
-    while (shift > 0) & (whole == 0):
+    while whole == 0:
+        if shift == 0:  # only some of the keys that equal `low` are wanted, so rank those by member
+            keys = tl.where(keys == low, members, tl.where(keys < low, -1, 1 << 30)).to(tl.uint32, bitcast=True) + 1
+            low, shift, wanted = tl.full((), 0, tl.uint32), 32, K
         shift = tl.maximum(shift - BITS, 0)
         digit, wanted, whole = _find_bin(histogram(bins, (keys - low) >> shift), wanted)
         low += digit.to(tl.uint32) << shift
+    return keys <= low + tl.cast((1 << shift) - 1, tl.uint32)
 
-    above, tied = keys < low, (keys - low) >> shift == 0
-    counts = tl.cumsum(above.to(tl.int32) + (tied.to(tl.int32) << 16), 0)  # two running counts in one scan
-    ties_so_far = counts >> 16
-    places = (counts & 0xFFFF) + tl.minimum(ties_so_far, wanted) - 1
-    _scatter(best + places, members, above | (tied & (ties_so_far <= wanted)))
+
+@triton.jit
+def _count_before(marks: tl.tensor, WARPS: tl.constexpr, WARP: tl.constexpr) -> tl.tensor:
+    """An exclusive running sum, warp by warp and round by round. Crossing warps is slow, so only one step does."""
+    ROUNDS: tl.constexpr = marks.shape[0] // (WARPS * WARP)
+    fours = marks.reshape(marks.shape[0] // 4, 4)
+    own = tl.sum(fours, 1).reshape(ROUNDS, WARPS, WARP // 4)
+    in_round = tl.cumsum(own, 2)
+    rounds = tl.sum(own, 2, keep_dims=True).broadcast_to(own.shape)
+    warps = tl.cumsum(tl.sum(own, 0).reshape(WARPS * WARP // 4), 0).reshape(WARPS, WARP // 4) - tl.sum(in_round, 0)
+    before = warps + (tl.cumsum(rounds, 0) - rounds) + (in_round - own)
+    return (before.reshape(fours.shape[0], 1) + tl.cumsum(fours, 1) - fours).reshape(marks.shape)
 
 
 @triton.jit

@@ -18,6 +18,7 @@ from baton.kernels.kv_cache.store_rows import store_rows
 from baton.kernels.moe.routing import Gate, route
 from baton.kernels.moe.softmax_routing import Routing, choose_experts
 from baton.kernels.norm.gated import gated_norm
+from baton.kernels.norm.layer import layer_norm
 from baton.kernels.norm.rms import add_rms_norm
 from baton.models.layers.linear import Linear, Part
 from tests.support.matrices import StoredMatrices, v41_moe
@@ -150,7 +151,8 @@ def test_norms_and_activations():
     def run(rows):
         by_head = gated_norm(x[rows].view(-1, 32, 128), residual[rows], gain[:128].float(), 1e-6)
         rounded = swiglu(x[rows], 10.0, rounded=True)
-        return *add_rms_norm(x[rows], residual[rows], gain, 1e-6), by_head, gated_silu(x[rows]), *rounded[:2]
+        keys = layer_norm(x[rows, :128], gain[:128], gain[128:256], 1e-6)
+        return *add_rms_norm(x[rows], residual[rows], gain, 1e-6), by_head, keys, gated_silu(x[rows]), *rounded[:2]
 
     assert_rows_independent(run, 600)
 

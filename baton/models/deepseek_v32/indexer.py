@@ -4,12 +4,12 @@ from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
-from torch.nn.functional import layer_norm
 
 from baton.kernels.gemm.dense import DenseMatrix, dense_linear
 from baton.kernels.indexer.queries import index_queries
 from baton.kernels.kv_cache.row_formats import FP4_HADAMARD, FP8_HADAMARD
 from baton.kernels.kv_cache.store_rows import store_rows
+from baton.kernels.norm.layer import layer_norm
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
@@ -54,7 +54,7 @@ class Indexer(ABC):
         """The slots that each token attends to, for the normed input x and its query latent."""
 
     def _norm(self, keys: Tensor) -> Tensor:
-        return layer_norm(keys, self._gain.shape, self._gain, self._bias, INNER_NORM_EPS)
+        return layer_norm(keys, self._gain, self._bias, INNER_NORM_EPS)
 
     def _select(self, x: Tensor, latent: Tensor, rotary: Tensor | None, batch: Batch, cache: CacheTensors) -> Selection:
         keys, weights = self.keys.rows(cache), dense_linear(x, self._head_weights)

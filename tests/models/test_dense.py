@@ -108,6 +108,11 @@ def test_triton_path_matches_transformers(tmp_path, device, triton_path, family)
     assert_matches_transformers(write_dense(tmp_path, family), device, [[17, 1], [1, 4], [1, 1]], block_tokens=8)
 
 
+def test_prepacked_matrices_match_transformers(tmp_path, device, monkeypatch):
+    monkeypatch.setattr("baton.kernels.gemm.onednn._LEAST_WEIGHTS", 0)
+    assert_matches_transformers(write_dense(tmp_path, "qwen2"), device, [[30], [1]])
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_config_variant_matches_transformers(tmp_path, device, variant):
     model_type, overrides = VARIANTS[variant]

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 _TYPICAL_ROWS = 16  # a hint for the choice of layout; any number of rows works
+_LEAST_WEIGHTS = 1 << 18  # a BLAS is faster below this, and compiles nothing for each new number of rows
 
 
 def takes(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and _is_available()
+    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _LEAST_WEIGHTS and _is_available()
 
 
 def prepack(weight: Tensor) -> Tensor:

@@ -75,7 +75,11 @@ class Family:
                 assert made == {step: self.drafts[step][number] for step in made}, f"prompt of {len(prompt)} tokens"
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+# V4.1 without replay is a setting, which tests/engine/test_images.py and test_replay_modes.py also serve.
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.thorough] * (name == "deepseek-v4.1")) for name in FAMILIES],
+)
 def family(request, thorough, tmp_path_factory):
     checkpoint, settings = FAMILIES[request.param]
     return Family(checkpoint(tmp_path_factory.mktemp("checkpoint")), settings, thorough)

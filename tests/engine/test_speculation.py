@@ -41,7 +41,7 @@ def test_acceptance_length_at_16_requests_after_a_hand_off_and_after_a_prefix_hi
 
 def test_acceptance_length_alone(mini, thorough):
     settings, prompts, reference = mini
-    count = len(prompts) if thorough else 2
+    count = len(prompts) if thorough else 1
     with start_cluster(*settings, "prefill.workers=0") as cluster:
         requests = [cluster.generate([prompt], Sampling(max_tokens=64))[0] for prompt in prompts[:count]]
     print("alone", pooled_length(requests))

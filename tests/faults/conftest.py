@@ -43,14 +43,14 @@ def new_prompt():
     return lambda length: random.Random(next(_seeds)).choices(range(3, 500), k=length)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def baseline(model):
     """One idle, aggregated worker, without speculation."""
     with serve(model, "prefill.workers=0", "model.dtype=float32") as served:
         yield served
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def shared_lab(model, baseline, tmp_path_factory):
     with Lab(model, tmp_path_factory.mktemp("logs"), *TINY) as lab:
         lab.relay = Relay(lab.config.router.worker_port)

@@ -155,7 +155,7 @@ def test_random_weights_are_one_model_in_any_layout(name, pool, folder_of, singl
         ("v4-vision", sharded_models.logits_with_images, EP2),
         ("v4.1", sharded_models.logits_with_replay, TP2),
         ("v4.1", sharded_models.logits_with_replay, DP2),
-        ("v4.1", sharded_models.logits_with_replay, CP4),
+        pytest.param("v4.1", sharded_models.logits_with_replay, CP4, marks=pytest.mark.thorough),
         ("v4.1", sharded_models.logits_with_images_and_replay, CP4),
     ],
 )

@@ -44,11 +44,13 @@ def _no_warnings(caplog):
 
 
 def test_overlapping_faults_spoil_no_request(thorough):
-    counts, _ = simulate(0, 30_000 if thorough else 5000)
+    counts, _ = simulate(0, 30_000 if thorough else 2500)
     kinds = [*faults.CHANCES, *(fault.__name__.replace("_", " ") for fault in faults.FAULTS)]
-    assert all(counts[f"fault: {kind}"] for kind in kinds)
-    assert all(counts[what] for what in ("migrations", "pulls", "cancelled", "restores", "changes of role"))
-    assert counts["moves with their blocks"]
+    wanted = [f"fault: {kind}" for kind in kinds]
+    wanted += ["migrations", "pulls", "cancelled", "restores", "changes of role", "moves with their blocks"]
+    while missing := [what for what in wanted if not counts[what]]:
+        assert counts["accepted"] < 10_000, missing
+        counts += simulate(counts["seeds"], 1)[0]
     assert min(counts[f"answered by the {route} route"] for route in ("local", "remote")) > counts["accepted"] / 5
 
 

@@ -236,7 +236,8 @@ def test_ranks_refuse_copies_of_a_checkpoint_that_differ(pool, folder_of, edited
 
 
 def test_every_rank_names_an_expert_that_none_reads(pool, edited, device):
-    folder = edited(lambda tensors: tensors.update({"layers.0.ffn.experts.3.w1.weight": torch.ones(2)}))
+    surplus = {"layers.0.ffn.experts.3.w1.weight": torch.ones(2, dtype=torch.int8)}  # in the format of the others
+    folder = edited(lambda tensors: tensors.update(surplus))
     for error in pool.run(EP2, sharded_models.fingerprint, [folder] * 2, device):
         assert isinstance(error, CheckpointError)
         assert str(error).startswith("tensor layers.0.ffn.experts.3.w1.weight has no place")

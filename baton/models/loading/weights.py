@@ -172,7 +172,9 @@ class Checkpoint:
         if self.lacks(name):
             raise CheckpointError(f"tensor {name} is missing from the checkpoint")
         stored = self.stored[name]
-        if _without_ones(stored.shape) != _without_ones(shape):  # each library gives its scales other axes of length 1
+        # Scales are saved with or without trailing ones, and ModelOpt puts a 1 after each axis of tiles.
+        spread = tuple(length for axis in shape for length in (axis, 1))
+        if _without_trailing_ones(stored.shape) != _without_trailing_ones(shape) and stored.shape != spread:
             raise CheckpointError(f"tensor {name} has shape {list(stored.shape)}; config.json implies {list(shape)}")
         return stored._replace(shape=shape)
 
@@ -212,8 +214,8 @@ def _find_files(folder: Path) -> tuple[list[Path], dict[str, Path]]:
     return paths, weight_map
 
 
-def _without_ones(shape: tuple[int, ...]) -> list[int]:
-    return [length for length in shape if length != 1]
+def _without_trailing_ones(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return _without_trailing_ones(shape[:-1]) if shape[-1:] == (1,) else shape
 
 
 def _first_of(names: list[str]) -> str:

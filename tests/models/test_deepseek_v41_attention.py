@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 
 from baton.config.schema import ModelConfig
 from baton.errors import CheckpointError
+from baton.kernels.gemm.activations import Input
 from baton.kernels.indexer.logits import triton_kernel
 from baton.kernels.norm.rms.reference import rms_norm_torch
 from baton.models.base import ModelSource
@@ -58,7 +59,7 @@ class Sublayers:
         for layer, attention in self.attentions.items():
             x = self.inputs[layer][batch.tokens]
             attention.write_history(x, TokenSplit(batch), cache)
-            results[layer] = attention(x, batch, cache, state).cpu(), state.selection.rows.cpu()
+            results[layer] = attention(Input(x), batch, cache, state).cpu(), state.selection.rows.cpu()
         return results
 
 

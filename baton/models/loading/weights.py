@@ -14,10 +14,10 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from baton import hub
 from baton.distributed.process_group import ONE_RANK, Ranks
 from baton.distributed.shards import Shard, describe, is_whole, take
 from baton.errors import CheckpointError
-from baton.hub import read_json
 from baton.models.loading.digests import EXPERT_NUMBER, TensorDigest, merge_digests
 from baton.models.loading.stored import PLAIN_FLOATS, Stored, read_header
 
@@ -197,11 +197,7 @@ class Checkpoint:
 
 def _find_files(folder: Path) -> tuple[list[Path], dict[str, Path]]:
     """The checkpoint's files and, if it has an index, the file of each tensor."""
-    index = folder / "model.safetensors.index.json"
-    if index.exists():
-        listed = read_json(index).get("weight_map")
-        if not isinstance(listed, dict):
-            raise CheckpointError(f"{index} has no weight_map")
+    if listed := hub.weight_map(folder):
         files = {file: folder / file for file in set(listed.values())}
         paths, weight_map = sorted(files.values()), {name: files[file] for name, file in listed.items()}
     elif (folder / "model.safetensors").exists():
@@ -209,7 +205,7 @@ def _find_files(folder: Path) -> tuple[list[Path], dict[str, Path]]:
     else:
         raise CheckpointError(f"{folder} has neither model.safetensors nor model.safetensors.index.json")
     if others := sorted(path.name for path in folder.glob("*.safetensors") if path not in paths):
-        source = index.name if weight_map else paths[0].name
+        source = "model.safetensors.index.json" if weight_map else paths[0].name
         logger.warning("%s in %s is not loaded: the weights are those of %s", _first_of(others), folder, source)
     return paths, weight_map
 

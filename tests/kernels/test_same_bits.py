@@ -9,18 +9,23 @@ import torch
 from baton.kernels.attention.attended_rows import Listed, Paged
 from baton.kernels.attention.latent import Queries, latent_attention
 from baton.kernels.attention.sparse import sparse_attention
+from baton.kernels.engram import add_gated_value
 from baton.kernels.gemm.activations import swiglu
 from baton.kernels.gemm.gated_silu import gated_silu
 from baton.kernels.indexer.queries import index_queries
 from baton.kernels.indexer.top_k import Scores, top_k
+from baton.kernels.kv_cache.compress_pairs import compress_pairs
+from baton.kernels.kv_cache.pool_groups import pool_groups
+from baton.kernels.kv_cache.rotate_and_store import HeadNorms, rotate_and_store
 from baton.kernels.kv_cache.row_formats import FP4_E4M3, FP4_E8M0, FP8_E8M0, FP8_FLOAT, FP8_HADAMARD, FP8_WITH_TAIL
 from baton.kernels.kv_cache.store_rows import store_rows
-from baton.kernels.moe.routing import Gate, route
+from baton.kernels.moe.routing import Gate, combine, route
 from baton.kernels.moe.softmax_routing import Routing, choose_experts
 from baton.kernels.norm.gated import gated_norm
 from baton.kernels.norm.layer import layer_norm
-from baton.kernels.norm.rms import add_rms_norm
+from baton.kernels.norm.rms import add_rms_norm, rounded_rms_norm
 from baton.models.layers.linear import Linear, Part
+from tests.support.expert_kernels import COUNT, HELD, TOP_K, block, fp4, plain
 from tests.support.matrices import StoredMatrices, v41_moe
 from tests.support.packed_rows import poisoned_rows, random_rows, rotary, scattered_pages
 from tests.support.same_bits import assert_rows_independent
@@ -61,13 +66,14 @@ def scattered_tokens(ratio):
     ("heads", "width", "window_format", "history_format", "ratio"),
     [
         (64, 512, FP8_E8M0, FP4_E4M3, 0),
-        (16, 512, FP8_E8M0, FP4_E4M3, 0),
+        (32, 512, FP8_E8M0, FP4_E4M3, 0),
+        (8, 512, FP8_E8M0, FP4_E4M3, 0),
         (8, 128, FP8_E8M0, FP4_E4M3, 0),
         (64, 512, FP8_WITH_TAIL, FP8_WITH_TAIL, 0),
         (64, 512, FP8_WITH_TAIL, FP8_WITH_TAIL, 128),
         (64, 512, None, None, 0),
     ],
-    ids=["v4.1", "a rank's heads", "narrow", "v4 selected", "v4 whole", "unpacked"],
+    ids=["v4.1", "one of 2 ranks", "one of 8 ranks", "narrow", "v4 selected", "v4 whole", "unpacked"],
 )
 def test_sparse_attention(heads, width, window_format, history_format, ratio):
     pages, count = scattered_tokens(ratio or 1)
@@ -105,6 +111,17 @@ def test_latent_attention(heads, row_format, listed):
     assert_rows_independent(attend, 300)
 
 
+def test_latent_attention_without_rotation():
+    (pages, _), queries = scattered_tokens(1), normal(300, 64, 512)
+    latents, slots = cached(512, FP8_FLOAT), lists(300, 2052)
+
+    def attend(rows):
+        own = Queries(queries[rows], queries[rows, :, :0], None, pages.positions[rows].clone(), 0.1)
+        return latent_attention(own, Listed(latents, slots[rows]), None)
+
+    assert_rows_independent(attend, 300)
+
+
 @pytest.mark.parametrize(
     ("outputs", "depth", "groups"), [(1792, 5120, 1), (32768, 1280, 1), (8192, 4096, 8), (5120, 288, 1), (256, 64, 4)]
 )
@@ -119,6 +136,19 @@ def test_fp4_experts_with_a_shared_one(device, hidden, inner, experts, top_k):
     moe = v41_moe(StoredMatrices(device).source(torch.bfloat16), hidden, inner, experts, top_k, 1.5, 10.0)
     x = normal(2100, hidden)
     assert_rows_independent(lambda rows: moe(x[rows]), len(x))
+
+
+@pytest.mark.parametrize("kind", [fp4, block, plain])
+def test_experts_of_which_a_rank_holds_some(device, kind):
+    run, x = kind(StoredMatrices(device), torch.bfloat16, 1024, 256), normal(600, 1024)
+    weights, chosen = torch.rand(600, COUNT, device=device).topk(TOP_K)
+    local = chosen.clamp(max=HELD).int()
+
+    def mix(rows):
+        own = local[rows].clone()
+        return combine(run(x[rows], own, weights[rows].clone(), count=HELD, among=COUNT), None, own, HELD)
+
+    assert_rows_independent(mix, 600)
 
 
 @pytest.mark.parametrize(("experts", "depth"), [(384, 5120), (256, 7168), (8, 256)])
@@ -155,6 +185,39 @@ def test_norms_and_activations():
         return *add_rms_norm(x[rows], residual[rows], gain, 1e-6), by_head, keys, gated_silu(x[rows]), *rounded[:2]
 
     assert_rows_independent(run, 600)
+
+
+def test_norms_that_do_more():
+    terms, residual, gain, memories = normal(600, 4, 2048), normal(600, 2048), normal(4, 2048), normal(600, 5 * 2048)
+    turns, slots = normal(600, 64, dtype=torch.float32).mul(1j).exp(), torch.arange(600, device="cuda").int()
+
+    def run(rows):
+        latent, cache = rounded_rms_norm(residual[rows, :1280], gain[0, :1280], 1e-6), normal(2, 10, 64, 4, 128)
+        norms = HeadNorms(gain[0, :128], gain[1, :128], 1e-6)
+        queries = rotate_and_store(residual[rows], turns[rows], norms, *cache, slots[rows].clone())
+        remembered = add_gated_value(terms[rows], memories[rows], gain.float(), 1e-6)
+        added = add_rms_norm(terms[rows], residual[rows], gain[0], 1e-6)
+        return latent.values, *latent.rounded[:2], queries, cache[0].flatten(0, 1)[rows], remembered, *added
+
+    assert_rows_independent(run, 600)
+
+
+@pytest.mark.parametrize(("ratio", "halves", "width"), [(2, 1, 512), (4, 2, 640), (4, 1, 128), (128, 1, 512)])
+def test_groups_that_begin_in_an_earlier_step(ratio, halves, width):
+    pages, _, count = scattered_pages([range(600)], 64, 1, "cuda")
+    slots, ends = pages.slots(pages.positions[:, None])[:, 0], (pages.positions[:, None] + 1) % ratio == 0
+    inputs, pending = (normal(rows, 2 * halves * width, dtype=torch.float32) for rows in (600, count))
+    bias = normal(ratio, halves * width, dtype=torch.float32)
+
+    def pool(rows):
+        own = pages.of_tokens(rows)
+        if ratio == 2:
+            pooled = compress_pairs(inputs[rows], bias[0], 1e-6, own.positions, own.positions * 0, slots[rows], pending)
+        else:
+            pooled = pool_groups(inputs[rows], bias, halves, own, slots[rows], pending)
+        return pooled.where(ends[rows], 0)
+
+    assert_rows_independent(pool, 600)
 
 
 @pytest.mark.parametrize(("width", "row_format"), [(512, FP8_E8M0), (128, FP4_E8M0), (128, FP8_HADAMARD)], ids=str)

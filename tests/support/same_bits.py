@@ -2,8 +2,8 @@
 
 import torch
 
-# Both sides of every power of two, since that is where launches change their tiling.
-COUNTS = [1, 2, 3, 8, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 512, 513, 640, 768, 1025, 2049]
+# Launches change their tiling at powers of two, and products also at some multiples of 64.
+COUNTS = [1, 2, 3, 8, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 385, 512, 513, 640, 768, 897, 1025, 1153, 1793, 2049]
 
 
 def assert_rows_independent(run, total, counts=COUNTS):

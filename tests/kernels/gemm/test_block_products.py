@@ -78,11 +78,12 @@ def test_experts_follow_their_definition(device, request, dtype, tokens, hidden,
 
 
 @pytest.mark.gpu
-def test_a_tokens_bits_do_not_depend_on_the_others(device):
+@pytest.mark.parametrize("scale_rows", [128, 64])
+def test_a_tokens_bits_do_not_depend_on_the_others(scale_rows, device):
     torch.manual_seed(0)
     x = torch.randn(2100, 7168, device=device).bfloat16()
     matrix, up, down = (
-        random_stack(*shape, 128, device) for shape in ((1, 2240, 7168), (16, 4096, 7168), (16, 7168, 2048))
+        random_stack(*shape, scale_rows, device) for shape in ((1, 2240, 7168), (16, 4096, 7168), (16, 7168, 2048))
     )
     weights, chosen = torch.rand(2100, 16, device=device).topk(8)
 

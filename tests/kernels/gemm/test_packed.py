@@ -1,5 +1,7 @@
 """Products with packed weights, against float64 arithmetic on the values that the codes and scales define."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from baton.kernels.gemm.packed import PackedExperts, PackedStack, packed_linear,
 from baton.kernels.gemm.packed.layout import Quantized
 from baton.kernels.moe.swiglu import Swiglu
 from tests.support.matrices import E2M1, worst_row_error
+from tests.support.same_bits import assert_rows_independent
 
 KINDS = {  # code, group, whether scales are bytes
     "int4": ("int4", 128, False),
@@ -132,6 +135,17 @@ def test_a_rows_bits_do_not_depend_on_the_rows_around_it(kind, rows, depth, devi
     for tokens in (1, 2, 3, 9, 17, 33, 64, 65, 257, 513):
         assert torch.equal(packed_linear(x[-tokens:], packed), whole[-tokens:]), tokens
     assert not packed.arrivals.any()
+
+
+@pytest.mark.gpu
+def test_nor_do_they_after_a_bias_and_a_gate(device):
+    packed, x = (
+        stack("int4", [draw("int4", 7168, 4096, device)[0]], torch.bfloat16),
+        normal(device, 300, 4096).bfloat16(),
+    )
+    gated = replace(packed, bias=normal(device, 1, 7168)).gated(Swiglu())
+    assert gated.splits > 1
+    assert_rows_independent(lambda rows: packed_linear(x[rows], gated), len(x), [1, 2, 3, 17, 65])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, BFLOAT16])

@@ -102,7 +102,7 @@ def test_a_tokens_bits_do_not_depend_on_the_others(width, reads_own_gates, devic
 
     def enter(rows):
         own = Streams(*(part[rows].clone() for part in streams))
-        (x, _), entered = enter_sublayer_triton(own, weights._replace(reads_own_gates=reads_own_gates))
-        return x, entered.values, entered.gates, *mix_streams_triton(own)
+        x, entered = enter_sublayer_triton(own, weights._replace(reads_own_gates=reads_own_gates, rounds_input=True))
+        return x.values, *x.rounded[:2], entered.values, entered.gates, *mix_streams_triton(own)
 
     assert_rows_independent(enter, 1000, [1, 17, 256, 257])

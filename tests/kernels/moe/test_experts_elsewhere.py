@@ -3,15 +3,10 @@
 import pytest
 import torch
 
-from baton.kernels.gemm.activations import quantise
-from baton.kernels.gemm.block_fp8 import BlockStack, block_moe
-from baton.kernels.moe.fp4 import fp4_moe
 from baton.kernels.moe.pair_sorting import sort_pairs
-from baton.kernels.moe.plain import Experts, plain_moe
 from baton.kernels.moe.routing import combine
-from tests.support.matrices import StoredMatrices, fp4_experts
-
-COUNT, HELD, TOP_K = 12, 3, 4
+from tests.support.expert_kernels import COUNT, HELD, TOP_K, block, fp4, plain
+from tests.support.matrices import StoredMatrices
 
 
 @pytest.fixture
@@ -46,28 +41,6 @@ def test_tiles_hold_each_served_pair_once_and_nothing_else(pairs, served, held, 
     assert (tiles[:, 3] == used).all()
     assert tiles[:, 0].max() < held
     assert tiles[-1, 2] == served
-
-
-def fp4(stored, dtype, hidden, inner):
-    stacks = {n: fp4_experts(stored.source(dtype), n, hidden, inner, 10) for n in (COUNT, HELD)}
-    return lambda x, *routes, count, among: fp4_moe(quantise(x), *routes, stacks[count], among)
-
-
-def block(stored, dtype, hidden, inner):
-    def stack(rows, columns):
-        scales = torch.full((COUNT, -(-rows // 128), -(-columns // 128)), columns**-0.5, device=stored.device)
-        values = stored.normal(COUNT, rows, columns).to(torch.float8_e4m3fn)
-        return {count: BlockStack(values[:count], scales[:count]) for count in (COUNT, HELD)}
-
-    up, down = stack(2 * inner, hidden), stack(hidden, inner)
-    return lambda x, *routes, count, among: block_moe(quantise(x), *routes, up[count], down[count], 10, among)
-
-
-def plain(stored, dtype, hidden, inner):
-    up, down = (
-        (stored.normal(COUNT, *shape) * shape[1] ** -0.5).to(dtype) for shape in [(2 * inner, hidden), (hidden, inner)]
-    )
-    return lambda *given, count, among: plain_moe(*given, Experts(up[:count], down[:count]), among)
 
 
 @pytest.mark.parametrize("kind", [fp4, block, plain])

@@ -38,7 +38,7 @@ def multiply(x: Tensor, stack: PackedStack, routes: Routes) -> Tensor:
     _packed_kernel[grid](
         x.contiguous(), stack.codes, stack.scales, stack.factors, stack.bias, out, partials, stack.arrivals,
         routes.order, routes.tiles, routes.weights, count, shape, tile, stack.activation,
-        num_warps=tile.warps, launch_pdl=True,
+        num_warps=tile.warps, launch_pdl=True, enable_fp_fusion=False,
     )  # fmt: skip
     return out
 

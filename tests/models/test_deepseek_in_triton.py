@@ -84,11 +84,8 @@ def test_a_graph_at_released_widths_replays_at_a_later_position(name, device, tm
     for group, slots in captured.slots.items():
         slots.copy_(later.slots[group])
     before = {group: arena.clone() for group, arena in runner.cache.arenas.items()}
-    before = {group: arena.clone() for group, arena in runner.cache.arenas.items()}
     graph.replay()
     assert 0.5 < replayed[1].std() < 2
     for group, arena in before.items():  # a step advances recurrent state in place
         runner.cache.arenas[group].copy_(arena)
-    for group, arena in runner.cache.arenas.items():  # a step advances recurrent state in place
-        arena.copy_(before[group])
     assert all(map(torch.equal, replayed, draft_and_run(later)))

@@ -232,7 +232,7 @@ def describe_card() -> tuple[str, float]:
 
 async def measure(url: str, wanted: list[Measurement]) -> dict[Measurement, float]:
     headers, timeout = {"Content-Type": "application/json"}, aiohttp.ClientTimeout()
-    async with aiohttp.ClientSession(url, headers=headers, timeout=timeout) as session:
+    async with aiohttp.ClientSession(url, headers=headers, timeout=timeout, read_bufsize=1 << 22) as session:
         load = Load(session)
         figures = {measurement: await measurement[1](load) for measurement in wanted}
         await asyncio.sleep(1.2)  # for the workers' next look at their memory

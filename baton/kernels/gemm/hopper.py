@@ -20,7 +20,7 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from baton.kernels import hardware
 from baton.kernels.dependent_launch import await_inputs, prefetch
 from baton.kernels.gemm.hopper_scaled_tiles import sum_scaled_tiles
-from baton.kernels.gemm.hopper_tiling import MOST_TOKENS, ROW_BYTES, tiling
+from baton.kernels.gemm.hopper_tiling import MOST_TOKENS, ROW_BYTES, Tiling, tiling, tilings_near
 from baton.kernels.gemm.paired_rows import RUN, gated_silu_of_pairs
 from baton.kernels.gemm.spare_rows import with_spare_rows
 from baton.kernels.sizes import cdiv, next_power_of_2
@@ -29,6 +29,8 @@ _ALIGNMENT = 16  # bytes, of what the copy engine reads
 _SCALED_TOKENS = 128  # of a tile whose sum is scaled as it goes, which takes twice the registers
 _STORED_TOKENS = gl.constexpr(64)  # a tile is transposed through shared memory this many tokens at a time
 _BAND = gl.constexpr(8)  # token tiles
+
+_warm = set[tuple[object, ...]]()
 
 
 class _Shape(NamedTuple):
@@ -80,8 +82,30 @@ def multiply(
     """
     x = x if _is_aligned(x) else x.clone(memory_format=torch.contiguous_format)
     (tokens, groups, depth), room = x.shape, hardware.multiprocessors(x.device)
-    sizes = tokens, groups, len(weights) // groups, depth * x.itemsize, RUN.value * (1 + gated), out.itemsize
-    tile = tiling(*sizes, room, _SCALED_TOKENS if scale_rows else MOST_TOKENS)
+    sizes = groups, len(weights) // groups, depth * x.itemsize, RUN.value * (1 + gated), out.itemsize, room
+    limit = _SCALED_TOKENS if scale_rows else MOST_TOKENS
+    tiles = {tiling(tokens, *sizes, limit)}
+    # A worker warms up only the powers of two. So the first product of its kind also runs in the tilings of the sizes
+    # between those, which write the same bits.
+    kind = next_power_of_2(tokens), sizes, x.dtype, out.dtype, bias is None, scale_rows
+    if kind not in _warm and not (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        _warm.add(kind)
+        tiles = tilings_near(tokens, *sizes, limit)
+    for tile in tiles:
+        _launch(x, weights, out, scales, bias, scale_rows, gated, tile)
+
+
+def _launch(
+    x: Tensor,
+    weights: Tensor,
+    out: Tensor,
+    scales: tuple[Tensor, Tensor] | tuple[None, None],
+    bias: Tensor | None,
+    scale_rows: int,
+    gated: bool,
+    tile: Tiling,
+) -> None:
+    (tokens, groups, depth), room = x.shape, hardware.multiprocessors(x.device)
     width = tile.rows if tile.rows < tile.channels else len(weights) // groups
     pieces, steps = len(weights) // width, cdiv(depth * x.itemsize, tile.slabs * ROW_BYTES)
     first, *rest = (_in_slabs(with_spare_rows(x).transpose(0, 1), run, tile.slabs) for run in tile.runs)

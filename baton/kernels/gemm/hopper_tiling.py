@@ -34,8 +34,13 @@ def covered_tokens(tokens: int) -> int:
 
 
 def _rounded(tokens: int) -> int:
-    """So that the sizes which a worker warms up and captures compile every variant."""
     return max(8, next_power_of_2(tokens)) if tokens <= 128 or tokens > 4096 else cdiv(tokens, 64) * 64
+
+
+def tilings_near(tokens: int, *sizes: int) -> set[Tiling]:
+    """Those of all the counts of tokens that have the same next power of two. `sizes` are `tiling`'s others."""
+    most = next_power_of_2(tokens)
+    return {tiling(count, *sizes) for count in range(most, most // 2, -64)}
 
 
 def tiling(

@@ -28,12 +28,7 @@ def assert_fits(model, capability, *arguments):
     assert not {name: size for name, size in shared.items() if size > hardware.CARDS[capability].shared_bytes}
 
 
-# Blackwell runs the same kernels as Ada, with twice the shared memory.
-@pytest.mark.parametrize(
-    "capability",
-    [pytest.param(each, marks=[pytest.mark.thorough] * (each[0] == 10)) for each in hardware.CARDS],
-    ids=str,
-)
+@pytest.mark.parametrize("capability", hardware.CARDS, ids=str)
 def test_the_flagship_fits(capability):
     assert_fits("v4.1", capability, 1, 8192, "--quick")
 

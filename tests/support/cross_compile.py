@@ -108,6 +108,7 @@ def _pretend(stack, capability, shared):
         (hardware, "capability", lambda device: capability),
         (hardware, "multiprocessors", lambda device: MULTIPROCESSORS[capability]),
         (torch.Tensor, "is_cuda", True),
+        (torch.cuda, "is_current_stream_capturing", lambda: False),
         (torch.Tensor, "cpu", lambda tensor: tensor),
         (RandomWeights, "__init__", lambda weights, device: setattr(weights, "_device", device)),
         (registry, "choose_device", lambda settings, gpu: META),

@@ -23,6 +23,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0  # this one, the prompt's too
     grammar: str = ""  # in a form that llguidance takes; the reply follows it from its first token
+    grammar_id: int = 0  # the same for a request's choices, which then share one compiled grammar
 
 
 class Logprobs(Struct, array_like=True):

@@ -10,6 +10,8 @@ from baton.chat.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+MAX_LEXER_STATES = 250_000  # a kilobyte each; a string with a `maxLength` adds about six for each character
+
 
 class _Vocabulary:
     """A tokenizer as llguidance's TokenizerWrapper takes it. Its own loader cannot read what tokenizers 1.0 saves."""
@@ -73,6 +75,7 @@ def compile_grammar(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
         step_max_items=1_000_000,
         initial_lexer_fuel=20_000_000,
         step_lexer_fuel=4_000_000,
+        max_lexer_states=MAX_LEXER_STATES,
         verbose_errors=False,
     )
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)

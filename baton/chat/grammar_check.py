@@ -11,6 +11,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,7 @@ MAX_CPU_SECONDS = 5.0
 
 _STACK_BYTES = 2 * 2**20  # a quarter of what a worker usually has, so that what passes here is safe there
 _MAX_REASON = 300  # characters
+_GRAMMARS_KEPT = 16
 
 
 class GrammarChecker:
@@ -40,9 +42,13 @@ class GrammarChecker:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._child: subprocess.Popen[bytes] | None = None
+        self._answer = lru_cache(_GRAMMARS_KEPT)(self._ask_child)  # an agent sends the same tools with every turn
 
     def grammar(self, form: ReplyForm, constraints: Constraints, vocab_size: int) -> str:
         """A grammar that workers can follow, for a reply of this form under these constraints. Raises GrammarError."""
+        return self._answer(pickle.dumps((form, constraints)), vocab_size)
+
+    def _ask_child(self, question: bytes, vocab_size: int) -> str:
         if self._child is None or self._child.poll() is not None:
             self.close()
             command = [sys.executable, "-m", __name__, str(self._folder), str(vocab_size), str(MAX_CPU_SECONDS)]
@@ -52,7 +58,7 @@ class GrammarChecker:
         child = self._child
         assert child.stdin is not None and child.stdout is not None
         try:
-            pickle.dump((form, constraints), child.stdin)
+            child.stdin.write(question)
             child.stdin.flush()
             answer = pickle.load(child.stdout)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):

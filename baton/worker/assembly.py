@@ -12,7 +12,7 @@ from baton.engine.engine import Engine
 from baton.engine.lockstep import Proposal
 from baton.engine.runner.runner import Runner
 from baton.engine.runner.step import Step
-from baton.engine.sampling.grammar import GrammarCompiler
+from baton.engine.sampling.grammar_compiler import GrammarCompiler
 from baton.engine.startup import build_engine
 from baton.kv_transfer.agent import Agent
 from baton.kv_transfer.device_staging import DeviceStaging

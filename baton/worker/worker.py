@@ -19,6 +19,7 @@ from baton.kv_transfer.peer_source import Delivered, PeerSource
 from baton.kv_transfer.sender import Sender
 from baton.kv_transfer.staging import Staging
 from baton.kv_transfer.transport import Transport
+from baton.sampling import Sampling
 from baton.worker.behaviour import Behaviours
 from baton.worker.reports import Reports
 from baton.worker.restores import Restores
@@ -32,7 +33,7 @@ _BORROWERS = "borrowers"
 class ServedModel(NamedTuple):
     fingerprint: dict[str, str]
     vocab_size: int
-    compile_grammar: Callable[[str], Future[Any]]
+    compile_grammar: Callable[[Sampling], Future[Any]]
 
 
 class Worker:
@@ -157,7 +158,7 @@ class Worker:
     def add(self, sequence: Sequence) -> None:
         job = sequence.job
         if job.sampling.grammar:
-            sequence.grammar = self._model.compile_grammar(job.sampling.grammar)
+            sequence.grammar = self._model.compile_grammar(job.sampling)
             self._compiling.add(sequence.grammar)
         last, hashes = next(reversed(self._sequences.values()), sequence), sequence.table.hashes
         is_same_prompt = last.job.tokens is job.tokens and last.job.images == job.images

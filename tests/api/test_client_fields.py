@@ -211,7 +211,10 @@ def test_choices_share_one_prompt_and_one_grammar(agent, monkeypatch):
     seen, generate = [], agent.backend.generate
     monkeypatch.setattr(agent.backend, "generate", lambda each, read: seen.append(each) or generate(each, read))
     assert len(post(agent, CHAT, n=40, max_tokens=1, guided_regex="a+")["choices"]) == len(seen) == 40
-    assert len({(id(each.prompt), id(each.sampling.grammar)) for each in seen}) == 1
+    assert len({(id(each.prompt), id(each.sampling.grammar), each.sampling.grammar_id) for each in seen}) == 1
+    post(agent, CHAT, max_tokens=1, guided_regex="a+")
+    first, again = seen[0].sampling, seen[-1].sampling
+    assert again.grammar is first.grammar and again.grammar_id != first.grammar_id  # checked once, but compiled apart
 
 
 def test_every_api_takes_sampling_defaults_from_the_checkpoint(tmp_path):

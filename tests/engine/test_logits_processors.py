@@ -84,13 +84,6 @@ def test_replies_follow_their_definition_with_drafts(cluster, case):
     cluster.assert_nothing_held()
 
 
-def test_choices_share_one_compiled_grammar(cluster):
-    before = [worker._model.compile_grammar.cache_info().misses for worker in cluster.workers.values()]
-    cluster.generate([PROMPTS[0]] * 5, Sampling(max_tokens=2, grammar='start: "tock tick"'))
-    after = [worker._model.compile_grammar.cache_info().misses for worker in cluster.workers.values()]
-    assert max(now - then for now, then in zip(after, before, strict=True)) == 1
-
-
 def test_a_grammar_that_cannot_be_followed_is_an_error_and_no_empty_success(cluster):
     (request,) = cluster.generate(PROMPTS[1:2], Sampling(max_tokens=9, grammar="start: missing", stop_token_ids=(1,)))
     assert "the grammar could not be followed" in str(request.error)

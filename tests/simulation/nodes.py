@@ -106,7 +106,7 @@ class WorkerNode(WorkerProcess):
             ):
                 self._world.kill(self)
 
-    def _compile(self, grammar):
+    def _compile(self, sampling):
         future = Future()
         self.on_device(self.timeline.now + self.random.expovariate(1 / 0.01), lambda: future.set_result(None))
         return future

@@ -24,7 +24,7 @@ from baton.roles import BEHAVIOURS
 from baton.worker.tiers import Stores
 from baton.worker.worker import ServedModel, Worker
 
-_MODEL = ServedModel({}, 2**31, lambda grammar: Future())
+_MODEL = ServedModel({}, 2**31, lambda sampling: Future())
 # Assumed: a rank's share of a machine with eight GPUs and 2 TB, and the speed of copying from it and verifying.
 _HOST_GB, _HOST_BYTES_PER_S = 64, 10e9
 _PROPOSAL_S = 2e-4  # assumed, from one rank to the others

@@ -67,7 +67,6 @@ class Runner:
         """Queue one step, without waiting for the device."""
         step = step_of(plan, self.buckets)
         self.on_launch(step)
-        self.sampler.start_grammars(plan.new_rows)
         needs_drafts = any(chunk.sequence.grammar for chunk in plan.chunks)
         return PendingStep(plan, step, self.sampler, *self.run(step, download_drafts=needs_drafts))
 

@@ -10,9 +10,10 @@ from torch import Tensor
 from baton.engine.runner.copies import Download, upload
 from baton.engine.runner.inputs import DEPTH, TOKEN
 from baton.engine.runner.step import Step
+from baton.engine.sampling.masks import Constrained
 from baton.engine.sampling.sampler import Sampler
 from baton.engine.scheduler.plan import Outcome, Plan
-from baton.engine.scheduler.sequence import State
+from baton.engine.scheduler.sequence import Sequence, State
 from baton.kernels.logprobs import logprobs
 from baton.sampling import Logprobs, Sample
 
@@ -27,7 +28,7 @@ class PendingStep:
         self._streams, self._stream_outputs = len(plan.streams), step.stream_tokens
         self._outputs = step.stream_tokens + len(self._sequences) - len(plan.streams)
         self._sampler, self._drafts, self._device = sampler, drafts, sampler.logits.device
-        self._errors: dict[int, tuple[int, str]] = {}  # by sequence: the depth at which its grammar failed, and why
+        self._errors: dict[Sequence, tuple[int, str]] = {}
         scoring = [chunk for chunk in plan.prompts if chunk.scored]
         self._score_tops = [c.sequence.job.sampling.prompt_logprobs or 0 for c in scoring for _ in range(c.scored)]
         if scoring and logits is not None:
@@ -51,10 +52,10 @@ class PendingStep:
             return Outcome([], scores)
         (tokens, kept, depths), *measures = downloaded
         samples: list[Sample | str] = []
-        for index, (sequence, (first, stop)) in enumerate(zip(self._sequences, self._places(depths), strict=True)):
+        for sequence, (first, stop) in zip(self._sequences, self._places(depths), strict=True):
             count, top = sum(kept[first:stop]), sequence.job.sampling.top_logprobs
-            if index in self._errors and self._errors[index][0] < count:
-                samples.append(self._errors[index][1])
+            if sequence in self._errors and self._errors[sequence][0] < count:
+                samples.append(self._errors[sequence][1])
                 continue
             reported = [] if top is None else _logprobs([each[first:stop] for each in measures], [top] * count)
             samples.append(Sample(tokens[first : first + count], reported, stop - first - 1, count - 1))
@@ -72,14 +73,14 @@ class PendingStep:
             tokens, places = [each[TOKEN] for each in entries], self._places([each[DEPTH] for each in entries])
         else:
             tokens, places = [], self._places([0] * self._stream_outputs)
-        masks: dict[int, bytes] = {}
-        for index, (sequence, (first, stop)) in enumerate(zip(self._sequences, places, strict=True)):
-            if sequence.grammar and sequence.state is State.RUNNING:
-                allowed, error = self._sampler.grammars[sequence.row].compute(tokens[first + 1 : stop])
-                masks.update(enumerate(allowed, first))
-                if error:
-                    self._errors[index] = len(allowed), error
-        if masks:
+        constrained = [
+            Constrained(sequence, first, tokens[first + 1 : stop])
+            for sequence, (first, stop) in zip(self._sequences, places, strict=True)
+            if sequence.grammar and sequence.state is State.RUNNING
+        ]
+        masks = self._sampler.masker.compute(constrained)
+        self._errors = masks.errors
+        if masks.outputs:
             self._sampler.set_masks(masks)
 
     @torch.no_grad()

@@ -10,11 +10,12 @@ from baton.engine.runner.copies import upload
 from baton.engine.runner.graphs import Graphs
 from baton.engine.runner.inputs import DEPTH, OUTPUTS
 from baton.engine.runner.tables import Tables
-from baton.engine.sampling.grammar import GrammarMask
-from baton.engine.scheduler.sequence import Sequence
+from baton.engine.sampling.masks import Masker, Masks
 from baton.kernels.sampling import SamplingTables, draw, sample
 from baton.models.base import Choose
 from baton.models.batch import Batch
+
+_MASK_THREADS = 16  # at most; a container may see far more cores than it is allowed to use
 
 
 class Sampler:
@@ -24,7 +25,7 @@ class Sampler:
         device = tables.inputs.device
         self.tables = SamplingTables(len(tables.newest) - 1, vocab_size, device)
         self.logits = torch.zeros((outputs, vocab_size), device=device)
-        self.grammars: dict[int, GrammarMask] = {}  # by row
+        self.masker = Masker(outputs, vocab_size, min(torch.get_num_threads(), _MASK_THREADS))
         self._outputs, self._newest, self.graphs = tables.inputs[:, OUTPUTS], tables.newest, graphs
         self._masks = torch.zeros((outputs, -(-vocab_size // 32)), dtype=torch.int32, device=device)
         self._drawn = torch.zeros((outputs, 3), dtype=torch.int32, device=device)
@@ -40,12 +41,6 @@ class Sampler:
         outputs = min(outputs, len(self.logits))
         return self._sizes[bisect_left(self._sizes, outputs)] if self._sizes else outputs
 
-    def start_grammars(self, new_rows: list[Sequence]) -> None:
-        for sequence in new_rows:
-            self.grammars.pop(sequence.row, None)
-            if sequence.grammar:
-                self.grammars[sequence.row] = GrammarMask(sequence)
-
     def chooser(self, anchors: Batch) -> Choose:
         """A drafter draws with the noise that the model's own logits will get, which makes a match likelier."""
         temperature, seeds = (
@@ -53,10 +48,8 @@ class Sampler:
         )
         return lambda logits, depth: sample(logits, temperature, seeds, anchors.positions + (depth + 1))
 
-    def set_masks(self, masks: dict[int, bytes]) -> None:
-        """By output: a bit for each token that its grammar allows."""
-        bits = np.stack([np.frombuffer(mask, np.int32, self._masks.shape[1]) for mask in masks.values()])
-        places, uploaded = upload(self._masks.device, np.array(list(masks), np.int64), bits)
+    def set_masks(self, masks: Masks) -> None:
+        places, uploaded = upload(self._masks.device, np.array(masks.outputs, np.int64), masks.bits)
         self._masks.index_copy_(0, places, uploaded)
 
     def draw(self, outputs: int) -> Tensor:

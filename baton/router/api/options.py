@@ -67,16 +67,13 @@ class Options(Struct, frozen=True, kw_only=True):
     n: int = 1
     echo: bool = False
 
-    def choice_sampling(
-        self, max_tokens: int, seed: int, choice: int, eos_token_ids: frozenset[int], grammar: str
-    ) -> Sampling:
+    def choice_sampling(self, max_tokens: int, seed: int, choice: int, eos_token_ids: frozenset[int]) -> Sampling:
         stop_token_ids = {*self.sampling.stop_token_ids, *(() if self.ignore_eos else eos_token_ids)}
         return replace(
             self.sampling,
             max_tokens=max(max_tokens, 1),  # a worker always samples one token
             seed=_choice_seed(seed, choice),
             stop_token_ids=tuple(sorted(stop_token_ids)),
-            grammar=grammar,
         )
 
 

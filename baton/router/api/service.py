@@ -88,8 +88,8 @@ class TextService:
         prompts = await context.work(tokenize)
         lengths = [_reply_length(prompt, options, limits) for prompt in prompts]
         constraints = request.output_format.constraints
-        grammar = await self._grammar(ReplyForm(), constraints, request.output_format.field, options, limits)
-        return self._reply(prompts, lengths, options, constraints, grammar, context)
+        options = await self._with_grammar(ReplyForm(), constraints, request.output_format.field, options, limits)
+        return self._reply(prompts, lengths, options, constraints, context)
 
     async def chat(self, request: ChatRequest, options: Options, context: RequestContext) -> Reply:
         limits = self.backend.limits()
@@ -102,8 +102,8 @@ class TextService:
         constraints = request.constraints
         if constraints.thinking_budget is not None and constraints.thinking_budget >= length:
             constraints = replace(constraints, thinking_budget=None)  # it cannot be reached, so it needs no grammar
-        grammar = await self._grammar(prompt.form, constraints, request.format_field, options, limits)
-        return self._reply([prompt], [length], options, constraints, grammar, context)
+        options = await self._with_grammar(prompt.form, constraints, request.format_field, options, limits)
+        return self._reply([prompt], [length], options, constraints, context)
 
     async def chat_tokens(self, request: ChatRequest, context: RequestContext) -> Sequence[int]:
         """The prompt that `chat` would send, even if it is longer than the context."""
@@ -120,11 +120,11 @@ class TextService:
             self._image_threads, self.prompts.with_images, prompt, sources, fetched, limits
         )
 
-    async def _grammar(
+    async def _with_grammar(
         self, form: ReplyForm, constraints: Constraints, format_field: str, options: Options, limits: Limits
-    ) -> str:
+    ) -> Options:
         if not constraints.needs_grammar(form):
-            return ""
+            return options
         if format_field and not constraints.must_call:
             field = format_field
         elif replace(constraints, thinking_budget=None).needs_grammar(form):
@@ -136,11 +136,12 @@ class TextService:
             if used:
                 raise RequestError(name, f"cannot be used when {field} constrains the reply")
         try:
-            return await asyncio.get_running_loop().run_in_executor(
+            grammar = await asyncio.get_running_loop().run_in_executor(
                 self._grammar_thread, self._checker.grammar, form, constraints, limits.vocab_size
             )
         except GrammarError as error:
             raise RequestError(field, str(error)) from None
+        return replace(options, sampling=replace(options.sampling, grammar=grammar, grammar_id=secrets.randbits(63)))
 
     def _reply(
         self,
@@ -148,7 +149,6 @@ class TextService:
         lengths: list[int],
         options: Options,
         constraints: Constraints,
-        grammar: str,
         context: RequestContext,
     ) -> Reply:
         choices: list[Choice] = []
@@ -157,7 +157,7 @@ class TextService:
             for rank in range(options.n):
                 generation = Generation(
                     prompt.tokens,
-                    options.choice_sampling(length, seed, rank, self._text.eos_token_ids, grammar),
+                    options.choice_sampling(length, seed, rank, self._text.eos_token_ids),
                     options.cache_salt,
                     prompt.images,
                     context.request_id,

@@ -1,0 +1,98 @@
+"""A step's masks, against those of a matcher that has seen only the one reply."""
+
+import random
+import weakref
+
+import numpy as np
+import pytest
+from llguidance import LLMatcher
+
+from baton.cache.spec import CacheSpec
+from baton.chat import grammar
+from baton.chat.loading import load_model_text
+from baton.engine.sampling.grammar_compiler import GrammarCompiler
+from baton.engine.sampling.masks import Constrained, Masker
+from baton.engine.scheduler.sequence import Sequence
+from baton.messages import Job
+from baton.sampling import Sampling
+from tests.chat.folders import TINY
+
+TEXT = load_model_text(TINY)
+(EOS,) = TEXT.eos_token_ids
+VOCAB, DRAFTS = 512, 3
+RECORD = {"type": "object", "properties": {"name": {"type": "string", "maxLength": 35}, "age": {"type": "integer"}}}
+GRAMMARS = [
+    LLMatcher.grammar_from_json_schema({"type": "array", "items": RECORD, "minItems": 3}),
+    'start: ("(" /[a-z]+/ ")" | "[" /[a-z]+/ "]")+',  # the same lexeme at the same row, with different ends
+    "start: word /[0-9]+/\nword[max_tokens=4]: /[a-z ]+/",
+    "start: /[a-z]{3}/",
+]
+
+
+@pytest.fixture
+def compiler():
+    return GrammarCompiler(TINY, VOCAB)
+
+
+def start(compiler, text, grammar_id):
+    sampling = Sampling(max_tokens=9999, stop_token_ids=(EOS,), grammar=text, grammar_id=grammar_id)
+    sequence = Sequence(CacheSpec(16, ()), 0, Job([7, 8], 2, sampling))
+    sequence.grammar = compiler.compile(sampling)
+    return sequence
+
+
+def allowed_by(bits):
+    return np.flatnonzero(np.unpackbits(bits.view(np.uint8), bitorder="little")).tolist()
+
+
+def test_masks_equal_a_fresh_matchers_at_every_draft_that_can_be_accepted(compiler):
+    chance, masker = random.Random(0), Masker(8 * (1 + DRAFTS), VOCAB, threads=3)
+    plain = grammar.grammar_tokenizer(TEXT, VOCAB).with_slices([])
+    references = {text: LLMatcher(plain, text) for text in GRAMMARS}
+    sequences, depths = [start(compiler, text, number % 3) for number, text in enumerate(GRAMMARS * 2)], set()
+    for _ in range(40):
+        step, expected, kept = [], {}, []
+        for number, sequence in enumerate(sequences):
+            first, tokens = number * (1 + DRAFTS), []
+            matcher = references[sequence.job.sampling.grammar].deep_copy()
+            matcher.consume_tokens(sequence.tokens[2:])
+            while len(tokens) <= DRAFTS and EOS not in tokens:
+                allowed = expected[first + len(tokens)] = np.flatnonzero(list(matcher.compute_logit_bias())).tolist()
+                tokens.append(chance.choice(allowed) if chance.random() < 0.8 else chance.randrange(VOCAB))
+                if tokens[-1] not in allowed:
+                    break
+                matcher.consume_token(tokens[-1])
+            step.append(Constrained(sequence, first, [*tokens, 9, 9][:DRAFTS]))
+            kept.append([*tokens[:-1], chance.choice(allowed)][: chance.randint(1, DRAFTS + 1)])
+            depths.add(len(tokens))
+        masks = masker.compute(step)
+        assert not masks.errors
+        assert dict(zip(masks.outputs, map(allowed_by, masks.bits), strict=True)) == expected
+        for number, (sequence, tokens) in enumerate(zip(sequences, kept, strict=True)):
+            sequence.tokens += tokens
+            if EOS in tokens:
+                sequences[number] = start(compiler, sequence.job.sampling.grammar, number)
+    assert depths == {1, 2, 3, 4}
+
+
+def test_a_reply_that_fills_its_lexer_fails_alone(compiler, monkeypatch):
+    monkeypatch.setattr(grammar, "MAX_LEXER_STATES", 3000)
+    counted, masker, letter = "start: /[a-z]{0,100000}/", Masker(2, VOCAB, threads=2), TEXT.tokenizer.encode("a")[-1]
+    long, beside = start(compiler, counted, 1), start(compiler, counted, 2)
+    while not (errors := masker.compute([Constrained(long, 0, []), Constrained(beside, 1, [])]).errors):
+        long.tokens += [letter] * 10
+        assert len(long.tokens) < 4000
+    assert list(errors) == [long] and "too many states" in errors[long][1]
+    beside.tokens.append(letter)
+    masks = masker.compute([Constrained(beside, 0, []), Constrained(start(compiler, counted, 3), 1, [])])
+    assert not masks.errors and all(letter in allowed_by(bits) for bits in masks.bits)
+
+
+def test_choices_share_a_compiled_grammar_until_the_last_has_ended(compiler):
+    masker, choices = Masker(1, VOCAB, threads=1), [start(compiler, 'start: "ab"', 5) for _ in range(2)]
+    assert choices[0].grammar is choices[1].grammar
+    masker.compute([Constrained(choices[0], 0, [])])
+    compiled = weakref.ref(choices[0].grammar)
+    compiler._threads.shutdown()  # its threads have then let go too
+    del choices
+    assert compiled() is None

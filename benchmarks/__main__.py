@@ -9,7 +9,7 @@ KERNELS = sorted(path.stem for path in (Path(__file__).parent / "kernels").glob(
 COMMANDS = {name: [f"benchmarks.kernels.{name}"] for name in KERNELS}
 COMMANDS |= {
     name: [f"benchmarks.{name}"]
-    for name in ("handoff", "serving", "tiers", "decode_step", "one_rank", "engines", "formats")
+    for name in ("handoff", "serving", "tiers", "decode_step", "one_rank", "engines", "formats", "masks")
 }
 COMMANDS |= {f"floor_{name}": ["benchmarks.memory_floor", name] for name in ("gpt-oss-20b", "glm-5", "glm-5-next")}
 COMMANDS["memory_with_drafts"] = ["benchmarks.decode_step", "--drafts"]

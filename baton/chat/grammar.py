@@ -12,6 +12,11 @@ if TYPE_CHECKING:
 
 MAX_LEXER_STATES = 250_000  # a kilobyte each; a string with a `maxLength` adds about six for each character
 
+# Classes of tokens that llguidance allows at once where a lexeme takes them all. Its own shortest has 10
+# characters, so it would try the whole vocabulary for each token near a string's `maxLength`.
+_IN_STRING = r'[^"\\\x00-\x1F\x7F]'
+_SLICES = [r"[ \t\r\n]+", *(f"{_IN_STRING}{{1,{most}}}" for most in (2, 4, 6, 10, 16, 30)), f"{_IN_STRING}+"]
+
 
 class _Vocabulary:
     """A tokenizer as llguidance's TokenizerWrapper takes it. Its own loader cannot read what tokenizers 1.0 saves."""
@@ -59,9 +64,8 @@ def grammar_tokenizer(text: ModelText, vocab_size: int) -> "LLTokenizer":
             "replies cannot be constrained, since the model has no tokenizer or no end-of-sequence token"
         )
     eos_token_ids = sorted(text.eos_token_ids)
-    return LLTokenizer(
-        TokenizerWrapper(_Vocabulary(text.tokenizer, vocab_size, eos_token_ids)), eos_token=eos_token_ids
-    )
+    vocabulary = TokenizerWrapper(_Vocabulary(text.tokenizer, vocab_size, eos_token_ids))
+    return LLTokenizer(vocabulary, eos_token=eos_token_ids, slices=_SLICES)
 
 
 def compile_grammar(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":

@@ -6,7 +6,6 @@ before the forward pass. Without MODEL, the vocabulary is the V4.1 slice's, of m
 
 import argparse
 import json
-import os
 import random
 import string
 import tempfile
@@ -21,7 +20,7 @@ from baton.chat.conversation import ReplyForm
 from baton.chat.loading import load_model_text
 from baton.chat.reply_grammar import reply_grammar
 from baton.engine.sampling.grammar_compiler import GrammarCompiler
-from baton.engine.sampling.masks import Constrained, Masker
+from baton.engine.sampling.masks import Constrained, Masker, mask_threads
 from baton.engine.scheduler.sequence import Sequence
 from baton.hub import model_folder, read_json
 from baton.messages import Job
@@ -74,7 +73,7 @@ def report(folder: Path) -> None:
     print("| Names | Drafts | Threads | Mean, ms | p99, ms |\n|---|---|---|---|---|")
     for label, name in NAMES.items():
         for drafts in 0, 5:
-            for threads in sorted({1, min(16, len(os.sched_getaffinity(0)))}):
+            for threads in sorted({1, mask_threads()}):
                 masker = Masker(STREAMS * (1 + drafts), vocab_size, threads)
                 ms = [each * 1e3 for each in step_seconds(masker, requests(folder, compiler, name), drafts)]
                 print(f"| {label} | {drafts} | {threads} | {mean(ms):.1f} | {quantiles(ms, n=100)[-1]:.1f} |")

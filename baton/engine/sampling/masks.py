@@ -1,5 +1,6 @@
 """The tokens that each sequence's grammar allows, computed on the host's cores while the forward pass runs."""
 
+import os
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakKeyDictionary
@@ -11,6 +12,11 @@ from baton.engine.scheduler.sequence import Sequence
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
+
+
+def mask_threads() -> int:
+    """Not the rank's share of the cores: only a worker's first rank needs them, and only in short bursts."""
+    return min(16, len(os.sched_getaffinity(0)))
 
 
 class Constrained(NamedTuple):

@@ -10,12 +10,10 @@ from baton.engine.runner.copies import upload
 from baton.engine.runner.graphs import Graphs
 from baton.engine.runner.inputs import DEPTH, OUTPUTS
 from baton.engine.runner.tables import Tables
-from baton.engine.sampling.masks import Masker, Masks
+from baton.engine.sampling.masks import Masker, Masks, mask_threads
 from baton.kernels.sampling import SamplingTables, draw, sample
 from baton.models.base import Choose
 from baton.models.batch import Batch
-
-_MASK_THREADS = 16  # at most; a container may see far more cores than it is allowed to use
 
 
 class Sampler:
@@ -25,7 +23,7 @@ class Sampler:
         device = tables.inputs.device
         self.tables = SamplingTables(len(tables.newest) - 1, vocab_size, device)
         self.logits = torch.zeros((outputs, vocab_size), device=device)
-        self.masker = Masker(outputs, vocab_size, min(torch.get_num_threads(), _MASK_THREADS))
+        self.masker = Masker(outputs, vocab_size, mask_threads())
         self._outputs, self._newest, self.graphs = tables.inputs[:, OUTPUTS], tables.newest, graphs
         self._masks = torch.zeros((outputs, -(-vocab_size // 32)), dtype=torch.int32, device=device)
         self._drawn = torch.zeros((outputs, 3), dtype=torch.int32, device=device)

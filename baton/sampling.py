@@ -7,6 +7,16 @@ from msgspec import Struct
 FinishReason = Literal["stop", "length"]
 
 
+class ReasoningLimit(Struct, frozen=True, array_like=True):
+    """From this position in a reply that lacks the token so far, it is forced as soon as the grammar allows it.
+
+    A grammar that counted tokens would keep a row for each, and be slow to copy for drafts.
+    """
+
+    position: int
+    closing_token: int
+
+
 class Sampling(Struct, frozen=True, kw_only=True):
     max_tokens: int
     temperature: float = 0.0  # 0 is greedy
@@ -24,6 +34,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
     repetition_penalty: float = 1.0  # this one, the prompt's too
     grammar: str = ""  # in a form that llguidance takes; the reply follows it from its first token
     grammar_id: int = 0  # the same for a request's choices, which then share one compiled grammar
+    reasoning_limit: ReasoningLimit | None = None  # only with a grammar
 
 
 class Logprobs(Struct, array_like=True):

@@ -23,8 +23,9 @@ from baton.chat.conversation import ReplyForm
 from baton.chat.grammar import compile_grammar, grammar_tokenizer
 from baton.chat.lark import GrammarError
 from baton.chat.loading import ModelText, load_model_text
-from baton.chat.reply_grammar import reply_grammar
+from baton.chat.reply_grammar import reasoning_limit, reply_grammar
 from baton.errors import UnavailableError
+from baton.sampling import ReasoningLimit
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -35,6 +36,8 @@ _STACK_BYTES = 2 * 2**20  # a quarter of what a worker usually has, so that what
 _MAX_REASON = 300  # characters
 _GRAMMARS_KEPT = 16
 
+Checked = tuple[str, ReasoningLimit | None]  # a grammar, and the limit that goes with it
+
 
 class GrammarChecker:
     """Its methods block, and are for one thread at a time."""
@@ -44,11 +47,11 @@ class GrammarChecker:
         self._child: subprocess.Popen[bytes] | None = None
         self._answer = lru_cache(_GRAMMARS_KEPT)(self._ask_child)  # an agent sends the same tools with every turn
 
-    def grammar(self, form: ReplyForm, constraints: Constraints, vocab_size: int) -> str:
+    def grammar(self, form: ReplyForm, constraints: Constraints, vocab_size: int) -> Checked:
         """A grammar that workers can follow, for a reply of this form under these constraints. Raises GrammarError."""
         return self._answer(pickle.dumps((form, constraints)), vocab_size)
 
-    def _ask_child(self, question: bytes, vocab_size: int) -> str:
+    def _ask_child(self, question: bytes, vocab_size: int) -> Checked:
         if self._child is None or self._child.poll() is not None:
             self.close()
             command = [sys.executable, "-m", __name__, str(self._folder), str(vocab_size), str(MAX_CPU_SECONDS)]
@@ -74,7 +77,7 @@ class GrammarChecker:
                 child.kill()
 
 
-def checked_grammar(text: ModelText, tokenizer: "LLTokenizer", form: ReplyForm, constraints: Constraints) -> str:
+def checked_grammar(text: ModelText, tokenizer: "LLTokenizer", form: ReplyForm, constraints: Constraints) -> Checked:
     """What the child does. If a tool that is not strict spoils the grammar, such tools are held only to an outline."""
     assert text.tokenizer is not None
     special = {
@@ -86,7 +89,7 @@ def checked_grammar(text: ModelText, tokenizer: "LLTokenizer", form: ReplyForm, 
         grammar = reply_grammar(replace(form, functions=functions), constraints, special, text.eos_token_ids)
         matcher = compile_grammar(tokenizer, grammar)
         if not matcher.is_error():
-            return grammar
+            return grammar, reasoning_limit(form, constraints, special, text.tokenizer)
     # The rest of an error points into our grammar, which the client has not seen.
     reason = matcher.get_error().partition("\n")[0].rpartition("failed to compile JSON schema: ")[2]
     raise GrammarError(reason[:_MAX_REASON] or "it cannot be compiled")
@@ -107,7 +110,7 @@ def _serve(folder: Path, vocab_size: int, cpu_seconds: float) -> None:
             form, constraints = pickle.load(sys.stdin.buffer)
         except EOFError:
             return
-        answer: str | GrammarError
+        answer: Checked | GrammarError
         try:
             tokenizer = tokenizer or grammar_tokenizer(text, vocab_size)
             signal.setitimer(signal.ITIMER_PROF, cpu_seconds)

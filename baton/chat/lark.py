@@ -11,6 +11,7 @@ MAX_GRAMMAR_CHARACTERS = 2**20
 MAX_PROPERTIES = 5000  # in one schema; the time to compile an object grows with the square of its properties
 
 ANYTHING = "(?s:.*)"
+_BYTES = r"/[\x00-\xFE]*/"  # llguidance marks special tokens with 0xFF
 
 # Given free whitespace, a weak model can pad its JSON until the token limit.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -99,8 +100,15 @@ class Lark:
         pieces = enumerate(self._special.split(text))
         return " ".join(f"<[{self.special_tokens[piece]}]>" if odd % 2 else self.text(piece) for odd, piece in pieces)
 
-    def token_other_than(self, tokens: Collection[int]) -> str:
-        return self.rule(f"<[^{','.join(map(str, sorted(tokens)))}]>")
+    def any_bytes(self, without: str = "") -> str:
+        """Ordinary tokens, which may stop in the middle of a character."""
+        body = f"{_BYTES} & ~({_BYTES} {self.text(without)} {_BYTES})" if without else _BYTES
+        return self._other(f'%llguidance {{"allow_invalid_utf8": true}}\nstart: TEXT\nTEXT: {body}')
+
+    def any_tokens_but(self, barred: Collection[int | None]) -> str:
+        """`barred` are special tokens."""
+        text, special = self.any_bytes(), sorted({*self.special_tokens.values()}.difference(barred))
+        return f"{text} (<[{','.join(map(str, special))}]> {text})*" if special else text
 
     def text_without(self, marker: str, *rules: str) -> str:
         """Text that does not hold `marker`, and matches each of the terminals in `rules`."""
@@ -134,6 +142,9 @@ class Lark:
             lark = gbnf_to_lark(grammar) if _GBNF_RULE.search(grammar) else grammar
         except Exception as error:  # the converter raises the base class
             raise GrammarError(f"it is not valid GBNF: {error}") from error
+        return self._other(lark)
+
+    def _other(self, lark: str) -> str:
         self._others.append({"name": f"other_{len(self._others)}", "lark_grammar": lark})
         return f"@{self._others[-1]['name']}"
 

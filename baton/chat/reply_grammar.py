@@ -7,8 +7,11 @@ from baton.chat.calls.formats import CallFormat
 from baton.chat.calls.grammar import call_grammar
 from baton.chat.constraints import Constraints
 from baton.chat.conversation import THINK_CLOSE, THINK_OPEN, ReplyForm
-from baton.chat.harmony.grammar import channel_grammar
+from baton.chat.harmony.grammar import ANALYSIS, channel_grammar
+from baton.chat.harmony.tokens import END
 from baton.chat.lark import ANYTHING, Lark, any_of
+from baton.chat.tokenizer import Tokenizer
+from baton.sampling import ReasoningLimit
 
 _GAP = r'"\n\n"?'
 
@@ -20,25 +23,36 @@ def reply_grammar(
     lark = Lark(special_tokens)
     if form.has_channels:
         return lark.grammar(channel_grammar(lark, form, constraints))
-    reasoning = _reasoning(lark, form, constraints, eos_token_ids)
+    reasoning = _reasoning(lark, form, constraints)
     if constraints.shapes_content or (form.call_format and constraints.binds_calls):
         answer = _answer(lark, form, constraints)
     elif THINK_OPEN in special_tokens:  # The answer is free, but may not reason anew beyond the budget.
-        answer = f"{lark.token_other_than({*eos_token_ids, special_tokens[THINK_OPEN]})}*"
+        answer = lark.any_tokens_but({*eos_token_ids, special_tokens[THINK_OPEN], special_tokens.get(THINK_CLOSE)})
     else:
         answer = lark.text_without(THINK_OPEN)
     return lark.grammar(f"{reasoning} {answer}")
 
 
-def _reasoning(lark: Lark, form: ReplyForm, constraints: Constraints, eos_token_ids: Collection[int]) -> str:
+def reasoning_limit(
+    form: ReplyForm, constraints: Constraints, special_tokens: Mapping[str, int], tokenizer: Tokenizer
+) -> ReasoningLimit | None:
+    """The thinking budget, unless the grammar enforces that itself."""
+    opening, closing = (ANALYSIS, END) if form.has_channels else (THINK_OPEN, THINK_CLOSE)
+    if constraints.thinking_budget is None or form.reasoning == "none" or closing not in special_tokens:
+        return None
+    before = 0 if form.reasoning == "open" else len(tokenizer.encode(opening, add_special_tokens=False))
+    return ReasoningLimit(before + constraints.thinking_budget, special_tokens[closing])
+
+
+def _reasoning(lark: Lark, form: ReplyForm, constraints: Constraints) -> str:
     if form.reasoning == "none":
         return ""
     budget = constraints.thinking_budget
     if budget is None:
         rest = lark.text_through(THINK_CLOSE)
     elif THINK_CLOSE in lark.special_tokens:
-        token = lark.token_other_than({*eos_token_ids, lark.special_tokens[THINK_CLOSE]})
-        rest = f"{f'{token}{{0,{budget}}}' if budget else ''} {lark.markup(THINK_CLOSE)}"
+        # `reasoning_limit` ends it, perhaps inside a character.
+        rest = f"{lark.any_bytes(without=THINK_CLOSE)} {lark.markup(THINK_CLOSE)}"
     else:  # A tag of several tokens can be found only in text, where a grammar counts characters.
         rest = lark.text_through(THINK_CLOSE, lark.regex(f"(?s:.){{0,{budget}}}"))
     if form.padded and constraints.shapes_content:  # the parser drops this gap only after reasoning

@@ -19,7 +19,7 @@ def will_say(server, *outputs):
 
     def script(generation):
         output = remaining.pop(0) if len(remaining) > 1 else remaining[0]
-        return follow(server.text, generation.sampling.grammar, output)
+        return follow(server.text, generation.sampling, output)
 
     server.backend.script = script
 

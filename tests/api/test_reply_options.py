@@ -27,6 +27,13 @@ def test_a_thinking_budget_ends_the_reasoning_and_leaves_the_answer(case_server,
     assert ("".join(answer.reasoning), "".join(answer.content)) == (thought[:allowed], "reef")
 
 
+def test_a_thinking_budget_can_end_inside_a_character(case_server, api):
+    server = case_server("deepseek-v4")
+    will_say(server, "結び目</think>Any knot: 結")
+    answer = ask(server, api, {"messages": [USER], "thinking_token_budget": 4}, stream=True)
+    assert "".join(answer.reasoning) == "結\ufffd"
+
+
 @pytest.mark.parametrize("output", ["\n\nreef", "<think>\nSo.\n</think>\n\nreef"])
 def test_constrained_content_has_no_padding_whether_or_not_the_model_thinks(agent, api, output):
     will_say(agent, output)

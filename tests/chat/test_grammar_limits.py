@@ -9,6 +9,7 @@ from baton.chat.conversation import ReplyForm
 from baton.chat.grammar_check import GrammarChecker
 from baton.chat.lark import MAX_PROPERTIES, GrammarError
 from baton.chat.loading import load_model_text
+from baton.sampling import Sampling
 from tests.chat.folders import TINY
 from tests.chat.following import follow
 
@@ -29,7 +30,8 @@ def nested_object(count):
 @pytest.mark.parametrize("count", [700, 3000, pytest.param(MAX_PROPERTIES, marks=pytest.mark.thorough)])
 def test_thousands_of_optional_properties_are_followed_to_the_end(checker, count):
     text, reply = load_model_text(TINY), json.dumps({"inner": {"p1": 1, f"p{count - 2}": 2}})
-    tokens = follow(text, checker.grammar(ReplyForm(), nested_object(count), 512), reply, 512)
+    grammar, _ = checker.grammar(ReplyForm(), nested_object(count), 512)
+    tokens = follow(text, Sampling(max_tokens=99, grammar=grammar), reply, 512)
     assert text.tokenizer.decode(tokens[:-1]) == reply
 
 

@@ -11,12 +11,15 @@ from baton.chat.conversation import Conversation, Message, ToolCall
 from baton.chat.detokenizer import Detokenizer
 from baton.chat.events import merge_events
 from baton.chat.grammar import compile_grammar, grammar_tokenizer
+from baton.chat.grammar_check import checked_grammar
 from baton.chat.harmony.tokens import STAND_INS
 from baton.chat.loading import load_model_text
 from baton.chat.reply_grammar import reply_grammar
 from baton.chat.reply_parser import ReplyParser
 from baton.errors import RequestError
+from baton.sampling import Sampling
 from tests.chat.folders import CASE_VOCAB, case_folder
+from tests.chat.following import follow
 from tests.chat.replies import Parsed, parse, parse_however_split
 from tests.chat.written_calls import form_of
 
@@ -154,7 +157,7 @@ GRAMMARS = {
     "a budget": (
         Constraints(thinking_budget=3),
         [f"{THINK}{FINAL}Hi", f"{THINK}<|channel|>commentary<|message|>Wait.{NEXT}{CALL}"],
-        [f"<|channel|>analysis<|message|>Well.{NEXT}{FINAL}Hi", f"{THINK}{THINK}{FINAL}Hi"],
+        [THINK, f"{THINK}{THINK}{FINAL}Hi"],
     ),
 }
 
@@ -169,3 +172,14 @@ def test_a_grammar_allows_what_the_model_writes_and_no_more(text, name):
         assert (matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()) == (reply in allowed), (
             reply
         )
+
+
+@pytest.mark.parametrize(("budget", "thought"), [(0, ""), (2, "So"), (3, "So."), (4, "So.")])
+def test_a_budget_cuts_the_analysis_and_nothing_after_it(text, budget, thought):
+    constraints, rest = Constraints(thinking_budget=budget), f"<|channel|>commentary<|message|>Wait.{NEXT}{CALL}"
+    grammar, limit = checked_grammar(text, grammar_tokenizer(text, CASE_VOCAB), FORM, constraints)
+    sampling, opening = Sampling(max_tokens=99, grammar=grammar, reasoning_limit=limit), THINK.partition("So")[0]
+    whole = f"{opening}{thought}{NEXT}{rest}"
+    assert follow(text, sampling, whole)[:-1] == text.tokenizer.encode(whole)
+    cut = text.tokenizer.encode(f"{opening}{thought}{NEXT}")
+    assert follow(text, sampling, f"{THINK}{FINAL}Hi")[: len(cut)] == cut

@@ -14,7 +14,7 @@ from baton.engine.sampling.grammar_compiler import GrammarCompiler
 from baton.engine.sampling.masks import Constrained, Masker
 from baton.engine.scheduler.sequence import Sequence
 from baton.messages import Job
-from baton.sampling import Sampling
+from baton.sampling import ReasoningLimit, Sampling
 from tests.chat.folders import TINY
 
 TEXT = load_model_text(TINY)
@@ -34,8 +34,8 @@ def compiler():
     return GrammarCompiler(TINY, VOCAB)
 
 
-def start(compiler, text, grammar_id):
-    sampling = Sampling(max_tokens=9999, stop_token_ids=(EOS,), grammar=text, grammar_id=grammar_id)
+def start(compiler, text, grammar_id, **more):
+    sampling = Sampling(max_tokens=9999, stop_token_ids=(EOS,), grammar=text, grammar_id=grammar_id, **more)
     sequence = Sequence(CacheSpec(16, ()), 0, Job([7, 8], 2, sampling))
     sequence.grammar = compiler.compile(sampling)
     return sequence
@@ -73,6 +73,24 @@ def test_masks_equal_a_fresh_matchers_at_every_draft_that_can_be_accepted(compil
             if EOS in tokens:
                 sequences[number] = start(compiler, sequence.job.sampling.grammar, number)
     assert depths == {1, 2, 3, 4}
+
+
+@pytest.mark.parametrize(
+    ("reply", "drafts", "forced"),
+    [
+        ("a", "bcd", [False, False, True]),
+        ("a", "b.de", [False, False, False, False, False]),
+        ("abc", ".d", [True, False, False]),
+        ("a.cde", "f", [False, False]),
+        ("ab(c", ").d", [False, True, False, False]),  # not until the grammar allows it
+    ],
+)
+def test_a_limit_forces_its_token_once_also_among_drafts(compiler, reply, drafts, forced):
+    reply, drafts, (stop,) = ([TEXT.tokenizer.encode(each)[-1] for each in text] for text in (reply, drafts, "."))
+    sequence = start(compiler, r"start: /([a-z.]|\([a-z]*\))*/", 0, reasoning_limit=ReasoningLimit(3, stop))
+    sequence.tokens += reply
+    masks = Masker(5, VOCAB, threads=1).compute([Constrained(sequence, 0, drafts)])
+    assert [allowed_by(bits) == [stop] for bits in masks.bits] == forced
 
 
 def test_a_reply_that_fills_its_lexer_fails_alone(compiler, monkeypatch):

@@ -6,6 +6,8 @@ from baton.chat.conversation import ReplyForm
 from baton.chat.harmony.tokens import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from baton.chat.lark import ANYTHING, Lark, any_of, check_property_count
 
+ANALYSIS = f"{CHANNEL}analysis{MESSAGE}"
+
 
 def channel_grammar(lark: Lark, form: ReplyForm, constraints: Constraints) -> str:
     """Raises GrammarError."""
@@ -23,11 +25,11 @@ def channel_grammar(lark: Lark, form: ReplyForm, constraints: Constraints) -> st
     answer = any_of(answers)
     if not (constraints.shapes_content or constraints.must_call):  # the model may first say what it is about to do
         answer = f"({lark.markup(f'{CHANNEL}commentary{MESSAGE}')} {text} {following})? {answer}"
-    if (budget := constraints.thinking_budget) is not None:
-        text = f"{lark.token_other_than(lark.special_tokens.values())}{{0,{budget}}}" if budget else ""
+    if constraints.thinking_budget is not None:  # a `ReasoningLimit` ends it, perhaps inside a character
+        text = lark.any_bytes()
     if form.reasoning == "open":
         return f"{text} {following} {answer}"
-    return f"({lark.markup(f'{CHANNEL}analysis{MESSAGE}')} {text} {following})? {answer}"
+    return f"({lark.markup(ANALYSIS)} {text} {following})? {answer}"
 
 
 def _call(lark: Lark, form: ReplyForm, constraints: Constraints, typed: str) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from baton.engine.scheduler.sequence import Sequence
+from baton.sampling import ReasoningLimit
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
@@ -31,55 +32,73 @@ class Masks(NamedTuple):
     errors: dict[Sequence, tuple[int, str]]  # the draft depth at which its grammar failed, and why
 
 
-class Masker:
-    """A mask follows from the reply so far, so any worker can take a request over."""
+class _Place(NamedTuple):
+    """Where a reply, perhaps with some drafts, stands in its grammar. It follows from the tokens alone."""
 
+    matcher: "LLMatcher"
+    position: int  # in the reply
+    limit: ReasoningLimit | None  # until the reasoning has ended
+
+    def after(self, tokens: list[int], *, copy: bool = False) -> "_Place":
+        matcher = self.matcher.deep_copy() if copy else self.matcher
+        matcher.consume_tokens(tokens)
+        limit = None if self.limit and self.limit.closing_token in tokens else self.limit
+        return _Place(matcher, self.position + len(tokens), limit)
+
+    def apply_limit(self, mask: NDArray[np.uint8]) -> None:
+        if self.limit and self.position >= self.limit.position and _allows(mask, token := self.limit.closing_token):
+            mask[:] = 0
+            mask[token >> 3] = 1 << (token & 7)
+
+
+class Masker:
     def __init__(self, outputs: int, vocab_size: int, threads: int) -> None:
         self._bits = np.empty((outputs, -(-vocab_size // 32)), np.int32)
+        self._masks = list(self._bits.view(np.uint8))
         self._threads = threads
-        self._matchers: WeakKeyDictionary[Sequence, tuple[LLMatcher, int]] = WeakKeyDictionary()
+        self._places: WeakKeyDictionary[Sequence, _Place] = WeakKeyDictionary()
 
     def compute(self, constrained: list[Constrained]) -> Masks:
         """One draft depth at a time, for all sequences at once."""
         from llguidance.numpy import fill_next_token_bitmask_par
 
         outputs: list[int] = []
-        errors, matchers = {}, []
+        depth, errors, places = 0, {}, []
         for each in constrained:
             assert each.sequence.grammar
             if failure := each.sequence.grammar.exception():
                 errors[each.sequence] = 0, str(failure)
             else:
-                matchers.append((each, self._caught_up(each.sequence)))
-        depth, octets = 0, self._bits.view(np.uint8)
-        while matchers:
-            rows, deeper = list(enumerate(matchers, len(outputs))), []
-            fill_next_token_bitmask_par(self._executor, [(matcher, row) for row, (_, matcher) in rows], self._bits)
-            for row, (each, matcher) in rows:
+                places.append((each, self._catch_up(each.sequence)))
+        while places:
+            rows, deeper = list(enumerate(places, len(outputs))), []
+            fill_next_token_bitmask_par(self._executor, [(place.matcher, row) for row, (_, place) in rows], self._bits)
+            for row, (each, place) in rows:
                 outputs.append(each.first + depth)
-                if matcher.is_error():  # its mask now ends the reply, which must not pass for success
-                    errors[each.sequence] = depth, matcher.get_error().partition("\n")[0]
+                place.apply_limit(mask := self._masks[row])
+                if place.matcher.is_error():  # its mask now ends the reply, which must not pass for success
+                    errors[each.sequence] = depth, place.matcher.get_error().partition("\n")[0]
                 elif depth < len(each.drafts):
                     draft = each.drafts[depth]
-                    is_allowed = octets.item(row, draft >> 3) >> (draft & 7) & 1
-                    if is_allowed and draft not in each.sequence.job.sampling.stop_token_ids:
-                        # A copy, since `rollback` fails for some grammars, and leaves llguidance's last mask cached.
-                        ahead = matcher if depth else matcher.deep_copy()
-                        ahead.consume_token(draft)
-                        deeper.append((each, ahead))
-            matchers, depth = deeper, depth + 1
+                    if _allows(mask, draft) and draft not in each.sequence.job.sampling.stop_token_ids:
+                        # After llguidance's `rollback`, a mask can be that of a draft that was taken back.
+                        deeper.append((each, place.after([draft], copy=not depth)))
+            places, depth = deeper, depth + 1
         return Masks(outputs, self._bits[: len(outputs)], errors)
 
-    def _caught_up(self, sequence: Sequence) -> "LLMatcher":
+    def _catch_up(self, sequence: Sequence) -> _Place:
         assert sequence.grammar
-        known = self._matchers.get(sequence)
-        matcher, consumed = known or (sequence.grammar.result().deep_copy(), sequence.job.prompt_length)
-        matcher.consume_tokens(sequence.tokens[consumed:])
-        self._matchers[sequence] = matcher, len(sequence.tokens)
-        return matcher
+        job, known = sequence.job, self._places.get(sequence)
+        place = known or _Place(sequence.grammar.result(), 0, job.sampling.reasoning_limit)
+        self._places[sequence] = place.after(sequence.tokens[job.prompt_length + place.position :], copy=not known)
+        return self._places[sequence]
 
     @cached_property
     def _executor(self) -> "LLExecutor":
         from llguidance import LLExecutor
 
         return LLExecutor(self._threads)
+
+
+def _allows(mask: NDArray[np.uint8], token: int) -> bool:
+    return bool(mask.item(token >> 3) >> (token & 7) & 1)

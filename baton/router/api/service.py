@@ -136,12 +136,13 @@ class TextService:
             if used:
                 raise RequestError(name, f"cannot be used when {field} constrains the reply")
         try:
-            grammar = await asyncio.get_running_loop().run_in_executor(
+            grammar, limit = await asyncio.get_running_loop().run_in_executor(
                 self._grammar_thread, self._checker.grammar, form, constraints, limits.vocab_size
             )
         except GrammarError as error:
             raise RequestError(field, str(error)) from None
-        return replace(options, sampling=replace(options.sampling, grammar=grammar, grammar_id=secrets.randbits(63)))
+        sampling = replace(options.sampling, grammar=grammar, grammar_id=secrets.randbits(63), reasoning_limit=limit)
+        return replace(options, sampling=sampling)
 
     def _reply(
         self,

@@ -57,12 +57,12 @@ def load_grammar_tokenizer(folder: Path, vocab_size: int) -> "LLTokenizer":
 
 def grammar_tokenizer(text: ModelText, vocab_size: int) -> "LLTokenizer":
     """Takes about a second for a large vocabulary. Raises GrammarError if the model cannot follow a grammar."""
-    from llguidance import LLTokenizer, TokenizerWrapper
-
     if text.tokenizer is None or not text.eos_token_ids:
         raise GrammarError(
             "replies cannot be constrained, since the model has no tokenizer or no end-of-sequence token"
         )
+    from llguidance import LLTokenizer, TokenizerWrapper
+
     eos_token_ids = sorted(text.eos_token_ids)
     vocabulary = TokenizerWrapper(_Vocabulary(text.tokenizer, vocab_size, eos_token_ids))
     return LLTokenizer(vocabulary, eos_token=eos_token_ids, slices=_SLICES)

@@ -1,6 +1,7 @@
 """A step's masks, against those of a matcher that has seen only the one reply."""
 
 import random
+import shutil
 import weakref
 
 import numpy as np
@@ -114,3 +115,12 @@ def test_choices_share_a_compiled_grammar_until_the_last_has_ended(compiler):
     compiler._threads.shutdown()  # its threads have then let go too
     del choices
     assert compiled() is None
+
+
+def test_the_vocabulary_is_prepared_before_any_request_and_need_not_exist(tmp_path):
+    shutil.copytree(TINY, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    early = GrammarCompiler(tmp_path, VOCAB)
+    (tmp_path / "tokenizer.json").unlink()
+    served, refused = (start(each, 'start: "a"', 0) for each in (early, GrammarCompiler(tmp_path, VOCAB)))
+    masks = Masker(2, VOCAB, threads=1).compute([Constrained(served, 0, []), Constrained(refused, 1, [])])
+    assert (masks.outputs, list(masks.errors)) == ([0], [refused]) and "no tokenizer" in masks.errors[refused][1]

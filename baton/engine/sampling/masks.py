@@ -2,17 +2,16 @@
 
 import os
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from llguidance import LLExecutor, LLMatcher
+from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from baton.engine.scheduler.sequence import Sequence
 from baton.sampling import ReasoningLimit
-
-if TYPE_CHECKING:
-    from llguidance import LLExecutor, LLMatcher
 
 
 def mask_threads() -> int:
@@ -35,7 +34,7 @@ class Masks(NamedTuple):
 class _Place(NamedTuple):
     """Where a reply, perhaps with some drafts, stands in its grammar. It follows from the tokens alone."""
 
-    matcher: "LLMatcher"
+    matcher: LLMatcher
     position: int  # in the reply
     limit: ReasoningLimit | None  # until the reasoning has ended
 
@@ -60,8 +59,6 @@ class Masker:
 
     def compute(self, constrained: list[Constrained]) -> Masks:
         """One draft depth at a time, for all sequences at once."""
-        from llguidance.numpy import fill_next_token_bitmask_par
-
         outputs: list[int] = []
         depth, errors, places = 0, {}, []
         for each in constrained:
@@ -94,9 +91,7 @@ class Masker:
         return self._places[sequence]
 
     @cached_property
-    def _executor(self) -> "LLExecutor":
-        from llguidance import LLExecutor
-
+    def _executor(self) -> LLExecutor:
         return LLExecutor(self._threads)
 
 

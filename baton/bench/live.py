@@ -3,7 +3,6 @@
 import asyncio
 import resource
 import secrets
-import signal
 import sys
 from typing import Any
 
@@ -14,6 +13,7 @@ from baton.bench.prompts import DEFAULT_VOCAB_SIZE, MIN_VOCAB_SIZE, Prompts
 from baton.bench.replay import Bodies, PromptForm, Replay
 from baton.bench.report import Run
 from baton.bench.server import Server, ServerError
+from baton.bench.signals import stop_on_signals
 from baton.bench.summary import Targets
 from baton.bench.terminal import show_progress, show_run
 from baton.bench.workload import Request, Workload
@@ -75,9 +75,7 @@ async def _run_all(benchmark: Benchmark, server: Server, files: ReportFiles) -> 
 
 async def _watch(replay: Replay, planned: int) -> None:
     # The handlers outlast the run, so that a second Ctrl-C cannot interrupt the writing of its report.
-    hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it
-    for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
-        asyncio.get_running_loop().add_signal_handler(number, replay.stop, f"stopped by {number.name}")
+    stop_on_signals(replay.stop)
     progress = asyncio.create_task(show_progress(replay, planned))
     await replay.run()
     progress.cancel()

@@ -38,6 +38,7 @@ def accept(
     from baton.bench.acceptance.checks import Acceptance, Standards, Verdict
     from baton.bench.gsm8k import read_examples, read_problems
     from baton.bench.server import Server
+    from baton.bench.signals import stop_on_signals
 
     standards = Standards(
         link_gb_per_s, tokens_only, context, clients, stream_tokens_per_s, accuracy, acceptance_length, max_tokens
@@ -47,28 +48,41 @@ def accept(
     path, began = out or Path(time.strftime("accepted-%Y%m%d-%H%M%S.json")), time.strftime("%Y-%m-%dT%H:%M:%S%z")
     verdicts: list[Verdict] = []
 
-    async def run() -> None:
+    async def check() -> None:
         async with server:
             async for verdict in acceptance.run():
                 verdicts.append(verdict)
                 print(f"{'passed' if verdict.passed else 'FAILED'}  {verdict.check}: {verdict.finding}", flush=True)
 
+    async def run() -> str:
+        """Returns what cut the checks short, if anything did."""
+        checking = asyncio.create_task(check())
+        stop_on_signals(checking.cancel)
+        try:
+            await checking
+        except (asyncio.CancelledError, BatonError) as error:
+            return str(error) or "stopped"
+        return ""
+
     try:
         file = path.open("xb")
     except OSError as error:
         raise BatonError(f"cannot create {path}: {error.strerror}") from error
-    passed = False
+    cut_short = "an unexpected error"
     try:
-        asyncio.run(run())
-        passed = all(each.passed for each in verdicts)
+        cut_short = asyncio.run(run())
     finally:  # a run that is cut short keeps what it found
+        failed = [each.check for each in verdicts if not each.passed]
+        outcome = {"passed": not (failed or cut_short), "cut_short": cut_short}
         about = {"url": server.url, "model": acceptance.model, "began": began, "baton": metadata.version("baton-serve")}
-        report = {"passed": passed, **about, "standards": standards, "checks": verdicts}
+        report = {**outcome, **about, "standards": standards, "checks": verdicts}
         with file:
             file.write(msgspec.json.format(msgspec.json.encode(report)) + b"\n")
         if verdicts:
             print(f"wrote {path}")
         else:
             path.unlink()
-    if not passed:
-        raise BatonError(f"the cluster failed: {', '.join(each.check for each in verdicts if not each.passed)}")
+    if cut_short:
+        raise BatonError(f"the checks were cut short: {cut_short}" if verdicts else cut_short)
+    if failed:
+        raise BatonError(f"the cluster failed: {', '.join(failed)}")

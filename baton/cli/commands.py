@@ -3,9 +3,10 @@
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, NoReturn
 
 import typer
 
@@ -37,6 +38,14 @@ class Launch(NamedTuple):
 
     has_parent: bool
     local_rank: int
+
+
+class _Terminated(SystemExit):
+    """Raised by SIGTERM, so that clean-up runs."""
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    raise _Terminated(128 + number)  # a command that was cut short has not succeeded
 
 
 def _print_version(is_wanted: bool) -> None:
@@ -88,7 +97,8 @@ def configured(run: Callable[[Config, Launch], None]) -> None:
         set_log_level(loaded.log)
         if not parent:  # the launcher has already logged these warnings
             warn_of_no_effect(loaded, run.__name__, config, overrides)
-        run(loaded, Launch(bool(parent), local_rank))
+        with suppress(_Terminated):  # which is how a server is meant to end
+            run(loaded, Launch(bool(parent), local_rank))
 
 
 @configured
@@ -166,7 +176,7 @@ def schema() -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))  # exit by exception, so that clean-up runs
+    signal.signal(signal.SIGTERM, _terminate)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with SIGINT ignored
     try:
         app(prog_name="baton")

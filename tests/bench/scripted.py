@@ -48,6 +48,7 @@ def replay(server, requests, timeout_s=60, form="token ids", concurrency=None):
 class ScriptedServer:
     def __init__(self):
         self.reply = answer
+        self.models = {"data": [{"id": "scripted"}]}
         self.bodies = []
         self.headers = []
         self._loop = asyncio.new_event_loop()
@@ -76,7 +77,7 @@ class ScriptedServer:
         return f"http://127.0.0.1:{self._runner.addresses[0][1]}"
 
     async def _models(self, request):
-        return web.json_response({"data": [{"id": "scripted"}]})
+        return web.json_response(self.models)
 
     async def _complete(self, request):
         body = await request.json()

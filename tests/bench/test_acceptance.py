@@ -1,4 +1,8 @@
+import asyncio
 import json
+import signal
+import subprocess
+import sys
 
 import pytest
 from typer.testing import CliRunner
@@ -10,10 +14,11 @@ from baton.bench.records import Serving
 from baton.bench.synthetic import converse, long_agents
 from baton.cli.commands import app
 from baton.errors import BatonError
-from tests.support.served import serve
+from tests.support.served import serve, wait_until
 
 PUBLISHED = Standards(1, False, 65536, 64, 51, 96.36, 4.0, 1024)
 ALONE = Reply([5, 6], [-0.5, -1.25], "remote", 0)
+SERVING = {"data": [{"id": "scripted", "max_model_len": 4096}]}
 HIT = ALONE._replace(route="local", cached_tokens=128)
 RECOMMENDED = [f"{role}.{key}=2" for role in ("prefill", "decode") for key in ("tp", "ep")]
 RECOMMENDED += ["prefill.attention_cp=true", "decode.attention_dp=true"]
@@ -77,3 +82,20 @@ def test_no_report_is_overwritten_or_left_empty(server, tmp_path):
     with pytest.raises(BatonError, match="no decode worker"):
         CliRunner().invoke(app, [*arguments, f"--out={tmp_path / 'out'}"], catch_exceptions=False)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.fixture
+def arguments(server, tmp_path):
+    (tmp_path / "test.jsonl").write_text('{"question": "One?", "answer": "#### 1"}\n')
+    return ["accept", str(tmp_path / "test.jsonl"), "--shots=0", f"--url={server.url}", f"--out={tmp_path / 'out'}"]
+
+
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGHUP"])
+def test_a_run_cut_short_fails_and_keeps_what_it_found(server, arguments, tmp_path, ending):
+    server.models, server.reply = SERVING, lambda request, body: asyncio.Future()
+    with subprocess.Popen([sys.executable, "-m", "baton", *arguments]) as process:
+        wait_until(lambda: server.bodies)
+        process.send_signal(getattr(signal, ending))
+    report = json.loads((tmp_path / "out").read_text())
+    assert (process.returncode, report["passed"], report["cut_short"]) == (1, False, f"stopped by {ending}")
+    assert [each["check"] for each in report["checks"]] == ["links"]

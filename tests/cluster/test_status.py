@@ -1,5 +1,9 @@
 import io
 import json
+import signal
+import socket
+import subprocess
+import sys
 
 from baton.cli.status import show_status
 
@@ -18,3 +22,11 @@ def test_only_broken_links_are_listed_below_the_workers(monkeypatch, capsys):
     assert "Broken" not in printed({"prefill-1": 1e9})
     broken = printed({"prefill-1": 1e9, "prefill-2": 0}).partition("Broken KV links")[2]
     assert "decode-1 cannot read from prefill-2" in broken and "prefill-1" not in broken
+
+
+def test_a_command_that_sigterm_cuts_short_does_not_succeed():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        command = [sys.executable, "-m", "baton", "status", f"--url=127.0.0.1:{silent.getsockname()[1]}"]
+        with subprocess.Popen(command) as process, silent.accept()[0]:
+            process.terminate()
+            assert process.wait(30) == 128 + signal.SIGTERM

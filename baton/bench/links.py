@@ -18,8 +18,8 @@ class Link(NamedTuple):
         return f"{ends}: {self.decode['transport'].partition(' ')[0]}, {measured}"
 
 
-def links_of(cluster: dict[str, Any]) -> list[Link]:
-    """`cluster` is the reply to GET /v1/cluster."""
-    workers = [worker for worker in cluster["workers"] if worker["state"] != "loading"]
+def links_of(listed: list[dict[str, Any]]) -> list[Link]:
+    """`listed` are the workers in the reply to GET /v1/cluster."""
+    workers = [worker for worker in listed if worker["state"] != "loading"]
     prefills, decodes = ([each for each in workers if each["role"] == role] for role in ("prefill", "decode"))
     return [Link(prefill, decode) for prefill in prefills for decode in decodes]

@@ -1,6 +1,6 @@
 """A client for any server with OpenAI's API."""
 
-import os
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, Self
@@ -10,6 +10,7 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
+from baton.bench.credentials import KEY_VARIABLE, describe_untrusted, read_key
 from baton.bench.records import Serving
 from baton.errors import BatonError
 
@@ -74,7 +75,7 @@ class Server:
         self._timeout_s = timeout_s
 
     async def __aenter__(self) -> Self:
-        key = os.environ.get("BATON_API_KEY", "").strip()
+        key = read_key()
         self._session = aiohttp.ClientSession(
             # A server may close an idle connection just as it is reused, which would count as its failure.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
@@ -92,9 +93,9 @@ class Server:
         except (LookupError, TypeError) as error:
             raise ServerError(f"{self.url}/v1/models lists no model; name one with --model") from error
 
-    async def call(self, path: str, body: dict[str, Any] | None = None) -> Any:
+    async def call(self, path: str, body: dict[str, Any] | None = None, reply_type: Any = Any) -> Any:
         async with self._open(path, None if body is None else msgspec.json.encode(body)) as response:
-            return msgspec.json.decode(await response.read())
+            return msgspec.json.decode(await response.read(), type=reply_type)
 
     async def stream(self, path: str, body: bytes) -> AsyncIterator[Chunk]:
         async with self._open(path, body) as response:
@@ -116,9 +117,14 @@ class Server:
         try:
             async with self._session.request(method, self.url + path, data=body, allow_redirects=False) as response:
                 if response.status != 200:
-                    raise ServerError(f"HTTP {response.status}: {_message(await response.read()) or response.reason}")
+                    message = _message(await response.read()) or response.reason
+                    raise ServerError(
+                        f"HTTP {response.status}: {message}" + f"; set {KEY_VARIABLE}" * (response.status == 401)
+                    )
                 yield response
         except aiohttp.ClientConnectorError as error:
+            if isinstance(error.os_error, ssl.SSLCertVerificationError):
+                raise UnreachableError(describe_untrusted(self.url, error.os_error)) from error
             raise UnreachableError(f"cannot connect to {self.url}: {error.os_error}") from error
         except TimeoutError as error:
             raise ServerError(f"no complete reply in {self._timeout_s:g} s") from error

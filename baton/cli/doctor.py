@@ -1,6 +1,5 @@
 """`baton doctor`."""
 
-import json
 import os
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +7,7 @@ from typing import Annotated
 import typer
 
 from baton.bench.links import links_of
-from baton.cli.http import call
+from baton.cli.http import read_cluster
 from baton.config.load import load_config
 from baton.errors import BatonError
 
@@ -44,8 +43,7 @@ def doctor(
     _section("Start-up checks", [f"{each.check}: {'' if each.passed else 'FAILED: '}{each.text}" for each in findings])
     problems = [f"the check of {name} failed" for name in {each.check: 0 for each in findings if not each.passed}]
     if url:
-        with call(url, "/v1/cluster") as response:
-            links = links_of(json.load(response))
+        links = links_of(read_cluster(url)["workers"])
         _section("Links", list(map(str, links)))
         if links:
             print(_TRANSPORT_NOTE)

@@ -1,6 +1,5 @@
 """`baton status`."""
 
-import json
 import time
 from contextlib import suppress
 from typing import Any
@@ -11,7 +10,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from baton.cli.http import call
+from baton.cli.http import read_cluster
 from baton.errors import BatonError
 
 _WORKER_COLUMNS = ("id", "role", "state", "host", "pid", "requests", "blocks_pinned", "cache_usage", "transport")
@@ -35,8 +34,7 @@ def watch_status(url: str) -> None:
 
 
 def _status(url: str) -> RenderableType:
-    with call(url, "/v1/cluster") as response:
-        cluster = json.load(response)
+    cluster = read_cluster(url)
     if not cluster["workers"]:
         return "The router is up, and no worker has joined it."
     for worker in cluster["workers"]:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from aiohttp import web
 from typer.testing import CliRunner
 
 from baton.bench.acceptance.checks import Standards, judge_answers, judge_equality, judge_routes
@@ -43,6 +44,9 @@ def test_the_agents_are_those_of_the_published_figures(context):
 def test_one_differing_bit_fails(other, bits, tokens):
     pairs = [Pair("in a batch", ALONE, ALONE), Pair("after a prefix hit", ALONE, other)]
     assert [judge_equality(pairs, tokens_only=each).passed for each in (False, True)] == [bits, tokens]
+    assert judge_equality(pairs, tokens_only=False).finding.endswith("differed after a prefix hit") == (
+        other.cached_tokens > 0 and not bits
+    )
     assert judge_routes(pairs).passed == (other.route == "local")
 
 
@@ -74,13 +78,11 @@ def test_the_mini_passes_all_but_the_released_models_scores(reference_data, devi
     assert not report["passed"]
 
 
-def test_no_report_is_overwritten_or_left_empty(server, tmp_path):
-    (tmp_path / "test.jsonl").write_text('{"question": "One?", "answer": "#### 1"}\n')
-    arguments = ["accept", str(tmp_path / "test.jsonl"), "--shots=0", f"--url={server.url}"]
+def test_no_report_is_overwritten_or_left_empty(arguments, tmp_path):
     with pytest.raises(BatonError, match=r"cannot create .* File exists"):
         CliRunner().invoke(app, [*arguments, f"--out={tmp_path / 'test.jsonl'}"], catch_exceptions=False)
     with pytest.raises(BatonError, match="no decode worker"):
-        CliRunner().invoke(app, [*arguments, f"--out={tmp_path / 'out'}"], catch_exceptions=False)
+        CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert not (tmp_path / "out").exists()
 
 
@@ -99,3 +101,27 @@ def test_a_run_cut_short_fails_and_keeps_what_it_found(server, arguments, tmp_pa
     report = json.loads((tmp_path / "out").read_text())
     assert (process.returncode, report["passed"], report["cut_short"]) == (1, False, f"stopped by {ending}")
     assert [each["check"] for each in report["checks"]] == ["links"]
+
+
+@pytest.mark.parametrize(
+    ("models", "key", "cause"),
+    [({"status": "ok"}, "", "cannot list the models"), ({"data": []}, "", "cannot list"), (SERVING, "a\nb", "ASCII")],
+)
+def test_a_wrong_address_or_key_is_named(server, arguments, monkeypatch, models, key, cause):
+    server.models = models
+    monkeypatch.setenv("BATON_API_KEY", key)
+    with pytest.raises(BatonError, match=cause):
+        CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def test_another_kind_of_server_fails_each_check_with_its_cause(server, arguments, tmp_path):
+    async def reply(request, body):
+        if "logprobs" not in body:
+            return web.json_response({"error": {"message": "no key"}}, status=401)
+        return web.json_response({"choices": [{"text": "a"}], "usage": {"prompt_tokens_details": None}})
+
+    server.models, server.reply = SERVING, reply
+    with pytest.raises(BatonError, match="the cluster failed: links, replies, speed, GSM8K"):
+        CliRunner().invoke(app, [*arguments, "--context=64", "--clients=1"], catch_exceptions=False)
+    findings = [each["finding"] for each in json.loads((tmp_path / "out").read_text())["checks"]]
+    assert "lacks its token ids" in findings[1] and "no key; set BATON_API_KEY" in findings[2]

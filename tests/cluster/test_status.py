@@ -1,11 +1,12 @@
-import io
-import json
 import signal
 import socket
 import subprocess
 import sys
 
+import pytest
+
 from baton.cli.status import show_status
+from baton.errors import BatonError
 
 
 def test_only_broken_links_are_listed_below_the_workers(monkeypatch, capsys):
@@ -14,14 +15,20 @@ def test_only_broken_links_are_listed_below_the_workers(monkeypatch, capsys):
 
     def printed(links):
         workers = [worker | {"id": "decode-1", "transport": "nixl/ucx", "links": links}]
-        answer = io.StringIO(json.dumps({"workers": workers, "decisions": [], "planner": {"moves": []}}))
-        monkeypatch.setattr("baton.cli.status.call", lambda url, path: answer)
+        answer = {"workers": workers, "decisions": [], "planner": {"moves": []}}
+        monkeypatch.setattr("baton.cli.status.read_cluster", lambda url: answer)
         show_status("http://127.0.0.1:1")
         return capsys.readouterr().out
 
     assert "Broken" not in printed({"prefill-1": 1e9})
     broken = printed({"prefill-1": 1e9, "prefill-2": 0}).partition("Broken KV links")[2]
     assert "decode-1 cannot read from prefill-2" in broken and "prefill-1" not in broken
+
+
+def test_a_server_that_never_answers_is_given_up(monkeypatch):
+    monkeypatch.setattr("baton.cli.http._ANSWER_S", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent, pytest.raises(BatonError, match=r"no answer .*timed out"):
+        show_status(f"127.0.0.1:{silent.getsockname()[1]}")
 
 
 def test_a_command_that_sigterm_cuts_short_does_not_succeed():

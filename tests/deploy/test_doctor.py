@@ -1,8 +1,5 @@
 """`baton doctor`. test_ray.py runs it against a real cluster."""
 
-import io
-import json
-
 import pytest
 import torch
 
@@ -29,7 +26,7 @@ def test_a_broken_link_is_a_failure(monkeypatch, capsys):
     workers = [worker | {"id": name, "role": "prefill"} for name in ("fast", "cut", "new")]
     workers.append(worker | {"id": "reader", "role": "decode", "links": {"fast": 2.5e9, "cut": 0}})
     monkeypatch.setattr("baton.cluster.trial.try_ranks", lambda config, count: [])
-    monkeypatch.setattr("baton.cli.doctor.call", lambda url, path: io.StringIO(json.dumps({"workers": workers})))
+    monkeypatch.setattr("baton.cli.doctor.read_cluster", lambda url: {"workers": workers})
     with pytest.raises(BatonError, match="1 of 3 links"):
         doctor("http://127.0.0.1:1")
     links = [line.rpartition(", ")[2] for line in capsys.readouterr().out.splitlines() if "->" in line]

@@ -1,13 +1,14 @@
 """The checks of `baton accept`. Each gives a verdict and the figures behind it."""
 
+import asyncio
 import math
 import secrets
 from collections import Counter
 from collections.abc import AsyncIterator
 from statistics import median
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from baton.bench import gsm8k
 from baton.bench.acceptance.same_replies import Pair, ask_in_every_way
@@ -19,6 +20,7 @@ from baton.bench.server import Server, ServerError, UnreachableError
 from baton.bench.summary import Targets, mean_acceptance_length, summarise
 from baton.bench.synthetic import converse, long_agents
 
+_ANSWER_S = 30  # for the first request, which a router answers at once
 _CONVERSATIONS_EACH = 2
 _STANDARD_ERRORS = 3  # by which an accuracy may fall short: a sound cluster then fails one run in 700
 _LENGTH_SHARE = 0.9  # of the expected acceptance length; `speculation.shorten` leaves some drafts unverified
@@ -44,6 +46,19 @@ class Verdict(Struct, frozen=True):
     details: Any = None
 
 
+class _Model(Struct):
+    id: str
+    max_model_len: int | None = None
+
+
+class _Models(Struct):
+    data: Annotated[list[_Model], Meta(min_length=1)]
+
+
+class _Cluster(Struct):
+    workers: list[dict[str, Any]]
+
+
 class Acceptance:
     def __init__(
         self, server: Server, standards: Standards, examples: list[gsm8k.Problem], problems: list[gsm8k.Problem]
@@ -53,10 +68,10 @@ class Acceptance:
 
     async def run(self) -> AsyncIterator[Verdict]:
         """A check that the server refuses fails, and the others still run."""
-        card = (await self._server.call("/v1/models"))["data"][0]
-        if not card.get("max_model_len"):
+        card = await self._find_model()
+        if not card.max_model_len:
             raise ServerError(f"{self._server.url} has no decode worker yet")
-        self.model, self._max_length = card["id"], card["max_model_len"]
+        self.model, self._max_length = card.id, card.max_model_len
         checks = {"links": self._links, "replies": self._replies, "speed": self._speed, "GSM8K": self._gsm8k}
         for name, check in checks.items():
             try:
@@ -68,8 +83,19 @@ class Acceptance:
             for verdict in verdicts:
                 yield verdict
 
+    async def _find_model(self) -> _Model:
+        try:
+            models: _Models = await asyncio.wait_for(self._server.call("/v1/models", reply_type=_Models), _ANSWER_S)
+        except UnreachableError:
+            raise
+        except (ServerError, TimeoutError) as error:
+            cause = str(error) or f"no answer in {_ANSWER_S} s"
+            raise ServerError(f"cannot list the models at {self._server.url}: {cause}") from error
+        return models.data[0]
+
     async def _links(self) -> list[Verdict]:
-        links, least = links_of(await self._server.call("/v1/cluster")), self._standards.link_gb_per_s
+        cluster = await self._server.call("/v1/cluster", reply_type=_Cluster)
+        links, least = links_of(cluster.workers), self._standards.link_gb_per_s
         if not links:
             return [Verdict("links", False, "there is no prefill worker")]
         slowest = min(links, key=lambda link: link.bytes_per_s or 0)
@@ -124,9 +150,11 @@ def judge_equality(pairs: list[Pair], *, tokens_only: bool) -> Verdict:
     finding = (
         f"of {len(pairs)} replies, {total['same tokens']} had the same tokens and {total['same bits']} the same bits"
     )
+    compared = "same tokens" if tokens_only else "same bits"
+    differing = [way for way, count in counts.items() if count[compared] < count["asked"]]
     has_hits = any(pair.other.cached_tokens for pair in pairs)
-    passed = has_hits and total["same tokens" if tokens_only else "same bits"] == len(pairs)
-    return Verdict("equal bits", passed, finding + "; but no prefix was cached" * (not has_hits), counts)
+    finding += f"; they differed {', '.join(differing)}" * bool(differing) + "; no prefix was cached" * (not has_hits)
+    return Verdict("equal bits", has_hits and not differing, finding, counts)
 
 
 def judge_answers(answers: list[gsm8k.Answer], shots: int, standards: Standards) -> list[Verdict]:

@@ -5,7 +5,7 @@ import random
 import secrets
 from typing import Any, NamedTuple
 
-from baton.bench.server import Server
+from baton.bench.server import Server, ServerError
 
 _TOKEN_IDS = range(16, 256)  # which every vocabulary has
 _COPIES_IN_A_BATCH = 3
@@ -46,5 +46,8 @@ async def ask_in_every_way(server: Server, model: str, longest: int, reply_token
 
 
 def _read(answer: dict[str, Any]) -> Reply:
-    choice, cached = answer["choices"][0], answer["usage"]["prompt_tokens_details"]["cached_tokens"]
-    return Reply(choice["token_ids"], choice["logprobs"]["token_logprobs"], answer["baton"]["route"], cached)
+    try:
+        choice, cached = answer["choices"][0], answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+        return Reply(choice["token_ids"], choice["logprobs"]["token_logprobs"], answer["baton"]["route"], cached)
+    except (LookupError, TypeError) as error:  # as from another kind of server, or through a gateway
+        raise ServerError("a reply lacks its token ids, log-probabilities, cached tokens or route") from error

@@ -58,18 +58,25 @@ def for_other_nodes(config: Config, network_device: str | None) -> Config:
 
 
 def check_rdma(settings: TransferConfig, staging_bytes: int, *, on_gpu: bool, has_dma_buf: bool) -> str:
-    """Says how KV will leave this machine, or raises if that would be by TCP although there are RDMA ports.
+    """Says how KV will leave this machine, or raises if that would be by TCP although RDMA is there or named.
 
     A worker on a CPU is too slow for that to matter.
     """
     if settings.interfaces == "lo":
         return "not needed, as transfer.interfaces is lo"
-    if not (active := _active_ports()):
+    names, active = settings.interfaces.split(","), _active_ports()
+    wanted = [port for port in ports() if "all" in names or port.name in names]
+    absent = [name for name in names if ":" in name and name not in {port.name for port in wanted}]
+    if not (active or wanted or absent):
         return "no port is active, so KV leaves this machine by TCP"
-    named = [port for port in active if {"all", port.name} & set(settings.interfaces.split(","))]
+    named = [port for port in wanted if port in active]
     usable = [port.name for port in named if not port.obstacle()]
     has_peer_memory = any((ROOT / path).exists() for path in _PEER_MEMORY)
-    if not named:
+    if wanted and not named:
+        problem = f"{wanted[0].name} is {wanted[0].read('state')}, and not ACTIVE"
+    elif absent and not named:
+        problem = f"transfer.interfaces names {absent[0]}, which is not here"
+    elif not named:
         problem = f"transfer.interfaces is {settings.interfaces}: set it to all, or name {active[0].name}"
         problem += f", which also {obstacle}" if (obstacle := active[0].obstacle()) else ""
     elif not usable:
@@ -88,9 +95,7 @@ def check_rdma(settings: TransferConfig, staging_bytes: int, *, on_gpu: bool, ha
         return ", ".join(usable) + (f"; GPU memory registers by {' or '.join(ways)}" if on_gpu else "")
     if settings.allow_tcp or not on_gpu:
         return f"not used: {problem}"
-    raise ConfigError(
-        f"this machine has RDMA ports, but KV would not use them: {problem}. transfer.allow_tcp accepts that"
-    )
+    raise ConfigError(f"KV would leave this machine by TCP, and not by RDMA: {problem}. transfer.allow_tcp accepts that")
 
 
 def lockable_bytes() -> int | None:

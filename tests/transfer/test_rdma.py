@@ -49,8 +49,9 @@ def test_a_machine_that_is_ready_names_its_ports(check):
     assert check({f"{PORT}/link_layer": "InfiniBand\n", f"{PORT}/gid_attrs/ndevs/0": None}).startswith("mlx5_0:1")
 
 
-def test_tcp_is_fine_without_an_active_port_and_on_one_machine(check):
+def test_tcp_is_fine_without_an_active_or_named_port_and_on_one_machine(check):
     assert "by TCP" in check({f"{PORT}/state": "1: DOWN\n"}, "eth0")
+    assert "by TCP" in check(dict.fromkeys(READY.keys() - {"proc/self/status"}), "all")
     assert "not needed" in check({"dev/infiniband/uverbs3": None}, "lo")
 
 
@@ -58,6 +59,9 @@ def test_tcp_is_fine_without_an_active_port_and_on_one_machine(check):
     ("changes", "interfaces", "cause"),
     [
         ({}, "eth0", "transfer.interfaces is eth0: set it to all, or name mlx5_0:1"),
+        ({f"{PORT}/state": "2: INIT\n"}, "all", "mlx5_0:1 is INIT, and not ACTIVE"),
+        ({f"{PORT}/state": "1: DOWN\n"}, "eth0,mlx5_0:1", "mlx5_0:1 is DOWN"),
+        (dict.fromkeys(READY.keys() - {"proc/self/status"}), "eth0,mlx5_0:1", "names mlx5_0:1, which is not here"),
         ({"dev/infiniband/uverbs3": None}, "all", "mlx5_0:1 has no file in /dev/infiniband"),
         ({f"{PORT}/gid_attrs/ndevs/0": "elsewhere0\n"}, "all", "is RoCE, and its network device is not here"),
         ({"proc/self/status": "CapEff:\t0000000000000000\n"}, "all", "may lock only 8 MiB, of the 800"),

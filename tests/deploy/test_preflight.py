@@ -67,11 +67,27 @@ def test_a_worker_checks_its_machine_before_it_loads(monkeypatch):
         program._load("decode", Rendezvous("worker", load_config(overrides=["cache.host_gb=1e6"])), print)
 
 
-def test_free_memory_leaves_out_what_the_container_holds(monkeypatch, tmp_path):
-    (tmp_path / "memory.max").write_text("1000\n")
-    (tmp_path / "memory.stat").write_text("anon 100\nfile 700\nshmem 600\n")
-    monkeypatch.setattr(device, "_CGROUP_LIMIT", tmp_path / "memory.max")
-    assert device.free_host_bytes() == 300
+V2 = "memory.max", "anon 100\nfile 700\nshmem 600\n"
+V1 = "memory.limit_in_bytes", "rss 1\ntotal_cache 700\ntotal_rss 100\ntotal_shmem 600\n"
+
+
+@pytest.mark.parametrize(
+    ("own", "limited", "files"),
+    [
+        ("0::/", ".", V2),
+        ("0::/job/step", "job", V2),
+        ("5:pids:/\n4:memory:/job/step\n0::/", "memory/job", V1),
+        ("4:memory:/docker/ab12", "memory", V1),  # a container's own cgroup is mounted as the root
+    ],
+)
+def test_free_memory_leaves_out_what_the_container_holds(own, limited, files, monkeypatch, tmp_path):
+    for name, text in {"job/step/memory.max": "max\n", f"{limited}/{files[0]}": "1000\n", "own": own}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / limited / "memory.stat").write_text(files[1])
+    monkeypatch.setattr(device, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(device, "_OWN_CGROUPS", tmp_path / "own")
+    assert (device.host_bytes(), device.free_host_bytes()) == (1000, 300)
 
 
 def test_two_ranks_try_the_collective_that_experts_use(pool):

@@ -19,7 +19,12 @@ def shareable_bytes(size: int, device: torch.device) -> Tensor:
     nothing, and reads it hundreds of times more slowly.
     """
     if device.type != "cuda":
-        return torch.empty(size, dtype=torch.uint8)
+        try:
+            return torch.empty(size, dtype=torch.uint8)
+        except RuntimeError as error:
+            raise ConfigError(
+                f"the host has no {size / 1e6:.0f} MB for staging: lower transfer.staging_parcels"
+            ) from error
     with torch.cuda.device(device):
         torch.cuda.synchronize()  # which makes the device's context this thread's
         return torch.as_tensor(_Allocation(size), device=device)

@@ -95,7 +95,9 @@ def check_rdma(settings: TransferConfig, staging_bytes: int, *, on_gpu: bool, ha
         return ", ".join(usable) + (f"; GPU memory registers by {' or '.join(ways)}" if on_gpu else "")
     if settings.allow_tcp or not on_gpu:
         return f"not used: {problem}"
-    raise ConfigError(f"KV would leave this machine by TCP, and not by RDMA: {problem}. transfer.allow_tcp accepts that")
+    raise ConfigError(
+        f"KV would leave this machine by TCP, and not by RDMA: {problem}. transfer.allow_tcp accepts that"
+    )
 
 
 def lockable_bytes() -> int | None:

@@ -9,7 +9,7 @@ import torch
 
 from baton.config.load import load_config
 from baton.distributed import device
-from baton.distributed.process_group import ProcessGroup
+from baton.distributed.process_group import ONE_RANK, ProcessGroup
 from baton.distributed.rendezvous import Rendezvous
 from baton.errors import ConfigError
 from baton.kv_transfer.agent import LinkError
@@ -88,6 +88,12 @@ def test_free_memory_leaves_out_what_the_container_holds(own, limited, files, mo
     monkeypatch.setattr(device, "_CGROUPS", tmp_path)
     monkeypatch.setattr(device, "_OWN_CGROUPS", tmp_path / "own")
     assert (device.host_bytes(), device.free_host_bytes()) == (1000, 300)
+
+
+def test_staging_that_cannot_be_allocated_names_its_setting():
+    config = load_config(overrides=[f"transfer.staging_parcels={1 << 30}"])
+    with pytest.raises(ConfigError, match=r"for staging: lower transfer\.staging_parcels"):
+        preflight.checks(config, ONE_RANK, torch.device("cpu"))["staging"]()
 
 
 def test_two_ranks_try_the_collective_that_experts_use(pool):

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from msgspec.structs import asdict, replace
 
 from baton.config.load import as_overrides
-from baton.config.schema import GPU_SHARE, RAM_SHARE, Config, Role
+from baton.config.schema import GPU_SHARE, LAYOUT_KEYS, RAM_SHARE, Config, Role
 from baton.distributed.device import choose_device
 from baton.distributed.process_group import ONE_RANK, ProcessGroup, Ranks
 from baton.distributed.rank_channel import Full, Hello, RankChannel, Welcome
@@ -24,8 +24,7 @@ logger = logging.getLogger(__name__)
 # One rank may load for far longer than another. Dead or stuck ranks are caught by the rank channel and the watchdog
 # instead.
 _PATIENCE = timedelta(days=7)
-_LAYOUT_KEYS = ("tp", "ep", "attention_dp", "attention_cp", "nodes")
-_COMMON_KEYS = (*_LAYOUT_KEYS, "max_running", "step_tokens", "cache_tokens", "cuda_graphs")
+_COMMON_KEYS = (*LAYOUT_KEYS, "max_running", "step_tokens", "cache_tokens", "cuda_graphs")
 
 
 class Rendezvous(NamedTuple):
@@ -95,15 +94,18 @@ def _start(config: Config, role: Role, local_rank: int) -> subprocess.Popen[byte
 
 
 def _common_settings(config: Config, role: Role) -> dict[str, Any]:
-    """The settings that decide which collectives a rank calls, and so must be equal on all ranks.
+    """The settings that decide a rank's collectives and staging slots, and so must be equal on all ranks.
 
     The model may lie in another folder on each node.
     """
     sections = {"model": config.model, "speculation": config.speculation}
     settings = {f"{name}.{key}": value for name, each in sections.items() for key, value in asdict(each).items()}
     del settings["model.name"]
-    settings["transfer.parcel_kib"] = config.transfer.parcel_kib
-    return settings | {f"{role}.{key}": getattr(config.worker(role), key) for key in _COMMON_KEYS}
+    settings |= {f"transfer.{key}": getattr(config.transfer, key) for key in ("parcel_kib", "staging_parcels")}
+    settings |= {f"{role}.{key}": getattr(config.worker(role), key) for key in _COMMON_KEYS}
+    if role == "prefill":  # one that could become a decode worker also warms up and captures decode steps
+        settings["whether decode has prefill's layout"] = not config.why_roles_are_fixed()
+    return settings
 
 
 def _await_hellos(

@@ -2,10 +2,15 @@
 
 import signal
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 
 import pytest
 
 from baton.cluster.ports import reserve_port
+from baton.config.load import load_config
+from baton.distributed import rendezvous
+from baton.distributed.rank_channel import Hello
+from baton.errors import ConfigError
 from tests.support.families import EXACT
 from tests.support.hybrid_checkpoints import SMALLEST, write_hybrid
 from tests.support.lab import Lab
@@ -81,3 +86,14 @@ def test_nodes_with_different_settings_are_refused(nodes):
     assert (first.process.wait(120), second.process.wait(30)) == (1, 1)
     assert "error: model.state_dtype is float32 on rank 0, and bfloat16 on rank 1" in first.log
     assert "rank 0 has gone" in second.log
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"), [("transfer.staging_parcels=2", "parcels is 8"), ("decode.tp=2", "layout")]
+)
+def test_settings_outside_the_role_that_ranks_depend_on_are_compared(setting, named):
+    first, second = (
+        rendezvous._common_settings(load_config(overrides=["prefill.tp=2", *own]), "prefill") for own in ([], [setting])
+    )
+    with pytest.raises(ConfigError, match=named):
+        rendezvous._await_hellos(SimpleNamespace(receive=lambda _: [Hello(1, second)], host="", port=0), [], 2, first)

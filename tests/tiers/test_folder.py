@@ -1,5 +1,6 @@
 """The folder by itself: its format, its bounds, and several writers."""
 
+import errno
 import json
 import os
 import random
@@ -15,6 +16,7 @@ import pytest
 from baton.cache.spec import CacheSpec, Field, Group
 from baton.config.schema import CacheConfig, ModelConfig
 from baton.errors import ConfigError
+from baton.kv_transfer.tiers import pack_file
 from baton.kv_transfer.tiers.disk import DiskTier, open_folder
 from baton.kv_transfer.tiers.namespace import namespace_of
 from baton.kv_transfer.tiers.threads import start_threads
@@ -132,12 +134,60 @@ def test_several_writers_and_models_keep_to_one_size_and_touch_nothing_else(tmp_
     assert stray.exists() and not leftover.exists()
 
 
+def test_a_disk_with_less_room_than_its_bound_keeps_the_newest_files(tmp_path, monkeypatch):
+    def write_if_room(*arguments, write=pack_file.write):
+        if len(packs(tmp_path)) == 3:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(*arguments)
+
+    monkeypatch.setattr(pack_file, "write", write_if_room)
+    clock = Clock()
+    tiers = [open_tier(tmp_path, clock=clock) for _ in range(2)]
+    for number in range(7):
+        clock.now += 1 if number != 3 else 200  # so that no listing shows which old files the other has deleted
+        put(tiers[number % 2], number)
+        held(tiers[1 - number % 2], [])
+    assert held(open_tier(tmp_path, clock=clock), range(7)) == [4, 5, 6]
+    assert [tier.status().failures for tier in tiers] == [{"disk_full": 2}] * 2
+
+
 def test_a_flush_leaves_other_models_files(tmp_path):
     ours, theirs = open_tier(tmp_path), open_tier(tmp_path, namespace=bytes(16))
     put(ours, 1)
     put(theirs, 2)
     ours.flush().result()
     assert (held(ours, [1, 2]), held(theirs, [1, 2])) == ([], [2])
+
+
+@pytest.mark.parametrize("fault", ["a folder that cannot be listed", "a file that cannot be deleted"])
+def test_one_bad_entry_stops_no_write_eviction_or_flush_of_the_others(tmp_path, fault):
+    clock = Clock()
+    put(open_tier(tmp_path, clock=clock), 0)
+    clock.now += 600
+    minute = tmp_path / "baton-kv-1" / str(int(clock.now) // 60 - 1)
+    if "listed" in fault:
+        minute.symlink_to(minute)  # modes would not stop root
+    else:
+        (stuck := minute / f"{NAMESPACE.hex()}-{'0' * 16}.part").mkdir(parents=True)
+        os.utime(stuck, (0, 0))
+    tier = open_tier(tmp_path, clock=clock, disk_gb=3 * 4096e-9)
+    assert held(tier, [0]) == [0]
+    for number in range(1, 5):
+        clock.now += 1
+        put(tier, number)
+    assert held(tier, range(5)) == [2, 3, 4] and tier.status().failures["upkeep_failed"]
+    with pytest.raises(OSError, match=minute.name):
+        tier.flush().result()
+    assert not packs(tmp_path)
+
+
+def test_a_folder_that_was_emptied_in_its_own_minute_is_removed_later(tmp_path):
+    tier = open_tier(tmp_path, clock=(clock := Clock()))
+    put(tier, 0)
+    tier.flush().result()
+    clock.now += 600
+    held(tier, [])
+    assert not any(path.is_dir() for path in (tmp_path / "baton-kv-1").iterdir())
 
 
 def test_a_folder_that_cannot_be_used_is_named(tmp_path, monkeypatch):

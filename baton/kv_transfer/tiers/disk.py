@@ -4,8 +4,9 @@ import errno
 import os
 import re
 import secrets
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from baton.cache.hashing import HASH_BYTES
@@ -53,6 +54,8 @@ class DiskTier(Tier):
         self._unscanned: list[str] = []
         self._scanned_at = self._listed_at = threads.clock()
         self._listing_s = 0.0
+        self._deleted_bytes = 0
+        self._upkeep_error: OSError | None = None  # the latest
 
     def open(self) -> Future[None]:
         """Read the header of every file."""
@@ -65,9 +68,19 @@ class DiskTier(Tier):
     def _keep_up(self) -> None:
         if abs((now := self._threads.clock()) - self._listed_at) >= _LISTING_PAUSE * self._listing_s:
             self._list_new_files(now)
-        self.store = self.store or self._identify()
+        with self._counting_errors():
+            self.store = self.store or self._identify()
         super()._keep_up()
         self._make_room(0, unused_since=now - self._ttl_s)
+
+    @contextmanager
+    def _counting_errors(self) -> Iterator[None]:
+        """A file or folder that fails must not stop the upkeep of the others, which also precedes every write."""
+        try:
+            yield
+        except OSError as error:
+            self._upkeep_error = error
+            self.count_failure("upkeep_failed", error)
 
     def _list_new_files(self, now: float) -> None:
         if not self._unscanned and abs(now - self._scanned_at) > _RESCAN_INTERVAL_S:
@@ -93,13 +106,20 @@ class DiskTier(Tier):
             self._scan(minute)
 
     def _scan(self, minute: str) -> None:
-        names, known = _names_in(self._root / minute), self._files.get(minute, {})
-        for name in sorted(known.keys() - names):
-            self._forget(known[name])
-        for name in sorted(names - known.keys()):
-            if _FILE_NAME.fullmatch(name):
-                with suppress(FileNotFoundError):
+        with self._counting_errors():
+            names, known = _names_in(self._root / minute), self._files.get(minute, {})
+            if not names and not known:
+                self._remove_if_empty(minute)
+            for name in sorted(known.keys() - names):
+                self._forget(known[name])
+            for name in filter(_FILE_NAME.fullmatch, sorted(names - known.keys())):
+                with self._counting_errors(), suppress(FileNotFoundError):
                     self._add(self._describe(f"{self._root}/{minute}/{name}"))
+
+    def _remove_if_empty(self, minute: str) -> None:
+        if int(minute) < self._threads.clock() // 60 - 1:  # no worker writes there any more
+            with suppress(OSError):
+                (self._root / minute).rmdir()
 
     def _describe(self, path: str) -> Pack:
         """A file that is of no use here gives a pack without blocks."""
@@ -126,6 +146,23 @@ class DiskTier(Tier):
         if size > self.capacity:
             raise OSError(errno.EFBIG, "a block is larger than cache.disk_gb")
         self._make_room(size)
+        try:
+            path = self._write_file(header, rows, now)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._packs:
+                raise
+            self.count_failure("disk_full", error)  # the disk has less room than cache.disk_gb
+            self._free(size)
+            path = self._write_file(header, rows, now)
+        self._add(Pack(group, hashes, checksums, size, now, path))
+
+    def _free(self, size: int) -> None:
+        """The oldest packs may free nothing, since another worker may have deleted them already."""
+        goal = self._deleted_bytes + size
+        while self._packs and self._deleted_bytes < goal:
+            self._make_room(self.capacity - self._used_bytes + 1)
+
+    def _write_file(self, header: pack_file.Header, rows: Rows, now: float) -> str:
         folder = self._root / str(int(now) // 60)
         stem = f"{folder}/{self._namespace.hex()}-{secrets.token_hex(8)}"
         try:
@@ -134,13 +171,11 @@ class DiskTier(Tier):
             pack_file.write(f"{stem}.part", header, rows)
             os.utime(f"{stem}.part", (now, now))
             os.rename(f"{stem}.part", f"{stem}.kv")
-        except OSError as error:
+        except OSError:
             with suppress(OSError):
                 os.unlink(f"{stem}.part")
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # the disk is smaller than cache.disk_gb
-                self._make_room(self.capacity - self._used_bytes + size)
             raise
-        self._add(Pack(group, hashes, checksums, size, now, f"{stem}.kv"))
+        return f"{stem}.kv"
 
     def _load(self, pack: Pack, first: int, rows: Rows) -> None:
         try:
@@ -153,7 +188,7 @@ class DiskTier(Tier):
         now = self._threads.clock()
         if now - pack.used >= _TOUCH_AFTER * (now - self._by_age[0][0]):
             pack.used = now
-            with suppress(FileNotFoundError):
+            with self._counting_errors(), suppress(FileNotFoundError):
                 os.utime(pack.content, (now, now))
 
     def _last_use(self, pack: Pack) -> float:
@@ -174,22 +209,23 @@ class DiskTier(Tier):
         del self._files[minute][name]
         if not self._files[minute]:
             del self._files[minute]
-            if int(minute) < self._threads.clock() // 60 - 1:  # no worker writes there any more
-                with suppress(OSError):
-                    (self._root / minute).rmdir()
+            self._remove_if_empty(minute)
         return pack
 
     def _evict(self, number: int) -> None:
-        try:
-            Path(self._packs[number].content).unlink(missing_ok=True)
-        finally:
-            self._forget(number)
+        with self._counting_errors(), suppress(FileNotFoundError):
+            os.unlink(self._packs[number].content)
+            self._deleted_bytes += self._packs[number].size
+        self._forget(number)
 
     def _flush(self) -> None:
         """Only this model's files: another cluster may share the folder."""
+        self._upkeep_error = None
         self._scan_all()
         for number in [number for number, pack in self._packs.items() if self._is_own(pack.content)]:
             self._evict(number)
+        if self._upkeep_error:
+            raise self._upkeep_error
 
 
 def _names_in(folder: Path) -> set[str]:

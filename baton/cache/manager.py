@@ -88,8 +88,10 @@ class CacheManager:
         kept = {}
         for group in self.spec.groups:
             indices: Iterable[int] = (shareable := self._shareable(table, group))
-            if group.retention == "window":
-                indices = sorted(index for index in self._favoured(table, group) if index in shareable)
+            if group.retention == "window":  # a hand-off or a prefix hit skips the earlier ones
+                own, pool = table.blocks[group.name], self.pools[group.name]
+                favoured = sorted(index for index in self._favoured(table, group) if index in shareable)
+                indices = [index for index in favoured if index in own or pool.lookup(table.hashes[index]) is not None]
             if hashes := [table.hashes[index] for index in indices]:
                 kept[group.name] = hashes
         return kept

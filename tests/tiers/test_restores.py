@@ -55,6 +55,13 @@ def test_a_turn_that_rewrites_the_last_tokens_of_a_prompt_is_a_hit(family, tmp_p
     family.assert_right(second)
 
 
+@pytest.mark.thorough_except("qwen3.5-moe")
+def test_windows_that_a_hand_off_did_not_bring_are_not_counted_as_dropped(family, tmp_path):
+    with family.cluster("prefill.workers=1", "policy.type=always_remote", disk=tmp_path) as cluster:
+        cluster.ask(PROMPT, 1)
+        assert cluster.tier("disk").status().blocks and not cluster.failures("disk")
+
+
 def test_host_memory_adds_to_pools_that_are_larger_than_it(dense):
     block_bytes = dense.spec.block_bytes(dense.spec.groups[0])
     with dense.cluster(f"cache.host_gb={40 * block_bytes / 1e9}") as cluster:  # the pool has 64 blocks

@@ -101,7 +101,7 @@ class Admin:
             self._knows_all_at = min(self._knows_all_at, now + _DISCOVERY_S)
         if now < self._knows_all_at or any(each.ordered_role for each in prefills):
             return
-        if moved := [each.id for each in prefills if each.info.epoch % 2]:
+        if moved := [each.id for each in prefills if each.has_moved]:
             ranks = [each for each in self._members.ranks_of(min(moved)) if each.role == "prefill"]
             self.order_role(ranks, "decode", "no other decode worker is left")
 

@@ -81,6 +81,11 @@ class Member:
         return Load(self.load, info.max_running, *tokens, status.decode_step_s, pace, self.filling, siblings)
 
     @property
+    def has_moved(self) -> bool:
+        """Whether its role is not the one that it started in."""
+        return self.info.epoch % 2 == 1
+
+    @property
     def filling(self) -> int:
         return self.status.filling + sum(not work for work, _ in self.unreported.values())
 

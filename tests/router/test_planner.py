@@ -84,6 +84,17 @@ def test_a_noisy_load_near_a_tie_moves_no_worker_back_and_forth(load):
     assert len(cluster.orders) <= 1
 
 
+def test_after_one_brief_swing_towards_prompts_only_a_lasting_one_is_followed():
+    cluster = Cluster(prefill=2, decode=2)
+    for swing in range(3):
+        before = len(cluster.orders)
+        cluster.run(30, lambda: (3, 0.3, 0))
+        cluster.run(30, lambda: (0.1, 2.8, 0))
+        assert cluster.split == (1, 3) and (len(cluster.orders) > before) == (swing == 0)
+    cluster.run(110, lambda: (3, 0.3, 0))
+    assert cluster.split == (3, 1)
+
+
 def test_short_prompts_that_decode_workers_choose_to_run_are_their_own_load():
     cluster = Cluster()
     cluster.run(120, lambda: (0.2, 1.2, 2.4))
@@ -95,6 +106,16 @@ def test_it_leaves_fixed_roles_and_the_last_decode_worker_alone(options):
     cluster = Cluster(**options)
     cluster.run(60, lambda: (9, 0, 0))
     assert not cluster.orders
+
+
+def test_when_the_last_prefill_worker_restarts_in_its_first_role_one_that_started_for_prefill_goes_back():
+    cluster = Cluster(prefill=0, decode=3)
+    cluster.run(10, lambda: (0, 1, 1.5))
+    assert not cluster.orders
+    cluster.workers["w1"] = replace(cluster.workers["w1"], epoch=1)
+    cluster._tell("w1", cluster.workers["w1"])
+    cluster.run(10, lambda: (0, 1, 1.5))
+    assert [(name, order.role) for _, name, order in cluster.orders] == [("w1", "prefill")]
 
 
 def test_it_is_off_by_default_but_the_demand_is_still_measured():

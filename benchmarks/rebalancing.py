@@ -58,8 +58,7 @@ def tiers(workload: Workload, workers: int) -> None:
     run("a shared folder", simulator, *small, "cache.host_gb=0", "cache.disk_path=simulated")
     run("both", simulator, *small, "cache.disk_path=simulated")
     endless = replace(COSTS, block_counts=dict.fromkeys(COSTS.block_counts, 1 << 20))
-    simulator.hardware = simulator.hardware._replace(costs=endless)
-    run("unbounded pools", simulator, *layout, "cache.host_gb=0")
+    run("unbounded pools", Simulator(workload, endless, 50e9), *layout, "cache.host_gb=0")
 
 
 def planner(workload: Workload, workers: int, splits: list[int]) -> None:

@@ -69,6 +69,9 @@ class Masker:
                 places.append((each, self._catch_up(each.sequence)))
         while places:
             rows, deeper = list(enumerate(places, len(outputs))), []
+            for _, place in places:
+                # A mask begins with these, by our tokenizer. Threads that called it would queue for the interpreter.
+                place.matcher.compute_ff_tokens()
             fill_next_token_bitmask_par(self._executor, [(place.matcher, row) for row, (_, place) in rows], self._bits)
             for row, (each, place) in rows:
                 outputs.append(each.first + depth)

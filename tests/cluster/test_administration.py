@@ -60,6 +60,8 @@ def test_a_flush_empties_every_tier(served):
     served.complete(prompt := tokens(600, 7))
     wait_until(lambda: packs(served.config.cache.disk_path))
     served.wait_until_idle()
+    assert served.call("/v1/cache/flush", {"cache_salt": "mine"}, 400)["error"]["param"] == "cache_salt"
+    assert packs(served.config.cache.disk_path)
     assert "disk" in baton(served, "status") and "Flushed" in baton(served, "flush")
     assert not packs(served.config.cache.disk_path)
     assert served.complete(prompt)["baton"]["uncached_tokens"] == 600

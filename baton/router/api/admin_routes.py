@@ -10,6 +10,8 @@ from baton.router.generation import Backend
 
 _ROLE, _DRAIN, _FLUSH = "/v1/cluster/workers/{worker}/role", "/v1/cluster/workers/{worker}/drain", "/v1/cache/flush"
 ADMIN_ROUTES = (_ROLE, _DRAIN, _FLUSH)
+# A flush deletes everything, which whoever sends one of these does not intend.
+_NARROWING = dict.fromkeys(("cache_salt", "prompt", "tier", "tiers", "worker", "workers"))
 
 
 def admin_routes(backend: Backend, read: Callable[[web.Request], Awaitable[Fields]]) -> list[web.RouteDef]:
@@ -23,6 +25,8 @@ def admin_routes(backend: Backend, read: Callable[[web.Request], Awaitable[Field
         return web.json_response({"workers": await backend.admin.drain(request.match_info["worker"])})
 
     async def flush(request: web.Request) -> web.Response:
+        if request.body_exists:
+            (await read(request)).finish(_NARROWING)
         return web.json_response({"workers": await backend.admin.flush()})
 
     return [web.post(_ROLE, set_role), web.post(_DRAIN, drain), web.post(_FLUSH, flush)]

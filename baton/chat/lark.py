@@ -102,7 +102,7 @@ class Lark:
 
     def any_bytes(self, without: str = "") -> str:
         """Ordinary tokens, which may stop in the middle of a character."""
-        body = f"{_BYTES} & ~({_BYTES} {self.text(without)} {_BYTES})" if without else _BYTES
+        body = self._without(without, _BYTES) if without else _BYTES
         return self._other(f'%llguidance {{"allow_invalid_utf8": true}}\nstart: TEXT\nTEXT: {body}')
 
     def any_tokens_but(self, barred: Collection[int | None]) -> str:
@@ -112,8 +112,7 @@ class Lark:
 
     def text_without(self, marker: str, *rules: str) -> str:
         """Text that does not hold `marker`, and matches each of the terminals in `rules`."""
-        anything = f"/{ANYTHING}/"
-        return self.terminal(" & ".join([anything, f"~({anything} {self.text(marker)} {anything})", *rules]))
+        return self.terminal(" & ".join([self._without(marker, f"/{ANYTHING}/"), *rules]))
 
     def text_through(self, marker: str, *rules: str) -> str:
         """`text_without`, and then the marker. A newline that begins the marker is not needed to rule it out."""
@@ -143,6 +142,9 @@ class Lark:
         except Exception as error:  # the converter raises the base class
             raise GrammarError(f"it is not valid GBNF: {error}") from error
         return self._other(lark)
+
+    def _without(self, marker: str, anything: str) -> str:
+        return f"{anything} & ~({anything} {self.text(marker)} {anything})"
 
     def _other(self, lark: str) -> str:
         self._others.append({"name": f"other_{len(self._others)}", "lark_grammar": lark})

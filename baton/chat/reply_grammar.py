@@ -7,8 +7,8 @@ from baton.chat.calls.formats import CallFormat
 from baton.chat.calls.grammar import call_grammar
 from baton.chat.constraints import Constraints
 from baton.chat.conversation import THINK_CLOSE, THINK_OPEN, ReplyForm
-from baton.chat.harmony.grammar import ANALYSIS, channel_grammar
-from baton.chat.harmony.tokens import END
+from baton.chat.harmony.grammar import channel_grammar
+from baton.chat.harmony.tokens import ANALYSIS, END
 from baton.chat.lark import ANYTHING, Lark, any_of
 from baton.chat.tokenizer import Tokenizer
 from baton.sampling import ReasoningLimit

@@ -5,7 +5,7 @@ from typing import Any
 
 from baton.chat.conversation import Conversation, Function, Message, Reasoning, ReplyForm
 from baton.chat.format_options import read_thinking
-from baton.chat.harmony.tokens import CHANNEL, MESSAGE
+from baton.chat.harmony.tokens import ANALYSIS
 from baton.chat.template import TemplateFormat
 from baton.errors import RequestError
 
@@ -25,7 +25,7 @@ class HarmonyFormat(TemplateFormat):
         return ReplyForm(reasoning, call_format, conversation.functions, has_channels=True)
 
     def _reasoning_opening(self, prompt: str) -> str:
-        return f"{CHANNEL}analysis{MESSAGE}"
+        return ANALYSIS
 
     def _render(self, messages: list[Message], functions: list[Function], options: dict[str, Any]) -> str:
         return super()._render(messages, list(map(_with_texts, functions)), options)

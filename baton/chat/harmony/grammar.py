@@ -3,10 +3,8 @@
 from baton.chat.calls.parameters import tool_schema
 from baton.chat.constraints import Constraints
 from baton.chat.conversation import ReplyForm
-from baton.chat.harmony.tokens import CHANNEL, CONSTRAIN, END, MESSAGE, START
+from baton.chat.harmony.tokens import ANALYSIS, CHANNEL, CONSTRAIN, END, MESSAGE, START
 from baton.chat.lark import ANYTHING, Lark, any_of, check_property_count
-
-ANALYSIS = f"{CHANNEL}analysis{MESSAGE}"
 
 
 def channel_grammar(lark: Lark, form: ReplyForm, constraints: Constraints) -> str:

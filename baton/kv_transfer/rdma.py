@@ -51,7 +51,7 @@ def for_other_nodes(config: Config, network_device: str | None) -> Config:
     transfer = config.transfer
     if transfer.interfaces != "lo" or network_device in (None, "lo"):
         return config
-    wanted = [] if transfer.allow_tcp or config.model.device == "cpu" else _active_ports()
+    wanted = [] if transfer.allow_tcp or config.model.device == "cpu" else _active_ports() or ports()
     named = [port for port in wanted if not port.obstacle()] or wanted  # if none can be used, the check says why
     interfaces = ",".join([str(network_device), *(port.name for port in named)])
     return replace(config, transfer=replace(transfer, interfaces=interfaces))

@@ -93,6 +93,13 @@ def test_across_nodes_the_default_takes_the_rdma_ports(setting, device, interfac
     assert rdma.for_other_nodes(load_config(overrides=[setting]), device).transfer.interfaces == interfaces
 
 
+def test_across_nodes_the_default_is_refused_if_every_port_is_down(check):
+    down = {f"{PORT}/state": "1: DOWN\n"}
+    check(down, allow_tcp=True)
+    with pytest.raises(ConfigError, match="mlx5_0:1 is DOWN"):
+        check(down, rdma.for_other_nodes(load_config(), "eth0").transfer.interfaces)
+
+
 def test_doctor_checks_the_interfaces_that_a_worker_on_ray_would_get(check, monkeypatch):
     check()
     tried = []

@@ -3,13 +3,14 @@ import json
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 from aiohttp import web
 from typer.testing import CliRunner
 
-from baton.bench.acceptance.checks import Standards, judge_answers, judge_equality, judge_routes
-from baton.bench.acceptance.same_replies import Pair, Reply
+from baton.bench.acceptance.checks import Acceptance, Standards, judge_answers, judge_equality, judge_routes
+from baton.bench.acceptance.same_replies import SECOND_TURN, Pair, Reply
 from baton.bench.gsm8k import Answer
 from baton.bench.records import Serving
 from baton.bench.synthetic import converse, long_agents
@@ -48,6 +49,14 @@ def test_one_differing_bit_fails(other, bits, tokens):
         other.cached_tokens > 0 and not bits
     )
     assert judge_routes(pairs).passed == (other.route == "local")
+
+
+@pytest.mark.parametrize("rounds_state", [False, True])
+def test_a_second_turn_may_differ_only_with_recurrent_state(rounds_state, monkeypatch):
+    pairs = [Pair("after a prefix hit", ALONE, HIT), Pair(SECOND_TURN, ALONE, HIT._replace(token_ids=[5, 7]))]
+    monkeypatch.setattr("baton.bench.acceptance.checks.ask_in_every_way", mock.AsyncMock(return_value=pairs))
+    server = mock.AsyncMock(**{"call.return_value.workers": [{"rounds_state": rounds_state}]})
+    assert asyncio.run(Acceptance(server, PUBLISHED, [], [])._replies())[1].passed == rounds_state
 
 
 @pytest.mark.parametrize(

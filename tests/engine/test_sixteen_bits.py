@@ -19,6 +19,7 @@ def test_every_family_hands_off_in_bfloat16(family, tmp_path):
             cluster.router.set_policy(PolicyConfig(type=f"always_{route}"))
             requests.append(cluster.submit(range(10, 47), Sampling(max_tokens=3, top_logprobs=1), salt=route))
             cluster.run_until(lambda: "ended" in requests[-1].times)
+        assert {each.rounds_state for each in cluster.router.workers()} == {family in ("qwen3.5-moe", "glm-5-next")}
     remote, local = requests
     assert remote.served.route == "remote" and remote.served.transferred_bytes
     assert (reply(remote), remote.unread.logprobs) == (reply(local), local.unread.logprobs)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from baton.bench import gsm8k
-from baton.bench.acceptance.same_replies import Pair, ask_in_every_way
+from baton.bench.acceptance.same_replies import SECOND_TURN, Pair, ask_in_every_way
 from baton.bench.links import links_of
 from baton.bench.live import find_vocab_size
 from baton.bench.prompts import Prompts
@@ -105,6 +105,9 @@ class Acceptance:
 
     async def _replies(self) -> list[Verdict]:
         pairs = await ask_in_every_way(self._server, self.model, min(self._standards.context, self._max_length // 2))
+        cluster = await self._server.call("/v1/cluster", reply_type=_Cluster)
+        if any(worker.get("rounds_state") for worker in cluster.workers):
+            pairs = [pair for pair in pairs if pair.way != SECOND_TURN]
         return [judge_routes(pairs), judge_equality(pairs, tokens_only=self._standards.tokens_only)]
 
     async def _speed(self) -> list[Verdict]:

@@ -9,6 +9,7 @@ from baton.bench.server import Server, ServerError
 
 _TOKEN_IDS = range(16, 256)  # which every vocabulary has
 _COPIES_IN_A_BATCH = 3
+SECOND_TURN = "as a second turn"
 
 
 class Reply(NamedTuple):
@@ -40,7 +41,7 @@ async def ask_in_every_way(server: Server, model: str, longest: int, reply_token
         alone.append(first := await ask(prompt, salt))
         pairs.append(Pair("after a prefix hit", first, await ask(prompt, salt)))
         second_turn = prompt + first.token_ids + prompt[:8]
-        pairs.append(Pair("as a second turn", await ask(second_turn), await ask(second_turn, salt)))
+        pairs.append(Pair(SECOND_TURN, await ask(second_turn), await ask(second_turn, salt)))
     together = await asyncio.gather(*map(ask, prompts * _COPIES_IN_A_BATCH))
     return pairs + [Pair("in a batch", *pair) for pair in zip(alone * _COPIES_IN_A_BATCH, together, strict=True)]
 

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from baton.config.schema import GPU_SHARE, RAM_SHARE, Config, Role
 from baton.errors import ConfigError
+from baton.host_memory import check_host_caches
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ def worker_configs(config: Config, gpus: int) -> list[tuple[Role, Config]]:
         for key in (f"{role}.gpu" for role in get_args(Role) if config.worker(role).gpu is not None):
             logger.warning("%s has no effect: torch can use no GPU here, and `baton doctor` says why", key)
     roles: list[Role] = [role for role in get_args(Role) for _ in range(config.worker(role).workers)]
+    check_host_caches(config.cache.host_gb, len(roles))
     devices: list[list[int | None]] = []  # of each rank of each worker
     ranks = 0
     for role in roles:

@@ -2,12 +2,8 @@
 
 import logging
 import os
-import re
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
 import torch
 
 from baton.config.schema import ModelConfig
@@ -18,14 +14,6 @@ logger = logging.getLogger(__name__)
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA, _DISPLAY_CONTROLLER = "0x10de", "0x03"  # a PCI vendor, and the start of a PCI class
 _DEVICE_FILES = Path("/dev")
-_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# By controller, which is unnamed in cgroup v2: the file of the limit, and what memory.stat counts that cannot be freed.
-_ACCOUNTS = {"": ("memory.max", "anon", "shmem"), "memory": ("memory.limit_in_bytes", "total_rss", "total_shmem")}
-
-
-def host_bytes() -> int:
-    """The machine's memory, or the container's if that is less."""
-    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
 
 
 def choose_device(settings: ModelConfig, gpu: int) -> torch.device:
@@ -65,24 +53,3 @@ def why_cuda_is_unusable() -> str:
     except RuntimeError as error:
         return f"{error}{hint}"
     return f"CUDA finds no device{hint}"
-
-
-def free_host_bytes() -> int:
-    """What this process could still take, on the machine and within its container. The page cache counts as free."""
-    return min([psutil.virtual_memory().available, *(limit - used for limit, used in _memory_limits())])
-
-
-def _memory_limits() -> Iterator[tuple[int, int]]:
-    """Each limit on this process, with the bytes used of it. systemd, Slurm and pods set them on parent cgroups."""
-    for controller, path in re.findall(r"^\d+:(memory|):/(.*)", _read(_OWN_CGROUPS), re.MULTILINE):
-        limit_file, *held = _ACCOUNTS[controller]
-        for folder in (_CGROUPS / controller / each for each in (path, *Path(path).parents)):
-            if (limit := _read(folder / limit_file).strip()).isdigit():
-                used = dict(re.findall(r"(\w+) (\d+)", _read(folder / "memory.stat")))
-                yield int(limit), sum(int(used.get(key, 0)) for key in held)
-
-
-def _read(path: Path) -> str:
-    with suppress(OSError):  # a container sees only its own cgroup, and a sandbox may keep no account
-        return path.read_text()
-    return ""

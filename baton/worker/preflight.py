@@ -11,9 +11,9 @@ from contextlib import closing
 import torch
 
 from baton.config.schema import Config
-from baton.distributed.device import free_host_bytes
 from baton.distributed.process_group import ProcessGroup, Ranks
 from baton.errors import ConfigError
+from baton.host_memory import check_host_caches
 from baton.kernels import hardware
 from baton.kv_transfer import cuda_driver
 from baton.kv_transfer.agent import Agent, LinkError
@@ -33,7 +33,7 @@ def checks(config: Config, ranks: Ranks, device: torch.device) -> dict[str, Call
     staging_bytes = transfer.parcel_kib * 1024 * (transfer.staging_parcels + 1)
     return {
         "device": lambda: _check_device(device),
-        "host memory": lambda: _check_host_memory(config),
+        "host memory": lambda: check_host_caches(config.cache.host_gb),
         "RDMA": lambda: check_rdma(
             transfer, staging_bytes, on_gpu=on_gpu, has_dma_buf=on_gpu and cuda_driver.has_dma_buf(device)
         ),
@@ -50,14 +50,6 @@ def run_checks(config: Config, ranks: Ranks, device: torch.device) -> None:
 def _check_device(device: torch.device) -> str:
     hardware.check_card(device)
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-
-
-def _check_host_memory(config: Config) -> str:
-    """The cache's pages are touched only as it fills, so too large a one would get the worker killed hours later."""
-    wanted, room = config.cache.host_gb or 0, free_host_bytes() / 1e9
-    if wanted > room:
-        raise ConfigError(f"cache.host_gb is {wanted:g}, and this machine or container has {room:.3g} GB to give")
-    return f"{room:.3g} GB free"
 
 
 def _check_collectives(group: ProcessGroup, device: torch.device) -> str:

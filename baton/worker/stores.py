@@ -7,7 +7,7 @@ import psutil
 
 from baton import messages as m
 from baton.config.schema import Config
-from baton.distributed.device import host_bytes
+from baton.host_memory import host_bytes
 from baton.kv_transfer.tiers.disk import DiskTier, open_folder
 from baton.kv_transfer.tiers.host import HostTier
 from baton.kv_transfer.tiers.namespace import namespace_of

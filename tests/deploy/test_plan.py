@@ -45,3 +45,10 @@ def test_cores_are_split_among_the_ranks(monkeypatch):
 def test_what_one_machine_lacks_is_refused(settings, message):
     with pytest.raises(ConfigError, match=message):
         plan(2, *settings)
+
+
+def test_the_workers_host_caches_must_fit_together(monkeypatch):
+    monkeypatch.setattr("baton.host_memory.free_host_bytes", lambda: 100e9)
+    assert len(plan(2, "cache.host_gb=40")) == 2
+    with pytest.raises(ConfigError, match=r"cache\.host_gb is 40 for each of 3 workers, .* has 100 GB"):
+        plan(2, "cache.host_gb=40", "decode.workers=2")

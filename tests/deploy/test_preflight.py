@@ -7,8 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
+from baton import host_memory
 from baton.config.load import load_config
-from baton.distributed import device
 from baton.distributed.process_group import ONE_RANK, ProcessGroup
 from baton.distributed.rendezvous import Rendezvous
 from baton.errors import ConfigError
@@ -85,9 +85,9 @@ def test_free_memory_leaves_out_what_the_container_holds(own, limited, files, mo
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     (tmp_path / limited / "memory.stat").write_text(files[1])
-    monkeypatch.setattr(device, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(device, "_OWN_CGROUPS", tmp_path / "own")
-    assert (device.host_bytes(), device.free_host_bytes()) == (1000, 300)
+    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host_memory, "_OWN_CGROUPS", tmp_path / "own")
+    assert (host_memory.host_bytes(), host_memory.free_host_bytes()) == (1000, 300)
 
 
 def test_staging_that_cannot_be_allocated_names_its_setting():

@@ -8,8 +8,8 @@ import psutil
 import torch
 from torch import Tensor
 
-from baton.distributed.device import free_host_bytes, host_bytes
 from baton.errors import ConfigError
+from baton.host_memory import free_host_bytes, host_bytes
 from baton.kernels.engram import gather_rows
 from baton.kernels.engram.operands import SCALE_BLOCK
 from baton.models.base import ModelSource

@@ -9,6 +9,7 @@ from torch import Tensor
 from baton.kernels.kv_cache.tail_rotation import rotation_table
 from baton.models.base import ModelSource
 from baton.models.deepseek.config import RopeScaling, StreamConfig
+from baton.models.layers.rotary_frequencies import rotary_frequencies
 
 # Spare positions: a round of drafts, and the block drafted after it, may run past the maximum length.
 _MOST_VERIFIED = 8
@@ -32,12 +33,8 @@ def rotary_table(
     source: ModelSource, theta: float, scaling: RopeScaling | None, width: int, limit: int, draft_block: int = 0
 ) -> Tensor:
     length = min(source.settings.max_length or limit, limit) + _MOST_VERIFIED + draft_block
-    rates = _frequencies(theta, width) if scaling is None else _yarn(theta, scaling, width)
+    rates = rotary_frequencies(theta, width) if scaling is None else _yarn(theta, scaling, width)
     return rotation_table(rates.to(source.device), length)
-
-
-def _frequencies(theta: float, width: int) -> Tensor:
-    return 1 / theta ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
 
 
 def _yarn(theta: float, scaling: RopeScaling, width: int) -> Tensor:
@@ -49,5 +46,5 @@ def _yarn(theta: float, scaling: RopeScaling, width: int) -> Tensor:
     low = max(math.floor(pair_turning(scaling.beta_fast)), 0)
     high = min(math.ceil(pair_turning(scaling.beta_slow)), width - 1)
     ramp = ((torch.arange(width // 2, dtype=torch.float32) - low) / max(high - low, 0.001)).clamp(0, 1)
-    frequencies = _frequencies(theta, width)
+    frequencies = rotary_frequencies(theta, width)
     return frequencies * (1 - ramp) + frequencies / scaling.factor * ramp

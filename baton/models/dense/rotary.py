@@ -10,6 +10,7 @@ from torch import Tensor
 
 from baton.errors import CheckpointError
 from baton.models.dense.config import Size, convert
+from baton.models.layers.rotary_frequencies import rotary_frequencies
 
 Positive = Annotated[float, Meta(gt=0)]
 _REQUIRED = {"linear": ("factor",), "llama3": ("factor", "low_freq_factor", "high_freq_factor")}
@@ -45,7 +46,7 @@ class Rotary:
         turning = int(head_dim * rope.partial_rotary_factor)
         if turning % 2 or not turning:
             raise CheckpointError(f"config.json: partial_rotary_factor leaves {turning} channels, which form no pairs")
-        frequencies = 1 / rope.rope_theta ** (torch.arange(0, turning, 2).float() / turning)
+        frequencies = rotary_frequencies(rope.rope_theta, turning)
         slowed, still = _slowed_share(rope, frequencies), (0, (head_dim - turning) // 2)
         self._frequencies = F.pad(frequencies / rope.factor * slowed + frequencies * (1 - slowed), still).to(device)
         self._amplitude = F.pad(torch.full_like(frequencies, _amplitude(rope)), still, value=1).to(device)

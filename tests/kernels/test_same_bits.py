@@ -157,9 +157,25 @@ def test_biased_routing(experts, depth):
     assert_rows_independent(lambda rows: route(x[rows], gate), len(x))
 
 
-def test_softmax_routing():
-    logits = normal(1100, 272, dtype=torch.float32)
-    assert_rows_independent(lambda rows: choose_experts(logits[rows], Routing(256, 8, 1, True)), len(logits))
+@pytest.mark.parametrize("groups", [1, 8])
+def test_sigmoid_routing(groups):
+    x, weight, bias = normal(1100, 7168), normal(256, 7168) * 7168**-0.5, normal(256).float()
+    gate = Gate(weight, bias, 8, 2.5, True, sigmoid=True, groups=groups, kept_groups=max(1, groups // 2))
+    assert_rows_independent(lambda rows: route(x[rows], gate), len(x))
+
+
+def test_hashed_routing_beside_images():
+    x, table = normal(1100, 4096), normal(500, 256).topk(6).indices.int()
+    ids, in_image = torch.randint(500, (len(x),), dtype=torch.int32, device="cuda"), normal(len(x)) > 0
+    gate = Gate(normal(256, 4096) / 64, normal(256).float(), 6, 1.5, True, normal(256).float(), table)
+    assert_rows_independent(lambda rows: route(x[rows], gate, in_image[rows].clone(), ids[rows]), len(x))
+
+
+@pytest.mark.parametrize(("routing", "biased"), [(Routing(256, 8, 1, True), False), (Routing(32, 4, 0, True), True)])
+def test_softmax_routing(routing, biased):
+    logits = normal(1100, routing.experts + 16 * routing.shared, dtype=torch.float32)
+    bias = normal(routing.experts).float() if biased else None
+    assert_rows_independent(lambda rows: choose_experts(logits[rows], routing, bias), len(logits))
 
 
 @pytest.mark.parametrize(("k", "longest"), [(512, 40_000), (2048, 40_000), (512, 3000)])

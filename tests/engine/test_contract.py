@@ -1,4 +1,7 @@
-"""What every family in `FAMILIES` must do: give the result of an uninterrupted run, however it is served."""
+"""What every family in `FAMILIES` must do: give the result of an uninterrupted run, however it is served.
+
+This half compares tiny float32 checkpoints with a run that has no engine. `test_same_bits.py` compares bits on a GPU.
+"""
 
 import random
 
@@ -6,6 +9,7 @@ import pytest
 import torch
 
 from baton.config.load import load_config
+from baton.models import registry
 from baton.models.registry import load_model
 from baton.sampling import Sampling
 from tests.support.direct import DirectRunner
@@ -13,6 +17,7 @@ from tests.support.families import EXACT, FAMILIES
 from tests.support.in_process import SMALL, InProcessCluster, reply
 from tests.support.oracle import Oracle, force_widths
 from tests.support.recording import record_calls
+from tests.support.released_widths import RELEASED_WIDTHS
 
 CHUNK = 23
 REPLY = 18  # crosses a block, so every prompt length puts some boundary inside the reply
@@ -91,6 +96,11 @@ def assert_equal(requests, expected):
         assert reply(request) == logprobs.argmax(-1).tolist(), where
         served = torch.tensor([each.top_values for each in request.unread.logprobs])
         assert (served - logprobs.topk(4).values).abs().max() <= 1e-4, where
+
+
+def test_every_family_also_has_its_bits_compared():
+    compared = {registry.FAMILIES[each.config["model_type"]] for each in RELEASED_WIDTHS.values()}
+    assert compared == set(registry.FAMILIES.values())
 
 
 @pytest.mark.parametrize("features", CASES, ids=lambda features: "+".join(features) or "plain")

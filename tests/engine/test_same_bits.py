@@ -3,7 +3,6 @@
 import gc
 import itertools
 import math
-import random
 
 import pytest
 import torch
@@ -16,17 +15,13 @@ from baton.sampling import Sampling
 from tests.support.in_process import InProcessCluster, reply
 from tests.support.oracle import Oracle, force_widths
 from tests.support.released_widths import RELEASED_WIDTHS
+from tests.support.same_bits import LENGTHS, SHORT, lengthened_mini, prompt_of
 from tests.support.tiered import Cluster
 
 pytestmark = pytest.mark.gpu
 
 SAMPLING = Sampling(max_tokens=12, temperature=0.8, top_p=0.95, seed=5, top_logprobs=2)
-# Where launches change their tiling, attention starts a segment, and the indexer starts to select or to use a pool.
-THRESHOLDS = [2, 16, 32, 44, 64, 128, 256, 512, 1024, 2048]
-LENGTHS = [edge + step for edge in THRESHOLDS for step in (-1, 0, 1)] + [4090, 4097, 8190, 16_380, 33_000]
-LENGTHS += random.Random(0).sample(range(3, 700), 64 - len(LENGTHS))
 ALL = range(len(LENGTHS))
-SHORT = 700  # longer prompts are left out where they would only add time
 
 
 class Served:
@@ -41,12 +36,11 @@ class Served:
         loaded = load_model(self.config.model, self.config.speculation)
         self.cluster = InProcessCluster(loaded, self.config, poisoned=False)
         self.is_recurrent = loaded.model.cache_spec.prefill_grain > 1
-        lengths = [min(length, loaded.max_length - 300) for length in LENGTHS]
-        self.prompts = [random.Random(length).choices(range(3, 4000), k=length) for length in lengths]
+        self.prompts = list(map(prompt_of, LENGTHS))
         self.short = [number for number, prompt in enumerate(self.prompts) if len(prompt) <= SHORT]
         self._salts = map(str, itertools.count())
         self.reset()
-        self.alone = [self.serve([number])[0] for number in range(len(lengths))]
+        self.alone = [self.serve([number])[0] for number in ALL]
 
     @property
     def decode(self):
@@ -85,10 +79,11 @@ def assert_same(requests, expected):
 
 @pytest.fixture(scope="module", params=["deepseek-v4.1-mini", *RELEASED_WIDTHS])
 def family(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
     if request.param in RELEASED_WIDTHS:
-        settings = RELEASED_WIDTHS[request.param].settings(tmp_path_factory.mktemp("model"))
+        settings = RELEASED_WIDTHS[request.param].settings(folder)
     else:
-        settings = [f"model.name={request.getfixturevalue('reference_data') / 'golden' / request.param}"]
+        settings = [f"model.name={lengthened_mini(request.getfixturevalue('reference_data'), folder)}"]
     served = Served(settings)
     with served.cluster:
         yield served

@@ -27,8 +27,10 @@ RELEASED_WIDTHS = {
     "llama": Released(_LLAMA, (NGRAM,)),
     **{
         f"llama-{name}": Released(_LLAMA | {"quantization_config": FORMATS[name]}, (NGRAM,))
-        for name in ("fp8", "fp8-block", "w4a16")
+        for name in FORMATS
+        if FORMATS[name]
     },
+    "llama-fp8-cache": Released(_LLAMA, (NGRAM, "model.attention_rows=fp8")),
     "qwen2": Released(
         _LLAMA | {"model_type": "qwen2", "hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4},
         (NGRAM,),

@@ -33,6 +33,10 @@ def test_the_flagship_fits(capability):
     assert_fits("v4.1", capability, 1, 8192, "--quick")
 
 
+def test_attention_over_an_fp8_cache_compiles_for_blackwell():
+    assert_fits("llama-fp8-cache", (10, 0), 8192, "--quick")
+
+
 @pytest.mark.thorough
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it takes an hour of CPU time, and no GPU's")
 @pytest.mark.parametrize("capability", hardware.CARDS, ids=str)

@@ -61,6 +61,7 @@ def _released(name, **changes):
 MODELS = {
     "v4.1": _v41,
     **{name: lambda name=name: _released(name) for name in RELEASED_WIDTHS if "v4.1" not in name},
+    **{f"{name}-fp8-cache": lambda name=name: _released(name) for name in ("gpt-oss", "qwen3.5-moe")},
     "nvfp4-experts": lambda: _released("qwen3.5-moe", quantization_config=FORMATS["nvfp4"]),
 }
 
@@ -121,10 +122,12 @@ def _pretend(stack, capability, shared):
         stack.enter_context(mock.patch.object(owner, name, value))
 
 
-def _run(model, sizes):
+def _run(loaded, sizes):
+    model = loaded.model
+    verified = 1 + loaded.drafts if model.cache_spec.prefill_grain > 1 else 8  # snapshots hold only so many drafts
     runner = DirectRunner(model, META, sequences=1, max_length=1 << 16)
     for tokens in sizes:
-        for drafting in ((), (0,))[: 2 if tokens <= 8 else 1]:
+        for drafting in ((), (0,))[: 2 if tokens <= verified else 1]:
             logits = model.forward(runner.batch({0: (40_000, [1] * tokens)}, drafting), runner.cache)
     if model.drafter:
         runner.draft({0: 1})
@@ -156,8 +159,9 @@ def main():
         _pretend(stack, arguments.capability, shared)
         if arguments.quick:
             _stop_before_llvm(stack)
-        settings = ModelConfig(name=folder, weights="random", max_length=1 << 16, dtype="bfloat16")
-        _run(registry.load_model(settings, SpeculationConfig(), ranks=ranks).model, arguments.tokens)
+        rows = {"attention_rows": "fp8"} if arguments.model.endswith("fp8-cache") else {}
+        settings = ModelConfig(name=folder, weights="random", max_length=1 << 16, dtype="bfloat16", **rows)
+        _run(registry.load_model(settings, SpeculationConfig(), ranks=ranks), arguments.tokens)
         _run_between_ranks()
     print(json.dumps(shared))
 

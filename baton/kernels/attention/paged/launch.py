@@ -51,6 +51,11 @@ def prefill_tiling(shape: Shape, queries: Tensor) -> Tiling:
     return Tiling(128, 8, 5)
 
 
+def _stages(tiling: Tiling, queries: Tensor, keys: Tensor) -> int:
+    """For Blackwell, Triton fails to pipeline a loop that has `in_plain_order` before its first product."""
+    return 1 if keys.dtype != queries.dtype and hardware.capability(queries.device) >= (10, 0) else tiling.stages
+
+
 def _suits_hopper(queries: Tensor, keys: Tensor) -> bool:
     return queries.shape[2] in hopper_prefill.TILINGS and keys.itemsize == 2 and hardware.runs_gluon(queries.device)
 
@@ -82,7 +87,8 @@ def paged_attention_triton(
         tiling = decode_tiling(queries, count * kv_heads)
         decode_kernel[count * kv_heads, min(segments, max(_MIN_SPLITS, _DECODE_PROGRAMS // (count * kv_heads)))](
             *inputs, stored, segments, shape, split_queries, max(tiling.rows, next_power_of_2(split_queries * group)),
-            early, num_warps=tiling.warps, num_stages=tiling.stages, launch_pdl=early, enable_fp_fusion=False,
+            early, num_warps=tiling.warps, num_stages=_stages(tiling, queries, keys), launch_pdl=early,
+            enable_fp_fusion=False,
         )  # fmt: skip
     together = math.gcd(heads, 4)
     merge_kernel[count * split_queries, heads // together](
@@ -98,6 +104,7 @@ def paged_attention_triton(
     else:
         tiling = prefill_tiling(shape, queries)
         prefill_kernel[((tokens * group // tiling.rows + count) * kv_heads,)](
-            *operands, tiling.rows, num_warps=tiling.warps, num_stages=tiling.stages, enable_fp_fusion=False
-        )
+            *operands, tiling.rows, num_warps=tiling.warps, num_stages=_stages(tiling, queries, keys),
+            enable_fp_fusion=False,
+        )  # fmt: skip
     return out

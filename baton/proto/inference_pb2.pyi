@@ -246,7 +246,7 @@ class GetClusterResponse(_message.Message):
     def __init__(self, workers: _Optional[_Iterable[_Union[Worker, _Mapping]]] = ..., model: _Optional[str] = ..., ready: _Optional[bool] = ..., trouble: _Optional[str] = ..., decisions: _Optional[_Iterable[_Union[Served, _Mapping]]] = ...) -> None: ...
 
 class Worker(_message.Message):
-    __slots__ = ("id", "role", "state", "host", "pid", "requests", "blocks_pinned", "transport", "loading", "cache_usage", "links", "tiers")
+    __slots__ = ("id", "role", "state", "host", "pid", "requests", "blocks_pinned", "transport", "loading", "cache_usage", "links", "tiers", "rounds_state")
     class LinksEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -273,6 +273,7 @@ class Worker(_message.Message):
     CACHE_USAGE_FIELD_NUMBER: _ClassVar[int]
     LINKS_FIELD_NUMBER: _ClassVar[int]
     TIERS_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_STATE_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     state: str
@@ -285,7 +286,8 @@ class Worker(_message.Message):
     cache_usage: float
     links: _containers.ScalarMap[str, float]
     tiers: _containers.MessageMap[str, Tier]
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., requests: _Optional[int] = ..., blocks_pinned: _Optional[int] = ..., transport: _Optional[str] = ..., loading: _Optional[str] = ..., cache_usage: _Optional[float] = ..., links: _Optional[_Mapping[str, float]] = ..., tiers: _Optional[_Mapping[str, Tier]] = ...) -> None: ...
+    rounds_state: bool
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., state: _Optional[str] = ..., host: _Optional[str] = ..., pid: _Optional[int] = ..., requests: _Optional[int] = ..., blocks_pinned: _Optional[int] = ..., transport: _Optional[str] = ..., loading: _Optional[str] = ..., cache_usage: _Optional[float] = ..., links: _Optional[_Mapping[str, float]] = ..., tiers: _Optional[_Mapping[str, Tier]] = ..., rounds_state: _Optional[bool] = ...) -> None: ...
 
 class Tier(_message.Message):
     __slots__ = ("store", "blocks", "used_bytes", "read_bytes", "written_bytes", "failures")

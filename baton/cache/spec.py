@@ -92,9 +92,14 @@ class CacheSpec(Struct, frozen=True):
         return replace(self, groups=tuple(groups))
 
     @property
+    def rounds_state(self) -> bool:
+        """Whether recurrent state rounds one way in a prompt, and another in a reply."""
+        return self.prefill_grain > 1
+
+    @property
     def overrun_tokens(self) -> int:
         """By how much a chunk that cannot be cut may exceed a step's budget."""
-        return max(self.indivisible_tokens, self.prefill_grain + 1 if self.prefill_grain > 1 else 0)
+        return max(self.indivisible_tokens, self.prefill_grain + 1 if self.rounds_state else 0)
 
     def block_bytes(self, group: Group) -> int:
         return sum(field.block_bytes(self.block_tokens) for field in group.fields)
@@ -123,7 +128,7 @@ class CacheSpec(Struct, frozen=True):
 
         A follow-up turn diverges near the end of the last prompt or reply, so this is the state worth keeping.
         """
-        left = self.replay_tail + (2 if self.prefill_grain > 1 else 1)
+        left = self.replay_tail + (2 if self.rounds_state else 1)
         return max(0, length - left) // self.block_tokens * self.block_tokens
 
     def checkpoints(self, prompt_length: int) -> list[int]:

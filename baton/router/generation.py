@@ -81,7 +81,7 @@ class WorkerStatus(Struct, kw_only=True):
     links: dict[str, float] = {}  # bytes a second from each peer; 0 while the link is broken
     loading: str | None = None  # what a loading worker is doing, such as "reading weights 40%"
     tiers: dict[str, TierStatus] = {}
-    rounds_state: bool = False  # its recurrent state rounds one way in a prompt, and another in a reply
+    rounds_state: bool = False  # as in its CacheSpec
 
 
 class Move(Struct, kw_only=True):

@@ -213,7 +213,7 @@ class Members:
                 links=member.status.links,
                 cache_usage=member.status.cache_usage,
                 tiers=member.status.tiers,
-                rounds_state=member.info.cache_spec.prefill_grain > 1,
+                rounds_state=member.info.cache_spec.rounds_state,
             )
             for member in self.by_link.values()
         ]

@@ -34,7 +34,7 @@ class Layout:
         self.few = self.short[-24:]
         with self.serve("prefill.workers=0", "speculation.method=none") as served:
             self.alone = {length: self.ask(served, [length])[0] for length in self.lengths}
-            self.long_replies = dict(zip(self.few, self.ask(served, self.few, max_tokens=LONG_REPLY), strict=True))
+            self.long_replies = self.ask(served, self.few, max_tokens=LONG_REPLY)
 
     def serve(self, *settings):
         return serve(*self._arguments, *settings)
@@ -94,7 +94,7 @@ class TestWithBothRolesInOddChunks:
 
     def test_as_a_second_turn(self, layout, served):
         first = layout.ask(served, layout.few, salt="turn", max_tokens=LONG_REPLY)
-        layout.assert_same(first, layout.long_replies.values())
+        layout.assert_same(first, layout.long_replies)
         turns = [prompt_of(n) + token_ids(each) + prompt_of(99) for n, each in zip(layout.few, first, strict=True)]
         warm, cold = ([each.result() for each in layout.send(served, turns, salt)] for salt in ("turn", None))
         assert any(cached(each) > length for each, length in zip(warm, layout.few, strict=True))
@@ -112,7 +112,7 @@ def test_after_preemption_and_from_each_tier(layout, tier, tmp_path):
     settings = ["cache.host_gb=0", f"cache.disk_path={tmp_path}"] if tier == "disk" else []
     with layout.serve("prefill.workers=0", "decode.cache_tokens=2048", *settings) as served:
         layout.check(served, lengths, salt="kept")
-        layout.assert_same(layout.ask(served, layout.few, max_tokens=LONG_REPLY), layout.long_replies.values())
+        layout.assert_same(layout.ask(served, layout.few, max_tokens=LONG_REPLY), layout.long_replies)
         wait_until(lambda: served.metric("baton_worker_preemptions"), 5)
         assert total(layout.check(served, lengths, salt="kept"), "restored_tokens")
 
@@ -125,4 +125,4 @@ def test_on_another_worker(layout, ending):
         os.kill(max(served.workers(), key=lambda worker: worker["requests"])["pid"], ending)
         replies = [each.result() for each in pending]
     assert total(replies, "migrations")
-    layout.assert_same(replies, layout.long_replies.values())
+    layout.assert_same(replies, layout.long_replies)

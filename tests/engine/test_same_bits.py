@@ -35,7 +35,7 @@ class Served:
         self.config = load_config(overrides=[*settings, *limits, "transfer.timeout_s=60", "cache.host_gb=1"])
         loaded = load_model(self.config.model, self.config.speculation)
         self.cluster = InProcessCluster(loaded, self.config, poisoned=False)
-        self.is_recurrent = loaded.model.cache_spec.prefill_grain > 1
+        self.is_recurrent = loaded.model.cache_spec.rounds_state
         self.prompts = list(map(prompt_of, LENGTHS))
         self.short = [number for number, prompt in enumerate(self.prompts) if len(prompt) <= SHORT]
         self._salts = map(str, itertools.count())

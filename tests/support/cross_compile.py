@@ -124,7 +124,7 @@ def _pretend(stack, capability, shared):
 
 def _run(loaded, sizes):
     model = loaded.model
-    verified = 1 + loaded.drafts if model.cache_spec.prefill_grain > 1 else 8  # snapshots hold only so many drafts
+    verified = 1 + loaded.drafts if model.cache_spec.rounds_state else 8  # snapshots hold only so many drafts
     runner = DirectRunner(model, META, sequences=1, max_length=1 << 16)
     for tokens in sizes:
         for drafting in ((), (0,))[: 2 if tokens <= verified else 1]:

@@ -8,9 +8,9 @@ import torch
 
 from baton.kernels.attention.attended_rows import Listed, Paged
 from baton.kernels.attention.latent import Queries, latent_attention
-from baton.kernels.attention.sparse import sparse_attention
+from baton.kernels.attention.sparse import rounded_sparse_attention, sparse_attention
 from baton.kernels.engram import add_gated_value
-from baton.kernels.gemm.activations import swiglu
+from baton.kernels.gemm.activations import quantise, swiglu
 from baton.kernels.gemm.gated_silu import gated_silu
 from baton.kernels.indexer.queries import index_queries
 from baton.kernels.indexer.top_k import Scores, top_k
@@ -89,7 +89,12 @@ def test_sparse_attention(heads, width, window_format, history_format, ratio):
         own = pages.of_tokens(rows)
         seen = Paged(history, own, ratio, CONTEXT // ratio) if ratio else Listed(history, far[rows].clone())
         operands = queries[rows], sinks, table, own.positions, Listed(window, near[rows].clone()), seen
-        return sparse_attention(*operands, query_eps=query_eps)
+        outputs = sparse_attention(*operands, query_eps=query_eps)
+        rounded = rounded_sparse_attention(*operands, groups=heads // 8, query_eps=query_eps)
+        expected = quantise(outputs.flatten(1), heads // 8)
+        assert torch.equal(rounded.scales, expected.scales)
+        assert torch.equal(rounded.values.view(torch.uint8), expected.values.view(torch.uint8))
+        return outputs
 
     assert_rows_independent(attend, 300)
 

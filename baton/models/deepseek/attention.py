@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton.distributed.shards import head_range
 from baton.kernels.attention.attended_rows import Listed, Paged
-from baton.kernels.attention.sparse import sparse_attention
+from baton.kernels.attention.sparse import rounded_sparse_attention, sparse_attention
 from baton.kernels.gemm.activations import Input
 from baton.kernels.kv_cache.slot_lists import window_slots
 from baton.kernels.kv_cache.store_rows import store_rows
@@ -57,8 +57,9 @@ class WindowAttention:
         self._sinks = read(
             f"{prefix}.attn_sink", (heads,), torch.float32, std=1, shard={0: [head_range(heads, 1, process_group)]}
         )
+        self._head_groups = groups // process_group.size
         self._mix_heads = Linear(
-            source, heads * width // groups, Part(f"{prefix}.wo_a", mixed, own), groups=groups // process_group.size
+            source, heads * width // groups, Part(f"{prefix}.wo_a", mixed, own), groups=self._head_groups
         )
         self._output = Linear(source, mixed, Part(f"{prefix}.wo_b", config.hidden_size), columns=own)
         self.takes_rounded_rows = self._down.product.takes_rounded_rows
@@ -93,8 +94,12 @@ class WindowAttention:
             self.write_window(row, batch, cache)
         history = self._long_range(x.values, normed, batch, cache, state) if self._ratio else None
         operands = queries, self._sinks, self._rotary, batch.positions, window, history
-        outputs = sparse_attention(*operands, query_eps=eps if self.normalises_heads else None)
-        return self._process_group.all_reduce(self._output(self._mix_heads(outputs.flatten(1))))
+        mix, query_eps = self._mix_heads.product, eps if self.normalises_heads else None
+        if mix.takes_rounded_rows:
+            mixed = mix.of_rows(rounded_sparse_attention(*operands, groups=self._head_groups, query_eps=query_eps))
+        else:
+            mixed = mix(sparse_attention(*operands, query_eps=query_eps).flatten(1))
+        return self._process_group.all_reduce(self._output(mixed))
 
     def _long_range(
         self, x: Tensor, latent: Input, batch: Batch, cache: CacheTensors, state: AttentionState

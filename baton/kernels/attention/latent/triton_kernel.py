@@ -39,12 +39,10 @@ from baton.kernels.sizes import cdiv
 
 def latent_attention_triton(queries: Queries, latents: Listed | Paged, keys: Tensor | None) -> Tensor:
     latent, turning, rotary, positions, scale = queries
-    (tokens, heads, width), tiling, outputs = latent.shape, tiling_for(latent), torch.empty_like(latent)
     if isinstance(latents, Listed) and _suits_hopper_kernel(latent, latents, keys):
-        hopper.attend(
-            latent, rotary, positions, scale, latents, None, outputs, apart=None if keys is None else (turning, keys)
-        )
-        return outputs
+        apart = None if keys is None else (turning, keys)
+        return hopper.attend(latent, rotary, positions, scale, latents, None, apart=apart).values.view_as(latent)
+    (tokens, heads, width), tiling, outputs = latent.shape, tiling_for(latent), torch.empty_like(latent)
     pieces = segment_count(latents.longest) if isinstance(latents, Paged) else cdiv(latents.longest, tiling.rows)
     splits, rows, rotated = split_count(latent, tiling, pieces), latents.rows, turning.shape[2]
 

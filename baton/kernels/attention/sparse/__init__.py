@@ -8,9 +8,10 @@ from torch import Tensor
 from baton.kernels import dispatch
 from baton.kernels.attention.attended_rows import Listed, Paged
 from baton.kernels.attention.sparse.reference import sparse_attention_torch
-from baton.kernels.attention.sparse.triton_kernel import sparse_attention_triton
+from baton.kernels.attention.sparse.triton_kernel import attend_triton, sparse_attention_triton
+from baton.kernels.gemm.activations import Rows, quantise
 
-__all__ = ["sparse_attention"]
+__all__ = ["rounded_sparse_attention", "sparse_attention"]
 
 
 def sparse_attention(
@@ -29,3 +30,22 @@ def sparse_attention(
     """
     attend = sparse_attention_triton if dispatch.runs_triton(queries) else sparse_attention_torch
     return attend(queries, sinks, rotary, positions, window, history, query_eps=query_eps)
+
+
+def rounded_sparse_attention(
+    queries: Tensor,
+    sinks: Tensor,
+    rotary: Tensor,
+    positions: Tensor,
+    window: Listed,
+    history: Listed | Paged | None,
+    *,
+    groups: int,
+    query_eps: float | None = None,
+) -> Rows:
+    """`sparse_attention` and `quantise`, with a scale for each of so many `groups` of heads."""
+    operands = queries, sinks, rotary, positions, window, history
+    if not dispatch.runs_triton(queries):
+        return quantise(sparse_attention_torch(*operands, query_eps=query_eps).flatten(1), groups)
+    rows = attend_triton(*operands, query_eps, groups)
+    return quantise(rows.values, groups) if rows.scales is None else rows

@@ -18,10 +18,10 @@ from baton.kernels.sizes import cdiv
 _FEW_HEADS = 16  # the fewest rows of a product
 
 
-def suits(outputs: Tensor, shape: Shape) -> bool:
+def suits(queries: Tensor, shape: Shape) -> bool:
     """Every row is unpacked twice, which pays only while `hopper_stream` would leave most multiprocessors idle."""
     splits = 2 if shape.heads <= _FEW_HEADS and not shape.has_full_tails else 4
-    return 0 < len(outputs) * cdiv(shape.heads, TILE.value) * splits <= hardware.multiprocessors(outputs.device)
+    return 0 < len(queries) * cdiv(shape.heads, TILE.value) * splits <= hardware.multiprocessors(queries.device)
 
 
 def _adding(outputs: Tensor, shape: Shape) -> Adding:

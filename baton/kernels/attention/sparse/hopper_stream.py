@@ -16,6 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 from baton.kernels import hardware
 from baton.kernels.attention.segments import NO_PEAK
 from baton.kernels.attention.sparse.hopper_gather import Ring, Work, allocate_staging, gather, place
+from baton.kernels.attention.sparse.hopper_outputs import finish_pieces, load_pieces, store_pieces
 from baton.kernels.attention.sparse.hopper_queries import load_apart, load_turns, logit_scales, request_query, rotate
 from baton.kernels.attention.sparse.hopper_tiles import (
     LEFT,
@@ -32,20 +33,21 @@ from baton.kernels.attention.sparse.hopper_tiles import (
 )
 from baton.kernels.attention.tile_softmax import add_totals, inverse_total, start_from_sinks, weigh
 from baton.kernels.dependent_launch import await_inputs
+from baton.kernels.gemm.activations import Rows
 from baton.kernels.sizes import cdiv
 
 _ONE_BITS = gl.constexpr(0x3F80)  # in bfloat16
 _VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-_COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
 # ptxas refuses products 256 wide in a kernel that starts with 128 registers a thread.
 _OUTPUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 128, 16]))
 
 
-def attend(query: tuple[Any, ...], lists: tuple[Any, ...], sinks: Tensor | None, outputs: Tensor, shape: Shape) -> None:
-    items = len(outputs) * cdiv(shape.heads, TILE.value)
-    _attend_kernel[(min(items, hardware.multiprocessors(outputs.device)),)](
-        *query, *lists, sinks, outputs, items, shape, num_warps=8, maxnreg=128, launch_pdl=True, enable_fp_fusion=False
-    )
+def attend(query: tuple[Any, ...], lists: tuple[Any, ...], sinks: Tensor | None, outputs: Rows, shape: Shape) -> None:
+    items = len(outputs.values) * cdiv(shape.heads, TILE.value)
+    _attend_kernel[(min(items, hardware.multiprocessors(outputs.values.device)),)](
+        *query, *lists, sinks, outputs.values, outputs.scales, items, shape,
+        num_warps=8, maxnreg=128, launch_pdl=True, enable_fp_fusion=False,
+    )  # fmt: skip
 
 
 @gluon.jit(do_not_specialize=["positions", "table_stride", "sequences", "items"])
@@ -65,6 +67,7 @@ def _attend_kernel(
     sequences: gl.tensor,
     sinks: gl.tensor,
     outputs: gl.tensor,
+    output_scales: gl.tensor,
     items: gl.tensor,
     SHAPE: gl.constexpr,
 ) -> None:
@@ -85,7 +88,7 @@ def _attend_kernel(
     work = Work(items, positions, window_slots)
     gl.warp_specialize(
         [
-            (_accumulate, (ring, work, outputs, rotary if keys is None else None, SHAPE)),
+            (_accumulate, (ring, work, outputs, output_scales, rotary if keys is None else None, SHAPE)),
             (_score, (ring, work, query, queries, apart, sinks, rotary, scale, query_eps, SHAPE)),
             (gather, (ring, work, staging, window, history, keys, history_slots, table_stride, sequences, SHAPE)),
         ],
@@ -207,14 +210,14 @@ def _start_logits(
 
 
 @gluon.jit
-def _accumulate(ring: Ring, work: Work, outputs: gl.tensor, rotary: gl.tensor, SHAPE: gl.constexpr) -> None:
-    """With a rotary table, outputs are turned back from their positions."""
+def _accumulate(
+    ring: Ring, work: Work, outputs: gl.tensor, scales: gl.tensor, rotary: gl.tensor, SHAPE: gl.constexpr
+) -> None:
     turn = 0
     for item in range(gl.program_id(0), work.items, gl.num_programs(0)):
         token, first_head = place(item, SHAPE)
         _, _, stop = row_counts(work.window_slots, work.positions, token, SHAPE)
-        if rotary is not None:
-            position = gl.load(work.positions + token)
+        position = gl.load(work.positions + token)
         output = gl.zeros([TILE, WIDTH], gl.float32, _OUTPUT)
         norms = gl.zeros([TILE], gl.float32, gl.SliceLayout(1, _OUTPUT))
         for tile in range(stop):
@@ -235,23 +238,10 @@ def _accumulate(ring: Ring, work: Work, outputs: gl.tensor, rotary: gl.tensor, S
         last = (turn - 1) & 1
         ring.rows.index(last).store((output * norms[:, None]).to(gl.bfloat16))
         gl.thread_barrier()
-        pieces: gl.tuple = ()
-        for start in gl.static_range(0, WIDTH, ROTATED):
-            pieces += (ring.rows.index(last).slice(start, ROTATED, 1).load(_COPY),)
+        pieces = load_pieces(ring.rows.index(last), scales is not None)
         gl.thread_barrier()
         mbarrier.arrive(ring.drained.index(last))
-        if rotary is not None:
-            turns = load_turns(rotary, position, _COPY)
-        heads = first_head + gl.arange(0, TILE, gl.SliceLayout(1, _COPY))[:, None]
-        targets = outputs + (token * SHAPE.heads + heads) * WIDTH
-        targets += gl.arange(0, ROTATED, gl.SliceLayout(0, _COPY))[None, :]
-        for index in gl.static_range(len(pieces)):
-            piece = pieces[index]
-            if SHAPE.has_full_tails and index == len(pieces) - 1:
-                piece *= gl.full([], 1 / ROW_FACTOR, gl.bfloat16)
-            if rotary is not None and index == len(pieces) - 1:
-                piece = rotate(piece, turns, -1.0)
-            gl.store(targets + index * ROTATED, piece, heads < SHAPE.heads)
+        store_pieces(finish_pieces(pieces, rotary, position, SHAPE), outputs, scales, token, first_head, SHAPE.heads)
 
 
 @gluon.jit

@@ -22,6 +22,7 @@ from baton.kernels.attention.tile_softmax import (
     turn_back,
 )
 from baton.kernels.exact_sum import in_plain_order
+from baton.kernels.gemm.activations import Rows
 from baton.kernels.kv_cache.row_codecs import load_rows
 from baton.kernels.kv_cache.row_formats import FP4_E4M3, FP4_E8M0, FP8_E8M0, FP8_WITH_TAIL
 from baton.kernels.kv_cache.tail_rotation import rotate_tail
@@ -40,13 +41,26 @@ def sparse_attention_triton(
     *,
     query_eps: float | None = None,
 ) -> Tensor:
-    (tokens, heads, width), outputs = queries.shape, torch.empty_like(queries)
+    return attend_triton(queries, sinks, rotary, positions, window, history, query_eps).values.view_as(queries)
+
+
+def attend_triton(
+    queries: Tensor,
+    sinks: Tensor,
+    rotary: Tensor,
+    positions: Tensor,
+    window: Listed,
+    history: Listed | Paged | None,
+    query_eps: float | None,
+    groups: int = 0,
+) -> Rows:
+    """The outputs [T, heads * width]. With `groups`, they are quantised if the kernel can do that."""
+    tokens, heads, width = queries.shape
     if _suits_hopper_kernel(queries, rotary, window, history):
-        hopper.attend(
-            queries, rotary, positions, width**-0.5, window, history, outputs, sinks=sinks, query_eps=query_eps
+        return hopper.attend(
+            queries, rotary, positions, width**-0.5, window, history, sinks=sinks, query_eps=query_eps, groups=groups
         )
-        return outputs
-    tiling = tiling_for(queries)
+    tiling, outputs = tiling_for(queries), torch.empty_like(queries)
     tiles = sum(cdiv(each.longest, tiling.rows) for each in (window, history) if each is not None)
     splits = split_count(queries, tiling, tiles)
     stored = tile_storage(queries, tiling, tiles) if splits > 1 else None
@@ -61,7 +75,7 @@ def sparse_attention_triton(
     )
     if stored:
         add_stored_tiles(stored, tiling, sinks, rotary, positions, outputs)
-    return outputs
+    return Rows.unrounded(outputs.flatten(1))
 
 
 def _suits_hopper_kernel(queries: Tensor, rotary: Tensor, window: Listed, history: Listed | Paged | None) -> bool:

@@ -58,12 +58,19 @@ def to_e4m3(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def round_row(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """A float32 row, whose padding is zero, in E4M3. Its scale is stored."""
-    least = tl.maximum(tl.max(tl.abs(x)), LEAST_PEAK) * (1 / E4M3_MAX)
+def row_scale(peak: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The scale of a row whose largest magnitude is `peak`, and its inverse."""
+    least = tl.maximum(peak, LEAST_PEAK) * (1 / E4M3_MAX)
     exponent = (least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
-    tl.store(scale, exponent.to(tl.float32, bitcast=True))
-    return to_e4m3(x * (0x7F000000 - exponent).to(tl.float32, bitcast=True))
+    return exponent.to(tl.float32, bitcast=True), (0x7F000000 - exponent).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def round_row(x: tl.tensor, stored_scale: tl.tensor) -> tl.tensor:
+    """A float32 row, whose padding is zero, in E4M3."""
+    scale, inverse = row_scale(tl.max(tl.abs(x)))
+    tl.store(stored_scale, scale)
+    return to_e4m3(x * inverse)
 
 
 @triton.jit

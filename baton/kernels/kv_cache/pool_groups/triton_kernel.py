@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from baton.kernels import dependent_launch
+from baton.kernels.dependent_launch import release_then_await
 from baton.kernels.kv_cache.slot_lists import Pages
 from baton.kernels.kv_cache.slot_lists.triton_kernel import look_up_slots
 from baton.kernels.sizes import cdiv
@@ -20,6 +22,7 @@ def pool_groups_triton(
     _pool_groups_kernel[len(inputs), cdiv(width, columns)](
         *(inputs, gate_bias, pages.table, pages.table.stride(0), pages.sequences, pages.positions, slots),
         *(pending, pooled, width, ratio, halves, pages.block_rows, columns),
+        **dependent_launch.options(inputs.device),
     )
     return pooled
 
@@ -40,12 +43,14 @@ def _pool_groups_kernel(
     HALVES: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     GATES: tl.constexpr = HALVES * WIDTH
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     inside = columns < WIDTH
     own = tl.arange(0, 2 * HALVES)[:, None] * WIDTH + columns
+    release_then_await(USE_PDL)
     slot, position = tl.load(slots + token).to(tl.int64), tl.load(positions + token)
     tl.store(pending + slot * 2 * GATES + own, tl.load(inputs + token * 2 * GATES + own, inside), inside)
     if (position + 1) % RATIO == 0:

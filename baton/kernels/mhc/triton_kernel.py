@@ -42,7 +42,7 @@ def enter_sublayer_triton(streams: Streams, weights: MhcWeights) -> tuple[Input,
     tokens, width = read.shape
     gates, rounded = torch.empty_like(streams.gates), Rows.empty_like(read) if weights.rounds_input else None
     if tokens:
-        _finish_kernel[(tokens, 2)](
+        _finish_kernel[(2 * tokens,)](
             sums,
             values if weights.reads_own_gates else None,
             read,
@@ -130,6 +130,13 @@ def _mix_kernel(
     read_squares = tl.zeros((BLOCK_TOKENS,), tl.float32)
     if STEPS > 1:
         await_inputs(USE_PDL)
+        if USE_PDL:  # registers hold only one step's loads, which are too few to keep memory busy
+            present, line = tl.minimum(token, tokens - 1), tl.arange(0, 4 * STEPS)[None, :]
+            starts = tl.minimum((split * STEPS + line % STEPS) * BLOCK_COLUMNS, WIDTH - 1)
+            prefetch_lines(values + (present * 4 + line // STEPS) * WIDTH + starts)
+            if pending is not None:
+                starts = tl.minimum((split * STEPS + tl.arange(0, STEPS)[None, :]) * BLOCK_COLUMNS, WIDTH - 1)
+                prefetch_lines(pending + present * WIDTH + starts)
     for step in range(STEPS):
         column = (split * STEPS + step) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)[None, :]
         inside = live & (column < WIDTH)
@@ -232,10 +239,10 @@ def _finish_kernel(
     USE_PDL: tl.constexpr,
 ) -> None:
     """Two programs a token, so that the norm does not wait for Sinkhorn's chain of divisions."""
-    token = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(0).to(tl.int64) // 2
     run = tl.arange(0, BLOCK_RUNS)
     row, real = sums + (token * RUNS + run) * (PIECES * _SUMS), run < RUNS
-    if tl.program_id(1) == 0:
+    if tl.program_id(0) % 2 == 0:
         lane = tl.arange(0, _SUMS)
         scale = tl.load(scales + (lane >= _WRITE).to(tl.int32) + (lane >= _MIX).to(tl.int32))
         offset = tl.load(bias + lane, lane < _GATES, 0.0)
@@ -252,6 +259,8 @@ def _finish_kernel(
         column = tl.arange(0, BLOCK_WIDTH)
         inside = column < WIDTH
         gain = tl.load(norm_gain + column, inside, 0.0)
+        if own_streams is not None:
+            read_scale, offsets = tl.load(scales), _load_streams(bias, True, 1)
         release_then_await(USE_PDL)
         if own_streams is None:
             x = tl.load(read + token * WIDTH + column, inside, 0.0)
@@ -259,10 +268,10 @@ def _finish_kernel(
         else:
             streams = _load_streams(own_streams + token * 4 * WIDTH + column, inside, WIDTH)
             mean_square = _add_up(row + _STREAM_SQUARES, real, PIECES) / (4 * WIDTH)
-            factor = tl.rsqrt(mean_square + norm_eps) * tl.load(scales)
+            factor = tl.rsqrt(mean_square + norm_eps) * read_scale
             x = tl.zeros((BLOCK_WIDTH,), tl.float32)
             for stream in tl.static_range(4):
-                logit = _add_up(row + stream, real, PIECES) * factor + tl.load(bias + stream)
+                logit = _add_up(row + stream, real, PIECES) * factor + offsets[stream]
                 x += (1 / (1 + tl.exp(-logit)) + gate_eps) * streams[stream].to(tl.float32)
             read_squares = tl.sum(x * x)
         normed = x.to(tl.float32) * tl.rsqrt(read_squares / WIDTH + norm_eps) * gain.to(tl.float32)

@@ -1,6 +1,8 @@
 """V4's and V4.1's attention sublayer: a sliding window, plus whatever long-range rows a generation adds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,10 +19,14 @@ from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
 from baton.models.deepseek.cached_rows import CachedRows, pages
 from baton.models.deepseek.config import StreamConfig
+from baton.models.deepseek.indexer import Indexer
 from baton.models.deepseek.rotary import RotaryTables
 from baton.models.deepseek.selection import Selection
 from baton.models.layers.linear import Linear, Part
+from baton.models.layers.side_stream import beside, in_line
 from baton.models.layers.token_split import TokenSplit
+
+LongRange = Callable[[Input], Listed | Paged]  # from the query latent to the rows attended to
 
 
 @dataclass
@@ -35,6 +41,7 @@ class AttentionState:
 
 class WindowAttention:
     normalises_heads = False
+    _indexer: Indexer | None = None
 
     def __init__(
         self, config: StreamConfig, source: ModelSource, layer: int, rotary: RotaryTables, group: str, rows: CachedRows
@@ -80,10 +87,10 @@ class WindowAttention:
     def __call__(self, x: Input, batch: Batch, cache: CacheTensors, state: AttentionState) -> Tensor:
         """Attend from the normed input x [T, hidden], where T > 0."""
         config, eps = self._config, self._config.rms_norm_eps
+        long_range = self._start_long_range(x.values, batch, cache, state) if self._ratio else lambda _: None
         latent, row = self._down.product.of_input(x).split([config.q_lora_rank, config.head_dim], 1)
         query, norm = self._query.product, (latent, self._query_gain, eps)
         normed = rounded_rms_norm(*norm) if query.takes_rounded_rows else Input(rms_norm(*norm))
-        queries = query.of_input(normed).unflatten(1, (-1, config.head_dim))
         if self.group not in state.window_slots:
             own = pages(batch, cache, self.group)
             state.window_slots[self.group] = window_slots(own, config.sliding_window, self.floors(batch))
@@ -92,7 +99,10 @@ class WindowAttention:
             self.write_window(state.split.gather(row), state.split.whole, cache)
         else:
             self.write_window(row, batch, cache)
-        history = self._long_range(x.values, normed, batch, cache, state) if self._ratio else None
+        # An indexer is a chain of small kernels. The queries' weights keep memory busy meanwhile.
+        project = partial(query.of_input, normed)
+        await_queries = beside("queries", latent, project) if self._indexer else in_line(project)
+        history, queries = long_range(normed), await_queries().unflatten(1, (-1, config.head_dim))
         operands = queries, self._sinks, self._rotary, batch.positions, window, history
         mix, query_eps = self._mix_heads.product, eps if self.normalises_heads else None
         if mix.takes_rounded_rows:
@@ -101,7 +111,6 @@ class WindowAttention:
             mixed = mix(sparse_attention(*operands, query_eps=query_eps).flatten(1))
         return self._process_group.all_reduce(self._output(mixed))
 
-    def _long_range(
-        self, x: Tensor, latent: Input, batch: Batch, cache: CacheTensors, state: AttentionState
-    ) -> Listed | Paged:
+    def _start_long_range(self, x: Tensor, batch: Batch, cache: CacheTensors, state: AttentionState) -> LongRange:
+        """Starts the work that needs only x."""
         raise NotImplementedError

@@ -1,5 +1,7 @@
 """Chooses the compressed rows that each token attends to."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from baton.kernels.gemm.activations import Input
@@ -12,6 +14,7 @@ from baton.models.batch import Batch
 from baton.models.deepseek.config import StreamConfig
 from baton.models.deepseek.selection import Search, Selection, select_rows
 from baton.models.layers.linear import Linear, Part
+from baton.models.layers.side_stream import beside
 
 
 class Indexer:
@@ -22,10 +25,18 @@ class Indexer:
         self._head_weights = DenseMatrix(source.quantization.read_floats(f"{prefix}.weights_proj", heads, hidden))
 
     def __call__(
-        self, x: Tensor, latent: Input, keys: Rows, pages: Pages, batch: Batch, pool: Tensor | None = None
+        self,
+        x: Tensor,
+        latent: Input,
+        keys: Rows,
+        pages: Pages,
+        batch: Batch,
+        pool: Tensor | None = None,
+        await_keys: Callable[[], None] = lambda: None,
     ) -> Selection:
         """Select for the normed input x and its query latent."""
-        weights = dense_linear(x, self._head_weights)
-        queries = self._query.product.of_input(latent).unflatten(1, (weights.shape[1], -1))
+        await_weights = beside("head weights", x, lambda: dense_linear(x, self._head_weights))
+        queries = self._query.product.of_input(latent).unflatten(1, (len(self._head_weights.values), -1))
         queries = index_queries(queries, self._rotary, batch.positions, keys)
-        return select_rows(self._search, queries, weights, keys, pages, batch, pool)
+        await_keys()
+        return select_rows(self._search, queries, await_weights(), keys, pages, batch, pool)

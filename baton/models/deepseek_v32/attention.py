@@ -18,6 +18,7 @@ from baton.models.deepseek.cached_rows import CachedRows, if_native, pages, plai
 from baton.models.deepseek_v32.config import V32Config
 from baton.models.deepseek_v32.indexer import HISTORY, Indexer
 from baton.models.layers.linear import Linear, Part, read_dequantized
+from baton.models.layers.side_stream import beside
 
 
 class Attention:
@@ -69,16 +70,24 @@ class Attention:
         """The output, and the slots attended to: the indexer's choice if it `reselects`, or else `selection`."""
         config, rows = self._config, self._latents.rows(cache)
         latent = rms_norm(self.store(x, batch, cache), self._query_gain, config.latent_norm_eps)
+        project = partial(self._queries, latent, batch)
         if self._indexer and reselects:
-            selection = self._indexer(x, latent, batch, cache)
+            # An indexer is a chain of small kernels. The queries' weights keep memory busy meanwhile.
+            await_queries = beside("queries", x, project)
+            selection, queries = self._indexer(x, latent, batch, cache), await_queries()
+        else:
+            queries = project()
         seen: Listed | Paged
         if selection is None:
             seen = Paged(rows, pages(batch, cache, HISTORY), 1, batch.max_context, first=int(self._skips_first))
         else:
             seen = Listed(rows, selection)
+        outputs = latent_attention(queries, seen, self._rotated_keys.rows(cache).values if self._rotated_keys else None)
+        return self._process_group.all_reduce(self._output(dense_linear(outputs, self._from_latent))), selection
+
+    def _queries(self, latent: Tensor, batch: Batch) -> Queries:
+        config = self._config
         heads = self._query(latent).unflatten(1, (-1, config.qk_nope_head_dim + config.qk_rope_head_dim))
         unrotated, turning = heads.split([config.qk_nope_head_dim, config.qk_rope_head_dim], 2)
         absorbed = dense_linear(unrotated, self._into_latent).unflatten(1, (-1, config.kv_lora_rank))
-        queries = Queries(absorbed, turning, self._rotary, batch.positions, config.softmax_scale)
-        outputs = latent_attention(queries, seen, self._rotated_keys.rows(cache).values if self._rotated_keys else None)
-        return self._process_group.all_reduce(self._output(dense_linear(outputs, self._from_latent))), selection
+        return Queries(absorbed, turning, self._rotary, batch.positions, config.softmax_scale)

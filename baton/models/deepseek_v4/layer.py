@@ -8,7 +8,7 @@ from baton.kernels.mhc import MhcWeights
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
-from baton.models.deepseek.attention import AttentionState, WindowAttention
+from baton.models.deepseek.attention import AttentionState, LongRange, WindowAttention
 from baton.models.deepseek.cached_rows import pages
 from baton.models.deepseek.indexer import Indexer
 from baton.models.deepseek.layer import StreamLayer
@@ -18,6 +18,7 @@ from baton.models.deepseek_v4 import cache_layout
 from baton.models.deepseek_v4.compressor import Compressor
 from baton.models.deepseek_v4.config import INDEXED_RATIO, V4Config
 from baton.models.layers.mhc import load_head_mhc
+from baton.models.layers.side_stream import beside
 
 
 class Attention(WindowAttention):
@@ -31,15 +32,18 @@ class Attention(WindowAttention):
         if self._ratio == INDEXED_RATIO:
             self._indexer = Indexer(config, source, layer, self._rotary, Search(config.index_topk, self._ratio))
 
-    def _long_range(
-        self, x: Tensor, latent: Input, batch: Batch, cache: CacheTensors, state: AttentionState
-    ) -> Listed | Paged:
-        self._compressor(x, batch, cache)
-        rows, *keys = self._compressor.outputs
-        own = pages(batch, cache, cache_layout.HISTORY, rows.tokens_per_row)
-        if keys:
-            return Listed(rows.rows(cache), self._indexer(x, latent, keys[0].rows(cache), own, batch).slots)
-        return Paged(rows.rows(cache), own, self._ratio, batch.max_context // self._ratio, self._compressor.spacing)
+    def _start_long_range(self, x: Tensor, batch: Batch, cache: CacheTensors, state: AttentionState) -> LongRange:
+        await_rows = beside("compressor", x, lambda: self._compressor(x, batch, cache))
+        stored = self._compressor.outputs
+        rows, own = stored[0].rows(cache), pages(batch, cache, cache_layout.HISTORY, stored[0].tokens_per_row)
+
+        def long_range(latent: Input) -> Listed | Paged:
+            if self._indexer:
+                return Listed(rows, self._indexer(x, latent, stored[1].rows(cache), own, batch, None, await_rows).slots)
+            await_rows()
+            return Paged(rows, own, self._ratio, batch.max_context // self._ratio, self._compressor.spacing)
+
+        return long_range
 
 
 class Layer(StreamLayer[Attention]):

@@ -7,7 +7,7 @@ from baton.kernels.gemm.activations import Input
 from baton.models.base import ModelSource
 from baton.models.batch import Batch
 from baton.models.cache_tensors import CacheTensors
-from baton.models.deepseek.attention import AttentionState, WindowAttention
+from baton.models.deepseek.attention import AttentionState, LongRange, WindowAttention
 from baton.models.deepseek.cached_rows import pages
 from baton.models.deepseek.config import not_powers_of_two, refuse
 from baton.models.deepseek.indexer import Indexer
@@ -41,10 +41,13 @@ class Attention(WindowAttention):
         if self._compressor is not None:
             self._compressor(x, split, cache)
 
-    def _long_range(self, x: Tensor, latent: Input, batch: Batch, cache: CacheTensors, state: AttentionState) -> Listed:
-        if self._indexer is not None:
-            own = pages(batch, cache, cache_layout.HISTORY, self._ratio)
-            pool = state.selection.pool if state.selection else None
-            state.selection = self._indexer(x, latent, self._keys.rows(cache), own, batch, pool)
-        assert state.selection is not None, "an index source runs before any layer that reads history"
-        return Listed(self._history.rows(cache), state.selection.slots)
+    def _start_long_range(self, x: Tensor, batch: Batch, cache: CacheTensors, state: AttentionState) -> LongRange:
+        def long_range(latent: Input) -> Listed:
+            if self._indexer is not None:
+                own = pages(batch, cache, cache_layout.HISTORY, self._ratio)
+                pool = state.selection.pool if state.selection else None
+                state.selection = self._indexer(x, latent, self._keys.rows(cache), own, batch, pool)
+            assert state.selection is not None, "an index source runs before any layer that reads history"
+            return Listed(self._history.rows(cache), state.selection.slots)
+
+        return long_range

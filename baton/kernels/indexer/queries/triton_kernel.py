@@ -11,14 +11,17 @@ from baton.kernels.kv_cache.row_codecs import decode_rows, encode_rows
 from baton.kernels.kv_cache.row_formats import Rows
 from baton.kernels.kv_cache.tail_rotation import rotate_lead, rotate_tail
 
+_HEADS_AT_ONCE = 8  # of a program, so that even one token spreads over several multiprocessors
+
 
 def index_queries_triton(
     queries: Tensor, rotary: Tensor | None, positions: Tensor, keys: Rows, lead: bool = False
 ) -> Tensor:
     tokens, heads, width = queries.shape
     prepared, rotated = queries.new_empty(queries.shape), 0 if rotary is None else rotary.shape[1]
-    _index_queries_kernel[(tokens,)](
-        *(queries, rotary, positions, prepared, heads, width, rotated, lead, keys.codec),
+    together = min(heads, _HEADS_AT_ONCE)
+    _index_queries_kernel[tokens, heads // together](
+        *(queries, rotary, positions, prepared, together, width, rotated, lead, keys.codec),
         enable_fp_fusion=False,
         **dependent_launch.options(queries.device),
     )
@@ -40,7 +43,8 @@ def _index_queries_kernel(
 ) -> None:
     release_then_await(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
-    offsets = (token * HEADS + tl.arange(0, HEADS)[:, None]) * WIDTH + tl.arange(0, WIDTH)
+    first_head = (token * tl.num_programs(1) + tl.program_id(1)) * HEADS
+    offsets = (first_head + tl.arange(0, HEADS)[:, None]) * WIDTH + tl.arange(0, WIDTH)
     rows, position = tl.load(queries + offsets).to(tl.float32), tl.load(positions + token)
     if rotary is not None and LEAD:
         rows = rotate_lead(rows, rotary, position, ROTATED)

@@ -91,6 +91,10 @@ class WindowAttention:
         latent, row = self._down.product.of_input(x).split([config.q_lora_rank, config.head_dim], 1)
         query, norm = self._query.product, (latent, self._query_gain, eps)
         normed = rounded_rms_norm(*norm) if query.takes_rounded_rows else Input(rms_norm(*norm))
+        # An indexer is a chain of small kernels. The queries' weights keep memory busy meanwhile.
+        project = partial(query.of_input, normed)
+        await_queries = beside("queries", latent, project) if self._indexer else in_line(project)
+        history, queries = long_range(normed), await_queries().unflatten(1, (-1, config.head_dim))
         if self.group not in state.window_slots:
             own = pages(batch, cache, self.group)
             state.window_slots[self.group] = window_slots(own, config.sliding_window, self.floors(batch))
@@ -99,10 +103,6 @@ class WindowAttention:
             self.write_window(state.split.gather(row), state.split.whole, cache)
         else:
             self.write_window(row, batch, cache)
-        # An indexer is a chain of small kernels. The queries' weights keep memory busy meanwhile.
-        project = partial(query.of_input, normed)
-        await_queries = beside("queries", latent, project) if self._indexer else in_line(project)
-        history, queries = long_range(normed), await_queries().unflatten(1, (-1, config.head_dim))
         operands = queries, self._sinks, self._rotary, batch.positions, window, history
         mix, query_eps = self._mix_heads.product, eps if self.normalises_heads else None
         if mix.takes_rounded_rows:

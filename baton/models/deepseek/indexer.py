@@ -14,7 +14,6 @@ from baton.models.batch import Batch
 from baton.models.deepseek.config import StreamConfig
 from baton.models.deepseek.selection import Search, Selection, select_rows
 from baton.models.layers.linear import Linear, Part
-from baton.models.layers.side_stream import beside
 
 
 class Indexer:
@@ -35,8 +34,8 @@ class Indexer:
         await_keys: Callable[[], None] = lambda: None,
     ) -> Selection:
         """Select for the normed input x and its query latent."""
-        await_weights = beside("head weights", x, lambda: dense_linear(x, self._head_weights))
-        queries = self._query.product.of_input(latent).unflatten(1, (len(self._head_weights.values), -1))
+        weights = dense_linear(x, self._head_weights)
+        queries = self._query.product.of_input(latent).unflatten(1, (weights.shape[1], -1))
         queries = index_queries(queries, self._rotary, batch.positions, keys)
         await_keys()
-        return select_rows(self._search, queries, await_weights(), keys, pages, batch, pool)
+        return select_rows(self._search, queries, weights, keys, pages, batch, pool)

@@ -17,7 +17,6 @@ from baton.models.deepseek.cached_rows import CachedRows, if_native, pages
 from baton.models.deepseek.selection import Search, Selection, select_rows
 from baton.models.deepseek_v32.config import INNER_NORM_EPS, V32Config
 from baton.models.layers.linear import Linear, Part
-from baton.models.layers.side_stream import beside
 
 HISTORY = "history"
 
@@ -58,11 +57,11 @@ class Indexer(ABC):
         return layer_norm(keys, self._gain, self._bias, INNER_NORM_EPS)
 
     def _select(self, x: Tensor, latent: Tensor, rotary: Tensor | None, batch: Batch, cache: CacheTensors) -> Selection:
-        await_weights = beside("head weights", x, lambda: dense_linear(x, self._head_weights))
-        keys, queries = self.keys.rows(cache), self._query(latent).unflatten(1, (len(self._head_weights.values), -1))
+        keys, weights = self.keys.rows(cache), dense_linear(x, self._head_weights)
+        queries = self._query(latent).unflatten(1, (weights.shape[1], -1))
         queries = index_queries(queries, rotary, batch.positions, keys, lead=True)
         own = pages(batch, cache, HISTORY, self._search.ratio)
-        return select_rows(self._search, queries, await_weights(), keys, own, batch)
+        return select_rows(self._search, queries, weights, keys, own, batch)
 
 
 class TokenIndexer(Indexer):

@@ -46,6 +46,16 @@ def test_workers_are_packed_where_spreading_would_leave_one_out():
     assert placed(nodes((8, 2), (8, 1), (8, 1)), *spanning) == [("decode", "01"), ("decode", "02"), ("router", "0")]
 
 
+def test_host_caches_that_are_set_must_fit_their_node_together():
+    cluster = nodes((8, 4), (8, 4))
+    cluster[0].room["memory"], cluster[1].room["memory"] = 50e9, 250e9
+    assert placed(cluster, "cache.host_gb=100") == [("decode", "1"), ("prefill", "1"), ("router", "0")]
+    with pytest.raises(ConfigError, match=r"no node has .* 150 GB for cache\.host_gb left, for 1 of the prefill"):
+        placed(cluster, "cache.host_gb=150")
+    with pytest.raises(ConfigError, match=r"need 400 GB for cache\.host_gb, and Ray has 300 for them"):
+        placed(cluster, "cache.host_gb=200")
+
+
 @pytest.mark.parametrize(("example", "gpus"), [("v41_8xh100", 8), ("v41_4xh200", 4)])
 def test_an_example_layout_fills_two_machines(example, gpus):
     config = load_config(ROOT / "examples" / f"{example}.yaml")

@@ -57,6 +57,7 @@ class Cluster:
             "model": {"name": model, "device": "cpu"},
             "policy": {"type": "always_remote"},
             "transfer": {"parcel_kib": 1024},
+            "cache": {"host_gb": 0.05},
             "prefill": worker,
             "decode": worker,
         }

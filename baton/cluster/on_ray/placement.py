@@ -14,6 +14,7 @@ from baton.errors import ConfigError
 
 Kind = Literal["router", "prefill", "decode"]
 KINDS: tuple[Kind, ...] = ("router", "decode", "prefill")  # in the order in which scarce room goes to them
+RESOURCES = ("GPU", "CPU", "memory")  # by Ray's names, the scarcest first
 _LIVE_KEYS = (
     "ray.routers",
     "ray.address",
@@ -50,11 +51,12 @@ class ResourceNeeds:
             "prefill": config.prefill.workers,
         }
         self.spans: dict[Kind, int] = {"router": 1, "decode": config.decode.nodes, "prefill": config.prefill.nodes}
+        memory = {"memory": int(config.cache.host_gb * 1e9)} if config.cache.host_gb else {}
         uses_gpus = config.model.device == "cuda" or (config.model.device == "auto" and has_gpus)
 
         def on_each_node(worker: WorkerConfig) -> dict[str, int]:
             ranks = worker.ranks_per_node
-            return {"CPU": ranks * (worker.threads or 1)} | ({"GPU": ranks} if uses_gpus else {})
+            return {"CPU": ranks * (worker.threads or 1)} | ({"GPU": ranks} if uses_gpus else {}) | memory
 
         self.resources: dict[Kind, dict[str, int]] = {
             "router": {},
@@ -87,7 +89,7 @@ class ResourceNeeds:
         """Packing takes the largest workers first, and the nodes that could hold the most of them."""
 
         def size(kind: Kind) -> list[int]:
-            return [self.resources[kind].get(name, 0) for name in ("GPU", "CPU")]
+            return [self.resources[kind].get(name, 0) for name in RESOURCES]
 
         def preference(node: Node) -> tuple[int, bool, int, str]:
             crowding = -self._vacancies(kind, node) if packing else node.tenants[kind]
@@ -107,17 +109,19 @@ class ResourceNeeds:
 
     def _shortages(self, nodes: list[Node], homeless: Counter[Kind]) -> list[str]:
         shortages = []
-        for name in ("GPU", "CPU"):
+        for name in RESOURCES:
             needed = sum(self.counts[kind] * self.spans[kind] * self.resources[kind].get(name, 0) for kind in KINDS)
             if needed > (room := sum(node.room.get(name, 0) for node in nodes)):
-                shortages.append(f"the workers need {needed} {name}s, and Ray has {room:g} for them")
+                shortages.append(
+                    f"the workers need {_described(name, needed)}, and Ray has {_count(name, room)} for them"
+                )
         has_enough_in_all = not shortages
         for kind in ("decode", "prefill"):
             span = self.spans[kind]
             if homeless[kind] and span > len(nodes):
                 shortages.append(f"a {kind} worker spans {span} nodes, and Ray has {len(nodes)}")
             elif homeless[kind] and has_enough_in_all:
-                each = " and ".join(f"{amount} {name}s" for name, amount in self.resources[kind].items())
+                each = " and ".join(_described(name, amount) for name, amount in self.resources[kind].items())
                 lack = "no node has" if span == 1 else f"no {span} nodes each have"
                 shortages.append(f"{lack} {each} left, for {homeless[kind]} of the {kind} workers")
         if homeless["router"]:
@@ -129,6 +133,14 @@ class ResourceNeeds:
             return int(not node.tenants[kind])  # one router a node, because all routers listen on the same ports
         left = {name: node.room.get(name, 0) - self.held(name, node) for name in self.resources[kind]}
         return max(0, min(int(left[name] // amount) for name, amount in self.resources[kind].items()))
+
+
+def _count(resource: str, amount: float) -> str:
+    return f"{amount / 1e9:.4g}" if resource == "memory" else f"{amount:.12g}"
+
+
+def _described(resource: str, amount: float) -> str:
+    return f"{_count(resource, amount)} {'GB for cache.host_gb' if resource == 'memory' else resource + 's'}"
 
 
 def check_settings(config: Config) -> None:

@@ -12,7 +12,7 @@ import ray
 from ray._private.state import available_resources_per_node
 
 from baton.cluster.on_ray.member import Member
-from baton.cluster.on_ray.placement import KINDS, Kind, Node, ResourceNeeds, check_change
+from baton.cluster.on_ray.placement import KINDS, RESOURCES, Kind, Node, ResourceNeeds, check_change
 from baton.cluster.on_ray.process_actor import DesiredState
 from baton.cluster.on_ray.scaling import Autoscaler
 from baton.config.schema import Config, Role
@@ -198,7 +198,7 @@ class Supervisor:
         totals = {node["NodeID"]: node["Resources"] for node in ray.nodes()}
         for node in nodes:
             node.tenants.update(member.kind for member in self._members if node.id in member.node_ids)
-            for name in ("CPU", "GPU"):
+            for name in RESOURCES:
                 held = self._demand.held(name, node)
                 # Ray's count of what is free lags behind our own placements.
                 node.room[name] = min(node.room.get(name, 0) + held, totals[node.id].get(name, 0))

@@ -92,7 +92,9 @@ def check_rdma(settings: TransferConfig, staging_bytes: int, *, on_gpu: bool, ha
         problem = "no card can register GPU memory: load nvidia_peermem, or use the open kernel module for its dma-buf"
     else:
         ways = [way for way, works in (("nvidia_peermem", has_peer_memory), ("dma-buf", has_dma_buf)) if works]
-        return ", ".join(usable) + (f"; GPU memory registers by {' or '.join(ways)}" if on_gpu else "")
+        lost = absent + [port.name for port in wanted if port.name in names and port.name not in usable]
+        found = ", ".join(usable) + (f", but not {' or '.join(lost)}" if lost else "")
+        return found + (f"; GPU memory registers by {' or '.join(ways)}" if on_gpu else "")
     if settings.allow_tcp or not on_gpu:
         return f"not used: {problem}"
     raise ConfigError(

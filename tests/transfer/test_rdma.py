@@ -49,6 +49,12 @@ def test_a_machine_that_is_ready_names_its_ports(check):
     assert check({f"{PORT}/link_layer": "InfiniBand\n", f"{PORT}/gid_attrs/ndevs/0": None}).startswith("mlx5_0:1")
 
 
+def test_named_ports_that_are_absent_or_down_are_reported_beside_one_that_works(check):
+    down = {"sys/class/infiniband/mlx5_1/ports/1/state": "1: DOWN\n"}
+    assert check(down, "mlx5_0:1,mlx5_1:1,mlx5_2:1").startswith("mlx5_0:1, but not mlx5_2:1 or mlx5_1:1;")
+    assert check(down, "all").startswith("mlx5_0:1;")
+
+
 def test_tcp_is_fine_without_an_active_or_named_port_and_on_one_machine(check):
     assert "by TCP" in check({f"{PORT}/state": "1: DOWN\n"}, "eth0")
     assert "by TCP" in check(dict.fromkeys(READY.keys() - {"proc/self/status"}), "all")

@@ -16,18 +16,19 @@ from torch import Tensor
 from baton.kernels.attention.attended_rows import Listed
 from baton.kernels.attention.latent import Queries, latent_attention
 from baton.kernels.attention.latent.reference import latent_attention_torch
-from baton.kernels.attention.sparse import sparse_attention
+from baton.kernels.attention.sparse import rounded_sparse_attention, sparse_attention
 from baton.kernels.attention.sparse.reference import sparse_attention_torch
+from baton.kernels.gemm import activations
 from baton.kernels.kv_cache.row_formats import FP4_E4M3, FP8_E8M0, FP8_FLOAT, FP8_WITH_TAIL, RowFormat, Rows, quantise
 from baton.kernels.kv_cache.tail_rotation import rotation_table
 from benchmarks.kernels.timing import time_us
 
-WIDTH, ROTATED, WINDOW = 512, 64, 128
+WIDTH, ROTATED, WINDOW, GROUPS = 512, 64, 128, 8
 CACHED_ROWS = 1 << 20
 CHECKED = slice(-64, None)
 
 # (each token's first window slot, the rows to select from) -> (the call, the reference's last outputs, multiplications)
-Case = Callable[[Tensor, int], tuple[Callable[[], Tensor], Callable[[], Tensor], int]]
+Case = Callable[[Tensor, int], tuple[partial[Tensor], Callable[[], Tensor], int]]
 
 
 def random_rows(row_format: RowFormat) -> Rows:
@@ -98,6 +99,12 @@ def measure(name: str, case: Case, starts: Tensor, history_rows: int) -> None:
     print(f"{name:<44}{micros:9.1f} us{2 * products[0] / micros / 1e6:7.0f} TFLOP/s   error {error:.1e}")
 
 
+def measure_rounding(name: str, call: partial[Tensor]) -> None:
+    apart = time_us(lambda: activations.quantise(call().flatten(1), GROUPS))
+    fused = time_us(partial(rounded_sparse_attention, *call.args, groups=GROUPS, **call.keywords))
+    print(f"{name:<44}{fused:9.1f} us, or {apart:.1f} with a kernel of its own")
+
+
 def main() -> None:
     if unknown := set(sys.argv[1:]) - set(MODELS):
         raise SystemExit(f"{unknown.pop()} is not one of {', '.join(MODELS)}")
@@ -110,6 +117,8 @@ def main() -> None:
             measure(f"{model} decode, batch {batch}", case, starts, CACHED_ROWS)
         for tokens, rows in ((4096, 8192), (4096, 131072), (8192, 8192)):
             measure(f"{model} prefill, {tokens} tokens, {rows} rows", case, torch.arange(tokens)[None], rows)
+        if model != "v3.2":
+            measure_rounding(f"{model} the last, rounded to FP8", case(torch.arange(tokens), rows)[0])
 
 
 if __name__ == "__main__":

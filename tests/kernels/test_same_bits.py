@@ -10,7 +10,7 @@ from baton.kernels.attention.attended_rows import Listed, Paged
 from baton.kernels.attention.latent import Queries, latent_attention
 from baton.kernels.attention.sparse import rounded_sparse_attention, sparse_attention
 from baton.kernels.engram import add_gated_value
-from baton.kernels.gemm.activations import quantise, swiglu
+from baton.kernels.gemm.activations import swiglu
 from baton.kernels.gemm.gated_silu import gated_silu
 from baton.kernels.indexer.queries import index_queries
 from baton.kernels.indexer.top_k import Scores, top_k
@@ -91,10 +91,7 @@ def test_sparse_attention(heads, width, window_format, history_format, ratio):
         operands = queries[rows], sinks, table, own.positions, Listed(window, near[rows].clone()), seen
         outputs = sparse_attention(*operands, query_eps=query_eps)
         rounded = rounded_sparse_attention(*operands, groups=heads // 8, query_eps=query_eps)
-        expected = quantise(outputs.flatten(1), heads // 8)
-        assert torch.equal(rounded.scales, expected.scales)
-        assert torch.equal(rounded.values.view(torch.uint8), expected.values.view(torch.uint8))
-        return outputs
+        return outputs, rounded.values, rounded.scales
 
     assert_rows_independent(attend, 300)
 

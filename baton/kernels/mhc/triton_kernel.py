@@ -238,7 +238,10 @@ def _finish_kernel(
     PIECES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Two programs a token, so that the norm does not wait for Sinkhorn's chain of divisions."""
+    """Two programs a token, so that the norm does not wait for Sinkhorn's chain of divisions.
+
+    They are neighbours, so that in a large step some programs load while others divide.
+    """
     token = tl.program_id(0).to(tl.int64) // 2
     run = tl.arange(0, BLOCK_RUNS)
     row, real = sums + (token * RUNS + run) * (PIECES * _SUMS), run < RUNS

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ from baton.models.deepseek.indexer import Indexer
 from baton.models.deepseek.rotary import RotaryTables
 from baton.models.deepseek.selection import Selection
 from baton.models.layers.linear import Linear, Part
-from baton.models.layers.side_stream import beside, in_line
+from baton.models.layers.side_stream import beside
 from baton.models.layers.token_split import TokenSplit
 
 LongRange = Callable[[Input], Listed | Paged]  # from the query latent to the rows attended to
@@ -87,14 +86,18 @@ class WindowAttention:
     def __call__(self, x: Input, batch: Batch, cache: CacheTensors, state: AttentionState) -> Tensor:
         """Attend from the normed input x [T, hidden], where T > 0."""
         config, eps = self._config, self._config.rms_norm_eps
-        long_range = self._start_long_range(x.values, batch, cache, state) if self._ratio else lambda _: None
+        long_range = self._start_long_range(x.values, batch, cache, state) if self._ratio else None
         latent, row = self._down.product.of_input(x).split([config.q_lora_rank, config.head_dim], 1)
         query, norm = self._query.product, (latent, self._query_gain, eps)
         normed = rounded_rms_norm(*norm) if query.takes_rounded_rows else Input(rms_norm(*norm))
-        # An indexer is a chain of small kernels. The queries' weights keep memory busy meanwhile.
-        project = partial(query.of_input, normed)
-        await_queries = beside("queries", latent, project) if self._indexer else in_line(project)
-        history, queries = long_range(normed), await_queries().unflatten(1, (-1, config.head_dim))
+        history: Listed | Paged | None
+        if long_range and self._indexer:  # a chain of small kernels, while the queries' weights keep memory busy
+            await_queries = beside("queries", latent, lambda: query.of_input(normed))
+            history = long_range(normed)
+            queries = await_queries()
+        else:
+            queries = query.of_input(normed)
+            history = long_range(normed) if long_range else None
         if self.group not in state.window_slots:
             own = pages(batch, cache, self.group)
             state.window_slots[self.group] = window_slots(own, config.sliding_window, self.floors(batch))
@@ -103,7 +106,14 @@ class WindowAttention:
             self.write_window(state.split.gather(row), state.split.whole, cache)
         else:
             self.write_window(row, batch, cache)
-        operands = queries, self._sinks, self._rotary, batch.positions, window, history
+        operands = (
+            queries.unflatten(1, (-1, config.head_dim)),
+            self._sinks,
+            self._rotary,
+            batch.positions,
+            window,
+            history,
+        )
         mix, query_eps = self._mix_heads.product, eps if self.normalises_heads else None
         if mix.takes_rounded_rows:
             mixed = mix.of_rows(rounded_sparse_attention(*operands, groups=self._head_groups, query_eps=query_eps))

@@ -33,7 +33,7 @@ class Indexer:
         pool: Tensor | None = None,
         await_keys: Callable[[], None] = lambda: None,
     ) -> Selection:
-        """Select for the normed input x and its query latent."""
+        """Select for the normed input x and its query latent. The keys may be unwritten until `await_keys` returns."""
         weights = dense_linear(x, self._head_weights)
         queries = self._query.product.of_input(latent).unflatten(1, (weights.shape[1], -1))
         queries = index_queries(queries, self._rotary, batch.positions, keys)

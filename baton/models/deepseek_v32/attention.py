@@ -70,13 +70,12 @@ class Attention:
         """The output, and the slots attended to: the indexer's choice if it `reselects`, or else `selection`."""
         config, rows = self._config, self._latents.rows(cache)
         latent = rms_norm(self.store(x, batch, cache), self._query_gain, config.latent_norm_eps)
-        project = partial(self._queries, latent, batch)
-        if self._indexer and reselects:
-            # An indexer is a chain of small kernels. The queries' weights keep memory busy meanwhile.
-            await_queries = beside("queries", x, project)
-            selection, queries = self._indexer(x, latent, batch, cache), await_queries()
+        if self._indexer and reselects:  # a chain of small kernels, while the queries' weights keep memory busy
+            await_queries = beside("queries", x, lambda: self._queries(latent, batch))
+            selection = self._indexer(x, latent, batch, cache)
+            queries = await_queries()
         else:
-            queries = project()
+            queries = self._queries(latent, batch)
         seen: Listed | Paged
         if selection is None:
             seen = Paged(rows, pages(batch, cache, HISTORY), 1, batch.max_context, first=int(self._skips_first))

@@ -34,12 +34,13 @@ class Attention(WindowAttention):
 
     def _start_long_range(self, x: Tensor, batch: Batch, cache: CacheTensors, state: AttentionState) -> LongRange:
         await_rows = beside("compressor", x, lambda: self._compressor(x, batch, cache))
-        stored = self._compressor.outputs
-        rows, own = stored[0].rows(cache), pages(batch, cache, cache_layout.HISTORY, stored[0].tokens_per_row)
+        history, *keys = self._compressor.outputs
+        rows, own = history.rows(cache), pages(batch, cache, cache_layout.HISTORY, history.tokens_per_row)
 
         def long_range(latent: Input) -> Listed | Paged:
             if self._indexer:
-                return Listed(rows, self._indexer(x, latent, stored[1].rows(cache), own, batch, None, await_rows).slots)
+                selection = self._indexer(x, latent, keys[0].rows(cache), own, batch, await_keys=await_rows)
+                return Listed(rows, selection.slots)
             await_rows()
             return Paged(rows, own, self._ratio, batch.max_context // self._ratio, self._compressor.spacing)
 

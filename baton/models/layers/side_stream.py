@@ -17,7 +17,7 @@ def on_side_stream(name: str, device: torch.device, compute: Callable[[], Result
     Work of one `name` runs in order. The first kernel after the wait gets no dependent launch.
     """
     if device.type != "cuda":
-        return in_line(compute)
+        return _in_line(compute)
     side = _stream(name, device)
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -32,11 +32,15 @@ def on_side_stream(name: str, device: torch.device, compute: Callable[[], Result
 
 
 def beside(name: str, x: Tensor, compute: Callable[[], Result]) -> Callable[[], Result]:
-    """`on_side_stream`, if x has few rows. Many fill the GPU anyway, and each stream keeps its own freed buffers."""
-    return on_side_stream(name, x.device, compute) if len(x) <= _FEW_TOKENS else in_line(compute)
+    """`on_side_stream` where that pays: in a graph, if x has too few rows to fill the GPU.
+
+    Each stream keeps its own freed buffers. Graphs are captured largest first, so theirs do not pile up.
+    """
+    pays = x.is_cuda and len(x) <= _FEW_TOKENS and torch.cuda.is_current_stream_capturing()
+    return on_side_stream(name, x.device, compute) if pays else _in_line(compute)
 
 
-def in_line(compute: Callable[[], Result]) -> Callable[[], Result]:
+def _in_line(compute: Callable[[], Result]) -> Callable[[], Result]:
     result = compute()
     return lambda: result
 

@@ -1,9 +1,12 @@
 import pytest
 import torch
 
+from baton.kernels import hardware
 from baton.kernels.attention.attended_rows import Listed
+from baton.kernels.attention.sparse import rounded_sparse_attention, sparse_attention
 from baton.kernels.attention.sparse.reference import sparse_attention_torch
-from baton.kernels.attention.sparse.triton_kernel import sparse_attention_triton
+from baton.kernels.attention.sparse.triton_kernel import attend_triton, sparse_attention_triton
+from baton.kernels.gemm.activations import quantise
 from baton.kernels.kv_cache.row_formats import FP4_E4M3, FP8_E8M0, Rows
 from tests.support.packed_rows import random_rows, rotary, split_among
 
@@ -74,6 +77,29 @@ def test_released_shapes_equal_the_reference(device, heads, counts, packed, dtyp
     outputs = attend(operands, splits)
     assert_near_reference(outputs, operands)
     assert torch.equal(outputs, attend(operands, 1))
+
+
+def assert_rounded_as_apart(operands, groups):
+    rounded = rounded_sparse_attention(*operands, groups=groups, query_eps=0.5)
+    expected = quantise(sparse_attention(*operands, query_eps=0.5).flatten(1), groups)
+    assert torch.equal(rounded.scales, expected.scales)
+    assert torch.equal(rounded.values.view(torch.uint8), expected.values.view(torch.uint8))
+
+
+@pytest.mark.parametrize("in_triton", [False, True])
+def test_small_outputs_are_rounded_as_a_kernel_of_its_own_would(device, in_triton, request):
+    if in_triton:
+        request.getfixturevalue("triton_path")
+    assert_rounded_as_apart(operands_for(4, 8, 128, (37, 70), True, torch.float32, device), 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "groups"), [(8, 1), (64, 8), (128, 16), (64, 4)])
+def test_released_outputs_are_rounded_as_a_kernel_of_its_own_would(device, heads, groups):
+    operands = operands_for(300, heads, 512, (128, 512), True, torch.bfloat16, device)
+    assert_rounded_as_apart(operands, groups)
+    is_fused = attend_triton(*operands, 0.5, groups).scales is not None
+    assert is_fused == (heads == 8 * groups and hardware.runs_gluon(device))
 
 
 @pytest.mark.gpu

@@ -40,13 +40,14 @@ def attend(
     has_tails = bool(recent.codec[4] or older.codec[4])
     sizes = window.longest, history_count, paged, ended_lanes
     shape = Shape(queries.shape[1], recent.codec, older.codec, *sizes, sinks is None, has_tails)
-    (tokens, heads, width), splits = queries.shape, hopper_split.suits(queries, shape)
-    if heads == groups * GROUP_HEADS.value and not splits:
+    tokens, heads, width = queries.shape
+    is_split = hopper_split.suits(queries, shape)
+    if heads == groups * GROUP_HEADS.value and not is_split:
         codes = empty_rows(queries, tokens, heads * width, dtype=torch.float8_e4m3fn)
         outputs = Rows(codes, queries.new_empty(tokens, groups, dtype=torch.float32), queries.dtype)
     else:
         outputs = Rows.unrounded(queries.new_empty(tokens, heads * width))
-    if splits:
+    if is_split:
         tiles = sum(cdiv(each.longest, TILE.value) for each in (window, history) if each is not None)
         hopper_split.attend(query, lists, sinks, outputs.values.view_as(queries), tiles, shape)
     else:

@@ -13,10 +13,10 @@ _BY_GROUP = gl.constexpr(gl.BlockedLayout([1, 16], [GROUP_HEADS.value, 4], [8, 1
 
 
 @gluon.jit
-def load_pieces(tile: gl.shared_memory_descriptor, ROUNDS: gl.constexpr) -> gl.tuple:
+def load_pieces(tile: gl.shared_memory_descriptor, BY_GROUP: gl.constexpr) -> gl.tuple:
     pieces: gl.tuple = ()
     for start in gl.static_range(0, WIDTH, ROTATED):
-        pieces += (tile.slice(start, ROTATED, 1).load(_BY_GROUP if ROUNDS else _PLAIN),)
+        pieces += (tile.slice(start, ROTATED, 1).load(_BY_GROUP if BY_GROUP else _PLAIN),)
     return pieces
 
 
@@ -58,7 +58,7 @@ def store_pieces(
 @gluon.jit
 def _group_peaks(pieces: gl.tuple) -> gl.tensor:
     """[heads, 1]: the largest magnitude in each head's group."""
-    larger = pieces[0]
+    larger = pieces[0]  # in magnitude, two values an instruction; the sign is meaningless
     for index in gl.static_range(1, len(pieces)):
         larger = gl.inline_asm_elementwise(
             "max.xorsign.abs.bf16x2 $0, $1, $2;", "=r,r,r", [larger, pieces[index]], gl.bfloat16, True, 2

@@ -1,5 +1,7 @@
 """The Triton kernels and their launches."""
 
+import math
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -19,7 +21,7 @@ def index_queries_triton(
 ) -> Tensor:
     tokens, heads, width = queries.shape
     prepared, rotated = queries.new_empty(queries.shape), 0 if rotary is None else rotary.shape[1]
-    together = min(heads, _HEADS_AT_ONCE)
+    together = math.gcd(heads, _HEADS_AT_ONCE)
     _index_queries_kernel[tokens, heads // together](
         *(queries, rotary, positions, prepared, together, width, rotated, lead, keys.codec),
         enable_fp_fusion=False,
@@ -34,7 +36,7 @@ def _index_queries_kernel(
     rotary: tl.tensor,
     positions: tl.tensor,
     prepared: tl.tensor,
-    HEADS: tl.constexpr,
+    TOGETHER: tl.constexpr,
     WIDTH: tl.constexpr,
     ROTATED: tl.constexpr,
     LEAD: tl.constexpr,
@@ -43,8 +45,8 @@ def _index_queries_kernel(
 ) -> None:
     release_then_await(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
-    first_head = (token * tl.num_programs(1) + tl.program_id(1)) * HEADS
-    offsets = (first_head + tl.arange(0, HEADS)[:, None]) * WIDTH + tl.arange(0, WIDTH)
+    first_head = (token * tl.num_programs(1) + tl.program_id(1)) * TOGETHER
+    offsets = (first_head + tl.arange(0, TOGETHER)[:, None]) * WIDTH + tl.arange(0, WIDTH)
     rows, position = tl.load(queries + offsets).to(tl.float32), tl.load(positions + token)
     if rotary is not None and LEAD:
         rows = rotate_lead(rows, rotary, position, ROTATED)

@@ -3,15 +3,16 @@
 The two sides exchange pickles. The child ends when its input does.
 """
 
+import asyncio
 import pickle
 import resource
 import signal
 import subprocess
 import sys
 import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,46 +36,72 @@ MAX_CPU_SECONDS = 5.0
 _STACK_BYTES = 2 * 2**20  # a quarter of what a worker usually has, so that what passes here is safe there
 _MAX_REASON = 300  # characters
 _GRAMMARS_KEPT = 16
+_CHILDREN = 2  # so that one slow grammar holds up no other
 
 Checked = tuple[str, ReasoningLimit | None]  # a grammar, and the limit that goes with it
 
 
 class GrammarChecker:
-    """Its methods block, and are for one thread at a time."""
+    def __init__(self, folder: Path) -> None:
+        self._threads = ThreadPoolExecutor(_CHILDREN, "grammars")
+        self._idle = deque(_Child(folder) for _ in range(_CHILDREN))
+        self._recent: dict[tuple[bytes, int], Checked] = {}  # an agent sends the same tools with every turn
+
+    async def grammar(self, form: ReplyForm, constraints: Constraints, vocab_size: int) -> Checked:
+        """A grammar that workers can follow, for a reply of this form under these constraints. Raises GrammarError."""
+        key = pickle.dumps((form, constraints)), vocab_size
+        if not (checked := self._recent.get(key)):
+            checked = await asyncio.get_running_loop().run_in_executor(self._threads, self._check, key)
+        self._recent.pop(key, None)
+        self._recent[key] = checked
+        if len(self._recent) > _GRAMMARS_KEPT:
+            del self._recent[next(iter(self._recent))]
+        return checked
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        for child in self._idle:
+            child.close()
+
+    def _check(self, key: tuple[bytes, int]) -> Checked:
+        child = self._idle.pop()  # the last one used, so that another starts only when checks overlap
+        try:
+            return self._recent.get(key) or child.ask(*key)
+        finally:
+            self._idle.append(child)
+
+
+class _Child:
+    """A process that starts when it is first asked. Its methods block, and are for one thread at a time."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._child: subprocess.Popen[bytes] | None = None
-        self._answer = lru_cache(_GRAMMARS_KEPT)(self._ask_child)  # an agent sends the same tools with every turn
+        self._process: subprocess.Popen[bytes] | None = None
 
-    def grammar(self, form: ReplyForm, constraints: Constraints, vocab_size: int) -> Checked:
-        """A grammar that workers can follow, for a reply of this form under these constraints. Raises GrammarError."""
-        return self._answer(pickle.dumps((form, constraints)), vocab_size)
-
-    def _ask_child(self, question: bytes, vocab_size: int) -> Checked:
-        if self._child is None or self._child.poll() is not None:
+    def ask(self, question: bytes, vocab_size: int) -> Checked:
+        if self._process is None or self._process.poll() is not None:
             self.close()
             command = [sys.executable, "-m", __name__, str(self._folder), str(vocab_size), str(MAX_CPU_SECONDS)]
-            self._child = subprocess.Popen(
+            self._process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
             )
-        child = self._child
-        assert child.stdin is not None and child.stdout is not None
+        process = self._process
+        assert process.stdin is not None and process.stdout is not None
         try:
-            child.stdin.write(question)
-            child.stdin.flush()
-            answer = pickle.load(child.stdout)
+            process.stdin.write(question)
+            process.stdin.flush()
+            answer = pickle.load(process.stdout)
         except (BrokenPipeError, EOFError, pickle.UnpicklingError):
-            raise _cause_of_death(child.wait()) from None
+            raise _cause_of_death(process.wait()) from None
         if isinstance(answer, GrammarError):
             raise answer
         return answer
 
     def close(self) -> None:
-        child, self._child = self._child, None
-        if child:
-            with suppress(BrokenPipeError), child:
-                child.kill()
+        process, self._process = self._process, None
+        if process:
+            with suppress(BrokenPipeError), process:
+                process.kill()
 
 
 def checked_grammar(text: ModelText, tokenizer: "LLTokenizer", form: ReplyForm, constraints: Constraints) -> Checked:

@@ -3,13 +3,14 @@
 import json
 import math
 import random
+import threading
 from collections import Counter
 
 import pytest
 import torch
 from llguidance import LLMatcher
 
-from baton.chat.grammar import grammar_tokenizer
+from baton.chat.grammar import compile_grammar, grammar_tokenizer
 from baton.chat.loading import load_model_text
 from baton.kernels.sampling.reference import gumbel_noise
 from baton.sampling import Sampling
@@ -81,6 +82,26 @@ def test_replies_follow_their_definition_with_drafts(cluster, case):
     if case == "grammar":
         decode = load_model_text(cluster.loaded.folder).tokenizer.decode
         assert all(len(json.loads(decode(reply(each)[:-1]))) == 9 for each in requests)
+    cluster.assert_nothing_held()
+
+
+def test_others_are_served_while_a_grammar_compiles(cluster, monkeypatch):
+    started, release = threading.Event(), threading.Event()
+
+    def compile_slowly(*arguments):
+        started.set()
+        assert release.wait(60)
+        return compile_grammar(*arguments)
+
+    monkeypatch.setattr("baton.engine.sampling.grammar_compiler.compile_grammar", compile_slowly)
+    sampling = Sampling(**CASES["grammar"], grammar_id=17)
+    held = cluster.submit(PROMPTS[0], sampling)
+    cluster.run_until(started.is_set)
+    (plain,) = cluster.generate(PROMPTS[1:2], Sampling(max_tokens=20))
+    assert (len(reply(plain)), reply(held), held.error) == (20, [], None)
+    release.set()
+    cluster.run_until(lambda: "ended" in held.times)
+    assert reply(held) == by_definition(cluster.loaded, PROMPTS[0], sampling)
     cluster.assert_nothing_held()
 
 

@@ -49,13 +49,11 @@ class TextService:
         self._max_top_logprobs = config.router.max_top_logprobs
         self._checker = checker
         self._fetcher = ImageFetcher(config.security.image_hosts)
-        # Separate pools bound the memory that images and grammars take, and leave the default pool to text.
+        # A separate pool bounds the memory that images take, and leaves the default pool to text.
         self._image_threads = ThreadPoolExecutor(4, "images")
-        self._grammar_thread = ThreadPoolExecutor(1, "grammars")
 
     def close(self) -> None:
         self._image_threads.shutdown(cancel_futures=True)
-        self._grammar_thread.shutdown(cancel_futures=True)
         self._checker.close()
 
     def trouble(self) -> str | None:
@@ -136,9 +134,7 @@ class TextService:
             if used:
                 raise RequestError(name, f"cannot be used when {field} constrains the reply")
         try:
-            grammar, limit = await asyncio.get_running_loop().run_in_executor(
-                self._grammar_thread, self._checker.grammar, form, constraints, limits.vocab_size
-            )
+            grammar, limit = await self._checker.grammar(form, constraints, limits.vocab_size)
         except GrammarError as error:
             raise RequestError(field, str(error)) from None
         sampling = replace(options.sampling, grammar=grammar, grammar_id=secrets.randbits(63), reasoning_limit=limit)

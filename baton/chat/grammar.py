@@ -1,5 +1,6 @@
 """Compiles grammars with llguidance. The router's check and the workers both come here, so that they agree."""
 
+import codecs
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 MAX_LEXER_STATES = 250_000  # a kilobyte each; a string with a `maxLength` adds about six for each character
+
+_FORCED_BYTES = 1024  # a mask needs only the next token, and the whole batch waits for it at every step
 
 # Classes of tokens that llguidance allows at once where a lexeme takes them all. Its own shortest has 10
 # characters, so it would try the whole vocabulary for each token near a string's `maxLength`.
@@ -35,8 +38,9 @@ class _Vocabulary:
         self._longest = max(map(len, self._plain))
 
     def __call__(self, data: bytes) -> list[int]:
-        """The tokens for text that a grammar forces. They must spell exactly that text, with no special token."""
-        tokens = self._tokenizer.pipeline.encode(data.decode())
+        """The first tokens of text that a grammar forces. They must spell exactly that text, with no special token."""
+        text, size = codecs.utf_8_decode(data[:_FORCED_BYTES])  # up to the last whole character
+        tokens, data = self._tokenizer.pipeline.encode(text), data[:size]
         pieces = [self._tokenizer.bytes_of[token] for token in tokens]
         if b"".join(pieces) == data and [self._plain.get(piece) for piece in pieces] == tokens:
             return tokens

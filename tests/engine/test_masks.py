@@ -94,6 +94,17 @@ def test_a_limit_forces_its_token_once_also_among_drafts(compiler, reply, drafts
     assert [allowed_by(bits) == [stop] for bits in masks.bits] == forced
 
 
+def test_long_forced_text_is_tokenised_a_piece_at_a_time_and_alike(compiler):
+    text = "".join(random.Random(0).choices(["the ", "cat", "é", "日本", "🙂", ", "], k=1500))
+    sequence, masker = start(compiler, f'start: "{text}"', 0), Masker(1, VOCAB, threads=1)
+    assert len(sequence.grammar.result().deep_copy().compute_ff_tokens()) <= 1024 < len(text)
+    while sequence.tokens[-1] != EOS:
+        masks = masker.compute([Constrained(sequence, 0, [])])
+        assert not masks.errors
+        sequence.tokens.append(max(allowed_by(masks.bits[0]), key=lambda token: len(TEXT.tokenizer.bytes_of[token])))
+    assert sequence.tokens[2:-1] == TEXT.tokenizer.encode(text, add_special_tokens=False)
+
+
 def test_a_reply_that_fills_its_lexer_fails_alone(compiler, monkeypatch):
     monkeypatch.setattr(grammar, "MAX_LEXER_STATES", 3000)
     counted, masker, letter = "start: /[a-z]{0,100000}/", Masker(2, VOCAB, threads=2), TEXT.tokenizer.encode("a")[-1]
